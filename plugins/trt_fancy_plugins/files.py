@@ -1,0 +1,80 @@
+"""Atomic writes, and a checksummed cache that any number of processes may share."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from platformdirs import user_cache_path
+
+from trt_fancy_plugins.errors import FancyError
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("TRT_FANCY_CACHE") or user_cache_path("trt-fancy")).absolute()
+
+
+def digest(*parts: str | bytes | memoryview) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return total.hexdigest()[:32]
+
+
+def scratch_name(path: Path) -> Path:
+    """A hidden sibling of `path` to fill before renaming it into place."""
+    return path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.partial")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that replaces `path` only once it is complete and on disk."""
+    if path.exists() and not path.is_file():
+        raise FancyError(f"Cannot write {path}: it is not a regular file. Give a file name.")
+    partial = scratch_name(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise FancyError(
+            f"Cannot write {path}: {error.strerror}. Any earlier file there is untouched. "
+            "Free some space or choose another place."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_file(path: Path, data: bytes | memoryview) -> None:
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def seal(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest() + data
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """The contents of a sealed file, or None if it is absent, unreadable or damaged."""
+    try:
+        sealed = path.read_bytes()
+    except OSError:
+        return None
+    return sealed[32:] if hashlib.sha256(sealed[32:]).digest() == sealed[:32] else None
+
+
+def cache_get(name: str) -> bytes | None:
+    return read_sealed(cache_dir() / name)
+
+
+def cache_put(name: str, data: bytes) -> None:
+    """Stores `data` if it can. A read-only or full cache costs time and nothing else."""
+    with suppress(FancyError, OSError):
+        write_file(cache_dir() / name, seal(data))

@@ -1,0 +1,178 @@
+"""Picks `tensorrt` or `tensorrt_rtx`, and holds every difference between them."""
+
+import ctypes
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trt_fancy_plugins.errors import MachineError
+
+MODULES = ("tensorrt", "tensorrt_rtx")
+_FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7)}
+_SHORT_NAME = "libtensorrt_rtx.so"
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Flavour:
+    module: Any
+    name: str
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.name == "tensorrt_rtx"
+
+    @property
+    def label(self) -> str:
+        return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.module.__version__}"
+
+    @property
+    def hosts_plugins(self) -> bool:
+        version = tuple(map(int, re.findall(r"\d+", self.module.__version__)[:2]))
+        return version >= _FIRST_WITH_PLUGINS[self.name]
+
+    @property
+    def builds_without_gpu(self) -> bool:
+        return self.is_rtx
+
+    @property
+    def caches_at_build(self) -> bool:
+        """TensorRT times kernels as it builds; RTX compiles them as it loads."""
+        return not self.is_rtx
+
+    def require_plugins(self) -> None:
+        if not self.hosts_plugins:
+            raise MachineError(
+                f"{self.label} cannot put Python plugins in an engine. Install TensorRT 10.7+ or "
+                "TensorRT-RTX 1.7+; or run the ONNX file staged (trt-fancy run MODEL.onnx); or "
+                "build a plain engine with --sites none."
+            )
+        if self.is_rtx:
+            _require_short_name()
+
+    def new_network(self, builder: Any) -> Any:
+        # By its enum: the bit moved between TensorRT 10 and 11.
+        return builder.create_network(
+            1 << int(self.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        )
+
+    def target_gpu(self, config: Any, architecture: int | None) -> None:
+        """RTX builds for a default list of GPUs, which lacks Turing."""
+        if self.is_rtx and architecture == 75:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(self.module.ComputeCapability.SM75, 0)
+
+    def new_context(self, engine: Any, cached: bytes | None) -> tuple[Any, Any]:
+        """An execution context and, for RTX, the cache of kernels that it compiles."""
+        if not self.is_rtx:
+            return engine.create_execution_context(), None
+        config = engine.create_runtime_config()
+        # Lazy specialisation would freeze the slow fallback kernels into a captured graph.
+        strategies = self.module.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        kernels = config.create_runtime_cache()
+        if cached and not kernels.deserialize(cached):
+            kernels.reset()
+        config.set_runtime_cache(kernels)
+        return engine.create_execution_context(config), _RuntimeCache(config, kernels)
+
+
+@dataclass(frozen=True)
+class _RuntimeCache:
+    """Keeps both objects alive for as long as the context that points at them."""
+
+    config: Any
+    kernels: Any
+
+    def serialize(self) -> bytes:
+        return bytes(self.kernels.serialize() or b"")
+
+
+# The ONNX parser in the TensorRT-RTX 1.7 wheel looks in its own folder for libtensorrt_rtx.so,
+# which the wheel ships only as .so.1, and aborts the process at the first plugin node.
+
+
+def _rtx_libraries() -> Path | None:
+    spec = importlib.util.find_spec("tensorrt_rtx_libs")
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    return folder if folder and (folder / f"{_SHORT_NAME}.1").exists() else None
+
+
+@cache
+def _linked_folder() -> tempfile.TemporaryDirectory[str] | None:
+    """Loads the parser through a private folder of links that has the missing name.
+
+    This writes nothing to site-packages, but works only before the parser is first loaded.
+    """
+    libraries = _rtx_libraries()
+    if not libraries or (libraries / _SHORT_NAME).exists() or "tensorrt_rtx_libs" in sys.modules:
+        return None
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="trt-fancy-")
+        Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
+        for library in libraries.glob("libtensorrt_onnxparser_rtx.so*"):
+            Path(folder.name, library.name).symlink_to(library)
+            ctypes.CDLL(str(Path(folder.name, library.name)))
+    except OSError:
+        return None
+    return folder
+
+
+def _require_short_name() -> None:
+    libraries = _rtx_libraries()
+    if not libraries or _linked_folder() or (libraries / _SHORT_NAME).exists():
+        return
+    with suppress(OSError):
+        ctypes.CDLL(_SHORT_NAME)
+        return
+    try:
+        with suppress(FileExistsError):
+            (libraries / _SHORT_NAME).symlink_to(f"{_SHORT_NAME}.1")
+    except OSError as error:
+        raise MachineError(
+            f"TensorRT-RTX's parser needs {_SHORT_NAME}, and {libraries} is read-only. Call "
+            "trt_fancy_plugins.register() before importing tensorrt_rtx, or run: "
+            f"ln -s {_SHORT_NAME}.1 {libraries / _SHORT_NAME}"
+        ) from error
+
+
+def _candidates() -> list[str]:
+    if chosen := os.environ.get("TRT_FANCY_TENSORRT"):
+        if chosen not in MODULES:
+            raise MachineError(f"TRT_FANCY_TENSORRT must be {' or '.join(MODULES)}, not {chosen!r}.")
+        return [chosen]
+    if os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0":
+        return ["tensorrt_rtx"]
+    return sorted(MODULES, key=lambda name: name not in sys.modules)
+
+
+@cache
+def _load() -> Flavour:
+    problem = "is not installed"
+    for name in _candidates():
+        if importlib.util.find_spec(name):
+            if name == "tensorrt_rtx":
+                _linked_folder()
+            try:
+                return Flavour(importlib.import_module(name), name)
+            except ImportError as error:
+                problem = f"does not import ({error})"
+    raise MachineError(
+        f"TensorRT {problem}. Install one: pip install tensorrt (data-centre GPUs), or "
+        "pip install tensorrt-rtx (RTX GPUs, or building without a GPU)."
+    )
+
+
+def flavour() -> Flavour:
+    """The TensorRT in use: $TRT_FANCY_TENSORRT, else one already imported, else `tensorrt` first."""
+    with _lock:
+        return _load()

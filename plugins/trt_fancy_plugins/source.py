@@ -1,0 +1,82 @@
+"""The CUDA source for an Op. Only the table's formulas and fixed names ever reach it."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from trt_fancy_plugins.files import digest
+from trt_fancy_plugins.op import MAX_RANK, Op
+
+CUDA_DIR = Path(__file__).parent / "cuda"
+ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+
+THREADS = 128
+"""Threads in a block."""
+
+UNROLL = {8: 2, 4: 2, 2: 2, 1: 1}
+"""Vectors for each thread, by the item size of the output."""
+
+
+def scalar_values(op: Op) -> list[float]:
+    """The kernel's scalar arguments, in the order in which the source reads them."""
+    return [value for step in op.steps for value in step.scalars.values()] or [0.0]
+
+
+def kernel_source(op: Op, dtypes: Sequence[str]) -> str:
+    """Depends on which terms are present and on the types, never on shapes or values."""
+    op.check_types(dtypes)
+    itemsize = ITEMSIZE[dtypes[0]]
+
+    def fetch(position: int) -> str:
+        early = f"early_{position}_" if op.may_be_full_size(position) else ""
+        return f"cursor_.template fetch<{dtypes[position]}, {position}>({early})"
+
+    body = [
+        f"const auto early_{position}_ = cursor_.template prefetch<{dtype}, {position}>();"
+        for position, dtype in enumerate(dtypes)
+        if op.may_be_full_size(position)
+    ]
+    body.append(f"auto tile_ = {fetch(0)};")
+    slots = iter(range(len(scalar_values(op))))
+    for step in op.steps:
+        lanes = "".join(f", {name} = in_{i}_.at[k_]" for name, i in step.tensors.items())
+        body += [
+            "{",
+            *(f"  const Real {name} = scalars_[{next(slots)}];" for name in step.scalars),
+            *(f"  const auto in_{i}_ = {fetch(i)};" for i in step.tensors.values()),
+            "#pragma unroll",
+            "  for (int k_ = 0; k_ < Cursor::kSize; ++k_) {",
+            f"    const Real x = tile_.at[k_]{lanes};",
+            f"    tile_.at[k_] = {step.formula.to_cuda()};",
+            "  }",
+            "}",
+        ]
+    return "\n".join(
+        [
+            f"#define FANCY_BITS {max(16, 8 * itemsize)}",
+            f"using Real = {'double' if itemsize == 8 else 'float'};",
+            '#include "types.cuh"',
+            f"using Out = fancy::{dtypes[0]};",
+            f"constexpr int kInputs = {len(dtypes)}, kScalars = {len(scalar_values(op))};",
+            f"constexpr int kThreads = {THREADS}, kUnroll = {UNROLL[itemsize]};",
+            f"constexpr int kMaxRank = {MAX_RANK};",
+            '#include "kernel.cuh"',
+            "namespace fancy {",
+            "template <class Cursor>",
+            "FANCY_FN void compute(const Cursor& cursor_, const Real* scalars_) {",
+            *(f"  {line}" for line in body),
+            "  cursor_.store(tile_);",
+            "}",
+            "}\n",
+        ]
+    )
+
+
+@cache
+def _headers() -> str:
+    return digest(*(path.read_bytes() for path in sorted(CUDA_DIR.glob("*.cuh"))))
+
+
+def source_key(source: str) -> str:
+    """Identifies a kernel: its source and the headers that it includes."""
+    return digest(source, _headers())
