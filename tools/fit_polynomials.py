@@ -29,8 +29,15 @@ def mills(t: np.ndarray) -> np.ndarray:
     return np.asarray(special.erfcx(4 * (1 / t - 1) / np.sqrt(2)) / 2 / t)
 
 
+def gelu_slope(s: np.ndarray) -> np.ndarray:
+    x = np.sqrt(s)
+    return np.asarray(special.erf(x / np.sqrt(2)) / 2 / x + np.exp(-s / 2) / np.sqrt(2 * np.pi))
+
+
 if __name__ == "__main__":
     fit("log2(Phi(-a)) + 40", lambda a: special.log_ndtr(-a) / np.log(2) + 40, 0, 15, 10, False)
     fit("Mills ratio", lambda u: mills(u + 0.5), 1 / (1 + 15 / 4) - 0.5, 0.5, 9, True)
     fit("log1p(e) / e", lambda e: np.log1p(e) / e, 0, 1, 5, True)
+    fit("log2(1 + f) / f", lambda f: np.log1p(f) / f / np.log(2), -0.293, 0.4143, 9, True)
+    fit("(gelu'(x) - 1/2) / x in x^2", gelu_slope, 0, 1, 6, True)
     fit("sin(pi r) / r in r^2", lambda s: np.pi * np.sinc(np.sqrt(s)), 0, 0.25, 4, True)

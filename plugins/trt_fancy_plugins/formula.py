@@ -175,4 +175,4 @@ class Formula:
             _cuda_call,
         )
         plain = "x" in self.symbols and not self.symbols & {"where", "times", "pow"}
-        return code if self.keeps_nan or (plain and not self.cuda) else f"x != x ? x : ({code})"
+        return code if self.keeps_nan or (plain and not self.cuda) else f"where(x != x, x, {code})"

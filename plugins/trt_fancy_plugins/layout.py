@@ -51,9 +51,15 @@ class View:
 class Mode(IntEnum):
     DENSE = 0
     SPLAT = 1
-    STEP = 2
-    VECTOR = 3
-    GATHER = 4
+    VECTOR = 2
+    STEP = 3
+    WRAP = 4
+    SPLAT2 = 5
+    VECTOR2 = 6
+    GATHER = 7
+
+
+_WHOLE_VECTORS = (Mode.DENSE, Mode.VECTOR, Mode.VECTOR2)
 
 
 class Run(NamedTuple):
@@ -101,14 +107,16 @@ def _mode(runs: list[Run], count: int, lanes: int, reads_padding: bool) -> Mode:
     if runs == [Run(1, count, 1)] and not reads_padding:
         return Mode.DENSE
     if all(run.step % lanes == 0 for run in runs):
-        return Mode.SPLAT
+        return Mode.SPLAT if len(runs) < 2 else Mode.SPLAT2
     first, *rest = runs
     if not rest and first.step >= lanes:
         return Mode.STEP
     whole = first.extent % lanes == 0 and all(run.stride % lanes == 0 for run in rest)
-    if (first.step, first.stride) == (1, 1) and whole and not reads_padding:
-        return Mode.VECTOR
-    return Mode.GATHER
+    if (first.step, first.stride) != (1, 1):
+        return Mode.GATHER
+    if whole and not reads_padding:
+        return Mode.VECTOR2 if rest else Mode.VECTOR
+    return Mode.GATHER if rest else Mode.WRAP
 
 
 def _period(runs: list[Run], lanes: int) -> int:
@@ -163,7 +171,7 @@ def plan_launch(op: Op, inputs: Sequence[View], output: View, vectorise: bool = 
     # thread reads the input once for all of them, which is what makes odd channel counts cheap.
     span = THREADS
     for own, mode in zip(runs, modes, strict=True):
-        if mode in (Mode.VECTOR, Mode.GATHER) and math.lcm(span, _period(own, lanes)) <= min(
+        if mode in (Mode.VECTOR, Mode.WRAP) and math.lcm(span, _period(own, lanes)) <= min(
             _LONGEST_PERIOD * THREADS, vectors // (4 * unroll)
         ):
             span = math.lcm(span, _period(own, lanes))
@@ -181,14 +189,14 @@ def plan_launch(op: Op, inputs: Sequence[View], output: View, vectorise: bool = 
         for run in [*(own if vectors else []), _NO_RUN, _NO_RUN][:2]:
             params += struct.pack("<7I", *_divisor(run.step), *_divisor(run.extent), run.stride)
         repeats = span % _period(own, lanes) == 0
-        params += struct.pack("<4I", len(own), mode, repeats, last if vectors else 0)
+        params += struct.pack("<3I4x", mode, repeats, last if vectors else 0)
     params += struct.pack("<4I", len(shape), vectors, vector_blocks, channels)
     params += struct.pack("<6I", *_divisor(row), *_divisor(span))
     params += _pack_scalars(scalar_values(op), itemsize == 8)
     params += bytes(-len(params) % 8)
 
     alignments = [
-        min(16, ITEMSIZE[view.dtype] * (lanes if vectors and mode in (Mode.DENSE, Mode.VECTOR) else 1))
+        min(16, ITEMSIZE[view.dtype] * (lanes if vectors and mode in _WHOLE_VECTORS else 1))
         for view, mode in zip([*inputs, output], [*modes, Mode.DENSE], strict=True)
     ]
     blocks = vector_blocks + -(-(count - vectors * lanes) // THREADS)

@@ -1,8 +1,10 @@
 """The IPluginV3 classes and their creators. Importing this module imports TensorRT."""
 
+import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -44,6 +46,24 @@ def _remembered(method: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
+@contextmanager
+def owned_by_python() -> Iterator[None]:
+    """Within this, new plugins belong to the caller and not to TensorRT, so they can be collected."""
+    _thread.owned_by_python = True
+    try:
+        yield
+    finally:
+        _thread.owned_by_python = False
+
+
+def _given_away(plugin: R) -> R:
+    """TensorRT deletes the C++ half of a plugin that it owns. Collecting the Python half would
+    delete it again and corrupt the heap, so that half gets a reference which is never dropped."""
+    if not getattr(_thread, "owned_by_python", False):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(plugin))
+    return plugin
+
+
 def _dtype(data_type: Any) -> str:
     return DTYPES.get(data_type.name, data_type.name)
 
@@ -80,7 +100,7 @@ class FancyPlugin(
     trt.IPluginV3OneBuild,  # type: ignore[name-defined,misc]
     trt.IPluginV3OneRuntime,  # type: ignore[name-defined,misc]
 ):
-    """Runs one Op. It owns no device memory, so it does not matter when it is collected."""
+    """Runs one Op. It owns no device memory: parameter tensors arrive as inputs."""
 
     NAME: ClassVar[str]
 
@@ -102,7 +122,11 @@ class FancyPlugin(
         return self
 
     def clone(self) -> Self:
-        return type(self)(self.op)
+        return _given_away(type(self)(self.op))
+
+    def destroy(self) -> None:
+        """TensorRT is done with this plugin. Leave as little as possible behind."""
+        vars(self).clear()
 
     # Building
 
@@ -245,9 +269,10 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
     def create_plugin(self, name: str, collection: Any, phase: Any) -> FancyPlugin:
         try:
             given = (collection[index] for index in range(len(collection)))
-            return self._plugin_class(fields.decode({field.name: field.data for field in given}))
+            op = fields.decode({field.name: field.data for field in given})
         except FancyError as error:
             raise FancyError(f"Plugin {name!r}: {error}") from error
+        return _given_away(self._plugin_class(op))
 
 
 CREATORS = {

@@ -158,6 +158,7 @@ BUILT_IN = (
                 "gated_curvature(beta, logistic_of(beta, x))",
             ),
         ),
+        cost="heavy",
         onnx_op="Swish",
         samples=[{"beta": 1.702}],
     ),

@@ -25,24 +25,27 @@ struct Run {
   FANCY_FN u32 offset(u32 i) const { return extent.remainder(step.quotient(i)) * stride; }
 };
 
-// How the lanes of one output vector map to an input.
+// How the lanes of one output vector map to an input. The first five need only one run.
 enum Mode : u32 {
-  kDense,   // laid out like the output
-  kSplat,   // one value
-  kStep,    // one value, then the next: planes that are no multiple of the vector
-  kVector,  // consecutive values
-  kGather,  // anything else
+  kDense,    // laid out like the output
+  kSplat,    // one value
+  kVector,   // consecutive values
+  kStep,     // one value, then the next: planes that are no multiple of the vector
+  kWrap,     // consecutive values that may start over: channel counts that are no multiple of it
+  kSplat2,   // one value, found through two runs
+  kVector2,  // consecutive values, likewise
+  kGather,   // anything else
 };
 
 struct Access {
   i64 strides[kMaxRank];
   Run runs[2];
-  u32 run_count;
   Mode mode;
   u32 repeats;  // all of a thread's vectors meet the same values
   u32 last;     // the highest valid offset, which padding lanes must not pass
+  u32 unused;
 
-  FANCY_FN u32 offset(u32 i) const { return runs[0].offset(i) + (run_count > 1 ? runs[1].offset(i) : 0); }
+  FANCY_FN u32 offset(u32 i) const { return runs[0].offset(i) + runs[1].offset(i); }
 };
 
 struct Params {
@@ -70,8 +73,11 @@ struct VectorCursor {
   bool live[kUnroll];
 
   template <class T>
+  using Vector = Words<sizeof(T) * kLanes / 4>;
+
+  template <class T>
   struct Early {
-    Pack<T, kLanes> packs[kUnroll];
+    Vector<T> vectors[kUnroll];
   };
 
   // Starts the loads of a full-size input, so that all of them are in flight before any is awaited.
@@ -80,7 +86,7 @@ struct VectorCursor {
     Early<T> early;
     if (I == 0 || p.access[I].mode == kDense) {
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) early.packs[u] = load(static_cast<const T*>(p.inputs[I]) + first[u]);
+      for (int u = 0; u < kUnroll; ++u) early.vectors[u] = load(static_cast<const T*>(p.inputs[I]) + first[u]);
     }
     return early;
   }
@@ -90,24 +96,19 @@ struct VectorCursor {
     if (I != 0 && p.access[I].mode != kDense) return fetch<T, I>();
     Tile<kSize> tile;
 #pragma unroll
-    for (int k = 0; k < kSize; ++k) tile.at[k] = widen(early.packs[k / kLanes].lane[k % kLanes]);
+    for (int k = 0; k < kSize; ++k) tile.at[k] = lane(early.vectors[k / kLanes].at, k % kLanes, T());
     return tile;
   }
 
   template <class T, int I>
   FANCY_FN Tile<kSize> fetch() const {
     const Access& a = p.access[I];
+    const Run& run = a.runs[0];
     const T* data = static_cast<const T*>(p.inputs[I]);
-    if (a.mode == kSplat) {
-      return each_vector(a, [&](u32 i, Real* lanes) {
-        const Real value = widen(data[a.offset(i)]);
-#pragma unroll
-        for (int k = 0; k < kLanes; ++k) lanes[k] = value;
-      });
-    }
+    if (a.mode == kSplat) return each_vector(a, [&](u32 i, Real* lanes) { splat(data + run.offset(i), lanes); });
+    if (a.mode <= kVector) return each_vector(a, [&](u32 i, Real* lanes) { spread(data + run.extent.remainder(i), lanes); });
     if (a.mode == kStep) {
       return each_vector(a, [&](u32 i, Real* lanes) {
-        const Run& run = a.runs[0];
         const u32 left = run.step.value - run.step.remainder(i);
         const u32 index = run.extent.remainder(run.step.quotient(i));
         const u32 next = index + 1 == run.extent.value ? 0 : index + 1;
@@ -116,55 +117,68 @@ struct VectorCursor {
         for (int k = 0; k < kLanes; ++k) lanes[k] = k < left ? before : after;
       });
     }
-    if (a.mode != kGather) {
+    if (a.mode == kWrap) {
       return each_vector(a, [&](u32 i, Real* lanes) {
-        const Pack<T, kLanes> pack = load(data + a.offset(i));
-#pragma unroll
-        for (int k = 0; k < kLanes; ++k) lanes[k] = widen(pack.lane[k]);
-      });
-    }
-    return each_vector(a, [&](u32 i, Real* lanes) {
-      if (a.run_count == 1 && a.runs[0].step.value == 1) {
-        const Run& run = a.runs[0];
         u32 index = run.extent.remainder(i);
 #pragma unroll
         for (int k = 0; k < kLanes; ++k) {
-          lanes[k] = widen(data[::min(index * run.stride, a.last)]);
+          lanes[k] = widen(data[::min(index, a.last)]);
           index = index + 1 == run.extent.value ? 0 : index + 1;
         }
-      } else {
+      });
+    }
+    if (a.mode == kSplat2) return each_vector(a, [&](u32 i, Real* lanes) { splat(data + a.offset(i), lanes); });
+    if (a.mode == kVector2) return each_vector(a, [&](u32 i, Real* lanes) { spread(data + a.offset(i), lanes); });
+    return each_vector(a, [&](u32 i, Real* lanes) {
+      // A real loop that shifts the lanes along: unrolled, this rare path would set the register count.
+#pragma unroll 1
+      for (int k = 0; k < kLanes; ++k) {
 #pragma unroll
-        for (int k = 0; k < kLanes; ++k) lanes[k] = widen(data[::min(a.offset(i + k), a.last)]);
+        for (int j = 1; j < kLanes; ++j) lanes[j - 1] = lanes[j];
+        lanes[kLanes - 1] = widen(data[::min(a.offset(i + k), a.last)]);
       }
     });
   }
 
-  FANCY_FN void store(const Tile<kSize>& tile) const {
+  FANCY_FN void store(Tile<kSize> tile) const {
+    if (p.channels) {  // TensorRT requires zeros in the padding
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      Real lanes[kLanes];
-#pragma unroll
-      for (int k = 0; k < kLanes; ++k) lanes[k] = tile.at[u * kLanes + k];
-      auto pack = narrow_all(lanes, Out());
-      if (p.channels) {  // TensorRT requires zeros in the padding
+      for (int u = 0; u < kUnroll; ++u) {
         const u32 real = p.channels - p.row.remainder(first[u]);
 #pragma unroll
-        for (int k = 0; k < kLanes; ++k) pack.lane[k] = k < real ? pack.lane[k] : Out();
+        for (int k = 0; k < kLanes; ++k) tile.at[u * kLanes + k] = k < real ? tile.at[u * kLanes + k] : 0;
       }
-      if (live[u]) *reinterpret_cast<Pack<u32, 4>*>(p.output + first[u]) = bit_cast<Pack<u32, 4>>(pack);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      Words<4> vector;
+#pragma unroll
+      for (int w = 0; w < 4; ++w) vector.at[w] = word(tile.at + u * kLanes, w, Out());
+      if (live[u]) *reinterpret_cast<Words<4>*>(p.output + first[u]) = vector;
     }
   }
 
  private:
   template <class T>
-  static FANCY_FN Pack<T, kLanes> load(const T* address) {
-    using Words = Pack<u32, sizeof(T) * kLanes / 4>;
-    return bit_cast<Pack<T, kLanes>>(*reinterpret_cast<const Words*>(address));
+  static FANCY_FN Vector<T> load(const T* address) { return *reinterpret_cast<const Vector<T>*>(address); }
+
+  template <class T>
+  static FANCY_FN void splat(const T* address, Real* lanes) {
+    const Real value = widen(*address);
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) lanes[k] = value;
+  }
+
+  template <class T>
+  static FANCY_FN void spread(const T* address, Real* lanes) {
+    const Vector<T> vector = load(address);
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) lanes[k] = lane(vector.at, k, T());
   }
 
   template <class Read>
   FANCY_FN Tile<kSize> each_vector(const Access& a, Read read) const {
-    Tile<kSize> tile;
+    Tile<kSize> tile{};
     read(first[0], tile.at);
     if (a.repeats) {
 #pragma unroll
@@ -196,7 +210,9 @@ template <class Cursor>
 FANCY_FN void compute(const Cursor& cursor, const Real* scalars);
 
 FANCY_FN void run_vectors(const Params& p) {
-  const u32 thread = blockIdx.x * kThreads + threadIdx.x;
+  // Back to front: the layer before wrote the end last, so that is what L2 still holds, and the
+  // layer after starts with the front, which this then writes last.
+  const u32 thread = (p.vector_blocks - 1 - blockIdx.x) * kThreads + threadIdx.x;
   const u32 start = thread + p.span.quotient(thread) * p.span.value * (kUnroll - 1);
   if (start >= p.vectors) return;
   VectorCursor cursor{p};

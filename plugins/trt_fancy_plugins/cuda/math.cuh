@@ -13,7 +13,15 @@ namespace fancy {
 
 // ---- Exact in every tier ----
 
-FANCY_FN Real where(bool test, Real a, Real b) { return test ? a : b; }
+// Left to itself, the compiler turns a ternary with costly sides into a branch for each element.
+FANCY_FN Real where(bool test, Real a, Real b) {
+#if defined(__CUDA_ARCH__) && FANCY_BITS != 64
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p;}" : "+f"(a) : "f"(b), "r"(u32(test)));
+  return a;
+#else
+  return test ? a : b;
+#endif
+}
 FANCY_FN Real abs(Real x) { return ::fabs(x); }
 FANCY_FN Real floor(Real x) { return ::floor(x); }
 FANCY_FN Real ceil(Real x) { return ::ceil(x); }
@@ -103,12 +111,18 @@ FANCY_FN Real sin_squared(Real x) {
   return square(sin_pi(turns - ((turns + 0x1p23f) - 0x1p23f)));
 }
 
+// x^y from |x|^y
+FANCY_FN Real signed_power(Real x, Real y, Real size) {
+  const bool whole = floor(y) == y, odd = whole && floor(y / 2) != y / 2;
+  return where(!whole && x < 0 && x != -INFINITY, NAN, where(odd && bit_cast<int>(x) < 0, -size, size));
+}
+
 #if FANCY_BITS == 32
 
 FANCY_FN Real exp_up(Real z, Real lo = 0) {
   const Real whole = fmaf(z, kLog2e, 0x1.8p23f) - 0x1.8p23f;
   const Real part = fmaf(z, kLog2e, -whole) + fmaf(z, 1.92596299e-8f, lo * kLog2e);
-  return z < -kExpEnd ? 0 : ex2_ftz(part) * ex2_ftz(whole + 40);
+  return where(z < -kExpEnd, 0, ex2_ftz(part) * ex2_ftz(whole + 40));
 }
 FANCY_FN Real reciprocal(Real d) {
   const Real r = rcp_ftz(d);
@@ -120,9 +134,9 @@ FANCY_FN Real gauss_up(Real a) {
 }
 FANCY_FN Real tail_up(Real a) {
   const Real t = reciprocal(fmaf(a, 0.25f, 1));
-  return gauss_up(a) * t *
-         horner(t - 0.5f, 0.0171771292f, 0.0111781852f, -0.0501890592f, -0.0561633743f, 0.0601920336f,
-                0.241613954f, 0.373047322f, 0.387136906f, 0.303948283f, 0.188821286f);
+  const Real mills = horner(t - 0.5f, 0.0171771292f, 0.0111781852f, -0.0501890592f, -0.0561633743f,
+                            0.0601920336f, 0.241613954f, 0.373047322f, 0.387136906f, 0.303948283f, 0.188821286f);
+  return gauss_up(a) * t * mills;
 }
 FANCY_FN Real log1p_unit(Real e) { return log1pf(e); }
 
@@ -148,20 +162,15 @@ FANCY_FN Real log1p_unit(Real e) {
 // Each hardware approximation has a small absolute error, so a short series takes over near a root.
 FANCY_FN Real exp(Real x) { return ex2(x * kLog2e); }
 FANCY_FN Real expm1(Real x) {
-  return abs(x) < 0.03125f ? x * horner(x, 1 / 6.f, 0.5f, 1.f) : ex2_ftz(x * kLog2e) - 1;
+  return where(abs(x) < 0.03125f, x * horner(x, 1 / 6.f, 0.5f, 1.f), ex2_ftz(x * kLog2e) - 1);
 }
 FANCY_FN Real log1p_near_zero(Real d) { return d * horner(d, 1 / 3.f, -0.5f, 1.f); }
-FANCY_FN Real log(Real x) { return abs(x - 1) < 0.03125f ? log1p_near_zero(x - 1) : lg2(x) * (1 / kLog2e); }
-FANCY_FN Real log1p(Real x) { return abs(x) < 0.03125f ? log1p_near_zero(x) : lg2(1 + x) * (1 / kLog2e); }
+FANCY_FN Real log(Real x) { return where(abs(x - 1) < 0.03125f, log1p_near_zero(x - 1), lg2(x) * (1 / kLog2e)); }
+FANCY_FN Real log1p(Real x) { return where(abs(x) < 0.03125f, log1p_near_zero(x), lg2(1 + x) * (1 / kLog2e)); }
 FANCY_FN Real tanh(Real x) {
-  return abs(x) < 0.0625f ? x * fmaf(x * x, -1 / 3.f, 1) : fmaf(rcp_ftz(ex2_ftz(x * (2 * kLog2e)) + 1), -2, 1);
+  return where(abs(x) < 0.0625f, x * fmaf(x * x, -1 / 3.f, 1), fmaf(rcp_ftz(ex2_ftz(x * (2 * kLog2e)) + 1), -2, 1));
 }
-FANCY_FN Real pow(Real x, Real y) {
-  const bool whole = floor(y) == y, odd = whole && floor(y / 2) != y / 2;
-  const Real size = ex2(times(y, lg2(abs(x))));
-  const Real signed_size = odd ? copysignf(size, x) : size;
-  return !whole && x < 0 && x != -INFINITY ? NAN : signed_size;
-}
+FANCY_FN Real pow(Real x, Real y) { return signed_power(x, y, ex2(times(y, lg2(abs(x))))); }
 
 #else
 
@@ -170,7 +179,24 @@ FANCY_FN Real expm1(Real x) { return ::expm1(x); }
 FANCY_FN Real log(Real x) { return ::log(x); }
 FANCY_FN Real log1p(Real x) { return ::log1p(x); }
 FANCY_FN Real tanh(Real x) { return ::tanh(x); }
+
+#if FANCY_BITS == 64
 FANCY_FN Real pow(Real x, Real y) { return ::pow(x, y); }
+#else
+__device__ __noinline__ inline Real library_pow(Real x, Real y) { return ::pow(x, y); }
+
+// With |x| = 2^k m, x^y = 2^(y k) 2^(y log2(m)). The first product is exact, and for small y the
+// second needs no extra precision. That takes half the instructions of powf.
+FANCY_FN Real pow(Real x, Real y) {
+  if (!(abs(y) <= 3 && abs(x) >= 0x1p-40f && abs(x) <= 0x1p40f)) return library_pow(x, y);
+  const int exponent = (bit_cast<int>(abs(x)) - 0x3f3504f3) & 0xff800000;
+  const Real k = exponent * 0x1p-23f, f = bit_cast<float>(bit_cast<int>(abs(x)) - exponent) - 1;
+  const Real log2_m = f * horner(f, -0.10997618f, 0.186207011f, -0.191068172f, 0.204596281f, -0.239616305f,
+                                 0.288567573f, -0.360696703f, 0.480898231f, -0.721347332f, 1.44269502f);
+  const Real whole = fmaf(y, k + log2_m, 0x1.8p23f) - 0x1.8p23f;
+  return signed_power(x, y, ex2_ftz(fmaf(y, log2_m, fmaf(y, k, -whole))) * ex2_ftz(whole));
+}
+#endif
 
 #endif
 
@@ -191,7 +217,7 @@ FANCY_FN Logistic logistic_of(Real beta, Real x) {
 
 FANCY_FN Real sigmoid(Real x) {
   const Logistic s(x);
-  return x >= 0 ? s.r : s.e * s.r * kDown;
+  return where(x >= 0, s.r, s.e * s.r * kDown);
 }
 
 // sigmoid'(x) = sigmoid(x) * sigmoid(-x)
@@ -201,12 +227,12 @@ FANCY_FN Real dsigmoid(Real x) {
 }
 
 // x * sigmoid(z)
-FANCY_FN Real gated(Real x, Logistic s) { return s.z >= 0 ? x * s.r : times(s.e * s.r, x) * kDown; }
+FANCY_FN Real gated(Real x, Logistic s) { return where(s.z >= 0, x * s.r, times(s.e * s.r, x) * kDown); }
 
 // sigmoid(z) + w * sigmoid'(z): the derivative of x * sigmoid(z), with w = x * dz/dx
 FANCY_FN Real gated_slope(Real w, Logistic s) {
   const Real small = s.e * s.r, bump = times(small * s.r, w);
-  return s.z >= 0 ? ::fma(bump, kDown, s.r) : (small + bump) * kDown;
+  return where(s.z >= 0, ::fma(bump, kDown, s.r), (small + bump) * kDown);
 }
 
 // sigmoid'(z) * (2 - z * tanh(z / 2)): the second derivative of z * sigmoid(z)
@@ -225,7 +251,7 @@ FANCY_FN Real softsign(Real x) {
 }
 
 FANCY_FN Real normal_cdf(Real x) {
-  const Real tail = abs(x) > kGaussEnd ? 0 : tail_up(abs(x)) * kDown;
+  const Real tail = tail_up(min(abs(x), kGaussEnd)) * kDown;
   return x < 0 ? tail : 1 - tail;
 }
 
@@ -239,13 +265,20 @@ FANCY_FN Real gelu(Real x) {
 FANCY_FN Real gelu_slope(Real x) {
   const Real a = min(abs(x), kGaussEnd);
   const Real left = ::fma(a * -kInvSqrt2Pi, gauss_up(a), tail_up(a)) * kDown;
-  return x < 0 ? left : 1 - left;
+  const Real slope = x < 0 ? left : 1 - left;
+#if FANCY_BITS == 32  // near 0 the two terms cancel, which a series avoids
+  const Real series = horner(x * x, 7.27681027e-06f, -0.000110614143f, 0.0011525068f, -0.00949797966f,
+                             0.0598412342f, -0.265961528f, 0.797884583f);
+  return where(a < 1, fmaf(x, series, 0.5f), slope);
+#else
+  return slope;
+#endif
 }
 
 // x * tanh(softplus(x)) = x * n / (n + 2), with e = exp(x) and n = e * (e + 2)
 FANCY_FN Real mish(Real x) {
   const Real e = exp_up(x), n = e * ::fma(e, kDown, Real(2));
-  return x > 20 ? x : max(x, -kExpEnd) * n * reciprocal(::fma(n, kDown, Real(2))) * kDown;
+  return where(x > 20, x, max(x, -kExpEnd) * n * reciprocal(::fma(n, kDown, Real(2))) * kDown);
 }
 
 // e * r * (e + 2 + 4 * x * (e + 1) * r), with r = 1 / (n + 2)
@@ -253,7 +286,7 @@ FANCY_FN Real mish_slope(Real x) {
   const Real e = exp_up(x), plus2 = ::fma(e, kDown, Real(2));
   const Real r = reciprocal(::fma(e * plus2, kDown, Real(2)));
   const Real sum = ::fma(max(x, -kExpEnd) * r, ::fma(e, 4 * kDown, Real(4)), plus2);
-  return x > 20 ? 1 : e * r * sum * kDown;
+  return where(x > 20, 1, e * r * sum * kDown);
 }
 
 }  // namespace fancy

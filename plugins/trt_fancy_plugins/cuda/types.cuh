@@ -25,10 +25,10 @@ FANCY_FN To bit_cast(const From& from) {
   return to;
 }
 
-// N elements that move as one access of up to 16 bytes.
-template <class T, int N>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-  T lane[N];
+// N 32-bit words that move in accesses of up to 16 bytes.
+template <int N>
+struct alignas(N < 4 ? 4 * N : 16) Words {
+  u32 at[N];
 };
 
 template <class T>
@@ -60,25 +60,36 @@ FANCY_FN void narrow(bfloat16& to, float v) {
   to.bits = v != v ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-template <class T, int N>
-FANCY_FN Pack<T, N> narrow_all(const Real (&v)[N], T) {
-  Pack<T, N> pack;
+// Lane k of a vector. Shifts keep the vector in registers; a memcpy would load it byte by byte.
+FANCY_FN Real lane(const u32* words, int k, float32) { return bit_cast<float>(words[k]); }
+FANCY_FN Real lane(const u32* words, int k, float64) { return bit_cast<double>(u64(words[2 * k + 1]) << 32 | words[2 * k]); }
+FANCY_FN Real lane(const u32* words, int k, float16) { return widen(float16{u16(words[k / 2] >> k % 2 * 16)}); }
+FANCY_FN Real lane(const u32* words, int k, bfloat16) { return bit_cast<float>(k % 2 ? words[k / 2] & 0xffff0000 : words[k / 2] << 16); }
+FANCY_FN Real lane(const u32* words, int k, int8) { return int8(words[k / 4] >> k % 4 * 8); }
+
+// Word w of a vector.
+FANCY_FN u32 word(const Real* lanes, int w, float32) { return bit_cast<u32>(float(lanes[w])); }
+FANCY_FN u32 word(const Real* lanes, int w, float64) { return bit_cast<u64>(double(lanes[w / 2])) >> w % 2 * 32; }
+
+template <class T>
+FANCY_FN u32 word(const Real* lanes, int w, T) {
+  constexpr int kCount = 4 / sizeof(T);
+  T narrowed[kCount];
 #pragma unroll
-  for (int k = 0; k < N; ++k) narrow(pack.lane[k], v[k]);
-  return pack;
+  for (int k = 0; k < kCount; ++k) narrow(narrowed[k], lanes[kCount * w + k]);
+  return bit_cast<u32>(narrowed);
 }
 
 #if __CUDA_ARCH__ >= 800
 // From Ampere on, one instruction narrows two values.
-#define FANCY_NARROW_PAIRS(T, ptx)                                                               \
-  FANCY_FN Pack<T, 8> narrow_all(const float (&v)[8], T) {                                       \
-    Pack<u32, 4> pairs;                                                                          \
-    _Pragma("unroll") for (int k = 0; k < 4; ++k)                                                \
-        asm("cvt.rn." ptx ".f32 %0, %1, %2;" : "=r"(pairs.lane[k]) : "f"(v[2 * k + 1]), "f"(v[2 * k])); \
-    return bit_cast<Pack<T, 8>>(pairs);                                                          \
+#define FANCY_NARROW_PAIR(T, ptx)                                                                  \
+  FANCY_FN u32 word(const float* lanes, int w, T) {                                                \
+    u32 pair;                                                                                      \
+    asm("cvt.rn." ptx ".f32 %0, %1, %2;" : "=r"(pair) : "f"(lanes[2 * w + 1]), "f"(lanes[2 * w])); \
+    return pair;                                                                                   \
   }
-FANCY_NARROW_PAIRS(float16, "f16x2")
-FANCY_NARROW_PAIRS(bfloat16, "bf16x2")
+FANCY_NARROW_PAIR(float16, "f16x2")
+FANCY_NARROW_PAIR(bfloat16, "bf16x2")
 #endif
 
 }  // namespace fancy

@@ -1,0 +1,55 @@
+"""Example and benchmark models. `python -m models NAME... [--to FOLDER]` writes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from onnx import ModelProto
+
+from models import darknet, downloads, exports, generator, light
+from trt_fancy_plugins import files
+
+
+@dataclass(frozen=True)
+class Entry:
+    make: Callable[[], ModelProto]
+    sample: dict[str, tuple[int, ...]]
+    """The shape of each dynamic input, without the batch."""
+
+    def shapes(self, batch: int) -> dict[str, tuple[int, ...]]:
+        return {name: (batch, *shape) for name, shape in self.sample.items()}
+
+
+_IMAGE = (3, 224, 224)
+_TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (64,))
+_minilm = partial(downloads.from_hub, "Xenova/all-MiniLM-L6-v2")
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+MODELS = {
+    "darknet": Entry(darknet.build, {"images": (3, 256, 256)}),
+    "generator": Entry(generator.build, {"latent": (512,)}),
+    "densenet121": Entry(partial(light.build, "densenet121"), {"data_0": _IMAGE}),
+    "resnet50": Entry(partial(light.build, "resnet50"), {"gpu_0/data_0": _IMAGE}),
+    "minilm": Entry(partial(_minilm, "onnx/model.onnx"), _TOKENS),
+    "minilm-quantized": Entry(partial(_minilm, "onnx/model_quantized.onnx"), _TOKENS),
+    "piper": Entry(partial(downloads.from_hub, "rhasspy/piper-voices", _VOICE), {"input": (40,), "input_lengths": ()}),
+    "ocr-detector": Entry(partial(downloads.from_rapidocr, "ch_PP-OCRv4_det_infer.onnx"), {"x": (3, 160, 320)}),
+    "ocr-classifier": Entry(partial(downloads.from_rapidocr, "ch_ppocr_mobile_v2.0_cls_infer.onnx"), {"x": (3, 48, 192)}),
+}
+for _suffix, _dynamo in (("", False), ("-dynamo", True)):
+    for _name, _class in (("efficientnet", "efficientnet_b0"), ("convnext", "convnext_tiny")):
+        MODELS[_name + _suffix] = Entry(partial(exports.vision, _class, _dynamo), {"images": _IMAGE})
+    for _name in ("bert", "llama"):
+        MODELS[_name + _suffix] = Entry(partial(exports.language, _name, _dynamo), {"input_ids": (128,)})
+
+
+def model_path(name: str, folder: Path | None = None) -> Path:
+    """The model's file, made on first use. Its default place changes with the code that makes it."""
+    if folder is None:
+        sources = sorted(Path(__file__).parent.glob("*.py"))
+        folder = files.cache_dir() / "models" / files.digest(*map(Path.read_bytes, sources))[:8]
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        files.write_file(path, MODELS[name].make().SerializeToString())
+    return path

@@ -1,0 +1,202 @@
+"""The same tests for each way of running on the GPU."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli_json, python
+from trt_fancy import FancyError, MachineError, Options
+from trt_fancy.execution.memory import Buffer
+from trt_fancy_plugins import driver, launch
+
+NETWORK = graphs.small_network()
+WAYS = [
+    pytest.param(("none", "engine"), id="plain-engine", marks=pytest.mark.runs_engines),
+    pytest.param(("all", "staged"), id="staged", marks=pytest.mark.runs_engines),
+    pytest.param(("all", "engine"), id="plugin-engine", marks=pytest.mark.runs_plugin_engines),
+]
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(way, tmp_path):
+    """A file and the flags with which to run it this way."""
+    sites, path = way
+    if path == "staged":
+        return graphs.save(NETWORK, tmp_path / "m.onnx"), Options(sites=sites, shapes=graphs.BATCHES)
+    trt_fancy.convert(NETWORK, tmp_path / "m.engine", Options(sites=sites, shapes=graphs.BATCHES))
+    return tmp_path / "m.engine", None
+
+
+def load(way, precision="fp32", model=NETWORK, shapes=graphs.BATCHES):
+    return trt_fancy.load(model, Options(precision, way[0], shapes), way[1])
+
+
+def check(runner, batch, seed=0, tolerance=2e-5):
+    feeds = {"x": graphs.noise(batch, 3, 12, 12, seed=seed).astype(np.float32)}
+    expected = graphs.run(NETWORK, feeds)[0]
+    np.testing.assert_allclose(runner.infer(feeds)["y"], expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3), ("bf16", 4e-2)])
+def test_changing_shapes_and_graph_replay(way, precision, tolerance):
+    with load(way, precision) as runner:
+        for batch in (2, 1, 8, 2):
+            for seed in range(3):
+                check(runner, batch, seed, tolerance)
+            assert runner.program.replays
+
+
+def test_replay_does_not_call_enqueue(way, monkeypatch):
+    with load(way) as runner:
+        check(runner, 2)
+        check(runner, 2)
+        monkeypatch.setattr(launch.Launch, "__call__", None)
+        check(runner, 2, seed=5)
+
+
+def test_worker_thread(way):
+    with load(way) as runner, ThreadPoolExecutor(1) as pool:
+        for seed in range(3):
+            pool.submit(check, runner, 2, seed).result()
+
+
+def test_two_threads_with_two_contexts(way):
+    together = threading.Barrier(2, timeout=120)
+
+    def work(batch):
+        with load(way) as runner:
+            together.wait()
+            for seed in range(30):
+                check(runner, batch, seed)
+        return batch
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (1, 8))) == [1, 8]
+
+
+def test_fresh_process(way, stored, tmp_path):
+    feeds = {"x": graphs.noise(2, 3, 12, 12)}
+    np.savez(tmp_path / "in.npz", **feeds)
+    flags = ["--sites=all", "--path=staged"] if stored[1] else []
+    report = cli_json("run", stored[0], "--inputs", tmp_path / "in.npz", "-o", tmp_path / "out.npz", *flags)
+    assert report["path"] == ("staged" if stored[1] else "one engine")
+    assert "Converted input 'x' from float64 to float32." in report["notes"]
+    expected = graphs.run(NETWORK, {"x": feeds["x"].astype(np.float32)})[0]
+    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], expected, rtol=2e-5, atol=2e-5)
+
+
+def test_clean_exit_without_close(way, stored):
+    script = f"""
+import sys, numpy, trt_fancy
+from trt_fancy import Options
+runner = trt_fancy.load(sys.argv[1], {stored[1]!r}, {way[1]!r})
+for _ in range(3):
+    print(runner.infer({{"x": numpy.ones((2, 3, 12, 12), "float32")}})["y"].shape)
+"""
+    done = python(script, stored[0])
+    assert (done.stdout, done.stderr) == ("(2, 16)\n" * 3, "")
+
+
+def test_bad_input_leaves_it_usable(way):
+    with load(way) as runner:
+        with pytest.raises(FancyError, match=r"shape 9x3x12x12.*1x3x12x12 to 8x3x12x12"):
+            runner.infer({"x": np.zeros((9, 3, 12, 12), np.float32)})
+        check(runner, 2)
+    with pytest.raises(FancyError, match="closed"):
+        check(runner, 2)
+
+
+@pytest.mark.parametrize("way", WAYS[1:])
+def test_an_exception_in_enqueue_reaches_the_caller(way, monkeypatch):
+    def fail(*arguments):
+        raise ZeroDivisionError("the cause")
+
+    with load(way) as runner:
+        check(runner, 2)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="the cause"):
+            patch.setattr(launch.Launch, "__call__", fail)
+            check(runner, 2)
+        check(runner, 2)
+
+
+def test_outputs_that_are_inputs_constants_or_read_again(way):
+    model = graphs.model(
+        "m = Mish(x); z = Neg(m); y = Softplus(z); same = Identity(x); k = Neg(c)",
+        outputs="T[2,4,3,5] y, T[2,4,3,5] m, T[2,4,3,5] same, T[3] k",
+        c=[1, 2, 3],
+    )
+    feeds = graphs.random_inputs(model)
+    with load(way, model=model, shapes={}) as runner:
+        for got, expected in zip(runner.infer(feeds).values(), graphs.run(model, feeds), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_an_empty_batch(way):
+    model = graphs.model("y = Mish(x)", "T[N,4] x", "T[N,4] y")
+    with load(way, model=model, shapes={"x": [(0, 4), (2, 4), (4, 4)]}) as runner:
+        assert runner.infer({"x": np.zeros((0, 4), np.float32)})["y"].shape == (0, 4)
+
+
+@pytest.mark.runs_engines
+def test_a_branch_that_holds_a_site():
+    model = graphs.model(
+        """m = Mish(x); y = If(c) <then_branch = t () => (T[2,4,3,5] a) { a = Tanh(m) },
+        else_branch = e () => (T[2,4,3,5] b) { b = Neg(m) }>""",
+        "T[2,4,3,5] x, bool c",
+    )
+    with load(("all", "staged"), model=model, shapes={}) as runner:
+        for flag in (True, False, True):
+            feeds = {**graphs.random_inputs(model), "c": np.array(flag)}
+            np.testing.assert_allclose(runner.infer(feeds)["y"], graphs.run(model, feeds)[0], atol=1e-5)
+        assert any("inside loops or branches" in note for note in runner.notes)
+
+
+@pytest.mark.gpu
+def test_out_of_memory_is_named():
+    driver.activate()
+    with ExitStack() as resources, pytest.raises(MachineError, match="out of memory"):
+        Buffer(resources, 1 << 44)
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize("damage", [lambda plan: plan[: len(plan) // 2], lambda plan: plan[:4] + b"\xee" * 40 + plan[44:]])
+def test_a_damaged_engine_without_its_description(tmp_path, damage):
+    done = trt_fancy.convert(NETWORK, tmp_path / "m.engine", Options(sites="none", shapes=graphs.BATCHES))
+    (tmp_path / "other.engine").write_bytes(damage(done.built.plan))
+    with pytest.raises(FancyError, match="Convert the ONNX model again"):
+        trt_fancy.load(tmp_path / "other.engine")
+
+
+def test_200_cycles_do_not_leak(way, tmp_path, monkeypatch):
+    """Counts our own allocations, since free GPU memory also moves with other processes."""
+    model = graphs.model("y = Mish(x)", "T[64,4096] x", "T[64,4096] y")
+    source, options = model, Options(sites="all")
+    if way[1] == "engine":
+        source, options = tmp_path / "m.engine", None
+        trt_fancy.convert(model, source, Options(sites=way[0]))
+    calls = []
+    monkeypatch.setattr("trt_fancy.execution.memory.call", lambda name, *a: calls.append(name) or driver.call(name, *a))
+    feeds, resident = graphs.random_inputs(model), []
+    for cycle in range(200):
+        with trt_fancy.load(source, options, way[1]) as runner:
+            runner.infer(feeds)
+            runner.infer(feeds)
+        if cycle in (19, 199):
+            gc.collect()
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
+    pairs = {"cuMemAlloc": "cuMemFree", "cuMemAllocHost": "cuMemFreeHost", "cuStreamCreate": "cuStreamDestroy", "cuGraphInstantiate": "cuGraphExecDestroy"}
+    for made, freed in pairs.items():
+        assert calls.count(made) == calls.count(freed) >= 200
+    assert resident[1] - resident[0] < 180 * feeds["x"].nbytes / 4

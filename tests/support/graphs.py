@@ -1,0 +1,107 @@
+"""Tiny models in ONNX's text syntax, and checks on them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+from trt_fancy import Options, rewrite
+from trt_fancy.dtypes import numpy_type
+from trt_fancy.graph import nodes, walk
+from trt_fancy.shapes import model_inputs
+
+ALL = Options(sites="all")
+_TYPES = {"float": "float32", "float16": "float16"}
+
+
+def model(body, inputs="T[2,4,3,5] x", outputs="T[2,4,3,5] y", opset=18, T="float", extra="", **constants):
+    """`T` in the text stands for the float type. Keyword arguments become initializers."""
+    text = f"""<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>
+        test ({inputs}) => ({outputs}) {{ {body.replace(";", chr(10))} }} {extra}"""
+    result = onnx.parser.parse_model(text.replace("T[", f"{T}["))
+    if "local" not in body:
+        del result.opset_import[1]
+    for name, value in constants.items():
+        exact = isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "f"
+        array = np.asarray(value) if exact else np.asarray(value, np.float64).astype(numpy_type(_TYPES[T]))
+        result.graph.initializer.append(numpy_helper.from_array(array, name))
+    return result
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape)
+
+
+def statistics(channels=4):
+    gamma, beta, mean, spread = noise(4, channels)
+    return {"gamma": gamma, "beta": beta, "mean": mean, "var": spread**2 + 0.5}
+
+
+def random_inputs(proto, spread=3.0, size=2):
+    feeds = {}
+    for seed, (name, info) in enumerate(model_inputs(proto).items()):
+        values = spread * noise(*(size if n < 0 else n for n in info.sizes), seed=seed)
+        feeds[name] = np.asarray(values > 0 if info.dtype == "bool" else values).astype(info.dtype)
+    return feeds
+
+
+def run(proto, feeds):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else str(proto)
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def assert_same(original, rewritten, feeds=None, tolerance=1e-5):
+    onnx.checker.check_model(rewritten, full_check=True)
+    feeds = feeds or random_inputs(original)
+    for got, expected in zip(run(rewritten, feeds), run(original, feeds), strict=True):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def rewritten(original, options=ALL, feeds=None, tolerance=1e-5):
+    """Rewrites, and checks that the result is valid, equal, and left alone by a second rewrite."""
+    result = rewrite(original, options)
+    assert_same(original, result.model, feeds, tolerance)
+    assert rewrite(result.model, options).model == result.model
+    return result
+
+
+def ops(result):
+    return [nodes.op_of(node) for node in walk.plugin_nodes(result.model)]
+
+
+def op_types(result):
+    return [node.op_type for node in result.model.graph.node]
+
+
+def small_network(batch="N"):
+    """Convolutions with all three plugins between them."""
+    return model(
+        """a = Conv <pads = [1, 1, 1, 1]> (x, w1); n = BatchNormalization(a, gamma, beta, mean, var)
+        m = Mish(n); b = Conv(m, w2); c = Add(b, bias); e = Add(c, m); g = Gelu(e)
+        d = Conv(g, w2); s = Softplus(d); p = GlobalAveragePool(s); y = Flatten(p)""",
+        f"T[{batch},3,12,12] x",
+        f"T[{batch},16] y",
+        opset=20,
+        w1=noise(16, 3, 3, 3) / 5,
+        w2=noise(16, 16, 1, 1) / 4,
+        bias=noise(16, 1, 1),
+        **statistics(16),
+    )
+
+
+BATCHES = {"x": [(1, 3, 12, 12), (2, 3, 12, 12), (8, 3, 12, 12)]}
+BATCH_FLAG = "--shape=x:1x3x12x12,2x3x12x12,8x3x12x12"
+
+
+def save(proto, path):
+    onnx.save(proto, path)
+    return path

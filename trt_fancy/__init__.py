@@ -1,0 +1,53 @@
+"""From an ONNX model to a checked TensorRT engine with exact, memory-speed activation plugins."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trt_fancy_plugins import (
+    Activation,
+    FancyError,
+    Formula,
+    MachineError,
+    Op,
+    __version__,
+    add_activation,
+    register,
+)
+
+if TYPE_CHECKING:
+    from trt_fancy.accuracy import sweep as sweep
+    from trt_fancy.comparison.compare import compare as compare
+    from trt_fancy.engine.convert import convert as convert
+    from trt_fancy.execution.load import load as load
+    from trt_fancy.graph.io import save_model as save_model
+    from trt_fancy.graph.nodes import make_node as make_node
+    from trt_fancy.options import Options as Options
+    from trt_fancy.rewriting import rewrite as rewrite
+    from trt_fancy.serving.deploy import deploy as deploy
+    from trt_fancy.serving.server import Server as Server
+    from trt_fancy.timing.bench import bench as bench
+    from trt_fancy.timing.tuning import tune as tune
+
+# Imported on first use, so that `--help` and `import trt_fancy` stay quick.
+_LAZY = {
+    "Options": "options",
+    "Server": "serving.server",
+    "bench": "timing.bench",
+    "compare": "comparison.compare",
+    "convert": "engine.convert",
+    "deploy": "serving.deploy",
+    "load": "execution.load",
+    "make_node": "graph.nodes",
+    "rewrite": "rewriting",
+    "save_model": "graph.io",
+    "sweep": "accuracy",
+    "tune": "timing.tuning",
+}
+__all__ = ["Activation", "FancyError", "Formula", "MachineError", "Op", "__version__", "add_activation", "register"]
+__all__ += _LAZY
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,3 @@
+from trt_fancy.cli import main
+
+main()

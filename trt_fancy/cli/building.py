@@ -1,0 +1,102 @@
+"""inspect, rewrite and convert."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from trt_fancy.cli.flags import Json, Model, ModelFlags
+from trt_fancy.cli.output import progress_bar, say, say_notes, show_json, show_table
+
+if TYPE_CHECKING:
+    from trt_fancy.rewriting import Rewrite, SiteReport
+
+_MAX_ROWS = 16
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 36 else f"...{name[-33:]}"
+
+
+def _show_sites(sites: "list[SiteReport]") -> None:
+    groups = defaultdict(list)
+    for site in sites:
+        found = " + ".join([site.activation, *site.terms])
+        found = f"batch norm, {found}" if site.plugin == "FancyBatchNorm" else found
+        # A refusal names its own values; its first words tell its kind.
+        groups[not site.rewritten, found, site.producer, site.reason.split("'")[0]].append(site)
+    ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
+    rows = [
+        (len(group), found, producer or "-", _shortened(group[0].scope + group[0].name), "left" if left else "rewritten", group[0].reason)
+        for (left, found, producer, _), group in ordered[:_MAX_ROWS]
+    ]
+    show_table(("sites", "found", "after", "first at", "action", "why"), rows)
+    if rest := sum(len(group) for _, group in ordered[_MAX_ROWS:]):
+        say(f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). --json lists them all.")
+
+
+def _summarise(result: "Rewrite", verb: str) -> None:
+    done = sum(site.rewritten for site in result.sites)
+    say(f"{len(result.sites)} site(s) found, {done} {verb}; {result.plugin_nodes} plugin node(s), {result.precision.upper()}.")
+    for reason, names in result.kept_fp32.items():
+        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+        say_notes([f"Kept {len(names)} node(s) in FP32 ({reason}): {listed}"])
+    say_notes(result.notes)
+
+
+def inspect(model: Model, flags: ModelFlags, json: Json = False) -> None:
+    """List the sites in a model, and say which would be rewritten and why."""
+    from trt_fancy.rewriting import rewrite
+
+    result = rewrite(model, flags.options_for(model))
+    if json:
+        show_json(result)
+        return
+    if result.sites:
+        _show_sites(result.sites)
+    _summarise(result, "to be rewritten")
+
+
+def rewrite(
+    model: Model,
+    output: Annotated[Path, Option("-o", "--output", metavar="OUT.onnx", help="The file to write.")],
+    flags: ModelFlags,
+    json: Json = False,
+) -> None:
+    """Write a portable ONNX model with plugin nodes."""
+    from trt_fancy.rewriting import rewrite_file
+
+    result = rewrite_file(model, output, flags.options_for(model))
+    if json:
+        show_json(result, output=output)
+        return
+    _summarise(result, "rewritten")
+    say(f"Wrote {output}", "green")
+
+
+def convert(
+    model: Model,
+    output: Annotated[Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")],
+    flags: ModelFlags,
+    json: Json = False,
+) -> None:
+    """Rewrite a model and build its TensorRT engine."""
+    from trt_fancy.doctor import check_one_engine_once
+    from trt_fancy.engine.convert import convert
+
+    options = flags.options_for(model)
+    with progress_bar("Building") as progress:
+        done = convert(model, output, options, progress)
+    built = done.built
+    notes = list(filter(None, [check_one_engine_once() if built.plugin_layers else None]))
+    if json:
+        facts = {"plugin_layers": built.plugin_layers, "layer_types": built.layer_types, "bytes": len(built.plan)}
+        notes[:0] = done.rewrite.notes
+        show_json(done.rewrite, facts, done.manifest.interface.to_json(), tensorrt=done.manifest.tensorrt, output=output, notes=notes)
+        return
+    _summarise(done.rewrite, "rewritten")
+    say_notes(notes)
+    types = ", ".join(f"{count} in {dtype}" for dtype, count in built.layer_types.items()) or "none"
+    say(f"{done.manifest.tensorrt}: {built.plugin_layers} plugin layer(s). Float layers: {types}.")
+    say(f"Wrote {output} ({len(built.plan) / 2**20:.1f} MiB)", "green")

@@ -1,0 +1,139 @@
+"""The flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from trt_fancy.cli.output import say
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.registry import load_activations
+
+if TYPE_CHECKING:
+    from trt_fancy.options import Options
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+
+class Sites(StrEnum):
+    auto = "auto"
+    all = "all"
+    none = "none"
+    tuned = "tuned"
+
+
+class ExecutionPath(StrEnum):
+    auto = "auto"
+    engine = "engine"
+    staged = "staged"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
+ModelOrEngine = Annotated[Path, typer.Argument(metavar="ENGINE|MODEL.onnx", help="An engine or an ONNX model.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+PathFlag = Annotated[ExecutionPath, Option("--path", help="One engine with plugin layers, or staged.")]
+Inputs = Annotated[
+    list[Path] | None,
+    Option("--inputs", metavar="FILE", help=".npz, .npy, Polygraphy JSON, or a script with load_data(). Default: random."),
+]
+Seed = Annotated[int, Option(min=0, help="For random inputs.")]
+
+
+def _model_flag(*names: str, help: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    precision: Annotated[Precision | None, _model_flag("--precision", help="Default: fp32.")] = None
+    fp16: Annotated[bool, _model_flag("--fp16", help="trtexec's spelling of --precision fp16.")] = False
+    sites: Annotated[Sites, _model_flag("--sites", help="Which sites become plugins. Default: auto.")] = Sites.auto
+    tuning: Annotated[
+        Path | None, _model_flag("--tuning", metavar="FILE", help="Where --sites tuned saves its choice, or finds it.")
+    ] = None
+    shape: Annotated[
+        list[str] | None, _model_flag("--shape", metavar="NAME:SHAPE", help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX.")
+    ] = None
+    min_shapes: Annotated[str | None, _model_flag("--minShapes", help="As in trtexec.")] = None
+    opt_shapes: Annotated[str | None, _model_flag("--optShapes", help="As in trtexec.")] = None
+    max_shapes: Annotated[str | None, _model_flag("--maxShapes", help="As in trtexec.")] = None
+    include: Annotated[
+        list[str] | None, _model_flag("--include", metavar="PATTERN", help="Also rewrite sites with this activation or node name.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None, _model_flag("--exclude", metavar="PATTERN", help="Leave sites with this activation or node name.")
+    ] = None
+    keep_fp32: Annotated[
+        list[str] | None, _model_flag("--keep-fp32", metavar="PATTERN", help="Keep nodes of this name in FP32.")
+    ] = None
+    cast_io: Annotated[bool, _model_flag("--cast-io", help="Give float inputs and outputs the precision too.")] = False
+    tf32: Annotated[bool, _model_flag("--tf32", help="Allow TF32: faster and less exact than FP32.")] = False
+    activations: Annotated[
+        list[str] | None, _model_flag("--activations", metavar="FILE.py", help="Load your own activations.")
+    ] = None
+
+    def options(self) -> "Options":
+        """Everything but the choice of tuned sites, which `options_for` adds once shapes are known."""
+        from trt_fancy.options import Options
+        from trt_fancy.shapes import parse_shapes
+
+        if self.fp16 and self.precision not in (None, Precision.fp16):
+            raise FancyError(f"--fp16 contradicts --precision {self.precision}. Give one of them.")
+        if self.tuning and self.sites != Sites.tuned:
+            raise FancyError("--tuning goes with --sites tuned. Add that.")
+        for source in self.activations or ():
+            load_activations(source)
+        return Options(
+            "fp16" if self.fp16 else (self.precision or Precision.fp32).value,
+            "none" if self.sites == Sites.tuned else self.sites.value,
+            parse_shapes(self.shape or (), self.min_shapes, self.opt_shapes, self.max_shapes),
+            tuple(self.include or ()),
+            tuple(self.exclude or ()),
+            tuple(self.keep_fp32 or ()),
+            self.cast_io,
+            self.tf32,
+        )
+
+    def options_for(self, model: Path, options: "Options | None" = None) -> "Options":
+        options = options or self.options()
+        if self.sites != Sites.tuned:
+            return options
+        from trt_fancy.timing.tuning import Trial, read_tuning, tune
+
+        def report(trial: Trial) -> None:
+            verdict = "kept" if trial.kept else "dropped"
+            say(f"tuning: {trial.sites} x {trial.group}: speed x{trial.speedup:.3f}, {verdict}", "dim", stderr=True)
+
+        if self.tuning and self.tuning.exists():
+            tuning = read_tuning(self.tuning, model, options)
+        else:
+            tuning = tune(model, options, report)
+            if self.tuning:
+                tuning.save(self.tuning)
+        return replace(options, tuned=frozenset(tuning.sites))
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows the fields of a command's `flags` parameter to typer as flags of their own."""
+    shared = inspect.signature(ModelFlags).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        flags = ModelFlags(**{name: given.pop(name) for name in shared})
+        command(flags=flags, **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper

@@ -1,0 +1,95 @@
+"""deploy and serve."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from trt_fancy.cli.flags import Json, ModelFlags, ModelOrEngine
+from trt_fancy.cli.output import say, say_notes, show_json
+from trt_fancy_plugins.errors import FancyError
+
+
+class Device(StrEnum):
+    gpu = "gpu"
+    cpu = "cpu"
+
+
+def _architectures(values: list[str]) -> list[int]:
+    words = [word for value in values for word in value.replace(",", " ").split()]
+    for word in words:
+        if not re.fullmatch(r"(sm_?)?[0-9]{1,2}\.?[0-9]", word):
+            raise FancyError(f"Cannot read the architecture {word!r}. Write 90, 9.0 or sm_90.")
+    return sorted({int(re.sub("[^0-9]", "", word)) for word in words})
+
+
+def deploy(
+    model: ModelOrEngine,
+    output: Annotated[Path, Option("-o", "--output", metavar="REPOSITORY", help="The model repository.")],
+    flags: ModelFlags,
+    name: Annotated[str | None, Option(help="The model's name. Default: the file's.")] = None,
+    device: Annotated[Device, Option(help="With cpu, ONNX Runtime serves it, for development.")] = Device.gpu,
+    arch: Annotated[list[str] | None, Option(help="Compile the kernels for these. Default: 75 to 90. PTX is always added.")] = None,
+    instances: Annotated[int, Option(min=1, help="Copies of the model on each GPU.")] = 1,
+    queue_delay: Annotated[int, Option(min=0, help="Microseconds that a request waits for a batch to fill.")] = 100,
+    json: Json = False,
+) -> None:
+    """Write a Triton model repository, or add a version to one."""
+    import shlex
+
+    from trt_fancy.serving.deploy import ARCHITECTURES, deploy
+
+    result = deploy(
+        model,
+        output,
+        flags.options_for(model),
+        name=name,
+        device=device.value,
+        architectures=_architectures(arch or []) or ARCHITECTURES,
+        instances=instances,
+        queue_delay_us=queue_delay,
+    )
+    if json:
+        show_json(result)
+        return
+    say_notes(result.notes)
+    batching = f"batches of up to {result.max_batch_size}" if result.max_batch_size else "no batching"
+    say(f"Wrote {result.folder}: {result.device.upper()}, {batching}, {result.kernels} kernel(s).", "green")
+    say(f"Serve it with: trt-fancy serve {shlex.quote(str(output))}")
+
+
+def serve(
+    repository: Annotated[Path, typer.Argument(help="A model repository.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    http_port: int = 8000,
+    grpc_port: int = 8001,
+    metrics_port: int = 8002,
+    timeout: Annotated[float, Option(min=1, help="Seconds to wait for the models to load.")] = 900,
+    json: Json = False,
+) -> None:
+    """Serve a model repository on Triton Inference Server until Ctrl-C."""
+    from trt_fancy.serving.server import Address, Server
+
+    address = Address(host, http_port, grpc_port, metrics_port)
+    with Server(repository, address, timeout) as server:
+        try:
+            urls = {"http": f"http://{address.of('http')}", "grpc": address.of("grpc"), "metrics": f"http://{address.of('metrics')}/metrics"}
+            curls = {name: server.curl_line(name) for name in server.models}
+            if json:
+                show_json(urls, curl=curls, notes=server.notes(), log=server.log_path, pid=server.process.pid)
+            else:
+                say_notes(server.notes())
+                for service, url in {**urls, "log": server.log_path}.items():
+                    say(f"{service:8}{url}")
+                for name, line in curls.items():
+                    say(f"Try {name}:")
+                    say(f"  {line}")
+                say("Ready. Ctrl-C stops the server.", "green")
+            server.process.wait()
+        except KeyboardInterrupt:
+            say("Finishing the requests in flight.", stderr=True)
+        else:
+            raise server.failure()

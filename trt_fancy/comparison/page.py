@@ -1,0 +1,96 @@
+"""The comparison as one self-contained HTML page. Every name from the model is escaped."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from trt_fancy.comparison import rows
+from trt_fancy.comparison.compare import Comparison, OutputReport
+from trt_fancy.comparison.metrics import HISTOGRAM_DECADES
+
+_STYLE = """
+:root { color-scheme: light dark; --ours: #2f7ed8; --plain: #e08a1e; --bad: #d33; --good: #1a8a4a; --line: #8884 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { margin-bottom: 0 } h2 { margin-top: 2rem; font-size: 1.15rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid var(--line); text-align: right }
+th:first-child, td:first-child { text-align: left }
+.pair { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: start }
+.pair td, .pair th { white-space: nowrap } .pair svg { width: 25rem }
+.pass { color: var(--good) } .fail, tr.suspect { color: var(--bad); font-weight: 600 }
+.finding, .warning { border-left: 4px solid var(--bad); padding: .3rem .8rem; background: #8881 }
+.warning { border-color: var(--plain) } .note { opacity: .75; margin: .3rem 0 }
+svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px } svg line { stroke: var(--line) }
+.ours { fill: var(--ours) } .plain { fill: var(--plain) } .bad { fill: var(--bad) }
+"""
+
+
+def _table(header: Sequence[str], body: Iterable[Sequence[str]], suspect: str | None = None) -> str:
+    lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in header) + "</tr>"]
+    for row in body:
+        cells = "".join(f"<td{' class=fail' * cell.startswith('FAIL')}>{escape(cell)}</td>" for cell in row)
+        lines.append(f"<tr{' class=suspect' * (row[0] == suspect)}>{cells}</tr>")
+    return f"<table>{''.join(lines)}</table>"
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _bar(x: float, base: float, width: float, height: float, kind: str, tip: str) -> str:
+    box = f'x="{x:.1f}" y="{base - height:.1f}" width="{width:.1f}" height="{height:.1f}"'
+    return f'<rect class="{kind}" {box}><title>{escape(tip)}</title></rect>'
+
+
+def _histogram(output: OutputReport) -> str:
+    series = [(k, m.histogram) for k, m in (("plain", output.plain), ("ours", output.ours)) if m and m.histogram]
+    tallest = math.log10(1 + max((max(counts) for _, counts in series), default=0)) or 1
+    step = 380 / len(HISTOGRAM_DECADES)
+    parts = ['<line x1="10" x2="390" y1="170" y2="170"/>', _text(200, 203, "absolute error (bar height: log of the count)")]
+    for index, decade in enumerate(HISTOGRAM_DECADES):
+        parts.append(_text(10 + index * step, 185, f"1e{decade}" if index else "0"))
+    for slot, (kind, counts) in enumerate(series):
+        width = (step - 4) / len(series)
+        parts += [_bar(10 + 110 * slot, 12, 10, 10, kind, ""), _text(24 + 110 * slot, 11, {"plain": "plain TensorRT"}.get(kind, kind), "start")]
+        for index, count in enumerate(counts):
+            height = 145 * math.log10(1 + count) / tallest
+            parts.append(_bar(12 + index * step + slot * width, 170, width, height, kind, f"{count:,} elements"))
+    return f'<svg viewBox="0 0 400 210" role="img" aria-label="error histogram">{"".join(parts)}</svg>'
+
+
+def _drift_chart(comparison: Comparison) -> str:
+    def height(drift: float) -> float:
+        return 20 * min(max(math.log10(max(drift, 1e-30)) + 8, 0.05), 8)
+
+    parts = [_text(470, 195, "sites in graph order (bar height: drift from the original)")]
+    for decade in range(-8, 1, 2):
+        y = 175 - 20 * (decade + 8)
+        parts += [f'<line x1="40" x2="900" y1="{y}" y2="{y}"/>', _text(35, y + 4, f"1e{decade}", "end")]
+    step = min(860 / len(comparison.sites), 60)
+    for index, site in enumerate(comparison.sites):
+        kind = "bad" if site.name == comparison.suspect or site.non_finite else "ours"
+        tall = height(1 if site.non_finite else site.drift)
+        parts.append(_bar(42 + index * step, 175, 0.8 * step, tall, kind, f"{site.name}: {site.drift:.2e}"))
+    return f'<svg viewBox="0 0 900 200" role="img" aria-label="error by site">{"".join(parts)}</svg>'
+
+
+def render_page(comparison: Comparison, title: str) -> str:
+    verdict = "pass" if comparison.passed else "fail"
+    parts = [
+        f'<h1><span class="{verdict}">{verdict.upper()}</span> {escape(title)}</h1>',
+        f"<p>{escape(rows.summary(comparison))}</p>",
+    ]
+    for kind, lines in (("finding", comparison.findings), ("warning", comparison.warnings), ("note", comparison.notes)):
+        parts += [f'<p class="{kind}">{escape(line)}</p>' for line in lines]
+    for output in comparison.outputs:
+        table = _table(rows.OUTPUT_HEADER, rows.output_rows(output))
+        parts.append(f'<h2>Output {escape(output.name)}</h2><div class="pair">{table}{_histogram(output)}</div>')
+    if comparison.sites:
+        table = _table(rows.SITE_HEADER, map(rows.site_row, comparison.sites), comparison.suspect)
+        parts.append(f"<h2>Error by site</h2>{_drift_chart(comparison)}{table}")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>trt-fancy compare: {escape(title)}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+    )

@@ -1,0 +1,55 @@
+"""TensorRT's logger, which keeps errors so that they can be raised with their cause."""
+
+import logging
+import threading
+from functools import cache
+from typing import Any
+
+from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.flavour import flavour
+
+_log = logging.getLogger("trt_fancy.tensorrt")
+_log.addHandler(logging.NullHandler())
+_thread = threading.local()
+
+
+@cache
+def logger() -> Any:
+    """TensorRT keeps the first logger that it is given, for the life of the process."""
+    trt = flavour().module
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors = vars(_thread).setdefault("errors", [])
+                errors[:] = [*errors, message][-8:]
+            if int(severity) <= int(trt.ILogger.INFO):
+                _log.info("%s", message)
+
+    return Logger()
+
+
+def begin() -> None:
+    """Forgets this thread's earlier errors."""
+    from trt_fancy_plugins.plugin import take_error
+
+    vars(_thread).pop("errors", None)
+    take_error()
+
+
+def failure(what: str, advice: str = "") -> BaseException:
+    """The exception for a TensorRT call that has just failed."""
+    from trt_fancy_plugins.plugin import take_error
+
+    if cause := take_error():
+        return cause
+    errors = list(dict.fromkeys(vars(_thread).pop("errors", [])))
+    details = " ".join(" ".join(errors[:2]).split())[:700] or "it gave no reason"
+    if "out of memory" in details.lower() or "outofmemory" in details.lower():
+        return MachineError(f"{what}: the GPU is out of memory. Use smaller shapes or free some. ({details})")
+    if "compute capability" in details.lower():
+        return MachineError(
+            f"{what}: {flavour().label} or this engine does not suit this GPU ({details}). "
+            "Convert the model on this machine, and see what `trt-fancy doctor` advises."
+        )
+    return FancyError(f"{what}: {details.rstrip('.')}. {advice}".strip())

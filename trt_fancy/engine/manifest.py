@@ -1,0 +1,75 @@
+"""A description saved beside an engine, because reading the engine itself needs a GPU."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from trt_fancy.dtypes import Precision
+from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.scope import Scope
+from trt_fancy.interface import Interface
+from trt_fancy_plugins import fields, files
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.flavour import flavour
+from trt_fancy_plugins.source import kernel_source
+
+FORMAT = 1
+Kernel = dict[str, Any]
+"""A plugin's fields and the types of its inputs."""
+
+
+def kernels_of(model: ModelProto) -> list[Kernel]:
+    """One entry for each distinct kernel that the model's plugin nodes launch."""
+    found = {}
+    for scope in Scope.of(model).walk() if walk.plugin_nodes(model) else ():
+        for node in scope.nodes:
+            if walk.is_plugin(node.proto):
+                op, dtypes = nodes.op_of(node.proto), [scope.info(n).dtype for n in node.proto.input]
+                dtypes = [dtype or dtypes[0] for dtype in dtypes]
+                found[kernel_source(op, dtypes)] = {"fields": fields.encode(op), "dtypes": dtypes}
+    return list(found.values())
+
+
+def kernel_sources(kernels: list[Kernel]) -> list[str]:
+    return [kernel_source(fields.decode(kernel["fields"]), kernel["dtypes"]) for kernel in kernels]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    digest: str
+    tensorrt: str
+    precision: Precision
+    tf32: bool
+    interface: Interface
+    kernels: list[Kernel]
+
+    def save(self, engine: Path) -> None:
+        data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
+        files.write_file(manifest_path(engine), json.dumps(data, indent=1).encode())
+
+    def require_same_tensorrt(self, engine: Path) -> None:
+        if self.tensorrt.split()[0] != flavour().label.split()[0] or (
+            self.tensorrt != flavour().label and not flavour().is_rtx
+        ):
+            raise FancyError(
+                f"{engine} was built by {self.tensorrt}, and this is {flavour().label}. "
+                "Convert the ONNX model again on this machine."
+            )
+
+
+def manifest_path(engine: Path) -> Path:
+    return engine.with_name(engine.name + ".json")
+
+
+def read_manifest(engine: Path, plan: bytes | None) -> Manifest | None:
+    """None if there is none, or if it describes a plan other than `plan`."""
+    try:
+        data = json.loads(manifest_path(engine).read_bytes())
+        if data.pop("format") != FORMAT or (plan is not None and data["digest"] != files.digest(plan)):
+            return None
+        return replace(Manifest(**data), interface=Interface.from_json(data["interface"]))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -1,0 +1,101 @@
+"""A deserialized engine with its execution context."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from trt_fancy.engine import log
+from trt_fancy.execution.memory import Buffer
+from trt_fancy.graph.inference import TensorInfo
+from trt_fancy.interface import Input, Interface
+from trt_fancy.shapes import ShapeRange, spell
+from trt_fancy_plugins import driver, files, register
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.flavour import flavour
+from trt_fancy_plugins.formats import DTYPES
+from trt_fancy_plugins.op import Shape
+
+
+class Context:
+    def __init__(self, plan: bytes, resources: ExitStack) -> None:
+        driver.activate()
+        register()
+        log.begin()
+        self._runtime = flavour().module.Runtime(log.logger())
+        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        if self._engine is None:
+            raise log.failure(
+                f"{flavour().label} cannot load the engine",
+                "It is damaged, or was built by another TensorRT. Convert the ONNX model again.",
+            )
+        self._cache_name = f"runtime/{files.digest(plan, flavour().label, driver.current_gpu().name)}"
+        self._cached = files.cache_get(self._cache_name)
+        self._context, self._kernels = flavour().new_context(self._engine, self._cached)
+        if self._context is None:
+            raise log.failure("TensorRT could not create an execution context")
+        self._allocators: list[Any] = []
+        resources.callback(self._close)
+
+    def _close(self) -> None:
+        self.save_cache()
+        del self._context, self._kernels, self._engine, self._runtime
+
+    def save_cache(self) -> None:
+        if self._kernels and len(data := self._kernels.serialize()) > len(self._cached or b""):
+            files.cache_put(self._cache_name, data)
+            self._cached = data
+
+    @property
+    def interface(self) -> Interface:
+        engine, trt = self._engine, flavour().module
+        inputs, outputs = {}, {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            dtype, shape = DTYPES.get(engine.get_tensor_dtype(name).name), tuple(engine.get_tensor_shape(name))
+            plain = engine.get_tensor_format(name) == trt.TensorFormat.LINEAR
+            if not dtype or not plain or engine.get_tensor_location(name) != trt.TensorLocation.DEVICE:
+                raise FancyError(
+                    f"The engine's tensor {name!r} is not a plain array on the device. "
+                    "Build the engine with trt-fancy convert, or run it with TensorRT's own API."
+                )
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT:
+                outputs[name] = TensorInfo(dtype, tuple(n if n >= 0 else None for n in shape))
+            else:
+                shapes = engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
+                inputs[name] = Input(dtype, ShapeRange(*map(tuple, shapes)))
+        return Interface(inputs, outputs)
+
+    def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
+        log.begin()
+        if not all(self._context.set_input_shape(name, shape) for name, shape in shapes.items()):
+            raise log.failure("TensorRT refused the input shapes")
+
+    def output_shape(self, name: str) -> Shape:
+        """It holds -1 where the size depends on the data."""
+        shape = self._context.get_tensor_shape(name)
+        if shape.__len__() < 0:
+            given = (spell(self._context.get_tensor_shape(n)) for n in self.interface.inputs)
+            raise log.failure(f"The input shapes {', '.join(given)} do not fit together")
+        return tuple(shape)
+
+    def bind(self, name: str, address: int) -> None:
+        if not self._context.set_tensor_address(name, address):
+            raise log.failure(f"TensorRT refused the address of {name!r}")
+
+    def bind_growing(self, name: str, buffer: Buffer, on_shape: Callable[[Shape], None]) -> None:
+        """For an output whose size only the run can tell."""
+        trt = flavour().module
+
+        class Allocator(trt.IOutputAllocator):  # type: ignore[name-defined,misc]
+            def reallocate_output_async(self, name: str, memory: int, size: int, *rest: int) -> int:
+                buffer.reserve(size)
+                return buffer.address
+
+            def notify_shape(self, name: str, shape: Any) -> None:
+                on_shape(tuple(shape))
+
+        self._allocators = [*(pair for pair in self._allocators if pair[0] != name), (name, Allocator())]
+        self._context.set_output_allocator(*self._allocators[-1])
+
+    def enqueue(self, stream: int) -> None:
+        if not self._context.execute_async_v3(stream):
+            raise log.failure("TensorRT could not run the engine")

@@ -1,0 +1,85 @@
+"""Picks the way to run a model on the GPU."""
+
+from pathlib import Path
+from typing import Literal
+
+from onnx import ModelProto
+
+from trt_fancy.engine.convert import build_checked
+from trt_fancy.engine.manifest import kernel_sources, kernels_of, read_manifest
+from trt_fancy.execution.engine import EngineRunner
+from trt_fancy.execution.gpu import GpuRunner
+from trt_fancy.execution.staged import StagedRunner
+from trt_fancy.filetypes import is_engine, read_input
+from trt_fancy.graph.io import Source, load_model
+from trt_fancy.options import Options
+from trt_fancy.rewriting import Rewrite, rewrite
+from trt_fancy.shapes import Profile, resolve_profile
+from trt_fancy_plugins import driver, files
+from trt_fancy_plugins.compiler import precompile
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.flavour import flavour
+
+ExecutionPath = Literal["auto", "engine", "staged"]
+
+
+def read_engine(path: Path, check_tensorrt: bool = True) -> bytes:
+    """The plan, once the checks that need no GPU have passed."""
+    plan = read_input(path)
+    if not is_engine(path) or len(plan) < 24 or plan[1:4] != b"trt":
+        raise FancyError(f"{path} is not a TensorRT engine, or it is damaged. Convert the ONNX model again.")
+    manifest = read_manifest(path, None)
+    if manifest and manifest.digest != files.digest(plan):
+        raise FancyError(
+            f"{path} is not the engine that {path.name}.json describes: it is damaged, or was "
+            "replaced. Convert the ONNX model again, or delete that file if you replaced the engine."
+        )
+    if manifest and check_tensorrt:
+        manifest.require_same_tensorrt(path)
+    return plan
+
+
+def load_engine(path: Path, device: int | None = None) -> EngineRunner:
+    plan = read_engine(path)
+    if (manifest := read_manifest(path, None)) and manifest.kernels:
+        flavour().require_plugins()
+        with driver.on_device(driver.current_gpu().index if device is None else device):
+            precompile(kernel_sources(manifest.kernels), driver.current_gpu().architecture)
+    return EngineRunner(plan, device)
+
+
+def load_rewritten(
+    result: Rewrite, profile: Profile, tf32: bool = False, path: ExecutionPath = "auto", device: int | None = None
+) -> GpuRunner:
+    gpu = driver.current_gpu()
+    runner: GpuRunner
+    if path == "staged" or (path == "auto" and result.plugin_nodes and not flavour().hosts_plugins):
+        runner = StagedRunner(result.model, profile, tf32, device)
+        if path == "auto":
+            runner.notes.append(
+                f"{flavour().label} cannot put plugins in an engine, so the model runs staged: "
+                "plain engines with the plugins between them."
+            )
+    else:
+        plan = build_checked(result, profile, tf32).plan
+        precompile(kernel_sources(kernels_of(result.model)), gpu.architecture)
+        runner = EngineRunner(plan, device)
+    runner.notes[:0] = result.notes
+    return runner
+
+
+def load(
+    source: Source, options: Options | None = None, path: ExecutionPath = "auto", device: int | None = None
+) -> GpuRunner:
+    """An engine file, or an ONNX model that is rewritten and built in memory, ready to `infer`."""
+    if not isinstance(source, ModelProto) and is_engine(Path(source)):
+        if path == "staged" or (options or Options()) != Options():
+            raise FancyError(
+                f"{source} is already built, so its precision, sites, shapes and path are fixed. "
+                "Leave those options out, or give the ONNX model."
+            )
+        return load_engine(Path(source), device)
+    options = options or Options()
+    model = load_model(source)
+    profile = resolve_profile(model, options.shapes)
+    return load_rewritten(rewrite(model, options), profile, options.tf32, path, device)

@@ -1,0 +1,51 @@
+"""Runs a model in ONNX Runtime on the CPU, where plugin nodes run as their ONNX functions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnxruntime
+from onnx import ModelProto
+
+from trt_fancy.execution.runner import Runner
+from trt_fancy.graph.io import handed_over
+from trt_fancy.interface import Feeds, Interface
+from trt_fancy.shapes import Profile
+from trt_fancy_plugins.errors import FancyError
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FancyError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        reason = " ".join(str(error).split())[:600]
+        raise FancyError(f"ONNX Runtime could not {what}: {reason}") from error
+
+
+class PortableRunner(Runner):
+    path = "ONNX Runtime on the CPU"
+
+    def __init__(self, model: ModelProto, profile: Profile) -> None:
+        super().__init__()
+        self.interface = Interface.of(model, profile)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Higher levels swap in fused approximations, and this is also the reference.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        handle = self._resources.enter_context(handed_over(model))
+        with _explained("load the model"):
+            self._session = onnxruntime.InferenceSession(
+                handle, options, ["CPUExecutionProvider"], enable_fallback=0
+            )
+
+    def _infer(self, feeds: Feeds) -> Feeds:
+        names = list(self.interface.outputs)
+        with _explained("run the model on these inputs"):
+            return dict(zip(names, self._session.run(names, feeds), strict=True))
+
+    def _release(self) -> None:
+        self._session = None
+        super()._release()

@@ -1,0 +1,55 @@
+"""The one interface behind which every way of running a model sits."""
+
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+from trt_fancy.interface import Feeds, Interface
+from trt_fancy_plugins.errors import FancyError
+
+
+class Runner(ABC):
+    """Threads may share one, and then take turns. For concurrency, load one for each thread."""
+
+    path: str
+    """How the model is run, in words."""
+    interface: Interface
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._resources = ExitStack()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    @abstractmethod
+    def _infer(self, feeds: Feeds) -> Feeds: ...
+
+    def _conformed(self, feeds: Mapping[str, Any]) -> Feeds:
+        if self._closed:
+            raise FancyError("This model has been closed. Load it again.")
+        arrays, notes = self.interface.conform(feeds)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return arrays
+
+    def infer(self, feeds: Mapping[str, Any]) -> Feeds:
+        """numpy arrays in, numpy arrays out. The results are the caller's to keep."""
+        with self._lock:
+            return self._infer(self._conformed(feeds))
+
+    def _release(self) -> None:
+        self._resources.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,152 @@
+"""The ONNX function that means the same as a plugin node, at the model's own opset."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, helper, numpy_helper
+
+from trt_fancy.dtypes import onnx_type
+from trt_fancy_plugins import fields, files
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formula import Tree, fold, parse
+from trt_fancy_plugins.op import Op
+
+REFERENCES_FROM_OPSET = 12
+"""From here on a Constant can refer to a float attribute, so one function serves any values."""
+
+_DIRECT = {
+    **{"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "<": "Less", ">": "Greater", "&&": "And"},
+    **{
+        name: name.capitalize()
+        for name in "neg abs ceil cos exp floor log pow sigmoid sin softplus sqrt tanh".split()  # noqa: SIM905
+    },
+}
+# Functions that ONNX lacks, in terms of their arguments a, b and c.
+_DERIVED = {
+    "clip": "min(max(a, b), c)",
+    "dsigmoid": "sigmoid(a) * sigmoid(-a)",
+    "expm1": "exp(a) - 1",
+    "log1p": "log(1 + a)",
+    "normal_cdf": "0.5 * (1 + erf(a * 0.7071067811865476))",
+    "rsqrt": "1 / sqrt(a)",
+    "square": "a * a",
+    "times": "where(abs(a) <= 0, a, a * b)",
+}
+
+
+class _Emitter:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[NodeProto] = []
+        self._made: dict[str, str] = {}
+
+    def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        key = repr((op_type, inputs, attributes))
+        if key not in self._made:
+            self._made[key] = f"t{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op_type, inputs, [self._made[key]], **attributes))
+        return self._made[key]
+
+    def constant(self, value: Any, dtype: type = np.float32) -> str:
+        with np.errstate(over="ignore"):
+            return self.emit("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+    def reference(self, attribute: str) -> str:
+        if attribute not in self._made:
+            self._made[attribute] = f"t{len(self.nodes)}"
+            node = helper.make_node("Constant", [], [self._made[attribute]])
+            node.attribute.add(name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute)
+            self.nodes.append(node)
+        return self._made[attribute]
+
+    def lower(self, tree: Tree, value_of: Callable[[str], str]) -> str:
+        return fold(
+            tree,
+            lambda leaf: value_of(leaf) if isinstance(leaf, str) else self.constant(leaf),
+            self._apply,
+        )
+
+    def _apply(self, name: str, *arguments: str) -> str:
+        if name in _DIRECT:
+            return self.emit(_DIRECT[name], *arguments)
+        if name in _DERIVED:
+            return self.lower(parse(_DERIVED[name]), dict(zip("abc", arguments, strict=False)).__getitem__)
+        if name in ("<=", ">="):
+            return self.emit("Not", self._apply(">" if name == "<=" else "<", *arguments))
+        if name == "where":
+            return self._where(*arguments)
+        if name == "erf":
+            if self.opset < 9:
+                raise FancyError("GELU needs Erf, which came with opset 9. Upgrade the model's opset.")
+            return self.emit("Erf", *arguments)
+        a, b = arguments
+        if self.opset < 8:  # Min and Max do not broadcast yet
+            return self._where(self._apply("<" if name == "max" else ">", a, b), b, a)
+        return self.emit(name.capitalize(), a, b)
+
+    def _where(self, test: str, a: str, b: str) -> str:
+        if self.opset >= 9:
+            return self.emit("Where", test, a, b)
+        # Masks stand in for Where. Clip makes the other branch finite, so that zero cancels it.
+        terms = [
+            self.emit("Mul", self.emit("Cast", mask, to=TensorProto.FLOAT), self.emit("Clip", value))
+            for mask, value in ((test, a), (self.emit("Not", test), b))
+        ]
+        return self.emit("Add", *terms)
+
+    def lay_along(self, tensor: str, axes: Sequence[int], rank: int | None) -> str:
+        """Gives a per-axis tensor the dimensions of size 1 with which it broadcasts against x."""
+        if rank is None:
+            (axis,) = axes
+            shape = self.emit("Shape", "x")
+            if self.opset < 10:
+                tail = self.emit("Slice", shape, starts=[axis + 1], ends=[2**31 - 1])
+            else:
+                bounds = (self.constant([end], np.int64) for end in (axis + 1, 2**31 - 1))
+                tail = self.emit("Slice", shape, *bounds)
+            zeros = self.emit("Mul", tail, self.constant(0, np.int64))
+            ones = self.emit("Add", zeros, self.constant(1, np.int64))
+            target = self.emit("Concat", self.emit("Shape", tensor), ones, axis=0)
+            return self.emit("Reshape", tensor, target)
+        placed = [axis % rank for axis in axes]
+        missing = [axis - placed[0] for axis in range(placed[0], rank) if axis not in placed]
+        if not missing:
+            return tensor
+        if self.opset < 13:
+            return self.emit("Unsqueeze", tensor, axes=missing)
+        return self.emit("Unsqueeze", tensor, self.constant(missing, np.int64))
+
+
+def make_function(op_type: str, op: Op, dtype: str, rank: int | None, opset: int) -> FunctionProto:
+    """Like the kernel, the body computes in FP32 and rounds once, to `dtype`.
+
+    `rank` is that of x. It matters only with `axes`, and may be unknown for one non-negative axis.
+    """
+    written = fields.encode(op)
+    out = _Emitter(opset)
+    names = ["x", *op.operands, *(f"param_{name}" for name in op.tensor_params)]
+    inputs = [out.emit("Cast", name, to=TensorProto.FLOAT) for name in names]
+    inputs = [
+        out.lay_along(value, op.axes, rank) if op.is_per_axis(position) else value
+        for position, value in enumerate(inputs)
+    ]
+    x = inputs[0]
+    for step in op.steps:
+        values = {"x": x, **{name: inputs[position] for name, position in step.tensors.items()}}
+        for name in sorted(step.scalars.keys() & step.formula.variables):
+            by_name = name in written and opset >= REFERENCES_FROM_OPSET
+            values[name] = out.reference(name) if by_name else out.constant(step.scalars[name])
+        x = out.lower(parse(step.formula.text), values.__getitem__)
+    out.nodes.append(helper.make_node("Cast", [x], ["y"], to=onnx_type(dtype)))
+    function = helper.make_function(
+        fields.NAMESPACE,
+        op_type,
+        names,
+        ["y"],
+        out.nodes,
+        [helper.make_opsetid("", opset)],
+        sorted([*written, "plugin_namespace", "plugin_version"]),
+    )
+    function.overload = f"{op.activation}_{dtype}_{files.digest(function.SerializeToString())[:8]}"
+    return function

@@ -1,0 +1,132 @@
+"""Types and shapes, inferred on a copy of the model that has no weights."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+
+from trt_fancy.dtypes import onnx_type, type_name
+from trt_fancy.graph import nodes, walk, weights
+from trt_fancy_plugins.fields import BIAS_ACT
+
+Dim = int | str | None
+SHAPE_DATA_LIMIT = 256
+"""Inference reads the values of tensors up to this size: shapes, axes and the like."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str = ""
+    shape: tuple[Dim, ...] | None = None
+
+    @classmethod
+    def of(cls, proto: TypeProto) -> "TensorInfo":
+        tensor = proto.tensor_type
+        if not tensor.HasField("shape"):
+            return cls(type_name(tensor.elem_type))
+        dims = (
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param) or None
+            for d in tensor.shape.dim
+        )
+        return cls(type_name(tensor.elem_type), tuple(dims))
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape with -1 for what is not known."""
+        return tuple(d if isinstance(d, int) else -1 for d in self.shape or ())
+
+    @property
+    def count(self) -> int | None:
+        return None if self.shape is None or -1 in self.sizes else math.prod(self.sizes)
+
+    def to_proto(self) -> TypeProto:
+        return helper.make_tensor_type_proto(onnx_type(self.dtype), self.shape)
+
+
+def is_imported_bias_act(node: NodeProto) -> bool:
+    return node.op_type == BIAS_ACT and not walk.is_plugin(node)
+
+
+def _strip(tensor: TensorProto) -> TensorProto:
+    if weights.element_count(tensor) <= SHAPE_DATA_LIMIT and not weights.is_external(tensor):
+        return tensor
+    return TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+
+
+def _stand_in(node: NodeProto) -> NodeProto:
+    """A standard node with the same output type and shape."""
+    if walk.is_plugin(node):
+        op = nodes.op_of(node)
+        return helper.make_node("Sum", [n for i, n in enumerate(node.input) if not op.is_per_axis(i)], node.output)
+    if is_imported_bias_act(node):
+        return helper.make_node("Identity", node.input[:1], node.output[:1])
+    if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+        return helper.make_node("Constant", [], node.output, value=_strip(node.attribute[0].t))
+    return node
+
+
+def _skeleton(graph: GraphProto, into: GraphProto, trust_shapes: bool) -> None:
+    into.name = graph.name
+    into.input.extend(graph.input)
+    into.output.extend(graph.output)
+    into.value_info.extend(graph.value_info)
+    into.initializer.extend(map(_strip, graph.initializer))
+    into.sparse_initializer.extend(graph.sparse_initializer)
+    for value in (*into.input, *into.output, *into.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
+    for value in () if trust_shapes else (*into.output, *into.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    for node in graph.node:
+        into.node.append(_stand_in(node))
+        for source, copy in zip(walk.subgraphs(node), walk.subgraphs(into.node[-1]), strict=False):
+            copy.Clear()
+            _skeleton(source, copy, trust_shapes)
+
+
+def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> GraphProto:
+    """A graph of the same structure whose value_info is filled in, for the given input shapes."""
+    skeleton = ModelProto(
+        ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions
+    )
+    _skeleton(model.graph, skeleton.graph, trust_shapes=not shapes)
+    for value in skeleton.graph.input:
+        if shapes and value.name in shapes:
+            element = value.type.tensor_type.elem_type
+            value.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[value.name]))
+    # What inference cannot settle stays unknown, and sites that need it are declined.
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+        skeleton = onnx.shape_inference.infer_shapes(skeleton)
+    return skeleton.graph
+
+
+def tensor_infos(graph: GraphProto) -> dict[str, TensorInfo]:
+    infos = {t.name: TensorInfo(type_name(t.data_type), tuple(t.dims)) for t in graph.initializer}
+    for value in (*graph.value_info, *graph.output, *graph.input):
+        info = TensorInfo.of(value.type)
+        if info.shape is not None or value.name not in infos:
+            infos[value.name] = info
+    return infos
+
+
+def infer_node(
+    node: NodeProto, opset: int, infos: Mapping[str, TensorInfo], data: Mapping[str, TensorProto]
+) -> dict[str, TensorInfo]:
+    """The outputs of one standard node, as far as they can be told."""
+    try:
+        types = {name: infos[name].to_proto() for name in walk.reads(node)}
+        schema = onnx.defs.get_schema(walk.standard_op(node), opset)
+        imports = [helper.make_opsetid("", opset)]
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, dict(data), opset_imports=imports)
+    except Exception:  # onnx raises a different type for each way of not knowing
+        return {}
+    return {name: TensorInfo.of(proto) for name, proto in found.items()}

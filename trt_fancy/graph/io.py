@@ -1,0 +1,111 @@
+"""Reading and writing ONNX files, external data included."""
+
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from trt_fancy.filetypes import ENGINE, read_input, sniff
+from trt_fancy.graph import walk, weights
+from trt_fancy.graph.validate import validate
+from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
+
+Source = ModelProto | str | os.PathLike[str]
+
+_PROTOBUF_LIMIT = 2**31 - 2**24
+_INLINE_BYTES = 1024
+_ALIGNMENT = 4096
+
+
+def load_model(source: Source) -> ModelProto:
+    """A checked model. External data stays on disk."""
+    if isinstance(source, ModelProto):
+        validate(source)
+        return source
+    path = Path(source)
+    if kind := sniff(path):
+        advice = "Give the ONNX file that it was built from." if kind is ENGINE else kind.advice
+        raise FancyError(f"{path} is {kind.name}, not an ONNX model. {advice}")
+    model = ModelProto()
+    try:
+        if path.stat().st_size >= 2**31:
+            raise DecodeError
+        model.ParseFromString(read_input(path))
+    except (DecodeError, UnicodeDecodeError):
+        model.Clear()
+    if not model.HasField("graph") or not model.opset_import:
+        raise FancyError(
+            f"{path} is not an ONNX model, or it is truncated. Download or export it again."
+        )
+    validate(model)
+    for tensor in filter(weights.is_external, walk.all_tensors(model)):
+        weights.anchor(tensor, path)
+        if weights.where_stored(tensor)[2] <= _INLINE_BYTES:  # shape inference reads these
+            tensor.raw_data = b"".join(weights.chunks(tensor))
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    return model
+
+
+def data_files(model: ModelProto) -> set[Path]:
+    external = filter(weights.is_external, walk.all_tensors(model))
+    return {weights.where_stored(tensor)[0] for tensor in external}
+
+
+def _needs_data_file(model: ModelProto) -> bool:
+    return bool(data_files(model)) or sum(t.ByteSize() for t in walk.all_tensors(model)) > _PROTOBUF_LIMIT
+
+
+def save_model(model: ModelProto, path: Path) -> None:
+    """Writes atomically. A model with external data gets one data file beside it.
+
+    That file is named after its contents, so the old model and its data stay a matching pair until
+    the new model replaces it.
+    """
+    if not _needs_data_file(model):
+        files.write_file(path, model.SerializeToString())
+        return
+    sources = data_files(model)
+    model = walk.copy_of(model)
+    large = [t for t in walk.all_tensors(model) if weights.is_external(t) or len(t.raw_data) > _INLINE_BYTES]
+    checksum = 0
+    for tensor in large:
+        for chunk in weights.chunks(tensor):
+            checksum = zlib.crc32(chunk, checksum)
+    data_path = path.with_name(f"{path.name}.{checksum:08x}.data")
+    existed = data_path.exists()
+    with files.atomic_write(data_path) as file:
+        for tensor in large:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            start = file.tell()
+            file.writelines(weights.chunks(tensor))
+            weights.point_at(tensor, data_path.name, start, file.tell() - start)
+    try:
+        files.write_file(path, model.SerializeToString())
+    except BaseException:
+        if not existed:
+            data_path.unlink()
+        raise
+    superseded = re.compile(re.escape(path.name) + r"\.[0-9a-f]{8}\.data")
+    for other in path.parent.iterdir():
+        if superseded.fullmatch(other.name) and other != data_path and other.resolve() not in sources:
+            with suppress(OSError):
+                other.unlink()
+
+
+@contextmanager
+def handed_over(model: ModelProto) -> Iterator[bytes | str]:
+    """The model as other libraries take it: bytes, or a temporary file's path if it has external data."""
+    if not _needs_data_file(model):
+        yield model.SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
+        save_model(model, Path(folder, "model.onnx"))
+        yield str(Path(folder, "model.onnx"))

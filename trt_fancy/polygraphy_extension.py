@@ -1,0 +1,84 @@
+"""Extends Polygraphy's own CLI. `polygraphy run` imports this every time, so the rest is lazy."""
+
+from pathlib import Path
+from typing import Any
+
+from polygraphy.logger import G_LOGGER
+from polygraphy.tools.args import BaseRunnerArgs, ModelArgs
+from polygraphy.tools.script import make_invocable
+
+import trt_fancy_plugins
+from trt_fancy_plugins.errors import FancyError
+
+
+def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | None = None) -> Any:
+    """A Polygraphy runner for an engine, or for an ONNX model exactly as it was rewritten."""
+    from trt_fancy.comparison.adapter import PolygraphyRunner
+    from trt_fancy.execution.load import load
+    from trt_fancy.execution.portable import PortableRunner
+    from trt_fancy.execution.runner import Runner
+    from trt_fancy.filetypes import is_engine
+    from trt_fancy.options import Options
+    from trt_fancy.rewriting import rewrite
+    from trt_fancy.shapes import resolve_profile
+
+    def open_model() -> Runner:
+        options = Options(shapes=shapes or {}, tuned=frozenset())
+        try:
+            if device == "gpu":
+                return load(model, None if is_engine(Path(model)) else options)
+            portable = rewrite(model, options).model
+            return PortableRunner(portable, resolve_profile(portable, options.shapes))
+        except FancyError as error:
+            G_LOGGER.critical(str(error).replace("--shape ", "--input-shapes "))
+            raise
+
+    return PolygraphyRunner(open_model)
+
+
+def network_from_onnx(path: str) -> Any:
+    """For `polygraphy convert`: the (builder, network, parser) of a rewritten model."""
+    trt_fancy_plugins.register()
+    trt_fancy_plugins.flavour().require_plugins()
+    from polygraphy.backend.trt import network_from_onnx_path
+
+    return network_from_onnx_path(path, strongly_typed=True)
+
+
+class FancyRunnerArgs(BaseRunnerArgs):  # type: ignore[misc]
+    """
+    trt-fancy Inference: running models and engines that hold trt-fancy plugins.
+
+    Depends on:
+
+        - ModelArgs
+    """
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "trt-fancy", "trt-fancy"
+
+    def add_parser_args_impl(self) -> None:
+        self.group.add_argument(
+            "--trt-fancy-device",
+            choices=["gpu", "cpu"],
+            default="gpu",
+            help="With cpu, plugin nodes run as their ONNX functions and no kernel is tested.",
+        )
+
+    def parse_impl(self, args: Any) -> None:
+        self.device = args.trt_fancy_device
+        if "trt" in getattr(args, "runners", ()):
+            try:
+                trt_fancy_plugins.register()  # for Polygraphy's own TensorRT runner
+            except FancyError as error:
+                G_LOGGER.warning(f"trt-fancy's plugins are not registered. {error}")
+
+    def add_to_script_impl(self, script: Any) -> None:
+        model = self.arg_groups[ModelArgs]
+        shapes = {name: list(meta.shape) for name, meta in (model.input_shapes or {}).items()}
+        script.add_import(imports=["make_runner"], frm=__name__)
+        script.add_runner(make_invocable("make_runner", model.path, device=self.device, shapes=shapes))
+
+
+def export_argument_groups() -> list[Any]:
+    return [FancyRunnerArgs()]

@@ -1,0 +1,183 @@
+"""Find sites, choose, splice, set the precision."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trt_fancy import policy
+from trt_fancy.dtypes import PRECISIONS, Precision
+from trt_fancy.filetypes import refuse_overwriting
+from trt_fancy.graph import walk
+from trt_fancy.graph.inline import Inliner, callee, inline_own_functions, without_plugins
+from trt_fancy.graph.io import Source, data_files, load_model, save_model
+from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.sites import Site, find_sites
+from trt_fancy.graph.splice import splice
+from trt_fancy.graph.validate import validate
+from trt_fancy.options import Options
+from trt_fancy.precision.cast import cast_model, upgrade_for_bf16
+from trt_fancy.shapes import resolve_profile, usual_shapes
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.fields import NAMESPACE
+
+
+@dataclass(frozen=True)
+class SiteReport:
+    name: str
+    output: str
+    scope: str
+    activation: str
+    plugin: str
+    terms: list[str]
+    nodes: list[str]
+    producer: str
+    shape: list[int | str | None] | None
+    rewritten: bool
+    reason: str
+    optional: bool
+    inexact: bool
+    """It runs in FP16 on a TensorRT kernel known to be more than 1 ULP off."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    model: ModelProto = field(repr=False)
+    precision: Precision
+    """The narrowest float type that the result computes in."""
+    sites: list[SiteReport]
+    plugin_nodes: int
+    kept_fp32: dict[str, list[str]]
+    notes: list[str]
+    narrowed: dict[str, str] = field(repr=False)
+    """Each value that the cast made 16-bit, with the node that makes it."""
+
+
+def _report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
+    op = site.op
+    scalars = {"pre_gain": op.pre_gain != 1, "gain": op.gain != 1, "clamp": op.clamped}
+    half = policy.running_type(site, options) == "float16"
+    return SiteReport(
+        site.anchor.name,
+        site.output,
+        site.scope.path,
+        site.activation,
+        site.op_type,
+        [*op.operands, *(name for name, present in scalars.items() if present)],
+        [node.name for node in site.nodes],
+        site.producer,
+        None if site.info.shape is None else list(site.info.shape),
+        decision.rewritten,
+        decision.reason,
+        decision.optional,
+        decision.optional and half and site.activation in policy.INEXACT_IN_TENSORRT,
+    )
+
+
+def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list[str]:
+    notes = []
+    if left := Counter(site.reason for site in sites if site.optional):
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
+        notes.append(f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them.")
+    if inexact := sorted({site.activation for site in sites if site.inexact}):
+        flags = " ".join(f"--include {name}" for name in inexact)
+        notes.append(
+            f"TensorRT's own FP16 {', '.join(inexact)} is inexact. For results within 1 ULP, "
+            f"add {flags} (or --sites all)."
+        )
+    if patterns := [*options.include, *options.exclude]:
+        used = policy.matches(patterns, (name for site in found for name in policy.site_names(site)))
+        notes += [f"No site matches {pattern!r}." for pattern in patterns if pattern not in used]
+    return notes
+
+
+def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[str]:
+    """The first outputs of the nodes, and of the sites around them, that --keep-fp32 names."""
+    if not patterns:
+        return set()
+    outputs, used = set(), set()
+    for node in (node for scope in root.walk() for node in scope.nodes):
+        if hits := policy.matches(patterns, (node.name, node.output)):
+            outputs.add(node.output)
+            used.update(hits)
+    if unused := [pattern for pattern in patterns if pattern not in used]:
+        raise FancyError(
+            f"--keep-fp32 {unused[0]!r} matches no node. Give a node's name or its output's; "
+            "* matches any text."
+        )
+    return outputs | {s.output for s in sites if any(node.output in outputs for node in s.nodes)}
+
+
+def own_precision(root: Scope) -> Precision:
+    types = {scope.info(name).dtype for scope in root.walk() for node in scope.nodes for name in node.sources}
+    return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
+
+
+def rewrite(source: Source, options: Options | None = None) -> Rewrite:
+    """The model with plugin nodes at the chosen sites, in the chosen precision. `source` is not changed."""
+    options = options or Options()
+    model = load_model(source)
+    if model is source:
+        model = walk.copy_of(model)
+    shapes = usual_shapes(resolve_profile(model, options.shapes, complete=False)) if options.shapes else {}
+    if options.precision == "bf16":
+        upgrade_for_bf16(model)
+
+    def survey(opened: ModelProto) -> tuple[Scope, list[Site], list[policy.Decision]]:
+        root = Scope.of(opened, shapes)
+        sites = find_sites(root)
+        return root, sites, [policy.decide(site, options) for site in sites]
+
+    # Sites are sought with every local function opened, but only those that hold one stay open.
+    own_functions = any(function.domain != NAMESPACE for function in model.functions)
+    opened = walk.copy_of(model) if own_functions else model
+    origins = inline_own_functions(opened).origins
+    if origins:
+        validate(opened)
+    root, sites, decisions = survey(opened)
+    reports = [_report(*pair, options) for pair in zip(sites, decisions, strict=True)]
+    notes = _notes(reports, sites, options)
+    kept = _kept_outputs(root, sites, list(options.keep_fp32))
+    precision = own_precision(root)
+    chosen = [site for site, decision in zip(sites, decisions, strict=True) if decision.rewritten]
+    if origins and options.precision == "fp32":
+        touched = [name for site in chosen for node in site.nodes for name in (node.output, *node.sources)]
+        touched += [node.output[0] for node in walk.plugin_nodes(opened)]
+        needed = {function for name in touched for function in origins.get(name, ())}
+        if len(needed) < len({function for path in origins.values() for function in path}):
+            partly = walk.copy_of(model)
+            Inliner(partly, lambda node: callee(node) in needed)
+            inner_root, inner_sites, inner_decisions = survey(partly)
+            inner = [s for s, d in zip(inner_sites, inner_decisions, strict=True) if d.rewritten]
+            if [len(site.nodes) for site in inner] == [len(site.nodes) for site in chosen]:
+                opened, root, chosen = partly, inner_root, inner
+    model = opened
+    splice(model, root, chosen)
+
+    kept_fp32: dict[str, list[str]] = {}
+    narrowed: dict[str, str] = {}
+    if options.precision != "fp32":
+        cast = cast_model(model, PRECISIONS[options.precision], kept, options.cast_io)
+        kept_fp32, narrowed = cast.held, cast.narrowed
+        if not narrowed and precision == "fp32":
+            notes.append(f"Nothing in this model can run in {options.precision.upper()}; it stays FP32.")
+        elif narrowed and precision != "bf16":
+            precision = options.precision
+    if precision not in ("fp32", options.precision):
+        notes.append(f"The file already computes in {precision.upper()}, and those parts keep that type.")
+    return Rewrite(model, precision, reports, len(walk.plugin_nodes(model)), kept_fp32, notes, narrowed)
+
+
+def rewrite_file(source: str | os.PathLike[str], output: str | os.PathLike[str], options: Options | None = None) -> Rewrite:
+    result = rewrite(source, options)
+    refuse_overwriting(Path(output), [Path(source), *data_files(load_model(source))])
+    save_model(result.model, Path(output))
+    return result
+
+
+def plain_model(source: Source, options: Options) -> ModelProto:
+    """What TensorRT gets without our kernels: the same cast, and standard operators throughout."""
+    bare = replace(options, tuned=frozenset(), include=(), exclude=())
+    return without_plugins(rewrite(source, bare).model)

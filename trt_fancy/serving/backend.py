@@ -1,0 +1,53 @@
+"""The model that Triton's Python backend runs."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from trt_fancy.execution.load import load, load_engine
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.runner import Runner
+from trt_fancy.graph.io import load_model
+from trt_fancy.options import Options
+from trt_fancy.serving import tensors
+from trt_fancy.serving.batching import Batcher
+from trt_fancy.serving.settings import Settings, read_settings
+from trt_fancy_plugins import compiler
+from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.registry import load_activations
+
+
+def _open(folder: Path, settings: Settings, gpu: int) -> Runner:
+    for name in settings.activations:
+        load_activations(folder / name)
+    path, profile = folder / settings.model, settings.interface.profile
+    if settings.device == "cpu":
+        return PortableRunner(load_model(path), profile)
+    compiler.use_shipped(folder / "kernels")
+    if path.suffix == ".engine":
+        return load_engine(path, gpu)
+    return load(path, Options(sites="none", shapes=profile, tf32=settings.tf32), device=gpu)
+
+
+class Backend:
+    folder: ClassVar[Path]
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        settings = read_settings(self.folder)
+        self._runner = _open(self.folder, settings, int(arguments["model_instance_device_id"]))
+        self._batcher = Batcher(self._runner, settings.max_batch_size, padded=settings.device == "gpu")
+        name = arguments["model_name"]
+        tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
+        if not self._batcher.warm_up(settings.precision):
+            tensors.log_warning(f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one by one.")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        answers = self._batcher.answer([tensors.from_request(request) for request in requests])
+        return [
+            tensors.to_error(str(answer), not isinstance(answer, MachineError))
+            if isinstance(answer, FancyError)
+            else tensors.to_response(request, answer)
+            for request, answer in zip(requests, answers, strict=True)
+        ]
+
+    def finalize(self) -> None:
+        self._runner.close()

@@ -1,0 +1,67 @@
+"""Triton's config.pbtxt."""
+
+from collections.abc import Sequence
+
+from google.protobuf.text_encoding import CEscape
+
+from trt_fancy.interface import Interface
+from trt_fancy.serving.settings import Settings
+from trt_fancy_plugins.errors import FancyError
+
+DATA_TYPES = {
+    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+}
+
+
+def max_batch_size(interface: Interface) -> int:
+    """Batching needs one shared, varying first dimension on every input and output."""
+    ranges = {(s.shapes.min[:1], s.shapes.max[:1]) for s in interface.inputs.values()}
+    if len(ranges) != 1 or not all(i.shape and i.shape[0] is None for i in interface.outputs.values()):
+        return 0
+    ((low, high),) = ranges
+    return high[0] if low and low[0] <= 1 < high[0] else 0
+
+
+def _quoted(text: str) -> str:
+    return f'"{CEscape(text.encode(), as_utf8=False)}"'
+
+
+def _data_type(name: str, dtype: str) -> str:
+    if dtype not in DATA_TYPES:
+        raise FancyError(f"{name!r} is {dtype or 'not a tensor'}, which cannot be served. Give it a float or integer type.")
+    return f"data_type: TYPE_{DATA_TYPES[dtype]}"
+
+
+def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int]) -> str:
+    # Triton has no tensors without dimensions: they travel with one of length 1.
+    dims = f"dims: {list(sizes)}" if sizes else "dims: [1] reshape { shape: [] }"
+    return f"{kind} {{ name: {_quoted(name)} {_data_type(name, dtype)} {dims} }}"
+
+
+def contract(settings: Settings) -> list[str]:
+    """The lines that clients depend on. All versions of a model share them."""
+    skip = 1 if settings.max_batch_size else 0
+    lines = [f"max_batch_size: {settings.max_batch_size}"]
+    for name, spec in settings.interface.inputs.items():
+        sizes = [a if a == b else -1 for a, b in zip(spec.shapes.min, spec.shapes.max, strict=True)]
+        lines.append(_tensor("input", name, spec.dtype, sizes[skip:]))
+    for name, info in settings.interface.outputs.items():
+        if info.shape is None:
+            raise FancyError(f"The rank of output {name!r} is not known. Declare its shape in the model.")
+        lines.append(_tensor("output", name, info.dtype, info.sizes[skip:]))
+    return lines
+
+
+def render_config(name: str, settings: Settings, instances: int, queue_delay_us: int) -> str:
+    skip = 1 if settings.max_batch_size else 0
+    lines = [f"name: {_quoted(name)}", 'backend: "python"', *contract(settings)]
+    lines.append(f"instance_group {{ count: {instances} kind: KIND_{settings.device.upper()} }}")
+    if settings.max_batch_size:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
+    lines += ["model_warmup {", '  name: "zeros"', "  batch_size: 1"]
+    for key, spec in settings.interface.inputs.items():
+        value = f"{_data_type(key, spec.dtype)} dims: {list(spec.shapes.opt[skip:]) or [1]} zero_data: true"
+        lines.append(f"  inputs {{ key: {_quoted(key)} value {{ {value} }} }}")
+    return "\n".join([*lines, "}", ""])

@@ -1,0 +1,47 @@
+"""What a deployed version tells the backend about itself."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from trt_fancy.dtypes import Precision
+from trt_fancy.interface import Interface
+from trt_fancy_plugins.errors import FancyError
+
+FORMAT = 1
+FILE = "settings.json"
+Device = Literal["gpu", "cpu"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    """The name of the engine or ONNX file in the version's folder."""
+    device: Device
+    precision: Precision
+    tf32: bool
+    interface: Interface
+    max_batch_size: int
+    """0 if requests cannot be stacked along their first dimension."""
+    activations: list[str]
+
+    def save(self, folder: Path) -> None:
+        data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
+        (folder / FILE).write_text(json.dumps(data, indent=1))
+
+
+def read_settings(folder: Path) -> Settings:
+    try:
+        data = json.loads((folder / FILE).read_bytes())
+        if data.pop("format") != FORMAT:
+            raise ValueError("it is in a newer format")
+        return replace(Settings(**data), interface=Interface.from_json(data["interface"]))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FancyError(f"Cannot read {folder / FILE} ({error}). Upgrade trt-fancy, or deploy under another --name.") from error
+
+
+def versions(model_folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = model_folder.iterdir() if model_folder.is_dir() else ()
+    return sorted((p for p in found if p.name.isascii() and p.name.isdigit() and p.is_dir()), key=lambda p: int(p.name))

@@ -1,0 +1,34 @@
+"""Triton's tensors to and from numpy. Importable only inside Triton's Python backend.
+
+Everything goes through DLPack: under numpy 2, Triton's `as_numpy()` and `Tensor(name, array)`
+silently give zeros or empty data.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+
+def from_request(request: Any) -> dict[str, np.ndarray]:
+    return {tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()}
+
+
+def to_response(request: Any, outputs: Mapping[str, np.ndarray]) -> Any:
+    wanted = request.requested_output_names()
+    tensors = [
+        triton.Tensor.from_dlpack(name, np.require(array, requirements=["C", "W"]))
+        for name, array in outputs.items()
+        if not wanted or name in wanted
+    ]
+    return triton.InferenceResponse(tensors)
+
+
+def to_error(message: str, by_client: bool) -> Any:
+    code = triton.TritonError.INVALID_ARG if by_client else triton.TritonError.INTERNAL
+    return triton.InferenceResponse(error=triton.TritonError(message, code))
+
+
+def log_warning(message: str) -> None:
+    triton.Logger.log_warn(message)

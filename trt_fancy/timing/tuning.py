@@ -1,0 +1,113 @@
+"""Times groups of sites on this GPU, and keeps those that pay."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from trt_fancy.execution.gpu import GpuRunner
+from trt_fancy.execution.load import load_rewritten
+from trt_fancy.feeds import index_limits, random_feeds
+from trt_fancy.filetypes import read_input
+from trt_fancy.graph.io import Source, load_model
+from trt_fancy.options import Options
+from trt_fancy.rewriting import SiteReport, rewrite
+from trt_fancy.shapes import resolve_profile, usual_shapes
+from trt_fancy.timing.bench import NOISE, time_together
+from trt_fancy_plugins import driver, files
+from trt_fancy_plugins.errors import FancyError
+
+FORMAT = 1
+MAX_GROUPS = 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    group: str
+    sites: int
+    speedup: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class Tuning:
+    model: str
+    """A digest of the candidate sites. It stays the same when only the weights change."""
+    precision: str
+    gpu: str
+    shapes: dict[str, list[int]]
+    sites: list[str]
+    trials: list[Trial]
+
+    def save(self, path: Path) -> None:
+        files.write_file(path, json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+
+
+def _candidates(source: Source, options: Options) -> list[SiteReport]:
+    survey = replace(options, tuned=frozenset(), precision="fp32", include=(), exclude=(), keep_fp32=())
+    return [site for site in rewrite(source, survey).sites if site.optional]
+
+
+def _fingerprint(sites: list[SiteReport]) -> str:
+    return files.digest(*(f"{site.activation}:{site.output}" for site in sites))
+
+
+def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
+    """Sites alike in activation, producer and size within a factor of 8, the most work first."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    work: dict[str, int] = defaultdict(int)
+    for site in sites:
+        count = math.prod(size if isinstance(size, int) else 1 for size in site.shape or ())
+        bucket = 8 ** ((max(count, 1).bit_length() - 1) // 3)
+        key = f"{site.activation} after {site.producer or 'an input'}, {bucket:,}+ elements"
+        groups[key].append(site.output)
+        work[key] += count
+    return {key: groups[key] for key in sorted(groups, key=lambda key: -work[key])[:MAX_GROUPS]}
+
+
+def tune(source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None) -> Tuning:
+    """Starts from no plugins and adds one group at a time. Pass the result's `sites` as `Options.tuned`."""
+    model = load_model(source)
+    shapes = usual_shapes(resolve_profile(model, options.shapes))
+    profile, gpu = resolve_profile(model, shapes), driver.current_gpu()
+    candidates = _candidates(model, options)
+    chosen: list[str] = []
+    trials = []
+    with ExitStack() as stack:
+
+        def build(outputs: list[str]) -> GpuRunner:
+            result = rewrite(model, replace(options, tuned=frozenset(outputs)))
+            return stack.enter_context(load_rewritten(result, profile, options.tf32))
+
+        best = build(chosen)
+        feeds = random_feeds(best.interface, limits=index_limits(model))
+        for group, outputs in _groups(candidates).items():
+            trial = build(chosen + outputs)
+            before, after = map(statistics.median, time_together([best, trial], feeds, 100))
+            trials.append(Trial(group, len(outputs), before / after, before / after > 1 + NOISE))
+            on_trial(trials[-1])
+            if trials[-1].kept:
+                best, trial, chosen = trial, best, chosen + outputs
+            trial.close()
+    listed = {name: list(shape) for name, shape in shapes.items()}
+    return Tuning(_fingerprint(candidates), options.precision, gpu.name, listed, chosen, trials)
+
+
+def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
+    """A saved choice, checked against the model. This needs no GPU."""
+    try:
+        data = json.loads(read_input(path))
+        if data.pop("format") != FORMAT or not all(isinstance(name, str) for name in data["sites"]):
+            raise ValueError
+        tuning = Tuning(**{**data, "trials": [Trial(**trial) for trial in data["trials"]]})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FancyError(f"{path} is not a tuning file that this trt-fancy reads. Name a new file to tune again.") from error
+    if tuning.precision != options.precision:
+        raise FancyError(f"{path} was tuned for {tuning.precision}. Add --precision {tuning.precision}, or name a new file.")
+    if tuning.model != _fingerprint(_candidates(source, options)):
+        raise FancyError(f"{path} was tuned for another model. Name a new file to tune again.")
+    return tuning
