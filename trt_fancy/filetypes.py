@@ -13,10 +13,12 @@ class Kind(NamedTuple):
 
 
 ENGINE = Kind("a TensorRT engine", "")
+_ONNX_START = b"\x08"  # the tag of ir_version
 _EXPORT = "Export the model with torch.onnx.export."
 _SIGNATURES = {
     b"ftrt": ENGINE,
     b"ptrt": ENGINE,
+    b"vtrt": ENGINE,
     b"version https://git-lfs": Kind("a Git LFS pointer", "Fetch the real file: git lfs pull"),
     b"PK\x03\x04": Kind("a zip archive, such as a PyTorch checkpoint", _EXPORT),
     **{
@@ -49,8 +51,9 @@ def sniff(path: Path) -> Kind | None:
 
 
 def is_engine(path: Path) -> bool:
-    kind = sniff(path)
-    return kind is ENGINE or (kind is None and path.suffix in (".engine", ".plan", ".trt") and read_input(path, 1) != b"\x08")
+    """By its contents; or by its name, so that a damaged engine is reported as one."""
+    named = path.suffix in (".engine", ".plan", ".trt") and read_input(path, 1) != _ONNX_START
+    return sniff(path) is ENGINE or named
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:

@@ -14,8 +14,8 @@ from trt_fancy_plugins.registry import get_activation
 INEXACT_IN_TENSORRT = frozenset({"elu", "gelu", "mish", "sigmoid"})
 """TensorRT's own FP16 kernel for these is more than 1 ULP off (docs/operators.md)."""
 
-MIN_ELEMENTS = 1 << 22
-"""Below this, the extra launch costs as much as the faster maths saves."""
+MIN_ELEMENTS = {"heavy": 1 << 20, "moderate": 1 << 22}
+"""By cost class. Below this, the extra launch costs as much as the faster maths saves."""
 
 ASSUMED_BATCH = 32
 """Stands for a dimension that no shape was given for."""
@@ -50,17 +50,20 @@ def _auto(site: Site, options: Options) -> Decision:
 
     if site.scope.parent:
         return leave("a plugin would split a loop or branch that TensorRT compiles whole")
-    if get_activation(site.activation).cost == "cheap":
+    cost = get_activation(site.activation).cost
+    if cost == "cheap":
         if site.producer in LINEAR_LAYERS:
             return leave(f"TensorRT fuses it into the {site.producer} for free")
         return leave("TensorRT fuses cheap maths with its neighbours")
     if site.producer in ("Gemm", "MatMul"):
         return leave(f"TensorRT hides its cost behind the {site.producer}")
+    if running_type(site, options) == "float32":
+        return leave("in FP32, TensorRT's fused kernels are faster")
     sizes = site.info.sizes
     count = math.prod(size if size >= 0 else ASSUMED_BATCH for size in sizes)
-    if site.info.shape is not None and sizes.count(-1) < 2 and count < MIN_ELEMENTS:
+    if site.info.shape is not None and sizes.count(-1) < 2 and count < MIN_ELEMENTS[cost]:
         return leave("the tensor is too small to repay a separate kernel")
-    return Decision(True, "heavy maths, which the plugin runs at memory speed")
+    return Decision(True, "costly maths, which the plugin runs at memory speed")
 
 
 def decide(site: Site, options: Options) -> Decision:

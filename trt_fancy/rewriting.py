@@ -143,7 +143,7 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
     precision = own_precision(root)
     chosen = [site for site, decision in zip(sites, decisions, strict=True) if decision.rewritten]
     if origins and options.precision == "fp32":
-        touched = [name for site in chosen for node in site.nodes for name in (node.output, *node.sources)]
+        touched = [node.output for site in chosen for node in site.nodes]
         touched += [node.output[0] for node in walk.plugin_nodes(opened)]
         needed = {function for name in touched for function in origins.get(name, ())}
         if len(needed) < len({function for path in origins.values() for function in path}):

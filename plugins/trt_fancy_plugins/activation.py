@@ -33,7 +33,7 @@ class Activation:
     derivatives: f'(x) and, optionally, f''(x).
     derivatives_from_output: the same, written in terms of the saved output (still called `x`).
     per_channel: the parameters are normally tensors rather than numbers.
-    cost: "heavy" where TensorRT's own kernels fall short of memory speed.
+    cost: how far TensorRT's own kernels fall short of memory speed, which guides `--sites auto`.
     onnx_op: the ONNX operator that computes it, if one does.
     int8: it also runs on INT8 tensors.
     brittle: it jumps, or its domain ends, so the rounding of its argument must not change.
@@ -46,7 +46,7 @@ class Activation:
     derivatives: Sequence[str | Formula] = ()
     derivatives_from_output: Sequence[str | Formula] = ()
     per_channel: bool = False
-    cost: Literal["cheap", "heavy"] = "cheap"
+    cost: Literal["cheap", "moderate", "heavy"] = "cheap"
     onnx_op: str | None = None
     int8: bool = False
     brittle: bool = False

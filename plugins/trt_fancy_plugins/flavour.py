@@ -8,11 +8,12 @@ import re
 import sys
 import tempfile
 import threading
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_fancy_plugins.errors import MachineError
 
@@ -20,6 +21,13 @@ MODULES = ("tensorrt", "tensorrt_rtx")
 _FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7)}
 _SHORT_NAME = "libtensorrt_rtx.so"
 _lock = threading.Lock()
+
+TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+_tf32_pinned: set[bool] = set()
+
+
+def tf32_overridden() -> bool:
+    return os.environ.get(TF32_OVERRIDE) == "0"
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class Flavour:
         """TensorRT times kernels as it builds; RTX compiles them as it loads."""
         return not self.is_rtx
 
+    def loads_plans_of(self, label: str) -> bool:
+        """Plans are tied to the release that built them; the build number does not matter."""
+        return label.split(".")[:3] == self.label.split(".")[:3]
+
     def require_plugins(self) -> None:
         if not self.hosts_plugins:
             raise MachineError(
@@ -71,6 +83,20 @@ class Flavour:
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.module.ComputeCapability.SM75, 0)
 
+    def pin_tf32(self, architecture: int | None, override: bool, wants_exact: bool = False) -> None:
+        """On Hopper, RTX uses TF32 whatever the builder's flag says, unless TF32_OVERRIDE is 0.
+
+        It reads that variable once for the process, and an engine loads only under the value that
+        it was built with. So the first build or load decides.
+        """
+        if self.is_rtx and architecture == 90:
+            with _lock:
+                if override and not _tf32_pinned:
+                    os.environ.setdefault(TF32_OVERRIDE, "0")
+                _tf32_pinned.add(True)
+            if wants_exact and not tf32_overridden():
+                warnings.warn(f"FP32 layers use TF32 in this process. Set {TF32_OVERRIDE}=0.", stacklevel=2)
+
     def new_context(self, engine: Any, cached: bytes | None) -> tuple[Any, Any]:
         """An execution context and, for RTX, the cache of kernels that it compiles."""
         if not self.is_rtx:
@@ -84,6 +110,19 @@ class Flavour:
             kernels.reset()
         config.set_runtime_cache(kernels)
         return engine.create_execution_context(config), _RuntimeCache(config, kernels)
+
+
+class PlanHeader(NamedTuple):
+    size: int
+    label: str
+
+
+def rtx_plan_header(plan: bytes) -> PlanHeader | None:
+    """The length and version at the start of a TensorRT-RTX plan, in the layout of 1.6 and 1.7."""
+    if plan[:16] != b"vtrt\0\0\0\0\2\0\0\0\0\0\0\0" or len(plan) < 28 or plan[24] >= 10:
+        return None
+    version = ".".join(map(str, plan[24:28]))
+    return PlanHeader(int.from_bytes(plan[16:24], "little"), f"TensorRT-RTX {version}")
 
 
 @dataclass(frozen=True)

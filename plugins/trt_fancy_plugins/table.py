@@ -158,7 +158,7 @@ BUILT_IN = (
                 "gated_curvature(beta, logistic_of(beta, x))",
             ),
         ),
-        cost="heavy",
+        cost="moderate",
         onnx_op="Swish",
         samples=[{"beta": 1.702}],
     ),
@@ -168,7 +168,7 @@ BUILT_IN = (
         derivatives=(
             _tuned("normal_cdf(x) + 0.3989422804014327 * x * exp(-0.5 * x * x)", "gelu_slope(x)"),
         ),
-        cost="heavy",
+        cost="moderate",
         onnx_op="Gelu",
     ),
     Activation(
@@ -181,7 +181,7 @@ BUILT_IN = (
                 ill_conditioned=True,
             ),
         ),
-        cost="heavy",
+        cost="moderate",
         onnx_op="Gelu",
     ),
     Activation(
@@ -204,7 +204,7 @@ BUILT_IN = (
             _tuned("1 + c * a * sin(2 * a * x)", "1 + c * a * sin_of(2 * a, x)", ill_conditioned=True),
         ),
         per_channel=True,
-        cost="heavy",
+        cost="moderate",
         samples=[{"a": 2.0, "c": 0.4}],
     ),
     Activation("floor", "floor(x)", derivatives=("0", "0"), onnx_op="Floor", brittle=True),

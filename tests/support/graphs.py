@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from trt_fancy import Options, rewrite
-from trt_fancy.dtypes import numpy_type
+from trt_fancy.dtypes import numpy_type, onnx_type
 from trt_fancy.graph import nodes, walk
 from trt_fancy.shapes import model_inputs
 
@@ -105,3 +105,12 @@ BATCH_FLAG = "--shape=x:1x3x12x12,2x3x12x12,8x3x12x12"
 def save(proto, path):
     onnx.save(proto, path)
     return path
+
+
+def with_plugin(op, *inputs, opset=18):
+    """A model of one hand-placed plugin node, whose inputs are like these arrays."""
+    names = [f"in{index}" for index in range(len(inputs))]
+    values = [helper.make_tensor_value_info(n, onnx_type(a.dtype.name), a.shape) for n, a in zip(names, inputs, strict=True)]
+    y = helper.make_tensor_value_info("y", onnx_type(inputs[0].dtype.name), inputs[0].shape)
+    graph = helper.make_graph([nodes.make_node(op, names, "y")], "one", values, [y])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)

@@ -90,6 +90,8 @@ def convert(
         done = convert(model, output, options, progress)
     built = done.built
     notes = list(filter(None, [check_one_engine_once() if built.plugin_layers else None]))
+    if done.manifest.tf32_override:
+        notes.append("Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. --tf32 avoids that.")
     if json:
         facts = {"plugin_layers": built.plugin_layers, "layer_types": built.layer_types, "bytes": len(built.plan)}
         notes[:0] = done.rewrite.notes

@@ -151,6 +151,7 @@ def build_engine(
     if no_gpu and not flavour().builds_without_gpu:
         raise MachineError(f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx")
     architecture = None if no_gpu else driver.current_gpu().architecture
+    flavour().pin_tf32(architecture, override=not tf32, wants_exact=not tf32)
     register()
     log.begin()
     builder = trt.Builder(log.logger())

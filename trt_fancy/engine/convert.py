@@ -17,7 +17,7 @@ from trt_fancy.rewriting import Rewrite, rewrite
 from trt_fancy.shapes import Profile, resolve_profile
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.flavour import flavour
+from trt_fancy_plugins.flavour import flavour, tf32_overridden
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def convert(
     built = build_checked(result, profile, options.tf32, progress)
     interface = Interface(Interface.of(result.model, profile).inputs, built.outputs)
     manifest = Manifest(
-        files.digest(built.plan), flavour().label, result.precision, options.tf32, interface, kernels_of(result.model)
+        files.digest(built.plan), flavour().label, result.precision, options.tf32, interface, kernels_of(result.model), tf32_overridden()
     )
     files.write_file(output, built.plan)
     manifest.save(output)

@@ -12,8 +12,6 @@ from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.scope import Scope
 from trt_fancy.interface import Interface
 from trt_fancy_plugins import fields, files
-from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.flavour import flavour
 from trt_fancy_plugins.source import kernel_source
 
 FORMAT = 1
@@ -45,19 +43,12 @@ class Manifest:
     tf32: bool
     interface: Interface
     kernels: list[Kernel]
+    tf32_override: bool = False
+    """It was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
 
     def save(self, engine: Path) -> None:
         data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
         files.write_file(manifest_path(engine), json.dumps(data, indent=1).encode())
-
-    def require_same_tensorrt(self, engine: Path) -> None:
-        if self.tensorrt.split()[0] != flavour().label.split()[0] or (
-            self.tensorrt != flavour().label and not flavour().is_rtx
-        ):
-            raise FancyError(
-                f"{engine} was built by {self.tensorrt}, and this is {flavour().label}. "
-                "Convert the ONNX model again on this machine."
-            )
 
 
 def manifest_path(engine: Path) -> Path:

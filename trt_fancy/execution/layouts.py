@@ -7,6 +7,7 @@ from onnx import NodeProto
 from trt_fancy.graph import walk
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy_plugins.formats import channels_last_format
+from trt_fancy_plugins.op import FLOAT_TYPES
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _KEEP_LAYOUT = {
@@ -54,8 +55,8 @@ def choose_formats(
     for name in boundary:
         info = infos[name]
         last = channels_last_format(info.dtype, info.rank or 0)
-        # Only 16-bit convolutions gain, and padding odd channel counts would move more bytes.
-        if last and info.dtype in ("float16", "bfloat16") and info.sizes[1] % 8 == 0 and regions[name] in wanted:
+        # Padding odd channel counts would move more bytes than the layout saves.
+        if last and info.dtype in FLOAT_TYPES and info.sizes[1] % 8 == 0 and regions[name] in wanted:
             formats[name] = last
     refused = {plugins[name] for name in boundary if name in pinned or name not in formats}
     return {name: last for name, last in formats.items() if plugins[name] not in refused}

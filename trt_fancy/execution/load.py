@@ -6,16 +6,17 @@ from typing import Literal
 from onnx import ModelProto
 
 from trt_fancy.engine.convert import build_checked
-from trt_fancy.engine.manifest import kernel_sources, kernels_of, read_manifest
+from trt_fancy.engine.manifest import kernel_sources, kernels_of
+from trt_fancy.engine.plan import read_engine
 from trt_fancy.execution.engine import EngineRunner
 from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.staged import StagedRunner
-from trt_fancy.filetypes import is_engine, read_input
+from trt_fancy.filetypes import is_engine
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.options import Options
 from trt_fancy.rewriting import Rewrite, rewrite
 from trt_fancy.shapes import Profile, resolve_profile
-from trt_fancy_plugins import driver, files
+from trt_fancy_plugins import driver
 from trt_fancy_plugins.compiler import precompile
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.flavour import flavour
@@ -23,28 +24,14 @@ from trt_fancy_plugins.flavour import flavour
 ExecutionPath = Literal["auto", "engine", "staged"]
 
 
-def read_engine(path: Path, check_tensorrt: bool = True) -> bytes:
-    """The plan, once the checks that need no GPU have passed."""
-    plan = read_input(path)
-    if not is_engine(path) or len(plan) < 24 or plan[1:4] != b"trt":
-        raise FancyError(f"{path} is not a TensorRT engine, or it is damaged. Convert the ONNX model again.")
-    manifest = read_manifest(path, None)
-    if manifest and manifest.digest != files.digest(plan):
-        raise FancyError(
-            f"{path} is not the engine that {path.name}.json describes: it is damaged, or was "
-            "replaced. Convert the ONNX model again, or delete that file if you replaced the engine."
-        )
-    if manifest and check_tensorrt:
-        manifest.require_same_tensorrt(path)
-    return plan
-
-
 def load_engine(path: Path, device: int | None = None) -> EngineRunner:
-    plan = read_engine(path)
-    if (manifest := read_manifest(path, None)) and manifest.kernels:
+    plan, manifest = read_engine(path)
+    with driver.on_device(driver.current_gpu().index if device is None else device):
+        architecture = driver.current_gpu().architecture
+    flavour().pin_tf32(architecture, override=bool(manifest and manifest.tf32_override))
+    if manifest and manifest.kernels:
         flavour().require_plugins()
-        with driver.on_device(driver.current_gpu().index if device is None else device):
-            precompile(kernel_sources(manifest.kernels), driver.current_gpu().architecture)
+        precompile(kernel_sources(manifest.kernels), architecture)
     return EngineRunner(plan, device)
 
 

@@ -167,32 +167,37 @@ class Chain:
         return self.terms.absorb_product_after(operation.other)
 
     def grow_forwards(self, clamps: dict[Node, Core]) -> None:
-        """Clamps that it takes are removed from `clamps`."""
-        while node := self._scope.sole_reader(self.output):
-            if node in clamps:
-                bounds = pointwise.clip_bounds(clamps[node].match)
-                if not bounds or not self.terms.absorb_clamp_after(*bounds):
+        """`clamps` has each under its first node. Those that the chain takes are removed."""
+        while (readers := self._scope.readers(self.output)) and self.output not in self._scope.outputs:
+            if clamp := clamps.get(readers[0]):
+                bounds = pointwise.clip_bounds(clamp.match)
+                private = clamp.entry == self.output and all(node in clamp.nodes for node in readers)
+                if not (private and bounds and self.terms.absorb_clamp_after(*bounds)):
                     break
-                del clamps[node]
-            elif node in self._claimed or not self._absorb_after(node):
+                taken = clamps.pop(readers[0]).nodes
+            elif len(readers) == 1 and readers[0] not in self._claimed and self._absorb_after(readers[0]):
+                taken = list(readers)
+            else:
                 break
-            self._take(node)
-            self.output = node.output
+            self._take(*taken)
+            self.output = taken[-1].output
 
 
 def _may_be_a_bound(core: Core, scope: Scope) -> bool:
-    """A Relu is an activation in its own right, unless it is a ceiling, as in 6 - relu(6 - x)."""
-    node, source = core.nodes[-1], scope.producer(core.entry)
-    if len(core.nodes) > 1 or node.op not in pointwise.CLAMPS:
+    """A relu is an activation in its own right, unless it finishes a clip: relu(min(x, 6)), 6 - relu(6 - x)."""
+    match, source = core.match, scope.producer(core.entry)
+    if not pointwise.clip_bounds(match) or (match.pre_gain, match.gain, match.offset) != (1, 1, 0):
         return False
-    return node.op != "Relu" or bool(source and source.op == "Sub" and scope.is_static(source.sources[0]))
+    if match.activation != "relu":
+        return True
+    return bool(source and (source.op == "Min" or (source.op == "Sub" and scope.is_static(source.sources[0]))))
 
 
 def grow_chains(cores: list[Core], scope: Scope) -> list[Chain]:
     """Nodes between two activations go to the later one, unless that can be the earlier one's clamp."""
     claimed = {node for core in cores for node in core.nodes}
     clamps = {core.nodes[0]: core for core in cores if _may_be_a_bound(core, scope)}
-    chains = [Chain(core, scope, claimed) for core in cores if core.nodes[-1] not in clamps]
+    chains = [Chain(core, scope, claimed) for core in cores if core.nodes[0] not in clamps]
     for chain in chains:
         chain.grow_backwards()
     for chain in chains:

@@ -16,10 +16,10 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.op import FLOAT_TYPES
 
 MAX_NODES = 40
-_MAX_LINKS = 6
+_MAX_LINKS = 8
 _AFFINE = ("Add", "Sub", "Sum", "Mul", "Div", "Neg", "Identity", "Cast", "CastLike")
 # A run of links is worth probing only if one of these might be a piece of something larger.
-_PIECES = ("Exp", "Log", "Reciprocal", "Div", "Pow", "Sqrt")
+_PIECES = ("Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Div", "Pow", "Sqrt")
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,22 @@ class CoreFinder:
             return False
         return variables == node.sources[:1] if node.op == "Div" else node.op != "Mul" or len(variables) == 1
 
+    def _widened_span(self, output: str) -> tuple[list[Node], str] | None:
+        """From a Cast to a wider type to the Cast back that gives `output`."""
+        info, last = self._scope.info, self._scope.producer(output)
+        if not last or last.op not in ("Cast", "CastLike"):
+            return None
+        nodes: list[Node] = []
+        entry = output
+        for _ in range(2 * _MAX_LINKS):
+            link = self._link(entry)
+            if not link or (len(link) == 1 and link[0].op in pointwise.CLAMPS):
+                break
+            nodes, entry = [*link, *nodes], self._parent[entry]
+            if info(entry).dtype == info(output).dtype:
+                return (nodes, entry) if 2 < len(nodes) <= MAX_NODES else None
+        return None
+
     def _spans(self, output: str) -> Iterator[tuple[list[Node], str]]:
         """Subgraphs that end at `output` and might be an activation, longest first.
 
@@ -88,6 +104,8 @@ class CoreFinder:
         def can_end(link: list[Node]) -> bool:
             return not self._is_affine(link) and not (len(link) == 1 and link[0].op in pointwise.CLAMPS)
 
+        if widened := self._widened_span(output):
+            return iter([widened])
         spans: list[tuple[list[Node], str]] = []
         nodes: list[Node] = []
         has_piece = False
@@ -103,7 +121,10 @@ class CoreFinder:
         return reversed(spans)
 
     def _identify(self, nodes: list[Node], entry: str) -> Match | None:
-        if {self._scope.info(name).dtype for name in (entry, nodes[-1].output)} - set(FLOAT_TYPES):
+        dtype, *inner = (self._scope.info(name).dtype for name in (entry, *(n.output for n in nodes)))
+        # A cast to a narrower type rounds on purpose, which probes in float64 would not see.
+        exact = {dtype, "float32", "float64", "bool", ""}
+        if dtype not in FLOAT_TYPES or inner[-1] != dtype or not exact.issuperset(inner):
             return None
         try:
             curve = Curve(nodes, entry, self._scope)

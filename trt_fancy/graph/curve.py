@@ -70,7 +70,7 @@ class Curve:
     @cached_property
     def lines(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The slope and intercept of each inner value that is an affine function of x."""
-        values, found = self.trace(_LINE), []
+        values, found = self.trace(_LINE), [(np.ones(1), np.zeros(1))]
         for node in self.nodes:
             y = values[node.output] * 1.0
             slope = y[1] - y[0]
@@ -128,7 +128,7 @@ class Curve:
         y = values[self.nodes[-1].output] * 1.0
         overflowed = np.zeros(y.shape, bool)
         for node in self.nodes:
-            if node.op == "Exp":
+            if node.op in ("Exp", "Expm1"):
                 overflowed |= (values[node.output] > 1e100) | (values[node.output] < 1e-100)
         return y, overflowed & ~np.isfinite(y)
 

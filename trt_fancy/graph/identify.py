@@ -17,7 +17,6 @@ from trt_fancy_plugins.registry import activations, get_activation, is_built_in
 
 MAX_CHANNELS = 1 << 15
 _COARSE = np.array([-7.3, -2.9, -1.1, -0.37, 0.23, 0.81, 1.7, 3.7, 8.9])
-_SMOOTH = ("sigmoid", "tanh", "softplus", "softsign", "gelu", "gelu_tanh", "mish", "elu")
 _FAR = 1e25
 
 
@@ -72,10 +71,11 @@ def _from_constants(curve: Curve) -> Iterator[Match]:
 
 def _rescaled(curve: Curve) -> Iterator[Match]:
     """Rows of a multiple of x, as in 1 / (1 + exp(x)) or u * (1 + erf(u))."""
-    slopes = dict.fromkeys([1.0, *(abs(float(slope[0])) for slope, _ in curve.lines)])
-    for slope, factor, name in itertools.product(slopes, (1, -1, math.sqrt(2), 0.5, 2), _SMOOTH):
-        if slope * factor != 1 and (factor in (1, -1) or name in ("gelu", "tanh", "sigmoid")):
-            yield Match(name, pre_gain=slope * factor)
+    yield Match("gelu", pre_gain=math.sqrt(2))
+    for slope in dict.fromkeys(abs(float(slope[0])) for slope, _ in curve.lines):
+        for name in ("sigmoid", "softplus", "softsign", "elu"):
+            yield from (Match(name, pre_gain=s) for s in (slope, -slope) if s != 1)
+        yield from (Match("tanh", pre_gain=s) for s in (slope, slope / 2) if s != 1)
 
 
 def _values(guess: Match, x: np.ndarray) -> np.ndarray:
@@ -97,9 +97,7 @@ def _fit(curve: Curve, guess: Match, coarse: np.ndarray) -> tuple[float, float] 
     f = _values(guess, curve.probes)
     # Spellings such as 1 + erf(x) cancel in float64 too, in proportion to the terms involved.
     noise = 1e-14 * abs(gain) * np.maximum(1, np.abs(curve.probes))[:, None]
-    bounded = np.nanmax(np.abs(f)) < 1e6
-    tolerance = 1e-9 * np.abs(np.nan_to_num(y, posinf=0, neginf=0)) + curve.doubt
-    tolerance = tolerance + (1e-14 * abs(gain) if bounded else noise)
+    tolerance = 1e-9 * np.abs(np.nan_to_num(y, posinf=0, neginf=0)) + curve.doubt + noise
     at_zero = float(curve([0.0])[0, 0] - gain * _values(guess, np.zeros(1))[0, 0])
     short = float(f"{gain:.2g}")
     for a, b in ((short, 0.0), (short, round(offset, 2)), (gain, 0.0), (gain, at_zero)):
@@ -121,6 +119,7 @@ def identify(curve: Curve) -> Match | None:
         return None
     # Only a parameter tensor carries the shape of per-channel constants into the result.
     sources = [_with_defaults, _from_values, _from_breakpoints, _from_constants, _rescaled]
+    shifted = None  # a last resort: 1 - sigmoid(x) cancels where sigmoid(-x) does not
     with np.errstate(all="ignore"):
         coarse = curve(_COARSE)
         if np.isfinite(coarse[:, 0]).sum() < 3 or curve.breakpoints is None:
@@ -131,5 +130,8 @@ def identify(curve: Curve) -> Match | None:
                     continue
                 if fit := _fit(curve, guess, coarse):
                     params = {name: _shaped(value, curve) for name, value in guess.params.items()}
-                    return Match(guess.activation, dict(params), guess.pre_gain, *fit)
-    return None
+                    match = Match(guess.activation, dict(params), guess.pre_gain, *fit)
+                    if not match.offset:
+                        return match
+                    shifted = shifted or match
+    return shifted

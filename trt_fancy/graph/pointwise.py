@@ -114,7 +114,9 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "Div": np.divide,
     "Erf": FUNCTIONS["erf"][1],
     "Exp": np.exp,
+    "Expm1": np.expm1,
     "Identity": lambda x: x,
+    "Log1p": np.log1p,
     "Max": _folded(np.maximum),
     "Min": _folded(np.minimum),
     "Mul": np.multiply,
@@ -137,7 +139,7 @@ def is_pointwise(node: Node, scope: Scope) -> bool:
     if node.op in ("Cast", "CastLike"):
         source = scope.info(node.sources[0]).dtype
         target = type_name(node.attributes["to"]) if node.op == "Cast" else scope.info(node.output).dtype
-        return len(node.sources) == 1 and "float" in target and source in (target, "bool")
+        return len(node.sources) == 1 and "float" in target and ("float" in source or source == "bool")
     return node.op in _PRIMITIVES or (node.op in _ROW_OF and node.op not in ("Floor", "Ceil"))
 
 

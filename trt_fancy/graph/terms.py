@@ -183,6 +183,11 @@ class Terms:
         if name == "elu" and bare and _is_zero(self.bias) and _near(params.get("alpha", 1.0), 1):
             if gain > 0 and gain != 1 and _near(float(self.factor) * gain, 1):
                 return replace(self, match=Match("celu", {"alpha": gain}), factor=1.0, gain=1.0)
+        if name == "swish" and bare and _is_zero(self.bias) and not self.scale and self.factor != 1:
+            beta = params.get("beta", 1.0)
+            if isinstance(beta, float):
+                match = Match("swish", {"beta": beta * float(self.factor)})
+                return replace(self, match=match, factor=1.0, gain=gain * float(self.factor))
         selu = get_activation("selu").params
         if name == "elu" and abs(gain / selu["gamma"] - 1) < 1e-3:
             match = Match("selu", {"alpha": params.get("alpha", 1.0), "gamma": gain})

@@ -11,8 +11,8 @@ from onnx import ModelProto
 
 import trt_fancy
 import trt_fancy_plugins
-from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path, read_manifest
-from trt_fancy.execution.load import read_engine
+from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
+from trt_fancy.engine.plan import read_engine
 from trt_fancy.filetypes import is_engine
 from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.interface import Interface
@@ -53,8 +53,8 @@ def _from_engine(path: Path, options: Options, device: Device) -> _Content:
         raise FancyError("An engine runs only on the GPU. For --device cpu, deploy the ONNX model.")
     if options != Options():
         raise FancyError(f"{path} is already built. Leave out the options that choose precision, sites and shapes.")
-    plan = read_engine(path, check_tensorrt=False)
-    if not (manifest := read_manifest(path, plan)):
+    plan, manifest = read_engine(path, for_this_machine=False)
+    if not manifest:
         raise FancyError(
             f"{manifest_path(path)} is missing or unreadable. It lists the engine's inputs and kernels: "
             "copy it along with the engine, or make both again with trt-fancy convert."

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trt_fancy.dtypes import numpy_type
-from trt_fancy.execution.load import read_engine
+from trt_fancy.engine.plan import read_engine
 from trt_fancy.serving import triton
 from trt_fancy.serving.config import DATA_TYPES
 from trt_fancy.serving.packaging import TEMPLATES
@@ -65,11 +65,15 @@ class Address:
                 raise FancyError(f"Cannot listen on {self.host} port {port}: {reason}. {fix}.") from error
 
 
-def _deployed(repository: Path) -> dict[str, Settings]:
-    """The newest version of each of our models, after the checks that need no server."""
+def _model_folders(repository: Path) -> list[Path]:
     folders = sorted(f for f in repository.iterdir() if versions(f) and f.name[0] != ".") if repository.is_dir() else []
     if not folders:
         raise FancyError(f"{repository} holds no models. Make a repository with trt-fancy deploy.")
+    return folders
+
+
+def _deployed(folders: list[Path]) -> dict[str, Settings]:
+    """The newest version of each of our models, after the checks that need no server."""
     models = {}
     for version in (versions(folder)[-1] for folder in folders):
         if (version / FILE).exists():
@@ -81,29 +85,42 @@ def _deployed(repository: Path) -> dict[str, Settings]:
     return models
 
 
+def _link_repository(folders: list[Path], target: Path) -> None:
+    """The models and the round-trip check, under a plain path: a space in one hangs the backend."""
+    (target / _CHECK / "1").mkdir(parents=True)
+    (target / _CHECK / "config.pbtxt").write_text(_CHECK_CONFIG)
+    shutil.copyfile(TEMPLATES / "echo.py.txt", target / _CHECK / "1/model.py")
+    for folder in folders:
+        if folder.name == _CHECK:
+            raise FancyError(f"The model name {_CHECK} is reserved. Deploy under another --name.")
+        (target / folder.name).symlink_to(folder.resolve())
+
+
 class Server:
     """A running Triton. Constructing it waits until every model is ready."""
 
     def __init__(self, repository: str | os.PathLike[str], address: Address | None = None, timeout: float = 900) -> None:
         self.address = address or Address()
-        self.models = _deployed(Path(repository))
+        folders = _model_folders(Path(repository))
+        self.models = _deployed(folders)
         self.address.check_free()
         found = triton.find_triton()
         with ExitStack() as resources:
-            self._scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="trt-fancy-serve-")))
-            (self._scratch / "check" / _CHECK / "1").mkdir(parents=True)
-            (self._scratch / "check" / _CHECK / "config.pbtxt").write_text(_CHECK_CONFIG)
-            shutil.copyfile(TEMPLATES / "echo.py.txt", self._scratch / "check" / _CHECK / "1/model.py")
+            parent = None if re.fullmatch(r"[\w/.-]+", tempfile.gettempdir()) else "/tmp"
+            self._scratch = Path(resources.enter_context(tempfile.TemporaryDirectory("", "trt-fancy-serve-", parent)))
+            _link_repository(folders, self._scratch / "models")
             self.log_path = self._scratch / "triton.log"
             self._shared_memory = f"trt_fancy_{os.getpid()}_{self.address.http_port}_"
             command = [
-                *found.command,
-                f"--model-repository={Path(repository).resolve()}",
-                f"--model-repository={self._scratch / 'check'}",
+                found.executable,
+                f"--model-repository={self._scratch / 'models'}",
                 "--disable-auto-complete-config",
                 f"--exit-timeout-secs={DRAIN_SECONDS}",
                 f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
             ]
+            if found.backends:
+                (self._scratch / "backends").symlink_to(found.backends)
+                command.append(f"--backend-directory={self._scratch / 'backends'}")
             for service, port in self.address.ports.items():
                 host = f"[{self.address.host}]" if service == "grpc" and ":" in self.address.host else self.address.host
                 command += [f"--{service}-address={host}", f"--{service}-port={port}"]
@@ -142,7 +159,13 @@ class Server:
 
     def _wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
+        polls_with_dead_child = 0
         while self.process.poll() is None:
+            # Triton waits for ever for a Python backend process that died as it started.
+            polls_with_dead_child = polls_with_dead_child + 1 if triton.has_dead_child(self.process.pid) else 0
+            if polls_with_dead_child > 30:
+                last = " ".join(self.log().splitlines()[-3:])[:600]
+                raise MachineError(f"Triton's Python backend died as it started: {last} `trt-fancy doctor` may tell why.")
             with suppress(OSError, HTTPException):
                 self._request("health/ready")
                 self._ready = True

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,8 @@ _OWN_SERVER = "Or put your own tritonserver on PATH, or use the repository's Doc
 
 @dataclass(frozen=True)
 class Triton:
-    command: list[str]
+    executable: str
+    backends: Path | None
     library_folders: list[str]
 
 
@@ -95,11 +97,10 @@ def fetch() -> Path:
 
 def find_triton() -> Triton:
     if path := shutil.which("tritonserver"):
-        return Triton([path], [])
+        return Triton(path, None, [])
     libpython = _libpython_folder()
     server = fetch() / "pytriton/tritonserver"
-    command = [str(server / "bin/tritonserver"), f"--backend-directory={server / 'backends'}"]
-    return Triton(command, [str(home() / "nvidia_pytriton.libs"), libpython])
+    return Triton(str(server / "bin/tritonserver"), server / "backends", [str(home() / "nvidia_pytriton.libs"), libpython])
 
 
 def describe_triton() -> str:
@@ -121,6 +122,14 @@ def environment(triton: Triton) -> dict[str, str]:
         "LD_LIBRARY_PATH": ahead("LD_LIBRARY_PATH", triton.library_folders),
         "TRT_FANCY_PYTHON_PATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }
+
+
+def has_dead_child(pid: int) -> bool:
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if path.read_text().rpartition(")")[2].split()[:2] == ["Z", str(pid)]:
+                return True
+    return False
 
 
 def stop_with_parent() -> None:

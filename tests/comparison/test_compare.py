@@ -1,0 +1,119 @@
+"""`compare` on the CPU, where it tests the surgery. test_on_gpu.py has the rest."""
+
+
+import numpy as np
+import pytest
+from polygraphy.comparator import RunResults
+from polygraphy.json import save_json
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli, cli_json
+from tests.support.graphs import model, noise
+from trt_fancy import FancyError, Options
+from trt_fancy.comparison.metrics import Tolerance, default_tolerance, measure
+from trt_fancy.comparison.page import render_page
+from trt_fancy.feeds import index_limits, random_feeds, read_feeds, save_arrays
+from trt_fancy.interface import Interface
+from trt_fancy.shapes import resolve_profile
+
+X = noise(2, 3, 12, 12)
+
+
+@pytest.fixture
+def network(tmp_path):
+    return graphs.save(graphs.small_network(), tmp_path / "m.onnx")
+
+
+def test_metrics():
+    reference = np.array([[1, 2, 4], [3, 0, np.nan]], np.float32)
+    got = np.array([[1, 5, 4], [np.inf, 0, np.nan]], np.float32)
+    metrics = measure([got], [reference], Tolerance(0.1, 0.1))
+    assert (metrics.max_abs, metrics.max_rel, metrics.non_finite, metrics.mismatched, metrics.top1) == (3, 1.5, 1, 2, 0.5)
+    assert metrics.cosine == pytest.approx(27 / (42 * 21) ** 0.5)
+    assert metrics.histogram == [3, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0]
+    assert not measure([got[:1]], [reference], Tolerance(9, 9)).passed
+    assert not measure([graphs.ints(2**60)], [graphs.ints(2**60 + 1)], Tolerance(0, 0)).passed
+
+
+def test_a_mask_value_does_not_widen_the_tolerance():
+    assert default_tolerance([np.array([2, -2, -1e9])], "fp16") == Tolerance(0.04, 0.02)
+
+
+def test_a_pass_says_what_it_tested(network, tmp_path):
+    flags = ["--cpu", "--fp16", "--sites=all", "--per-site", graphs.BATCH_FLAG, "--save-outputs", tmp_path / "r.json"]
+    report = cli_json("compare", network, *flags)
+    assert report["passed"] and not report["warnings"] and "not the kernels" in report["notes"][0]
+    assert [site["activation"] for site in report["sites"]] == ["mish", "gelu", "softplus"]
+    saved = RunResults.load(tmp_path / "r.json")
+    assert [run["y"].shape[0] for run in saved["trt-fancy"]] == [2, 1, 8]
+
+
+def test_a_mismatch_exits_with_1_and_tolerances_are_by_output(network):
+    command = ["compare", network, "--cpu", "--fp16", graphs.BATCH_FLAG, "--atol=0"]
+    assert "FAILED" in cli(*command, "--rtol=y:1e-7", code=1).stdout
+    assert "PASSED" in cli(*command, "--rtol=1e-7", "--rtol=y:0.1").stdout
+    assert "no output 'z'" in cli(*command, "--rtol=z:1", code=2).stderr
+
+
+def test_an_overflow_is_found_without_a_gpu():
+    original = model("[grow] b = MatMul(x, up); [shrink] y = MatMul(b, down)", up=noise(5, 5) * 2e4, down=noise(5, 5) * 1e-4)
+    result = trt_fancy.compare(original, Options("fp16"), cpu=True)
+    assert not result.passed and result.findings[-1].endswith("--keep-fp32 grow --keep-fp32 shrink")
+    assert trt_fancy.compare(original, Options("fp16", keep_fp32=result.overflow.keep), cpu=True).passed
+
+
+@pytest.mark.parametrize(("body", "warning"), [("y = Sub(x, x)", "constant"), ("n = RandomNormalLike(x); y = Add(x, n)", "random numbers")])
+def test_a_weak_oracle_gets_a_warning(body, warning):
+    assert warning in trt_fancy.compare(model(body), cpu=True).warnings[0]
+
+
+def test_cast_io_and_imported_nodes():
+    from tests.graph.test_nodes import imported
+
+    assert trt_fancy.compare(imported(act=9), Options("fp16", cast_io=True), cpu=True).passed
+
+
+def test_every_kind_of_input_file(network, tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    np.savez(tmp_path / "b.npz", x=X[:1].astype("f"))
+    save_json([{"x": X}, {"x": X + 1}], str(tmp_path / "c.json"))
+    (tmp_path / "d.py").write_text("import numpy\ndef load_data():\n    yield {'x': numpy.ones((5, 3, 12, 12), 'f')}\n")
+    report = cli_json("compare", network, "--cpu", *(f"--inputs={tmp_path / name}" for name in ("a.npy", "b.npz", "c.json", "d.py")))
+    assert report["passed"] and report["batches"] == 5
+    assert report["notes"].count("Converted input 'x' from float64 to float32.") == 1
+
+
+def test_awkward_names_survive_an_npz_file(tmp_path):
+    arrays = {"file": X, "a/b:0": X + 1}
+    save_arrays(tmp_path / "a.npz", arrays)
+    np.testing.assert_equal(read_feeds([tmp_path / "a.npz"], list(arrays)), [arrays])
+
+
+TEXT = model("e = Gather(table, ids); y = Tanh(e)", "int64[2,9] ids, int64[2,9] attention_mask", "T[2,9,4] y", table=noise(7, 4))
+TEXT_INTERFACE = Interface.of(TEXT, resolve_profile(TEXT, None))
+
+
+def test_random_integers_suit_their_use():
+    feeds = random_feeds(TEXT_INTERFACE, 1, index_limits(TEXT))
+    assert 1 < feeds["ids"].max() < 7 and feeds["ids"].min() >= 0
+    assert feeds["attention_mask"][:, :5].all() and (np.diff(feeds["attention_mask"]) <= 0).all()
+    np.testing.assert_equal(feeds, random_feeds(TEXT_INTERFACE, 1, index_limits(TEXT)))
+
+
+def test_int32_is_converted_and_the_rest_is_refused():
+    ones = np.ones((2, 9), np.int32)
+    arrays, notes = TEXT_INTERFACE.conform({"ids": ones, "attention_mask": ones})
+    assert arrays["ids"].dtype == np.int64 and len(notes) == 2
+    for wrong in ({"idz": ones}, {"ids": ones[:1]}, {"ids": ones * 0.5}):
+        with pytest.raises(FancyError, match="expects 'ids': int64 2x9; 'attention_mask'"):
+            TEXT_INTERFACE.conform({"attention_mask": ones, **wrong})
+
+
+def test_the_page_is_self_contained_and_escapes_names():
+    name = '</table><script src="//x">'
+    hostile = model("y = Tanh(x)")
+    hostile.graph.node[0].name = hostile.graph.node[0].output[0] = hostile.graph.output[0].name = name
+    page = render_page(trt_fancy.compare(hostile, Options("fp16", "all"), cpu=True, per_site=True), name)
+    assert "<script" not in page and "&lt;script" in page and "http://" not in page.replace("http-equiv", "")
+    assert page.count("<svg") == 2

@@ -1,0 +1,86 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.commands import python
+from trt_fancy_plugins import FancyError, MachineError, Op, compiler
+from trt_fancy_plugins.source import kernel_source
+from trt_fancy_plugins.table import BUILT_IN
+
+pytestmark = pytest.mark.nvcc
+SOURCE = kernel_source(Op("relu"), ["float16"])
+FATBIN = bytes.fromhex("50ed55ba")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRT_FANCY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(("index", "row"), enumerate(BUILT_IN), ids=[row.name for row in BUILT_IN])
+def test_every_activation_compiles(index, row):
+    """Types and architectures take turns, so that each pair is covered."""
+    dtype, architecture = ("float16", "float32", "bfloat16", "float64")[index % 4], (75, 80, 90)[index % 3]
+    for op in (Op(row.name), Op(row.name, operands=("grad",), order=1)):
+        source = kernel_source(op, [dtype] * len(op.input_names))
+        assert compiler.compile_kernel(source, [architecture]).startswith(FATBIN)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_accesses_are_16_bytes_wide(dtype, tmp_path):
+    from tests.support.commands import process
+
+    (tmp_path / "k.cu").write_text(kernel_source(Op("mish", operands=("bias",)), [dtype, "float32"]))
+    process([compiler.find_nvcc(), "-std=c++17", "-arch=sm_90", "--ptx", f"-I{compiler.CUDA_DIR}", "k.cu"], cwd=tmp_path)
+    ptx = (tmp_path / "k.ptx").read_text()
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+    assert "ld.global.u8" not in ptx and "ld.global.b8" not in ptx and ".local" not in ptx
+
+
+def test_the_cache_serves_without_nvcc(cache, monkeypatch):
+    image = compiler.compile_kernel(SOURCE, [90])
+    monkeypatch.setattr(compiler, "find_nvcc", lambda: None)
+    assert compiler.compile_kernel(SOURCE, [90]) == image
+    with pytest.raises(MachineError, match="nvcc was not found"):
+        compiler.compile_kernel(SOURCE, [80])
+
+
+def test_a_corrupt_entry_is_replaced(cache):
+    compiler.compile_kernel(SOURCE, [90])
+    (entry,) = (cache / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiler.compile_kernel(SOURCE, [90]) == entry.read_bytes()[32:]
+
+
+def test_a_cache_that_cannot_be_written(cache):
+    cache.write_text("a file in the folder's place")
+    assert compiler.compile_kernel(SOURCE, [90]).startswith(FATBIN)
+
+
+def test_processes_contend_for_one_entry(cache):
+    script = "import sys; from trt_fancy_plugins.compiler import *; print(compile_kernel(sys.argv[1], [90])[:4].hex())"
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: python(script, SOURCE).stdout, range(4))) == {FATBIN.hex() + "\n"}
+    assert len(list((cache / "kernels").iterdir())) == 1
+
+
+def test_shipped_kernels_need_no_compiler(cache, tmp_path, monkeypatch):
+    compiler.ship([SOURCE], [80], tmp_path / "shipped")
+    monkeypatch.setattr(compiler, "_shipped", [tmp_path / "shipped"])
+    monkeypatch.setattr(compiler, "find_nvcc", lambda: None)
+    assert compiler.kernel_image(SOURCE, 120).startswith(FATBIN)
+
+
+def test_a_compile_error_shows_nvccs_message(cache):
+    with pytest.raises(FancyError, match="no_such_function"):
+        compiler.compile_kernel(SOURCE.replace("max(x", "no_such_function(x"), [90])
+
+
+@pytest.mark.gpu
+def test_pycuda_does_the_compiling(cache, monkeypatch):
+    pytest.importorskip("pycuda")
+    monkeypatch.setattr(compiler, "_with_nvcc", None)
+    assert compiler.compile_kernel(SOURCE, [90]).startswith(FATBIN)
+    assert "pycuda.autoinit" not in sys.modules

@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import ROOT
+from trt_fancy_plugins import FancyError, Op, fields
+from trt_fancy_plugins.source import kernel_source
+
+FIXTURES = ROOT / "tests/fixtures"
+FORMAT_1 = [
+    Op("swish", {"beta": 1.5}),
+    Op("snake", {"c": 0.5}, ("scale", "bias", "addend", "gate", "offset"), ("a",), (1, -1), 0.5, -2, 1.5, -3, 4),
+    Op("relu", operands=("mean", "variance", "gamma", "beta"), axes=(1,), epsilon=2**-10),
+    Op("tanh", operands=("grad", "grad_bias"), axes=(1,), gain=2, order=2, saved="output"),
+]
+
+
+def test_stored_fields_of_format_1_keep_their_meaning():
+    """The fixture holds each field's type and bytes, as TensorRT stores them in an engine."""
+    stored = json.loads((FIXTURES / "fields-format-1.json").read_text())
+    raw = [{name: np.frombuffer(bytes.fromhex(data), dtype) for name, (dtype, data) in plugin.items()} for plugin in stored]
+    assert list(map(fields.decode, raw)) == FORMAT_1
+
+
+def test_a_stored_model_of_format_1_is_read_unchanged():
+    stored = onnx.load(FIXTURES / "rewritten-format-1.onnx")
+    result = trt_fancy.rewrite(stored, graphs.ALL)
+    assert result.model == stored
+    assert [op.activation for op in graphs.ops(result)] == ["mish", "gelu", "softplus"]
+    graphs.assert_same(graphs.small_network(), stored)
+
+
+@pytest.mark.builds_plugins
+def test_a_stored_model_of_format_1_builds(tmp_path):
+    options = trt_fancy.Options("fp16", shapes=graphs.BATCHES)
+    assert trt_fancy.convert(FIXTURES / "rewritten-format-1.onnx", tmp_path / "m.engine", options).built.plugin_layers == 3
+
+
+@pytest.mark.parametrize("op", FORMAT_1)
+def test_round_trip(op):
+    assert fields.decode(fields.encode(op)) == op
+
+
+def test_what_the_parser_makes_of_attributes():
+    given_fields = {"activation": np.frombuffer(b"elu\0", np.int8), "alpha": np.array([2], np.int32)}
+    assert fields.decode(given_fields) == Op("elu", {"alpha": 2.0})
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(FancyError, match="format 2.*Upgrade"):
+        fields.decode({"format": 2, "something_new": b"?"})
+
+
+WORDS = st.sampled_from(["relu", "elu", "bias", "grad", "alpha", "bias,bias", "output", "", "x); evil(", "mean,gate"])
+VALUES = st.one_of(
+    WORDS,
+    st.binary(max_size=6),
+    st.integers(-3, 3),
+    st.integers(),
+    st.floats(),
+    st.lists(st.integers(-9, 9), max_size=3),
+    st.lists(st.floats(), max_size=2).map(np.array),
+    st.lists(st.binary(max_size=2), max_size=2),
+    st.none(),
+)
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from(FORMAT_1), st.dictionaries(st.sampled_from(sorted(fields.field_kinds())) | st.text(max_size=3), VALUES, max_size=2))
+def test_fuzzed_fields_are_decoded_or_refused(base, changes):
+    try:
+        op = fields.decode({**fields.encode(base), **changes})
+    except FancyError:
+        return
+    assert fields.decode(fields.encode(op)) == op
+    assert "evil" not in kernel_source(op, ["float32"] * len(op.input_names))

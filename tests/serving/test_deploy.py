@@ -1,0 +1,115 @@
+import shlex
+
+import numpy as np
+import pytest
+import yaml
+from google.protobuf import text_format
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli, cli_json
+from tests.support.graphs import model
+from trt_fancy import FancyError, Options
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.serving.batching import Batcher
+from trt_fancy.shapes import resolve_profile
+
+
+@pytest.fixture
+def network(tmp_path):
+    return graphs.save(graphs.small_network(), tmp_path / "net.onnx")
+
+
+def config_of(folder):
+    schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
+    return text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_config_follows_the_model(network, tmp_path):
+    cli("deploy", network, "-o", tmp_path / "r", "--device=cpu", "--instances=2", graphs.BATCH_FLAG)
+    config = config_of(tmp_path / "r/net")
+    assert (config.backend, config.max_batch_size, config.instance_group[0].count) == ("python", 8, 2)
+    assert (list(config.input[0].dims), list(config.output[0].dims)) == ([3, 12, 12], [16])
+    assert config.HasField("dynamic_batching") and config.model_warmup
+
+
+def test_a_fixed_first_dimension_is_not_batched_and_names_are_escaped(tmp_path):
+    name = 'x" } backend: "evil\\\né'
+    hostile = model("y = Relu(x)")
+    hostile.graph.input[0].name = hostile.graph.node[0].input[0] = name
+    trt_fancy.deploy(graphs.save(hostile, tmp_path / "m.onnx"), tmp_path / "r", device="cpu")
+    config = config_of(tmp_path / "r/m")
+    assert (config.max_batch_size, config.backend, config.input[0].name) == (0, "python", name)
+    with pytest.raises(FancyError, match="cannot be a model's name"):
+        trt_fancy.deploy(tmp_path / "m.onnx", tmp_path / "r", name="../up", device="cpu")
+
+
+def test_deploying_again_adds_a_version_and_touches_nothing(network, tmp_path, monkeypatch):
+    repository = tmp_path / "r"
+    trt_fancy.deploy(network, repository, device="cpu")
+    before = contents(repository)
+    with pytest.raises(FancyError, match="another --name"):
+        trt_fancy.deploy(graphs.save(model("y = Relu(x)"), tmp_path / "other.onnx"), repository, name="net", device="cpu")
+    with monkeypatch.context() as patch, pytest.raises(FancyError, match="Nothing there was changed"):
+        patch.setattr("shutil.copytree", lambda *a, **k: (tmp_path / "absent/file").touch())
+        trt_fancy.deploy(network, repository, device="cpu")
+    assert contents(repository) == before
+    assert trt_fancy.deploy(network, repository, Options(sites="all"), device="cpu").version == 2
+    assert before.items() < contents(repository).items()
+
+
+@pytest.mark.nvcc
+@pytest.mark.builds_plugins
+def test_an_engine_ships_with_its_kernels_and_packaging(network, tmp_path):
+    trt_fancy.convert(network, tmp_path / "net.engine", Options("fp16", "all", graphs.BATCHES))
+    report = cli_json("deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--arch=sm_80,9.0")
+    assert report["kernels"] == len(list((tmp_path / "r/net/1/kernels").iterdir())) == 3
+    assert config_of(tmp_path / "r/net").max_batch_size == 8
+    assert "only on the GPU" in cli("deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--device=cpu", code=2).stderr
+
+    deployment, service = yaml.safe_load_all((tmp_path / "r/kubernetes.yaml").read_text())
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert service["spec"]["selector"] == deployment["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    ports = {port["name"] for port in container["ports"]}
+    assert {port["targetPort"] for port in service["spec"]["ports"]} == ports
+    assert {container[f"{kind}Probe"]["httpGet"]["port"] for kind in ("startup", "readiness", "liveness")} <= ports
+    lines = [shlex.split(line) for line in (tmp_path / "r/Dockerfile").read_text().splitlines() if line[0] != "#"]
+    assert [line[0] for line in lines] == ["ARG", "FROM", "RUN", "COPY", "EXPOSE", "ENTRYPOINT"]
+    assert any(word.startswith("tensorrt") and "==" in word for word in lines[2]) and "pycuda" not in lines[2]
+
+
+class Counting(PortableRunner):
+    def __init__(self, proto, shapes):
+        super().__init__(proto, resolve_profile(proto, shapes))
+        self.rows = []
+
+    def _infer(self, feeds):
+        self.rows.append(len(feeds["x"]))
+        return super()._infer(feeds)
+
+
+def test_a_batch_is_one_inference_and_a_bad_request_fails_alone():
+    runner = Counting(model("y = Gather(table, x)", "int64[N,L] x", "T[N,L] y", table=[0, 10, 20]), {"x": [(1, 1), (1, 2), (6, 3)]})
+    batcher = Batcher(runner, 6, padded=True)
+    requests = [{"x": np.array(rows)} for rows in ([[1, 2]], [[0] * 4], [[2, 0], [1, 1]], [[0.5, 1]])]
+    first, too_long, third, wrong_type = batcher.answer(requests)
+    assert (first["y"].tolist(), third["y"].tolist(), runner.rows) == ([[10, 20]], [[20, 0], [10, 10]], [4])
+    assert "1x1 to 6x3" in str(too_long) and "float64" in str(wrong_type)
+    good, out_of_range = batcher.answer([requests[0], {"x": np.array([[7, 7]])}])
+    assert good["y"].tolist() == [[10, 20]] and isinstance(out_of_range, FancyError)
+
+
+@pytest.mark.parametrize(("axis", "independent"), [(1, True), (0, False)])
+def test_rows_that_affect_each_other_are_never_mixed(axis, independent):
+    proto = model(f"y = Softmax <axis = {axis}> (x)", "T[N,4] x", "T[N,4] y")
+    batcher = Batcher(Counting(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, padded=True)
+    assert batcher.warm_up("fp32") == independent
+    requests = [{"x": graphs.noise(3, 4, seed=seed).astype("f")} for seed in range(2)]
+    for request, answer in zip(requests, batcher.answer(requests), strict=True):
+        np.testing.assert_allclose(answer["y"], graphs.run(proto, request)[0], rtol=1e-6)
