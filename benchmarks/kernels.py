@@ -49,13 +49,19 @@ class Case:
 
     @property
     def format(self) -> str:
-        return (self.channels_last and channels_last_format(self.dtype, len(self.shape))) or "LINEAR"
+        return (
+            self.channels_last and channels_last_format(self.dtype, len(self.shape))
+        ) or "LINEAR"
 
     @property
     def inputs(self) -> list[tuple[str, tuple[int, ...], str]]:
         """The type, shape and format of each."""
         full, vector = (self.dtype, self.shape, self.format), ("float32", self.shape[1:2], "LINEAR")
-        return [full, *(vector if name in PER_AXIS else full for name in self.op.operands), *[vector] * len(self.op.tensor_params)]
+        return [
+            full,
+            *(vector if name in PER_AXIS else full for name in self.op.operands),
+            *[vector] * len(self.op.tensor_params),
+        ]
 
 
 def cases() -> Iterator[Case]:
@@ -68,26 +74,53 @@ def cases() -> Iterator[Case]:
                 if row.per_channel:
                     params = {"tensor_params": tuple(row.params)}
                 peer = "bias" if row.name in peers.TORCH_NAMES else None
-                yield case("bias + activation", row.name, Op(row.name, operands=("bias",), axes=(1,), **params), peer=peer)
+                yield case(
+                    "bias + activation",
+                    row.name,
+                    Op(row.name, operands=("bias",), axes=(1,), **params),
+                    peer=peer,
+                )
                 yield case("activation", row.name, Op(row.name, axes=(1,), **params))
                 for order, saved in list(variants(row))[1:]:
-                    op = Op(row.name, operands=("grad",), axes=(1,), order=order, saved=saved, **params)
+                    op = Op(
+                        row.name, operands=("grad",), axes=(1,), order=order, saved=saved, **params
+                    )
                     yield case("gradient", f"{row.name}, order {order}, saved {saved}", op)
             yield case("batch norm", "folded + relu", folded, peer="norm")
-            yield case("batch norm", "folded + mish", Op("mish", operands=folded.operands, axes=(1,)))
+            yield case(
+                "batch norm", "folded + mish", Op("mish", operands=folded.operands, axes=(1,))
+            )
             yield case("batch norm", "run-time + relu", Op("relu", operands=STATISTICS, axes=(1,)))
-            full = Op("leaky_relu", operands=("scale", "bias", "addend"), axes=(1,), gain=1.4, clamp_min=-256, clamp_max=256)
+            full = Op(
+                "leaky_relu",
+                operands=("scale", "bias", "addend"),
+                axes=(1,),
+                gain=1.4,
+                clamp_min=-256,
+                clamp_max=256,
+            )
             yield case("bias + activation", "leaky_relu with every term", full)
             for name, shape in AWKWARD.items():
                 if not last or len(shape) == 4:
-                    yield case("awkward shapes", name, Op("mish", operands=("bias",), axes=(1,)), shape=shape)
+                    yield case(
+                        "awkward shapes",
+                        name,
+                        Op("mish", operands=("bias",), axes=(1,)),
+                        shape=shape,
+                    )
 
 
 class Bench:
     def __init__(self, resources: ExitStack) -> None:
         self.stream = Stream(resources)
         # Three times the size, because HWC8 pads 3 channels to 8.
-        self.pools = {d: [torch.randn(3 * POOL_BYTES // ITEMSIZE[d] // 2, device="cuda").to(getattr(torch, d)) for _ in range(3)] for d in BOUNDS}
+        self.pools = {
+            d: [
+                torch.randn(3 * POOL_BYTES // ITEMSIZE[d] // 2, device="cuda").to(getattr(torch, d))
+                for _ in range(3)
+            ]
+            for d in BOUNDS
+        }
         self.vector = torch.rand(4096, device="cuda") + 0.5
         self._copies: dict[int, float] = {}
         self._copy_ends = [torch.randn(POOL_BYTES // 2, device="cuda") for _ in range(2)]
@@ -104,14 +137,27 @@ class Bench:
         """A copy that reads and writes `moved` bytes in all."""
         if moved not in self._copies:
             source, target = (end.data_ptr() for end in self._copy_ends)
-            self._copies[moved] = self.time(partial(driver.call, "cuMemcpyDtoDAsync", target, source, moved // 2, self.stream.handle))
+            self._copies[moved] = self.time(
+                partial(
+                    driver.call, "cuMemcpyDtoDAsync", target, source, moved // 2, self.stream.handle
+                )
+            )
         return self._copies[moved]
 
     def enqueue(self, case: Case) -> tuple[Callable[[], None], int]:
         """The plugin's enqueue, and the bytes that it must move."""
         tensors, pool = [*case.inputs, case.inputs[0]], iter(self.pools[case.dtype])
-        addresses = [(next(pool) if shape == case.shape else self.vector).data_ptr() for _, shape, _ in tensors]
-        work = host_plugin(plugin_name(case.op), case.op, [describe(*t) for t in tensors], addresses, self.stream.handle)
+        addresses = [
+            (next(pool) if shape == case.shape else self.vector).data_ptr()
+            for _, shape, _ in tensors
+        ]
+        work = host_plugin(
+            plugin_name(case.op),
+            case.op,
+            [describe(*t) for t in tensors],
+            addresses,
+            self.stream.handle,
+        )
         return work, sum(view_of(*t).nbytes for t in tensors if t[1] == case.shape)
 
     def torch_time(self, function: Callable[..., Any], *inputs: Any) -> float:
@@ -140,7 +186,9 @@ class Bench:
         with ExitStack() as resources:
             model = peers.native_model(case.op.activation, case.dtype, case.shape, case.peer)
             try:
-                work = peers.tensorrt_work(model, case.format, x.data_ptr(), y.data_ptr(), self.stream.handle, resources)
+                work = peers.tensorrt_work(
+                    model, case.format, x.data_ptr(), y.data_ptr(), self.stream.handle, resources
+                )
                 times["tensorrt"] = self.time(work)
             except FancyError:  # it lacks this type or format
                 times["tensorrt"] = None
@@ -151,11 +199,19 @@ class Bench:
         times = {"ours": self.time(work), "copy": self.copy(moved)}
         times |= self.peers(case) if case.peer and with_peers else {}
         rounded = {key: value and round(value, 1) for key, value in times.items()}
-        return {"group": case.group, "name": case.name, "dtype": case.dtype, "format": case.format, **rounded}
+        return {
+            "group": case.group,
+            "name": case.name,
+            "dtype": case.dtype,
+            "format": case.format,
+            **rounded,
+        }
 
     def enqueue_cost(self) -> float:
         """Host microseconds for one `enqueue` of a small tensor."""
-        work, _ = self.enqueue(Case("", "", Op("mish", operands=("bias",), axes=(1,)), "float16", False, (1, 8, 8, 8)))
+        work, _ = self.enqueue(
+            Case("", "", Op("mish", operands=("bias",), axes=(1,)), "float16", False, (1, 8, 8, 8))
+        )
         rounds = []
         for _ in range(21):
             start = time.perf_counter()
@@ -167,14 +223,18 @@ class Bench:
 
 
 def sources_of(chosen: list[Case]) -> list[str]:
-    return list(dict.fromkeys(kernel_source(c.op, [dtype for dtype, _, _ in c.inputs]) for c in chosen))
+    return list(
+        dict.fromkeys(kernel_source(c.op, [dtype for dtype, _, _ in c.inputs]) for c in chosen)
+    )
 
 
 def compile_times(sources: list[str]) -> dict[str, float]:
     """Seconds to get these kernels from an empty cache, and from the filled one."""
     seconds = {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as restore:
-        restore.callback(os.environ.update, {"TRT_FANCY_CACHE": os.environ.get("TRT_FANCY_CACHE", "")})
+        restore.callback(
+            os.environ.update, {"TRT_FANCY_CACHE": os.environ.get("TRT_FANCY_CACHE", "")}
+        )
         os.environ["TRT_FANCY_CACHE"] = folder
         for state in ("cold", "cached"):
             start = time.perf_counter()
@@ -193,12 +253,22 @@ def main() -> None:
         bench = Bench(resources)
         rows = [bench.measure(case, not arguments.no_peers) for case in chosen]
         enqueue = bench.enqueue_cost()
-    compiling = compile_times(sources_of([c for c in chosen if c.group == "bias + activation"])[:10])
-    report.save(arguments.json, torch=torch.__version__, rows=rows, enqueue_us=enqueue, compile_seconds=compiling)
+    compiling = compile_times(
+        sources_of([c for c in chosen if c.group == "bias + activation"])[:10]
+    )
+    report.save(
+        arguments.json,
+        torch=torch.__version__,
+        rows=rows,
+        enqueue_us=enqueue,
+        compile_seconds=compiling,
+    )
     slowest = sorted(rows, key=lambda row: -row["ours"] / row["copy"])[:15]
     keys = ("group", "name", "dtype", "format", "ours", "copy")
     print(report.table(keys, ([row[key] for key in keys] for row in slowest)))
-    print(f"{len(rows)} cases; these are the furthest from a copy. enqueue: {enqueue:.1f} us; compiling: {compiling}")
+    print(
+        f"{len(rows)} cases; these are the furthest from a copy. enqueue: {enqueue:.1f} us; compiling: {compiling}"
+    )
 
 
 if __name__ == "__main__":

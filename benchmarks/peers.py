@@ -13,10 +13,18 @@ from trt_fancy.execution.context import Context
 from trt_fancy.shapes import resolve_profile
 from trt_fancy_plugins.registry import get_activation
 
-TORCH_NAMES = {"leaky_relu": "leaky_relu", "swish": "silu", "mish": "mish", "gelu": "gelu", "softplus": "softplus"}
+TORCH_NAMES = {
+    "leaky_relu": "leaky_relu",
+    "swish": "silu",
+    "mish": "mish",
+    "gelu": "gelu",
+    "softplus": "softplus",
+}
 
 
-def native_model(activation: str, dtype: str, shape: tuple[int, ...], before: str | None = None) -> ModelProto | None:
+def native_model(
+    activation: str, dtype: str, shape: tuple[int, ...], before: str | None = None
+) -> ModelProto | None:
     """ONNX's own operator for the activation with its defaults, after a "bias" or a "norm"."""
     row = get_activation(activation)
     op_type, attributes = row.onnx_op, {"approximate": "tanh"} if activation == "gelu_tanh" else {}
@@ -31,7 +39,10 @@ def native_model(activation: str, dtype: str, shape: tuple[int, ...], before: st
         nodes.append(helper.make_node("BatchNormalization", ["x", *"vvvv"], ["t"]))
         weights.append(numpy_helper.from_array(vector, "v"))
     if op_type == "Swish":
-        nodes += [helper.make_node("Sigmoid", [source], ["s"]), helper.make_node("Mul", [source, "s"], ["y"])]
+        nodes += [
+            helper.make_node("Sigmoid", [source], ["s"]),
+            helper.make_node("Mul", [source, "s"], ["y"]),
+        ]
     else:
         nodes.append(helper.make_node(op_type, [source], ["y"], **attributes))
     x, y = (helper.make_tensor_value_info(name, onnx_type(dtype), shape) for name in "xy")
@@ -39,8 +50,12 @@ def native_model(activation: str, dtype: str, shape: tuple[int, ...], before: st
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
 
 
-def tensorrt_work(model: ModelProto, format_name: str, x: int, y: int, stream: int, resources: ExitStack) -> Callable[[], None]:
-    built = build_engine(model, resolve_profile(model, None), formats=dict.fromkeys("xy", format_name))
+def tensorrt_work(
+    model: ModelProto, format_name: str, x: int, y: int, stream: int, resources: ExitStack
+) -> Callable[[], None]:
+    built = build_engine(
+        model, resolve_profile(model, None), formats=dict.fromkeys("xy", format_name)
+    )
     context = Context(built.plan, resources)
     context.bind("x", x)
     context.bind("y", y)

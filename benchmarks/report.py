@@ -12,7 +12,9 @@ from trt_fancy_plugins import driver, files, flavour
 
 def arguments(description: str | None, name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--json", type=Path, default=Path(f"out/{name}.json"), help="where to save every figure")
+    parser.add_argument(
+        "--json", type=Path, default=Path(f"out/{name}.json"), help="where to save every figure"
+    )
     return parser
 
 
@@ -24,7 +26,9 @@ def machine() -> dict[str, str]:
 
 
 def save(path: Path, **results: Any) -> None:
-    files.write_file(path, json.dumps({"machine": machine(), **results}, separators=(",", ":")).encode())
+    files.write_file(
+        path, json.dumps({"machine": machine(), **results}, separators=(",", ":")).encode()
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -38,7 +38,9 @@ def choices(name: str, batch: int, precision: Any) -> dict[str, Options]:
     }
 
 
-def measure(name: str, batch: int, options: dict[str, Options], built: Any, gpu: Any) -> dict[str, Any]:
+def measure(
+    name: str, batch: int, options: dict[str, Options], built: Any, gpu: Any
+) -> dict[str, Any]:
     row: dict[str, Any] = {"model": name, "batch": batch}
     with ExitStack() as stack:
         try:
@@ -47,16 +49,23 @@ def measure(name: str, batch: int, options: dict[str, Options], built: Any, gpu:
             runners, chosen = {}, {}
             for key, own in options.items():
                 result = rewrite(model, own)
-                chosen[key] = (own.precision, *(site.output for site in result.sites if site.rewritten))
+                chosen[key] = (
+                    own.precision,
+                    *(site.output for site in result.sites if site.rewritten),
+                )
                 if chosen[key] not in runners:  # the same sites make the same engines
                     path = "staged" if result.plugin_nodes else "engine"
-                    runners[chosen[key]] = runner = stack.enter_context(load_rewritten(result, profile, path=path))
+                    runners[chosen[key]] = runner = stack.enter_context(
+                        load_rewritten(result, profile, path=path)
+                    )
                     feeds = random_feeds(runner.interface, limits=index_limits(model))
                     runner.infer(feeds)
         finally:
             built.wait()
         with gpu:
-            times = dict(zip(runners, time_together(list(runners.values()), feeds, 60), strict=True))
+            times = dict(
+                zip(runners, time_together(list(runners.values()), feeds, 60), strict=True)
+            )
         for key, sites in chosen.items():
             row[key] = {"ms": round(statistics.median(times[sites]), 4), "plugins": len(sites) - 1}
         print(row, flush=True)
@@ -69,7 +78,10 @@ def run(jobs: list[tuple[str, int, dict[str, Options]]]) -> list[dict[str, Any]]
     with context.Manager() as manager, context.Pool(len(jobs)) as pool:
         pool.map(model_path, dict.fromkeys(job[0] for job in jobs), chunksize=1)
         built, gpu = manager.Barrier(len(jobs)), manager.Lock()
-        pending = [pool.apply_async(measure, (*job, built, gpu), error_callback=lambda _: built.abort()) for job in jobs]
+        pending = [
+            pool.apply_async(measure, (*job, built, gpu), error_callback=lambda _: built.abort())
+            for job in jobs
+        ]
         return [result.get() for result in pending]
 
 
@@ -78,7 +90,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(ACTIVATIONS))
     parser.add_argument("--precision", default="fp16")
     arguments = parser.parse_args()
-    jobs = [(name, batch, choices(name, batch, arguments.precision)) for name in arguments.names for batch in (1, 32)]
+    jobs = [
+        (name, batch, choices(name, batch, arguments.precision))
+        for name in arguments.names
+        for batch in (1, 32)
+    ]
     report.save(arguments.json, precision=arguments.precision, rows=run(jobs))
 
 

@@ -33,15 +33,26 @@ MODELS = {
     "resnet50": Entry(partial(light.build, "resnet50"), {"gpu_0/data_0": _IMAGE}),
     "minilm": Entry(partial(_minilm, "onnx/model.onnx"), _TOKENS),
     "minilm-quantized": Entry(partial(_minilm, "onnx/model_quantized.onnx"), _TOKENS),
-    "piper": Entry(partial(downloads.from_hub, "rhasspy/piper-voices", _VOICE), {"input": (40,), "input_lengths": ()}),
-    "ocr-detector": Entry(partial(downloads.from_rapidocr, "ch_PP-OCRv4_det_infer.onnx"), {"x": (3, 160, 320)}),
-    "ocr-classifier": Entry(partial(downloads.from_rapidocr, "ch_ppocr_mobile_v2.0_cls_infer.onnx"), {"x": (3, 48, 192)}),
+    "piper": Entry(
+        partial(downloads.from_hub, "rhasspy/piper-voices", _VOICE),
+        {"input": (40,), "input_lengths": ()},
+    ),
+    "ocr-detector": Entry(
+        partial(downloads.from_rapidocr, "ch_PP-OCRv4_det_infer.onnx"), {"x": (3, 160, 320)}
+    ),
+    "ocr-classifier": Entry(
+        partial(downloads.from_rapidocr, "ch_ppocr_mobile_v2.0_cls_infer.onnx"), {"x": (3, 48, 192)}
+    ),
 }
 for _suffix, _dynamo in (("", False), ("-dynamo", True)):
     for _name, _class in (("efficientnet", "efficientnet_b0"), ("convnext", "convnext_tiny")):
-        MODELS[_name + _suffix] = Entry(partial(exports.vision, _class, _dynamo), {"images": _IMAGE})
+        MODELS[_name + _suffix] = Entry(
+            partial(exports.vision, _class, _dynamo), {"images": _IMAGE}
+        )
     for _name in ("bert", "llama"):
-        MODELS[_name + _suffix] = Entry(partial(exports.language, _name, _dynamo), {"input_ids": (128,)})
+        MODELS[_name + _suffix] = Entry(
+            partial(exports.language, _name, _dynamo), {"input_ids": (128,)}
+        )
 
 
 def model_path(name: str, folder: Path | None = None) -> Path:

@@ -28,7 +28,9 @@ class Net:
         self._nodes.append(helper.make_node(op_type, inputs, [f"{name}_out"], name, **attributes))
         return f"{name}_out"
 
-    def model(self, name: str, inputs: dict[str, list], outputs: dict[str, tuple[str, list]]) -> ModelProto:
+    def model(
+        self, name: str, inputs: dict[str, list], outputs: dict[str, tuple[str, list]]
+    ) -> ModelProto:
         """`outputs` gives each output's value and shape."""
         renamed = {value: public for public, (value, _) in outputs.items()}
         for node in self._nodes:
@@ -36,8 +38,16 @@ class Net:
         graph = helper.make_graph(
             self._nodes,
             name,
-            [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n, shape in inputs.items()],
-            [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape) for n, (_, shape) in outputs.items()],
+            [
+                helper.make_tensor_value_info(n, TensorProto.FLOAT, shape)
+                for n, shape in inputs.items()
+            ],
+            [
+                helper.make_tensor_value_info(n, TensorProto.FLOAT, shape)
+                for n, (_, shape) in outputs.items()
+            ],
             self._weights,
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8)
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8
+        )

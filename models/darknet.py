@@ -5,11 +5,17 @@ from onnx import ModelProto
 from models.common import Net
 
 
-def build(width: int = 32, depths: tuple[int, ...] = (1, 2, 8, 8, 4), size: int = 256) -> ModelProto:
+def build(
+    width: int = 32, depths: tuple[int, ...] = (1, 2, 8, 8, 4), size: int = 256
+) -> ModelProto:
     net = Net()
 
-    def unit(x: str, inputs: int, outputs: int, kernel: int, stride: int = 1, gamma: float = 1.0) -> str:
-        weight = net.normal(outputs, inputs, kernel, kernel, std=(1.7 / (inputs * kernel**2)) ** 0.5)
+    def unit(
+        x: str, inputs: int, outputs: int, kernel: int, stride: int = 1, gamma: float = 1.0
+    ) -> str:
+        weight = net.normal(
+            outputs, inputs, kernel, kernel, std=(1.7 / (inputs * kernel**2)) ** 0.5
+        )
         x = net.op("Conv", x, weight, pads=[kernel // 2] * 4, strides=[stride] * 2)
         statistics = [
             net.normal(outputs, mean=gamma, std=gamma / 10),
@@ -29,5 +35,9 @@ def build(width: int = 32, depths: tuple[int, ...] = (1, 2, 8, 8, 4), size: int 
             x = net.op("Add", x, unit(inner, channels // 2, half, 3, gamma=0.4))
         x = unit(net.op("Concat", unit(x, half, half, 1), side, axis=1), 2 * half, channels, 1)
     x = net.op("Flatten", net.op("GlobalAveragePool", x))
-    logits = net.op("Gemm", x, net.normal(channels, 1000, std=channels**-0.5), net.normal(1000, std=0.01))
-    return net.model("cspdarknet53", {"images": ["batch", 3, size, size]}, {"logits": (logits, ["batch", 1000])})
+    logits = net.op(
+        "Gemm", x, net.normal(channels, 1000, std=channels**-0.5), net.normal(1000, std=0.01)
+    )
+    return net.model(
+        "cspdarknet53", {"images": ["batch", 3, size, size]}, {"logits": (logits, ["batch", 1000])}
+    )

@@ -14,9 +14,15 @@ def _export(module: Any, example: Any, name: str, dynamo: bool) -> ModelProto:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "model.onnx")
         if dynamo:
-            options = {"dynamic_shapes": [{0: torch.export.Dim("batch", max=1024)}], "verbose": False}
+            options = {
+                "dynamic_shapes": [{0: torch.export.Dim("batch", max=1024)}],
+                "verbose": False,
+            }
         else:
-            options = {"dynamic_axes": {name: {0: "batch"}, "output": {0: "batch"}}, "opset_version": 17}
+            options = {
+                "dynamic_axes": {name: {0: "batch"}, "output": {0: "batch"}},
+                "opset_version": 17,
+            }
         names = {"input_names": [name], "output_names": ["output"]}
         torch.onnx.export(module.eval(), (example,), path, dynamo=dynamo, **names, **options)
         return onnx.load(path)
@@ -53,7 +59,11 @@ def language(name: str, dynamo: bool) -> ModelProto:
     else:
         sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
         config = transformers.LlamaConfig(
-            vocab_size=1000, num_hidden_layers=2, use_cache=False, attn_implementation="eager", **sizes
+            vocab_size=1000,
+            num_hidden_layers=2,
+            use_cache=False,
+            attn_implementation="eager",
+            **sizes,
         )
 
     class HiddenStates(torch.nn.Module):
@@ -64,6 +74,8 @@ def language(name: str, dynamo: bool) -> ModelProto:
         def forward(self, tokens: Any) -> Any:
             # A ready-made mask keeps the library's own mask code, which does not trace, out of the graph.
             mask = torch.full((1, 1, 128, 128), torch.finfo(torch.float32).min).triu(1)
-            return self.model(tokens, attention_mask=mask if name == "llama" else None).last_hidden_state
+            return self.model(
+                tokens, attention_mask=mask if name == "llama" else None
+            ).last_hidden_state
 
     return _export(HiddenStates(), torch.randint(0, 1000, (2, 128)), "input_ids", dynamo)

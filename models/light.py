@@ -34,7 +34,9 @@ def build(name: str) -> ModelProto:
 
     tensors = {n: t for n, t in stored.items() if n in roles}
     for key in sorted(shapes.keys() & roles.keys()):
-        tensors[key] = numpy_helper.from_array(draw(roles[key], shapes[key]).astype(np.float32), key)
+        tensors[key] = numpy_helper.from_array(
+            draw(roles[key], shapes[key]).astype(np.float32), key
+        )
     for node in nodes:
         if node.op_type == "Reshape":  # let the batch size through
             target = numpy_helper.to_array(tensors[node.input[1]]).copy()

@@ -9,7 +9,11 @@ from trt_fancy_plugins import FancyError, driver, flavour
 from trt_fancy_plugins.compiler import find_nvcc
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -43,7 +43,16 @@ _LAZY = {
     "sweep": "accuracy",
     "tune": "timing.tuning",
 }
-__all__ = ["Activation", "FancyError", "Formula", "MachineError", "Op", "__version__", "add_activation", "register"]
+__all__ = [
+    "Activation",
+    "FancyError",
+    "Formula",
+    "MachineError",
+    "Op",
+    "__version__",
+    "add_activation",
+    "register",
+]
 __all__ += _LAZY
 
 

@@ -64,7 +64,9 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 def ulp(magnitude: np.ndarray, dtype: str) -> np.ndarray:
     info = float_info(dtype)
-    bounded = np.clip(np.nan_to_num(np.abs(magnitude)), float(info.smallest_normal), float(info.max))
+    bounded = np.clip(
+        np.nan_to_num(np.abs(magnitude)), float(info.smallest_normal), float(info.max)
+    )
     return np.ldexp(1.0, np.frexp(bounded)[1] - 1 - info.nmant)
 
 
@@ -76,7 +78,9 @@ def ulp_errors(
     end = 2.0 ** float_info(dtype).maxexp
     distance = np.abs(np.clip(_wide(got), -end, end) - np.clip(true, -end, end))
     errors = np.maximum(distance - slack, 0) / ulp(np.fmax(np.abs(true), floor), dtype)
-    return np.where(np.isnan(_wide(got)) & np.isnan(true), 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))
+    return np.where(
+        np.isnan(_wide(got)) & np.isnan(true), 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+    )
 
 
 def judge(op: Op, x: np.ndarray, got: np.ndarray) -> Sweep:
@@ -102,7 +106,9 @@ def judge(op: Op, x: np.ndarray, got: np.ndarray) -> Sweep:
     broken = ~np.isfinite(_wide(got)) & (np.abs(true) <= float(float_info(dtype).max))
     worst = int(np.argmax(errors))
     finite = errors[np.isfinite(_wide(got)) & np.isfinite(wide) & ~np.isnan(true)]
-    return Sweep(float(errors[worst]), float(wide[worst]), int(broken.sum()), float(finite.max(initial=0)))
+    return Sweep(
+        float(errors[worst]), float(wide[worst]), int(broken.sum()), float(finite.max(initial=0))
+    )
 
 
 def sweep(

@@ -48,8 +48,12 @@ class Check:
 def _tiny_model(ops: tuple[Op, ...]) -> ModelProto:
     """Negation, then each plugin in turn."""
     nodes = [helper.make_node("Neg", ["x"], ["t0"])]
-    nodes += [make_node(op, [f"t{i}", *["v"] * len(op.operands)], f"t{i + 1}") for i, op in enumerate(ops)]
-    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, _X.shape) for n in ("x", f"t{len(ops)}"))
+    nodes += [
+        make_node(op, [f"t{i}", *["v"] * len(op.operands)], f"t{i + 1}") for i, op in enumerate(ops)
+    ]
+    x, y = (
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, _X.shape) for n in ("x", f"t{len(ops)}")
+    )
     graph = helper.make_graph(nodes, "check", [x], [y], [numpy_helper.from_array(_VECTOR, "v")])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
 
@@ -68,21 +72,47 @@ def why_no_engines() -> str | None:
 def _run_in_fresh_process(model: Path, *flags: str) -> str:
     inputs, outputs = model.with_name("in.npz"), model.with_name("out.npz")
     save_arrays(inputs, {"x": _X})
-    command = [sys.executable, "-m", "trt_fancy", "run", model, "--inputs", inputs, "-o", outputs, *flags]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TRT_FANCY_TENSORRT": flavour().name}
+    command = [
+        sys.executable,
+        "-m",
+        "trt_fancy",
+        "run",
+        model,
+        "--inputs",
+        inputs,
+        "-o",
+        outputs,
+        *flags,
+    ]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "TRT_FANCY_TENSORRT": flavour().name,
+    }
     try:
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, timeout=300, check=False)
+        done = subprocess.run(
+            list(map(str, command)),
+            capture_output=True,
+            text=True,
+            env=environment,
+            timeout=300,
+            check=False,
+        )
     except subprocess.TimeoutExpired as error:
         raise MachineError("A fresh process did not finish within five minutes.") from error
     if done.returncode:
-        raise MachineError(f"A fresh process failed with code {done.returncode}: {done.stderr.strip()[-500:]}")
+        raise MachineError(
+            f"A fresh process failed with code {done.returncode}: {done.stderr.strip()[-500:]}"
+        )
     expected = -_X.astype(np.float64)
     for op in _OPS:
         expected = op.reference(expected, *[_VECTOR] * len(op.operands))
     with np.load(outputs) as results:
         error_size = float(np.abs(results[f"t{len(_OPS)}"] - expected).max())
     if not error_size < 1e-5:
-        raise MachineError(f"The plugins gave wrong values, off by {error_size:.2g}. Use --path staged, and report this.")
+        raise MachineError(
+            f"The plugins gave wrong values, off by {error_size:.2g}. Use --path staged, and report this."
+        )
     return f"three plugins ran in a fresh process, worst error {error_size:.1e}"
 
 
@@ -91,7 +121,9 @@ def check_one_engine() -> str:
         engine = Path(folder, "check.engine")
         convert(_tiny_model(_OPS), engine, Options())
         if reason := why_no_engines():
-            raise MachineError(f"An engine with three plugin layers builds, but was not run. {reason}")
+            raise MachineError(
+                f"An engine with three plugin layers builds, but was not run. {reason}"
+            )
         return _run_in_fresh_process(engine)
 
 
@@ -125,7 +157,9 @@ def _gpu() -> str:
 
 def _nvcc() -> str:
     if not (path := find_nvcc()):
-        raise MachineError("Not found. Install the CUDA toolkit (12 or later) and put nvcc on PATH.")
+        raise MachineError(
+            "Not found. Install the CUDA toolkit (12 or later) and put nvcc on PATH."
+        )
     text = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
     if not (found := re.search(r"release ([\d.]+)", text)):
         raise MachineError(f"{path} does not run. Install the CUDA toolkit again.")
@@ -134,7 +168,9 @@ def _nvcc() -> str:
 
 def _pycuda() -> str:
     if not importlib.util.find_spec("pycuda"):
-        raise MachineError("Not installed, so nvcc is called directly. With a driver present: pip install pycuda")
+        raise MachineError(
+            "Not installed, so nvcc is called directly. With a driver present: pip install pycuda"
+        )
     return importlib.metadata.version("pycuda")
 
 

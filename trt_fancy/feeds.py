@@ -36,7 +36,10 @@ def index_limits(model: ModelProto) -> dict[str, int]:
                 if reader.op in _PASS_THROUGH and reader.sources[0] == value:
                     pending.append(reader.output)
                 elif reader.op == "Gather" and reader.sources[1] == value:
-                    sizes, axis = scope.info(reader.sources[0]).sizes, reader.attributes.get("axis", 0)
+                    sizes, axis = (
+                        scope.info(reader.sources[0]).sizes,
+                        reader.attributes.get("axis", 0),
+                    )
                     if -len(sizes) <= axis < len(sizes) and sizes[axis] > 0:
                         limits[name] = min(limits.get(name, sizes[axis]), sizes[axis])
     return limits
@@ -54,13 +57,17 @@ def random_feeds(
         shape = shapes[name]
         value: Any
         if "mask" in name.lower() and shape:
-            value = np.arange(shape[-1]) < rng.integers((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
+            value = np.arange(shape[-1]) < rng.integers(
+                (shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1)
+            )
         elif is_float(spec.dtype):
             value = rng.standard_normal(shape, np.float32)
         elif "length" in name.lower():
             value = np.full(shape, longest)
         else:
-            value = rng.integers(0, (limits or {}).get(name, 256 if spec.dtype == "uint8" else 2), shape)
+            value = rng.integers(
+                0, (limits or {}).get(name, 256 if spec.dtype == "uint8" else 2), shape
+            )
         feeds[name] = np.asarray(value).astype(numpy_type(spec.dtype))
     return feeds
 
@@ -85,10 +92,14 @@ def _read(path: Path, names: Sequence[str]) -> list[Any]:
     loaded = np.load(io.BytesIO(content), allow_pickle=False)
     if isinstance(loaded, np.ndarray):
         if len(names) != 1:
-            raise ValueError(f"it holds one array, and the model needs {', '.join(map(repr, names))}")
+            raise ValueError(
+                f"it holds one array, and the model needs {', '.join(map(repr, names))}"
+            )
         return [{names[0]: loaded}]
     arrays = dict(loaded)
-    return [{names[0]: arrays["arr_0"]} if list(arrays) == ["arr_0"] and len(names) == 1 else arrays]
+    return [
+        {names[0]: arrays["arr_0"]} if list(arrays) == ["arr_0"] and len(names) == 1 else arrays
+    ]
 
 
 def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
@@ -102,7 +113,11 @@ def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
         except FancyError:
             raise
         except Exception as error:  # a user's script can raise anything
-            reason = "it holds Python objects, which are never unpickled" if "allow_pickle" in str(error) else error
+            reason = (
+                "it holds Python objects, which are never unpickled"
+                if "allow_pickle" in str(error)
+                else error
+            )
             reason = "it defines no load_data()" if error.args == ("load_data",) else reason
             raise FancyError(
                 f"Cannot read inputs from {path}: {reason}. Give arrays by input name, "
@@ -118,13 +133,19 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
     expected = "; ".join(f"{n!r}: {i.dtype} {spell(i.shape or ())}" for n, i in inputs.items())
     for batch in batches:
         if odd := [name for name in {**batch, **inputs} if (name in batch) != (name in inputs)]:
-            problem = f"There is no input {odd[0]!r}" if odd[0] in batch else f"Input {odd[0]!r} is missing"
+            problem = (
+                f"There is no input {odd[0]!r}"
+                if odd[0] in batch
+                else f"Input {odd[0]!r} is missing"
+            )
             raise FancyError(f"{problem}. The model expects {expected}.")
     for name, info in inputs.items():
         seen = [batch[name].shape for batch in batches]
         if seen and name not in shapes and info.count is None:
             if len({len(shape) for shape in seen}) > 1:
-                raise FancyError(f"The batches give {name!r} different ranks. The model expects {expected}.")
+                raise FancyError(
+                    f"The batches give {name!r} different ranks. The model expects {expected}."
+                )
             low, high = (tuple(map(end, zip(*seen, strict=True))) for end in (min, max))
             shapes[name] = ShapeRange(low, seen[0], high)
     return replace(options, shapes=shapes)

@@ -29,8 +29,12 @@ class Interface:
 
     @classmethod
     def of(cls, model: ModelProto, profile: Profile) -> "Interface":
-        inputs = {name: Input(info.dtype, profile[name]) for name, info in model_inputs(model).items()}
-        ends = [tensor_infos(infer(model, {n: r[end] for n, r in profile.items()})) for end in (0, 2)]
+        inputs = {
+            name: Input(info.dtype, profile[name]) for name, info in model_inputs(model).items()
+        }
+        ends = [
+            tensor_infos(infer(model, {n: r[end] for n, r in profile.items()})) for end in (0, 2)
+        ]
         outputs = {}
         for value in model.graph.output:
             declared = TensorInfo.of(value.type)
@@ -52,11 +56,17 @@ class Interface:
     def to_json(self) -> dict[str, Any]:
         return {
             "inputs": {
-                name: {"dtype": spec.dtype, **{k: list(v) for k, v in spec.shapes._asdict().items()}}
+                name: {
+                    "dtype": spec.dtype,
+                    **{k: list(v) for k, v in spec.shapes._asdict().items()},
+                }
                 for name, spec in self.inputs.items()
             },
             "outputs": {
-                name: {"dtype": info.dtype, "shape": None if info.shape is None else list(info.shape)}
+                name: {
+                    "dtype": info.dtype,
+                    "shape": None if info.shape is None else list(info.shape),
+                }
                 for name, info in self.outputs.items()
             },
         }
@@ -65,17 +75,23 @@ class Interface:
     def from_json(cls, data: Mapping[str, Any]) -> "Interface":
         return cls(
             {
-                name: Input(spec["dtype"], ShapeRange(*(tuple(spec[k]) for k in ShapeRange._fields)))
+                name: Input(
+                    spec["dtype"], ShapeRange(*(tuple(spec[k]) for k in ShapeRange._fields))
+                )
                 for name, spec in data["inputs"].items()
             },
             {
-                name: TensorInfo(spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"]))
+                name: TensorInfo(
+                    spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"])
+                )
                 for name, spec in data["outputs"].items()
             },
         )
 
     def _refuse(self, problem: str) -> FancyError:
-        expected = "; ".join(f"{n!r}: {spec.dtype} {spec.shapes}" for n, spec in self.inputs.items())
+        expected = "; ".join(
+            f"{n!r}: {spec.dtype} {spec.shapes}" for n, spec in self.inputs.items()
+        )
         return FancyError(f"{problem} The model expects {expected or 'no inputs'}.")
 
     def _converted(self, name: str, array: np.ndarray) -> np.ndarray:

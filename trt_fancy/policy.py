@@ -79,5 +79,7 @@ def decide(site: Site, options: Options) -> Decision:
         return Decision(True, "TensorRT cannot import this node")
     if options.tuned is not None:
         chosen = site.output in options.tuned
-        return Decision(chosen, f"timed as {'faster' if chosen else 'no faster'}", optional=not chosen)
+        return Decision(
+            chosen, f"timed as {'faster' if chosen else 'no faster'}", optional=not chosen
+        )
     return Decision(True, "--sites all") if options.sites == "all" else _auto(site, options)

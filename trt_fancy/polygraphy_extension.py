@@ -77,7 +77,9 @@ class FancyRunnerArgs(BaseRunnerArgs):  # type: ignore[misc]
         model = self.arg_groups[ModelArgs]
         shapes = {name: list(meta.shape) for name, meta in (model.input_shapes or {}).items()}
         script.add_import(imports=["make_runner"], frm=__name__)
-        script.add_runner(make_invocable("make_runner", model.path, device=self.device, shapes=shapes))
+        script.add_runner(
+            make_invocable("make_runner", model.path, device=self.device, shapes=shapes)
+        )
 
 
 def export_argument_groups() -> list[Any]:

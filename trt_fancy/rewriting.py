@@ -11,17 +11,16 @@ from trt_fancy import policy
 from trt_fancy.dtypes import PRECISIONS, Precision
 from trt_fancy.filetypes import refuse_overwriting
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import Inliner, callee, inline_own_functions, without_plugins
+from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.io import Source, data_files, load_model, save_model
 from trt_fancy.graph.scope import Scope
-from trt_fancy.graph.sites import Site, find_sites
+from trt_fancy.graph.sites import Site
 from trt_fancy.graph.splice import splice
-from trt_fancy.graph.validate import validate
 from trt_fancy.options import Options
 from trt_fancy.precision.cast import cast_model, upgrade_for_bf16
 from trt_fancy.shapes import resolve_profile, usual_shapes
+from trt_fancy.survey import survey
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.fields import NAMESPACE
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,9 @@ def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list
     notes = []
     if left := Counter(site.reason for site in sites if site.optional):
         reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
-        notes.append(f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them.")
+        notes.append(
+            f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
+        )
     if inexact := sorted({site.activation for site in sites if site.inexact}):
         flags = " ".join(f"--include {name}" for name in inexact)
         notes.append(
@@ -88,7 +89,9 @@ def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list
             f"add {flags} (or --sites all)."
         )
     if patterns := [*options.include, *options.exclude]:
-        used = policy.matches(patterns, (name for site in found for name in policy.site_names(site)))
+        used = policy.matches(
+            patterns, (name for site in found for name in policy.site_names(site))
+        )
         notes += [f"No site matches {pattern!r}." for pattern in patterns if pattern not in used]
     return notes
 
@@ -110,8 +113,13 @@ def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[st
     return outputs | {s.output for s in sites if any(node.output in outputs for node in s.nodes)}
 
 
-def own_precision(root: Scope) -> Precision:
-    types = {scope.info(name).dtype for scope in root.walk() for node in scope.nodes for name in node.sources}
+def _own_precision(root: Scope) -> Precision:
+    types = {
+        scope.info(name).dtype
+        for scope in root.walk()
+        for node in scope.nodes
+        for name in node.sources
+    }
     return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
 
 
@@ -121,40 +129,21 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
     model = load_model(source)
     if model is source:
         model = walk.copy_of(model)
-    shapes = usual_shapes(resolve_profile(model, options.shapes, complete=False)) if options.shapes else {}
+    shapes = (
+        usual_shapes(resolve_profile(model, options.shapes, complete=False))
+        if options.shapes
+        else {}
+    )
     if options.precision == "bf16":
         upgrade_for_bf16(model)
 
-    def survey(opened: ModelProto) -> tuple[Scope, list[Site], list[policy.Decision]]:
-        root = Scope.of(opened, shapes)
-        sites = find_sites(root)
-        return root, sites, [policy.decide(site, options) for site in sites]
-
-    # Sites are sought with every local function opened, but only those that hold one stay open.
-    own_functions = any(function.domain != NAMESPACE for function in model.functions)
-    opened = walk.copy_of(model) if own_functions else model
-    origins = inline_own_functions(opened).origins
-    if origins:
-        validate(opened)
-    root, sites, decisions = survey(opened)
-    reports = [_report(*pair, options) for pair in zip(sites, decisions, strict=True)]
+    whole, edited = survey(model, options, shapes)
+    sites = list(whole.decisions)
+    reports = [_report(site, decision, options) for site, decision in whole.decisions.items()]
     notes = _notes(reports, sites, options)
-    kept = _kept_outputs(root, sites, list(options.keep_fp32))
-    precision = own_precision(root)
-    chosen = [site for site, decision in zip(sites, decisions, strict=True) if decision.rewritten]
-    if origins and options.precision == "fp32":
-        touched = [node.output for site in chosen for node in site.nodes]
-        touched += [node.output[0] for node in walk.plugin_nodes(opened)]
-        needed = {function for name in touched for function in origins.get(name, ())}
-        if len(needed) < len({function for path in origins.values() for function in path}):
-            partly = walk.copy_of(model)
-            Inliner(partly, lambda node: callee(node) in needed)
-            inner_root, inner_sites, inner_decisions = survey(partly)
-            inner = [s for s, d in zip(inner_sites, inner_decisions, strict=True) if d.rewritten]
-            if [len(site.nodes) for site in inner] == [len(site.nodes) for site in chosen]:
-                opened, root, chosen = partly, inner_root, inner
-    model = opened
-    splice(model, root, chosen)
+    kept = _kept_outputs(whole.root, sites, list(options.keep_fp32))
+    precision, model = _own_precision(whole.root), edited.model
+    splice(model, edited.root, edited.chosen)
 
     kept_fp32: dict[str, list[str]] = {}
     narrowed: dict[str, str] = {}
@@ -162,15 +151,23 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
         cast = cast_model(model, PRECISIONS[options.precision], kept, options.cast_io)
         kept_fp32, narrowed = cast.held, cast.narrowed
         if not narrowed and precision == "fp32":
-            notes.append(f"Nothing in this model can run in {options.precision.upper()}; it stays FP32.")
+            notes.append(
+                f"Nothing in this model can run in {options.precision.upper()}; it stays FP32."
+            )
         elif narrowed and precision != "bf16":
             precision = options.precision
     if precision not in ("fp32", options.precision):
-        notes.append(f"The file already computes in {precision.upper()}, and those parts keep that type.")
-    return Rewrite(model, precision, reports, len(walk.plugin_nodes(model)), kept_fp32, notes, narrowed)
+        notes.append(
+            f"The file already computes in {precision.upper()}, and those parts keep that type."
+        )
+    return Rewrite(
+        model, precision, reports, len(walk.plugin_nodes(model)), kept_fp32, notes, narrowed
+    )
 
 
-def rewrite_file(source: str | os.PathLike[str], output: str | os.PathLike[str], options: Options | None = None) -> Rewrite:
+def rewrite_file(
+    source: str | os.PathLike[str], output: str | os.PathLike[str], options: Options | None = None
+) -> Rewrite:
     result = rewrite(source, options)
     refuse_overwriting(Path(output), [Path(source), *data_files(load_model(source))])
     save_model(result.model, Path(output))

@@ -27,7 +27,9 @@ class ShapeRange(NamedTuple):
     max: Shape
 
     def __str__(self) -> str:
-        return spell(self.opt) if self.min == self.max else f"{spell(self.min)} to {spell(self.max)}"
+        return (
+            spell(self.opt) if self.min == self.max else f"{spell(self.min)} to {spell(self.max)}"
+        )
 
 
 Profile = dict[str, ShapeRange]
@@ -52,7 +54,10 @@ def _entries(text: str) -> Iterable[tuple[str, list[Shape]]]:
 
 
 def parse_shapes(
-    specs: Iterable[str] = (), smallest: str | None = None, usual: str | None = None, largest: str | None = None
+    specs: Iterable[str] = (),
+    smallest: str | None = None,
+    usual: str | None = None,
+    largest: str | None = None,
 ) -> Profile:
     """Reads --shape values, and trtexec's --minShapes, --optShapes and --maxShapes."""
     profile: Profile = {}
@@ -70,7 +75,9 @@ def parse_shapes(
     lists = [dict(_entries(text)) if text else {} for text in (smallest, usual, largest)]
     for name in {**lists[0], **lists[1], **lists[2]}:
         if name not in lists[1] and not (name in lists[0] and name in lists[2]):
-            raise FancyError(f"Give {name!r} in --optShapes, or in both --minShapes and --maxShapes.")
+            raise FancyError(
+                f"Give {name!r} in --optShapes, or in both --minShapes and --maxShapes."
+            )
         middle = lists[1].get(name) or lists[2][name]
         add(name, [*lists[0].get(name, middle), *middle, *lists[2].get(name, middle)])
     return profile
@@ -80,12 +87,16 @@ def model_inputs(model: ModelProto) -> dict[str, TensorInfo]:
     return {value.name: TensorInfo.of(value.type) for value in walk.required_inputs(model.graph)}
 
 
-def _checked(name: str, given: Sequence[int] | Sequence[Sequence[int]], declared: TensorInfo) -> ShapeRange:
+def _checked(
+    name: str, given: Sequence[int] | Sequence[Sequence[int]], declared: TensorInfo
+) -> ShapeRange:
     try:
         is_range = len(given) == 3 and not hasattr(given[0], "__index__")
         shapes = [tuple(map(int, shape)) for shape in (given if is_range else [given] * 3)]  # type: ignore[call-overload]
     except (TypeError, ValueError) as error:
-        raise FancyError(f"The shape of {name!r} must be a tuple, or three: min, opt, max.") from error
+        raise FancyError(
+            f"The shape of {name!r} must be a tuple, or three: min, opt, max."
+        ) from error
     for shape in shapes:
         expected = (-1,) * len(shapes[0]) if declared.shape is None else declared.sizes
         if len(shape) != len(expected):
@@ -112,7 +123,10 @@ def _suggestion(name: str, info: TensorInfo) -> str:
     import shlex
 
     sizes = (-1, 3, -1, -1) if info.shape is None else info.sizes
-    guess = [size if size >= 0 else 1 if axis == 0 else 224 if len(sizes) == 4 else 128 for axis, size in enumerate(sizes)]
+    guess = [
+        size if size >= 0 else 1 if axis == 0 else 224 if len(sizes) == 4 else 128
+        for axis, size in enumerate(sizes)
+    ]
     return "--shape " + shlex.quote(f"{name}:{spell(guess)}")
 
 
@@ -124,7 +138,9 @@ def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = T
             known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
             raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
     profile = {name: _checked(name, given, inputs[name]) for name, given in (shapes or {}).items()}
-    missing = {name: info for name, info in inputs.items() if name not in profile and info.count is None}
+    missing = {
+        name: info for name, info in inputs.items() if name not in profile and info.count is None
+    }
     if missing and complete:
         flags = " ".join(_suggestion(*item) for item in missing.items())
         raise FancyError(

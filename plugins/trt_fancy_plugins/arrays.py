@@ -44,7 +44,9 @@ def _check_output(out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, .
         a, b = out.extent, other.extent
         overlaps = max(a.start, b.start) < min(a.stop, b.stop)
         if overlaps and (other.address, other.view) != (out.address, out.view):
-            raise FancyError("out overlaps an input without being that input. Pass a separate array.")
+            raise FancyError(
+                "out overlaps an input without being that input. Pass a separate array."
+            )
 
 
 def apply(op: Op, *inputs: Any, out: Any = None, stream: Any = None) -> Any:

@@ -95,7 +95,9 @@ class Flavour:
                     os.environ.setdefault(TF32_OVERRIDE, "0")
                 _tf32_pinned.add(True)
             if wants_exact and not tf32_overridden():
-                warnings.warn(f"FP32 layers use TF32 in this process. Set {TF32_OVERRIDE}=0.", stacklevel=2)
+                warnings.warn(
+                    f"FP32 layers use TF32 in this process. Set {TF32_OVERRIDE}=0.", stacklevel=2
+                )
 
     def new_context(self, engine: Any, cached: bytes | None) -> tuple[Any, Any]:
         """An execution context and, for RTX, the cache of kernels that it compiles."""
@@ -187,7 +189,9 @@ def _require_short_name() -> None:
 def _candidates() -> list[str]:
     if chosen := os.environ.get("TRT_FANCY_TENSORRT"):
         if chosen not in MODULES:
-            raise MachineError(f"TRT_FANCY_TENSORRT must be {' or '.join(MODULES)}, not {chosen!r}.")
+            raise MachineError(
+                f"TRT_FANCY_TENSORRT must be {' or '.join(MODULES)}, not {chosen!r}."
+            )
         return [chosen]
     if os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0":
         return ["tensorrt_rtx"]

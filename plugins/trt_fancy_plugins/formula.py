@@ -165,7 +165,9 @@ class Formula:
         if undecided.any():
             far, farther = (self.evaluate({**values, "x": np.copysign(m, x)}) for m in (1e80, 3e80))
             limit = np.where(np.isclose(far, farther, rtol=1e-12, atol=1e-60), far, np.nan)
-            y = np.where(undecided, np.where(np.abs(far) > 1e60, np.copysign(np.inf, far), limit), y)
+            y = np.where(
+                undecided, np.where(np.abs(far) > 1e60, np.copysign(np.inf, far), limit), y
+            )
         return y
 
     def to_cuda(self) -> str:

@@ -51,7 +51,9 @@ class Borrowed:
         if 0 in self.view.shape:
             return range(0)
         size = ITEMSIZE[self.view.dtype]
-        reach = [(n - 1) * s * size for n, s in zip(self.view.shape, self.view.strides, strict=True)]
+        reach = [
+            (n - 1) * s * size for n, s in zip(self.view.shape, self.view.strides, strict=True)
+        ]
         low, high = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
         return range(self.address + low, self.address + high + size)
 

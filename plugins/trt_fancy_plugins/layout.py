@@ -156,7 +156,9 @@ def plan_launch(op: Op, inputs: Sequence[View], output: View, vectorise: bool = 
         reads_padding = output.padding is not None and view.padding != output.padding
         modes.append(_mode(runs[-1], count, lanes, reads_padding))
 
-    channels, row = (output.shape[output.padding[0]], output.padding[1]) if output.padding else (0, 1)
+    channels, row = (
+        (output.shape[output.padding[0]], output.padding[1]) if output.padding else (0, 1)
+    )
     vectorise = (
         vectorise
         and max(count, *lasts) < _INDEX_LIMIT

@@ -66,7 +66,9 @@ class Op:
         declared = get_activation(self.activation)
         if unknown := {*self.params, *self.tensor_params} - declared.params.keys():
             known = ", ".join(declared.params) or "none"
-            raise FancyError(f"{self.activation} has no parameter {min(unknown)!r}; it has {known}.")
+            raise FancyError(
+                f"{self.activation} has no parameter {min(unknown)!r}; it has {known}."
+            )
         if unknown := set(self.operands) - set(OPERANDS):
             raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
         for names in (self.operands, self.tensor_params, self.axes):
@@ -192,7 +194,9 @@ class Op:
                     f"Input {self.input_names[position]} has rank {own}, but needs one dimension "
                     f"for each of the axes {list(self.axes)}."
                 )
-            placements.append(axes if self.is_per_axis(position) else tuple(range(rank - own, rank)))
+            placements.append(
+                axes if self.is_per_axis(position) else tuple(range(rank - own, rank))
+            )
         return placements
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:

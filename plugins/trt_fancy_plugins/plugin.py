@@ -136,7 +136,9 @@ class FancyPlugin(
         return [input_types[0]]
 
     @_remembered
-    def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Any, builder: Any) -> list[Any]:
+    def get_output_shapes(
+        self, inputs: Sequence[Any], shape_inputs: Any, builder: Any
+    ) -> list[Any]:
         operations = trt.DimensionOperation
 
         def is_one(size: Any) -> bool:
@@ -150,13 +152,17 @@ class FancyPlugin(
             # max(a, b) would be wrong for 0 and 1, so multiply it by min(a, b, 1).
             least = builder.operation(operations.MIN, a, b)
             present = builder.operation(operations.MIN, least, builder.constant(1))
-            return builder.operation(operations.PROD, builder.operation(operations.MAX, a, b), present)
+            return builder.operation(
+                operations.PROD, builder.operation(operations.MAX, a, b), present
+            )
 
         placements = self.op.placements([len(shape) for shape in inputs])
         sizes: dict[int, Any] = {}
         for position, (shape, placement) in enumerate(zip(inputs, placements, strict=True)):
             for index, axis in enumerate(() if self.op.is_per_axis(position) else placement):
-                sizes[axis] = broadcast(sizes[axis], shape[index]) if axis in sizes else shape[index]
+                sizes[axis] = (
+                    broadcast(sizes[axis], shape[index]) if axis in sizes else shape[index]
+                )
         result = trt.DimsExprs(len(sizes))
         for axis, size in sizes.items():
             result[axis] = size
@@ -289,4 +295,6 @@ def register_creators() -> None:
         for name, creator in CREATORS.items():
             if not any(known is creator for known in plugins.all_creators):
                 if not plugins.register_creator(creator, fields.NAMESPACE):
-                    raise FancyError(f"Another {name} plugin holds the namespace {fields.NAMESPACE}.")
+                    raise FancyError(
+                        f"Another {name} plugin holds the namespace {fields.NAMESPACE}."
+                    )

@@ -51,7 +51,8 @@ BUILT_IN = (
         "where(x > alpha, x, 0)",
         {"alpha": 1.0},
         derivatives=("where(x > alpha, 1, 0)", "0"),
-        onnx_op="ThresholdedRelu", brittle=True,
+        onnx_op="ThresholdedRelu",
+        brittle=True,
         samples=[{"alpha": -0.5}],
     ),
     Activation(
@@ -201,7 +202,9 @@ BUILT_IN = (
         _tuned("x + c * square(sin(a * x))", "x + c * sin_squared(a * x)", ill_conditioned=True),
         {"a": 1.0, "c": 1.0},
         derivatives=(
-            _tuned("1 + c * a * sin(2 * a * x)", "1 + c * a * sin_of(2 * a, x)", ill_conditioned=True),
+            _tuned(
+                "1 + c * a * sin(2 * a * x)", "1 + c * a * sin_of(2 * a, x)", ill_conditioned=True
+            ),
         ),
         per_channel=True,
         cost="moderate",
@@ -220,7 +223,8 @@ BUILT_IN = (
         "pow(x, factor)",
         {"factor": 1.0},
         derivatives=("times(factor, pow(x, factor - 1))",),
-        onnx_op="Pow", brittle=True,
+        onnx_op="Pow",
+        brittle=True,
         samples=[{"factor": 3.0}, {"factor": 2.5}, {"factor": -1.0}, {"factor": 0.0}],
     ),
 )

@@ -48,7 +48,9 @@ FILES = {
     "PyTorch checkpoint": pickle.dumps({"weights": 1}),
     "zip archive": b"PK\x03\x04archive/data.pkl",
     "a TensorRT engine": b"ftrt" + bytes(99),
-    "cycle": with_nodes(helper.make_node("Add", ["x", "z"], ["y"]), helper.make_node("Relu", ["y"], ["z"])),
+    "cycle": with_nodes(
+        helper.make_node("Add", ["x", "z"], ["y"]), helper.make_node("Relu", ["y"], ["z"])
+    ),
     "which nothing makes": with_nodes(helper.make_node("Relu", ["lost"], ["y"])),
     "not valid ONNX": with_nodes(helper.make_node("Relu", ["x", "x"], ["y"])),
     "is missing": with_data_in("weights.bin"),
@@ -139,7 +141,9 @@ def test_a_function_bomb_is_refused_under_a_memory_cap(tmp_path):
         calls = " ".join(f"v{i + 1} = local.F{level - 1}(v{i})" for i in range(10))
         functions.append(f"{header} F{level} (v0) => (v10) {{ {calls} }}")
     bomb = graphs.save(model("y = local.F11(x)", extra="\n".join(functions)), tmp_path / "m.onnx")
-    message = refused("inspect", bomb, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30,) * 2))
+    message = refused(
+        "inspect", bomb, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30,) * 2)
+    )
     assert "1,000,000 nodes" in message
 
 
@@ -160,7 +164,12 @@ def test_fuzzed_models_are_rewritten_or_refused(tmp_path):
 
     seeds = [
         build(GELU_TANH),
-        model(f"n = BatchNormalization(x, gamma, beta, mean, var); y = local.Outer(n, b)", extra=FUNCTIONS, b=1, **graphs.statistics()),
+        model(
+            "n = BatchNormalization(x, gamma, beta, mean, var); y = local.Outer(n, b)",
+            extra=FUNCTIONS,
+            b=1,
+            **graphs.statistics(),
+        ),
         model(CONTROL_FLOW["If"], "T[3,5] x, bool c", "T[3,5] y", b=1),
     ]
     seeds.append(trt_fancy.rewrite(seeds[1], graphs.ALL).model)
@@ -168,7 +177,9 @@ def test_fuzzed_models_are_rewritten_or_refused(tmp_path):
     for index in range(2000):
         data = bytearray(seeds[index % len(seeds)].SerializeToString())
         for _ in range(rng.randint(1, 2)):
-            data[rng.randrange(len(data))] = rng.choice([0, 1, 2, 7, 10, 120, 121, 255, rng.randrange(256)])
+            data[rng.randrange(len(data))] = rng.choice(
+                [0, 1, 2, 7, 10, 120, 121, 255, rng.randrange(256)]
+            )
         (tmp_path / "m.onnx").write_bytes(data)
         try:
             trt_fancy.rewrite(tmp_path / "m.onnx", Options(rng.choice(["fp32", "fp16"]), "all"))

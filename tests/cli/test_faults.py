@@ -16,12 +16,21 @@ def files(tmp_path):
 
 
 def test_a_full_disk(files):
-    done = cli("rewrite", files[0], "-o", files[1], code=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)))
+    done = cli(
+        "rewrite",
+        files[0],
+        "-o",
+        files[1],
+        code=2,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+    )
     assert "untouched" in done.stderr
     assert files[1].read_bytes() == b"earlier" and len(list(files[1].parent.iterdir())) == 2
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
 def test_a_signal_while_writing(files, number, code):
     script = f"""
 import os, time

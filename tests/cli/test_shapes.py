@@ -34,11 +34,17 @@ def test_ranges_lists_and_scalars():
 
 
 def test_trtexec_flags():
-    assert parse_shapes([], "a:1x3,'b:0':1", "a:2x3,'b:0':2", "a:4x3,'b:0':9") == {"a": ((1, 3), (2, 3), (4, 3)), "b:0": ((1,), (2,), (9,))}
+    assert parse_shapes([], "a:1x3,'b:0':1", "a:2x3,'b:0':2", "a:4x3,'b:0':9") == {
+        "a": ((1, 3), (2, 3), (4, 3)),
+        "b:0": ((1,), (2,), (9,)),
+    }
     assert parse_shapes([], usual="a:2x3") == {"a": ((2, 3),) * 3}
 
 
-@pytest.mark.parametrize("text", ["", "x", "x:", "1x3", "x:1,3,224,224", "x:1x3,2x3", "x:1.5x3", "x:[1,3", "x:Nx3", "x:1,x:1"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "x", "x:", "1x3", "x:1,3,224,224", "x:1x3,2x3", "x:1.5x3", "x:[1,3", "x:Nx3", "x:1,x:1"],
+)
 def test_refusals(text):
     with pytest.raises(FancyError):
         parse_shapes([text])
@@ -55,6 +61,9 @@ def test_any_text_is_read_or_refused(text):
         assert all(isinstance(size, int) for shapes in profile.values() for size in shapes.opt)
 
 
-@given(st.text("ab:/_.0 é", min_size=1).map(str.strip).filter(bool), st.lists(st.integers(0, 9999), max_size=5))
+@given(
+    st.text("ab:/_.0 é", min_size=1).map(str.strip).filter(bool),
+    st.lists(st.integers(0, 9999), max_size=5),
+)
 def test_what_is_printed_can_be_read_back(name, shape):
     assert parse_shapes([f"{name}:{spell(shape)}"])[name].opt == tuple(shape)

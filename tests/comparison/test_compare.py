@@ -1,6 +1,5 @@
 """`compare` on the CPU, where it tests the surgery. test_on_gpu.py has the rest."""
 
-
 import numpy as np
 import pytest
 from polygraphy.comparator import RunResults
@@ -29,7 +28,13 @@ def test_metrics():
     reference = np.array([[1, 2, 4], [3, 0, np.nan]], np.float32)
     got = np.array([[1, 5, 4], [np.inf, 0, np.nan]], np.float32)
     metrics = measure([got], [reference], Tolerance(0.1, 0.1))
-    assert (metrics.max_abs, metrics.max_rel, metrics.non_finite, metrics.mismatched, metrics.top1) == (3, 1.5, 1, 2, 0.5)
+    assert (
+        metrics.max_abs,
+        metrics.max_rel,
+        metrics.non_finite,
+        metrics.mismatched,
+        metrics.top1,
+    ) == (3, 1.5, 1, 2, 0.5)
     assert metrics.cosine == pytest.approx(27 / (42 * 21) ** 0.5)
     assert metrics.histogram == [3, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0]
     assert not measure([got[:1]], [reference], Tolerance(9, 9)).passed
@@ -41,7 +46,15 @@ def test_a_mask_value_does_not_widen_the_tolerance():
 
 
 def test_a_pass_says_what_it_tested(network, tmp_path):
-    flags = ["--cpu", "--fp16", "--sites=all", "--per-site", graphs.BATCH_FLAG, "--save-outputs", tmp_path / "r.json"]
+    flags = [
+        "--cpu",
+        "--fp16",
+        "--sites=all",
+        "--per-site",
+        graphs.BATCH_FLAG,
+        "--save-outputs",
+        tmp_path / "r.json",
+    ]
     report = cli_json("compare", network, *flags)
     assert report["passed"] and not report["warnings"] and "not the kernels" in report["notes"][0]
     assert [site["activation"] for site in report["sites"]] == ["mish", "gelu", "softplus"]
@@ -57,13 +70,22 @@ def test_a_mismatch_exits_with_1_and_tolerances_are_by_output(network):
 
 
 def test_an_overflow_is_found_without_a_gpu():
-    original = model("[grow] b = MatMul(x, up); [shrink] y = MatMul(b, down)", up=noise(5, 5) * 2e4, down=noise(5, 5) * 1e-4)
+    original = model(
+        "[grow] b = MatMul(x, up); [shrink] y = MatMul(b, down)",
+        up=noise(5, 5) * 2e4,
+        down=noise(5, 5) * 1e-4,
+    )
     result = trt_fancy.compare(original, Options("fp16"), cpu=True)
     assert not result.passed and result.findings[-1].endswith("--keep-fp32 grow --keep-fp32 shrink")
-    assert trt_fancy.compare(original, Options("fp16", keep_fp32=result.overflow.keep), cpu=True).passed
+    assert trt_fancy.compare(
+        original, Options("fp16", keep_fp32=result.overflow.keep), cpu=True
+    ).passed
 
 
-@pytest.mark.parametrize(("body", "warning"), [("y = Sub(x, x)", "constant"), ("n = RandomNormalLike(x); y = Add(x, n)", "random numbers")])
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [("y = Sub(x, x)", "constant"), ("n = RandomNormalLike(x); y = Add(x, n)", "random numbers")],
+)
 def test_a_weak_oracle_gets_a_warning(body, warning):
     assert warning in trt_fancy.compare(model(body), cpu=True).warnings[0]
 
@@ -78,8 +100,15 @@ def test_every_kind_of_input_file(network, tmp_path):
     np.save(tmp_path / "a.npy", X)
     np.savez(tmp_path / "b.npz", x=X[:1].astype("f"))
     save_json([{"x": X}, {"x": X + 1}], str(tmp_path / "c.json"))
-    (tmp_path / "d.py").write_text("import numpy\ndef load_data():\n    yield {'x': numpy.ones((5, 3, 12, 12), 'f')}\n")
-    report = cli_json("compare", network, "--cpu", *(f"--inputs={tmp_path / name}" for name in ("a.npy", "b.npz", "c.json", "d.py")))
+    (tmp_path / "d.py").write_text(
+        "import numpy\ndef load_data():\n    yield {'x': numpy.ones((5, 3, 12, 12), 'f')}\n"
+    )
+    report = cli_json(
+        "compare",
+        network,
+        "--cpu",
+        *(f"--inputs={tmp_path / name}" for name in ("a.npy", "b.npz", "c.json", "d.py")),
+    )
     assert report["passed"] and report["batches"] == 5
     assert report["notes"].count("Converted input 'x' from float64 to float32.") == 1
 
@@ -90,7 +119,12 @@ def test_awkward_names_survive_an_npz_file(tmp_path):
     np.testing.assert_equal(read_feeds([tmp_path / "a.npz"], list(arrays)), [arrays])
 
 
-TEXT = model("e = Gather(table, ids); y = Tanh(e)", "int64[2,9] ids, int64[2,9] attention_mask", "T[2,9,4] y", table=noise(7, 4))
+TEXT = model(
+    "e = Gather(table, ids); y = Tanh(e)",
+    "int64[2,9] ids, int64[2,9] attention_mask",
+    "T[2,9,4] y",
+    table=noise(7, 4),
+)
 TEXT_INTERFACE = Interface.of(TEXT, resolve_profile(TEXT, None))
 
 
@@ -113,7 +147,15 @@ def test_int32_is_converted_and_the_rest_is_refused():
 def test_the_page_is_self_contained_and_escapes_names():
     name = '</table><script src="//x">'
     hostile = model("y = Tanh(x)")
-    hostile.graph.node[0].name = hostile.graph.node[0].output[0] = hostile.graph.output[0].name = name
-    page = render_page(trt_fancy.compare(hostile, Options("fp16", "all"), cpu=True, per_site=True), name)
-    assert "<script" not in page and "&lt;script" in page and "http://" not in page.replace("http-equiv", "")
+    hostile.graph.node[0].name = hostile.graph.node[0].output[0] = hostile.graph.output[0].name = (
+        name
+    )
+    page = render_page(
+        trt_fancy.compare(hostile, Options("fp16", "all"), cpu=True, per_site=True), name
+    )
+    assert (
+        "<script" not in page
+        and "&lt;script" in page
+        and "http://" not in page.replace("http-equiv", "")
+    )
     assert page.count("<svg") == 2

@@ -19,9 +19,22 @@ add_activation(Activation("bent", Formula("(sqrt(x * x + 1) - 1) / 2 + x", cuda=
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", ["darknet", "generator", "densenet121", pytest.param("ocr-classifier", marks=pytest.mark.network)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "darknet",
+        "generator",
+        "densenet121",
+        pytest.param("ocr-classifier", marks=pytest.mark.network),
+    ],
+)
 def test_example_models(name, precision):
-    result = trt_fancy.compare(model_path(name), Options(precision, "all", MODELS[name].shapes(2)), batches=1, per_site=True)
+    result = trt_fancy.compare(
+        model_path(name),
+        Options(precision, "all", MODELS[name].shapes(2)),
+        batches=1,
+        per_site=True,
+    )
     (output,) = result.outputs
     print(name, precision, result.path, output.ours.max_abs, output.plain.max_abs, output.tolerance)
     assert result.passed and not result.warnings, result
@@ -33,7 +46,12 @@ def test_a_plain_engine_at_min_opt_and_max(tmp_path):
     model = graphs.save(graphs.small_network(), tmp_path / "m.onnx")
     cli("convert", model, "-o", tmp_path / "m.engine", "--fp16", "--sites=none", graphs.BATCH_FLAG)
     report = cli_json("compare", model, "--engine", tmp_path / "m.engine")
-    assert (report["passed"], report["path"], report["precision"], report["batches"]) == (True, "one engine", "fp16", 3)
+    assert (report["passed"], report["path"], report["precision"], report["batches"]) == (
+        True,
+        "one engine",
+        "fp16",
+        3,
+    )
 
 
 def test_a_wrong_user_activation_is_caught_and_located(tmp_path):
@@ -41,7 +59,15 @@ def test_a_wrong_user_activation_is_caught_and_located(tmp_path):
         h = Div(d, two); [culprit] b = Add(h, m); n = MatMul(b, w); y = Softplus(n)"""
     model = graphs.save(graphs.model(body, one=1, two=2, w=graphs.noise(5, 5)), tmp_path / "m.onnx")
     (tmp_path / "wrong.py").write_text(WRONG)
-    report = cli_json("compare", model, "--sites=all", "--per-site", "--activations", tmp_path / "wrong.py", code=1)
+    report = cli_json(
+        "compare",
+        model,
+        "--sites=all",
+        "--per-site",
+        "--activations",
+        tmp_path / "wrong.py",
+        code=1,
+    )
     (output,) = report["outputs"]
     assert output["ours"]["mismatched"] and not output["plain"]["mismatched"]
     assert report["suspect"] == "culprit"
@@ -50,14 +76,27 @@ def test_a_wrong_user_activation_is_caught_and_located(tmp_path):
 def test_the_example_activation_runs(tmp_path):
     body = "q = Mul(x, x); p = Add(q, b); r = Sqrt(p); s = Add(x, r); y = Div(s, two)"
     model = graphs.save(graphs.model(body, b=3, two=2), tmp_path / "m.onnx")
-    report = cli_json("compare", model, "--sites=all", "--per-site", "--activations", ROOT / "examples/squareplus.py")
+    report = cli_json(
+        "compare",
+        model,
+        "--sites=all",
+        "--per-site",
+        "--activations",
+        ROOT / "examples/squareplus.py",
+    )
     assert [site["activation"] for site in report["sites"]] == ["squareplus"]
 
 
 def test_an_overflow_is_caught_located_and_cured(tmp_path):
     body = "m = Mish(x); [grow] big = MatMul(m, up); [shrink] small = MatMul(big, down); y = Tanh(small)"
     model = graphs.model(body, up=np.abs(graphs.noise(5, 5)) * 2e4, down=graphs.noise(5, 5) * 1e-4)
-    command = ["compare", graphs.save(model, tmp_path / "m.onnx"), "--fp16", "--sites=all", "--per-site"]
+    command = [
+        "compare",
+        graphs.save(model, tmp_path / "m.onnx"),
+        "--fp16",
+        "--sites=all",
+        "--per-site",
+    ]
     report = cli_json(*command, code=1)
     assert report["overflow"]["node"] == "grow"
     flags = shlex.split(re.search("Add: (.*)", report["findings"][-1])[1])
@@ -68,9 +107,13 @@ def test_an_overflow_is_caught_located_and_cured(tmp_path):
 def test_bench_and_tuning(tmp_path):
     model = graphs.save(graphs.small_network(2), tmp_path / "m.onnx")
     report = cli_json("bench", model, "--fp16", "--sites=all", "--per-site", "--repeats=20")
-    assert report["speedup"] == pytest.approx(report["plain"]["median_ms"] / report["ours"]["median_ms"])
+    assert report["speedup"] == pytest.approx(
+        report["plain"]["median_ms"] / report["ours"]["median_ms"]
+    )
     assert ("SLOWER" in report["verdict"]) == (report["speedup"] < 0.99)
-    assert [(s["activation"], s["format"]) for s in report["sites"]] == [(a, "HWC8") for a in ("mish", "gelu", "softplus")]
+    assert [(s["activation"], s["format"]) for s in report["sites"]] == [
+        (a, "HWC8") for a in ("mish", "gelu", "softplus")
+    ]
     tuned = ["inspect", model, "--fp16", "--sites=tuned", "--tuning", tmp_path / "t.json"]
     first = cli(*tuned)
     assert first.stderr.count("tuning:") == 3

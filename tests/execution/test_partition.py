@@ -13,7 +13,9 @@ from trt_fancy.shapes import resolve_profile
 
 
 def cut_of(model, feeds, precision="fp32"):
-    return partition(rewrite(model, Options(precision, "all")).model, {n: a.shape for n, a in feeds.items()})
+    return partition(
+        rewrite(model, Options(precision, "all")).model, {n: a.shape for n, a in feeds.items()}
+    )
 
 
 def run_stages(cut, feeds):
@@ -37,19 +39,27 @@ SHAPE_ACROSS_A_CUT = graphs.model(
 )
 
 
-@pytest.mark.parametrize("model", [graphs.small_network(), SHAPE_ACROSS_A_CUT], ids=["network", "shapes"])
+@pytest.mark.parametrize(
+    "model", [graphs.small_network(), SHAPE_ACROSS_A_CUT], ids=["network", "shapes"]
+)
 def test_the_stages_compute_the_model(model):
     feeds = graphs.random_inputs(model, 1)
     cut = cut_of(model, feeds)
-    np.testing.assert_allclose(run_stages(cut, feeds)["y"], graphs.run(model, feeds)[0], rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(
+        run_stages(cut, feeds)["y"], graphs.run(model, feeds)[0], rtol=1e-5, atol=1e-5
+    )
     assert all(info.dtype == "float32" for info in cut.infos.values())
 
 
 def test_channels_last_goes_where_convolutions_are():
     model = graphs.small_network()
-    assert cut_of(model, graphs.random_inputs(model), "fp16").formats == dict.fromkeys("ambgds", "HWC8")
+    assert cut_of(model, graphs.random_inputs(model), "fp16").formats == dict.fromkeys(
+        "ambgds", "HWC8"
+    )
     body = "c = Conv(x, w); t = Transpose <perm = [0, 2, 3, 1]> (c); p = MatMul(t, k); m = Mish(p); y = MatMul(m, k)"
-    model = graphs.model(body, "T[1,8,8,8] x", "T[1,8,8,8] y", w=graphs.noise(8, 8, 1, 1), k=graphs.noise(8, 8))
+    model = graphs.model(
+        body, "T[1,8,8,8] x", "T[1,8,8,8] y", w=graphs.noise(8, 8, 1, 1), k=graphs.noise(8, 8)
+    )
     assert cut_of(model, graphs.random_inputs(model), "fp16").formats == {}
 
 

@@ -34,7 +34,9 @@ def stored(way, tmp_path):
     """A file and the flags with which to run it this way."""
     sites, path = way
     if path == "staged":
-        return graphs.save(NETWORK, tmp_path / "m.onnx"), Options(sites=sites, shapes=graphs.BATCHES)
+        return graphs.save(NETWORK, tmp_path / "m.onnx"), Options(
+            sites=sites, shapes=graphs.BATCHES
+        )
     trt_fancy.convert(NETWORK, tmp_path / "m.engine", Options(sites=sites, shapes=graphs.BATCHES))
     return tmp_path / "m.engine", None
 
@@ -49,7 +51,9 @@ def check(runner, batch, seed=0, tolerance=2e-5):
     np.testing.assert_allclose(runner.infer(feeds)["y"], expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3), ("bf16", 4e-2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3), ("bf16", 4e-2)]
+)
 def test_changing_shapes_and_graph_replay(way, precision, tolerance):
     with load(way, precision) as runner:
         for batch in (2, 1, 8, 2):
@@ -90,7 +94,9 @@ def test_fresh_process(way, stored, tmp_path):
     feeds = {"x": graphs.noise(2, 3, 12, 12)}
     np.savez(tmp_path / "in.npz", **feeds)
     flags = ["--sites=all", "--path=staged"] if stored[1] else []
-    report = cli_json("run", stored[0], "--inputs", tmp_path / "in.npz", "-o", tmp_path / "out.npz", *flags)
+    report = cli_json(
+        "run", stored[0], "--inputs", tmp_path / "in.npz", "-o", tmp_path / "out.npz", *flags
+    )
     assert report["path"] == ("staged" if stored[1] else "one engine")
     assert "Converted input 'x' from float64 to float32." in report["notes"]
     expected = graphs.run(NETWORK, {"x": feeds["x"].astype(np.float32)})[0]
@@ -139,7 +145,9 @@ def test_outputs_that_are_inputs_constants_or_read_again(way):
     )
     feeds = graphs.random_inputs(model)
     with load(way, model=model, shapes={}) as runner:
-        for got, expected in zip(runner.infer(feeds).values(), graphs.run(model, feeds), strict=True):
+        for got, expected in zip(
+            runner.infer(feeds).values(), graphs.run(model, feeds), strict=True
+        ):
             np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 
 
@@ -159,7 +167,9 @@ def test_a_branch_that_holds_a_site():
     with load(("all", "staged"), model=model, shapes={}) as runner:
         for flag in (True, False, True):
             feeds = {**graphs.random_inputs(model), "c": np.array(flag)}
-            np.testing.assert_allclose(runner.infer(feeds)["y"], graphs.run(model, feeds)[0], atol=1e-5)
+            np.testing.assert_allclose(
+                runner.infer(feeds)["y"], graphs.run(model, feeds)[0], atol=1e-5
+            )
         assert any("inside loops or branches" in note for note in runner.notes)
 
 
@@ -171,9 +181,14 @@ def test_out_of_memory_is_named():
 
 
 @pytest.mark.runs_engines
-@pytest.mark.parametrize("damage", [lambda plan: plan[: len(plan) // 2], lambda plan: plan[:4] + b"\xee" * 40 + plan[44:]])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda plan: plan[: len(plan) // 2], lambda plan: plan[:4] + b"\xee" * 40 + plan[44:]],
+)
 def test_a_damaged_engine_without_its_description(tmp_path, damage):
-    done = trt_fancy.convert(NETWORK, tmp_path / "m.engine", Options(sites="none", shapes=graphs.BATCHES))
+    done = trt_fancy.convert(
+        NETWORK, tmp_path / "m.engine", Options(sites="none", shapes=graphs.BATCHES)
+    )
     (tmp_path / "other.engine").write_bytes(damage(done.built.plan))
     with pytest.raises(FancyError, match="Convert the ONNX model again"):
         trt_fancy.load(tmp_path / "other.engine")
@@ -187,7 +202,10 @@ def test_200_cycles_do_not_leak(way, tmp_path, monkeypatch):
         source, options = tmp_path / "m.engine", None
         trt_fancy.convert(model, source, Options(sites=way[0]))
     calls = []
-    monkeypatch.setattr("trt_fancy.execution.memory.call", lambda name, *a: calls.append(name) or driver.call(name, *a))
+    monkeypatch.setattr(
+        "trt_fancy.execution.memory.call",
+        lambda name, *a: calls.append(name) or driver.call(name, *a),
+    )
     feeds, resident = graphs.random_inputs(model), []
     for cycle in range(200):
         with trt_fancy.load(source, options, way[1]) as runner:
@@ -196,7 +214,12 @@ def test_200_cycles_do_not_leak(way, tmp_path, monkeypatch):
         if cycle in (19, 199):
             gc.collect()
             resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
-    pairs = {"cuMemAlloc": "cuMemFree", "cuMemAllocHost": "cuMemFreeHost", "cuStreamCreate": "cuStreamDestroy", "cuGraphInstantiate": "cuGraphExecDestroy"}
+    pairs = {
+        "cuMemAlloc": "cuMemFree",
+        "cuMemAllocHost": "cuMemFreeHost",
+        "cuStreamCreate": "cuStreamDestroy",
+        "cuGraphInstantiate": "cuGraphExecDestroy",
+    }
     for made, freed in pairs.items():
         assert calls.count(made) == calls.count(freed) >= 200
     assert resident[1] - resident[0] < 180 * feeds["x"].nbytes / 4

@@ -9,7 +9,17 @@ from tests.support import graphs
 from tests.support.graphs import ints, model, noise, op_types, ops, rewritten, statistics
 from trt_fancy import Options, rewrite
 
-CONSTANTS = {"b": noise(4, 1, 1), "s": noise(1, 4, 1, 1), "last": noise(5), "table": noise(1, 1, 3, 5), "g": 2**0.5, "lo": -4, "hi": 4, "k": 0.3, **statistics()}
+CONSTANTS = {
+    "b": noise(4, 1, 1),
+    "s": noise(1, 4, 1, 1),
+    "last": noise(5),
+    "table": noise(1, 1, 3, 5),
+    "g": 2**0.5,
+    "lo": -4,
+    "hi": 4,
+    "k": 0.3,
+    **statistics(),
+}
 INPUTS = "T[2,4,3,5] x, T[2,4,3,5] skip, T[2,1,3,5] n, T[2,4,1,1] d"
 NORM = "BatchNormalization(x, gamma, beta, mean, var)"
 FINISH = "l = LeakyRelu <alpha = 0.2> (z); m = Mul(l, g); y = Clip(m, lo, hi)"
@@ -24,9 +34,21 @@ FINISH = "l = LeakyRelu <alpha = 0.2> (z); m = Mul(l, g); y = Clip(m, lo, hi)"
         ("z = Add(x, table); y = Relu(z)", "FusedBiasAct", "addend"),
         (f"a = Add(x, n); z = Add(a, b); {FINISH}", "FusedBiasAct", "bias addend"),
         (f"a = Add(x, b); z = Add(table, a); {FINISH}", "FusedBiasAct", "bias addend"),
-        (f"q = Mul(d, x); w = Mul(n, k); a = Add(w, q); z = Add(a, b); {FINISH}", "FusedBiasAct", "scale bias addend"),
-        (f"q = Mul(x, d); r = Mul(q, g); w = Mul(k, n); a = Add(r, w); z = Add(a, b); {FINISH}", "FusedBiasAct", "scale bias addend"),
-        ("a = Add(x, n); c = Add(a, b); z = Mul(c, g); y = LeakyRelu(z)", "FusedBiasAct", "bias addend"),
+        (
+            f"q = Mul(d, x); w = Mul(n, k); a = Add(w, q); z = Add(a, b); {FINISH}",
+            "FusedBiasAct",
+            "scale bias addend",
+        ),
+        (
+            f"q = Mul(x, d); r = Mul(q, g); w = Mul(k, n); a = Add(r, w); z = Add(a, b); {FINISH}",
+            "FusedBiasAct",
+            "scale bias addend",
+        ),
+        (
+            "a = Add(x, n); c = Add(a, b); z = Mul(c, g); y = LeakyRelu(z)",
+            "FusedBiasAct",
+            "bias addend",
+        ),
         ("z = Add(x, skip); y = Relu(z)", "FusedBiasAct", "addend"),
         ("z = Sub(skip, x); y = Relu(z)", "FusedBiasAct", "addend"),
         ("q = Sigmoid(x); y = Mul(skip, q)", "FusedBiasAct", "gate"),
@@ -46,8 +68,12 @@ def test_one_node(body, op_type, operands):
 
 
 def test_run_time_statistics_and_bounds():
-    inputs = "T[2,4,3,5] x, T[4] gamma, T[4] beta, T[4] mean, T[4] var, T[] lo".replace("T[] lo", "float lo")
-    original = model(f"q = {NORM}; r = Relu(q); t = Transpose <perm = [0, 1, 2, 3]> (r); y = Clip(t, lo)", inputs)
+    inputs = "T[2,4,3,5] x, T[4] gamma, T[4] beta, T[4] mean, T[4] var, T[] lo".replace(
+        "T[] lo", "float lo"
+    )
+    original = model(
+        f"q = {NORM}; r = Relu(q); t = Transpose <perm = [0, 1, 2, 3]> (r); y = Clip(t, lo)", inputs
+    )
     feeds = {**graphs.random_inputs(original), "var": np.full(4, 2, np.float32)}
     norm, clip = ops(rewritten(original, feeds=feeds))
     assert (norm.operands, norm.axes) == (("mean", "variance", "gamma", "beta"), (1,))
@@ -56,23 +82,40 @@ def test_run_time_statistics_and_bounds():
 
 @pytest.mark.parametrize("shape", [[3, 4], [3, 4, 2], [2, 4, 1, 2, 1, 2, 1, 2]])
 def test_batch_norm_of_any_rank(shape):
-    assert op_types(rewritten(model(f"y = {NORM}", f"T{shape} x", f"T{shape} y", **statistics()))) == ["FancyBatchNorm"]
+    assert op_types(
+        rewritten(model(f"y = {NORM}", f"T{shape} x", f"T{shape} y", **statistics()))
+    ) == ["FancyBatchNorm"]
 
 
 @pytest.mark.parametrize("opset", [9, 18])
 def test_batch_norm_of_unknown_rank(opset):
     body = "x = Reshape(flat, shape); q = " + NORM + "; r = Relu(q); y = Reshape(r, all)"
-    original = model(body, "T[24] flat, int64[K] shape", "T[24] y", opset, all=ints(24), **statistics())
-    result = rewritten(original, feeds={"flat": noise(24).astype(np.float32), "shape": ints(2, 4, 3)})
+    original = model(
+        body, "T[24] flat, int64[K] shape", "T[24] y", opset, all=ints(24), **statistics()
+    )
+    result = rewritten(
+        original, feeds={"flat": noise(24).astype(np.float32), "shape": ints(2, 4, 3)}
+    )
     assert [op.axes for op in ops(result)] == [(1,)]
 
 
 def test_a_small_gate_is_not_recomputed_for_every_element():
-    assert op_types(rewritten(model("q = Sigmoid(d); y = Mul(x, q)", INPUTS))) == ["FancyActivation", "Mul"]
+    assert op_types(rewritten(model("q = Sigmoid(d); y = Mul(x, q)", INPUTS))) == [
+        "FancyActivation",
+        "Mul",
+    ]
 
 
 def test_a_constant_of_higher_rank_still_raises_the_rank():
-    result = rewritten(model("m = Mul(x, c); r = Relu(m); y = Mul(r, e)", "T[5] x", "T[1,1,1,5] y", c=[[[2]]], e=[[[[3]]]]))
+    result = rewritten(
+        model(
+            "m = Mul(x, c); r = Relu(m); y = Mul(r, e)",
+            "T[5] x",
+            "T[1,1,1,5] y",
+            c=[[[2]]],
+            e=[[[[3]]]],
+        )
+    )
     assert [op.activation for op in ops(result)] == ["relu"]
 
 
@@ -95,11 +138,15 @@ def test_an_infinite_mask_is_not_folded():
 )
 def test_a_value_that_others_need_stays(extra, outputs):
     inputs = "T[2,4,3,5] x, bool c"
-    result = rewritten(model("z = Add(x, b); y = Relu(z)" + extra, inputs, outputs, b=noise(4, 1, 1)))
+    result = rewritten(
+        model("z = Add(x, b); y = Relu(z)" + extra, inputs, outputs, b=noise(4, 1, 1))
+    )
     assert op_types(result)[:2] == ["Add", "FancyActivation"]
     result = rewritten(model("z = Sigmoid(x); y = Mul(x, z)" + extra, inputs, outputs))
     assert [op.activation for op in ops(result)] == ["sigmoid"]
-    assert [site.activation for site in result.sites if "would hide 'z'" in site.reason] == ["swish"]
+    assert [site.activation for site in result.sites if "would hide 'z'" in site.reason] == [
+        "swish"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +154,13 @@ def test_a_value_that_others_need_stays(extra, outputs):
     [
         (model("y = Relu(x)", "int32[4] x", "int32[4] y"), "int32"),
         (model("y = Tanh(x)", "double[4] x", "double[4] y"), "float64"),
-        (model("y, m, v = BatchNormalization <training_mode = 1> (x, gamma, beta, mean, var)", **statistics()), "training"),
+        (
+            model(
+                "y, m, v = BatchNormalization <training_mode = 1> (x, gamma, beta, mean, var)",
+                **statistics(),
+            ),
+            "training",
+        ),
         (model("q = QuantizeLinear(x, k); d = DequantizeLinear(q, k); y = Relu(d)", k=0.1), "Q/DQ"),
         (model("r = Relu(x); q = QuantizeLinear(r, k); y = DequantizeLinear(q, k)", k=0.1), "Q/DQ"),
     ],
@@ -123,9 +176,33 @@ def test_arithmetic_on_weights_and_shapes_is_no_site():
     assert not rewrite(model(body, table=noise(1, 4, 3, 5), **statistics()), graphs.ALL).sites
 
 
-UNARY = ["Relu", "Sigmoid", "Tanh", "Softplus", "Neg", "Abs", "Erf", "Identity", "HardSigmoid", "Elu", "LeakyRelu", "Softsign", "Mish", "Sin"]
+UNARY = [
+    "Relu",
+    "Sigmoid",
+    "Tanh",
+    "Softplus",
+    "Neg",
+    "Abs",
+    "Erf",
+    "Identity",
+    "HardSigmoid",
+    "Elu",
+    "LeakyRelu",
+    "Softsign",
+    "Mish",
+    "Sin",
+]
 BINARY = ["Add", "Sub", "Mul", "Max", "Min", "Sum"]
-VALUES = {"zero": 0, "one": 1, "half": 0.5, "neg": -1.5, "six": 6, "b": noise(4, 1, 1), "last": noise(5), "table": noise(3, 5)}
+VALUES = {
+    "zero": 0,
+    "one": 1,
+    "half": 0.5,
+    "neg": -1.5,
+    "six": 6,
+    "b": noise(4, 1, 1),
+    "last": noise(5),
+    "table": noise(3, 5),
+}
 
 
 @st.composite
@@ -153,7 +230,13 @@ def test_random_pointwise_graphs_keep_their_meaning(graph):
 
 def test_a_deep_chain_needs_no_recursion():
     depth = 3000
-    body = ["c0 = Identity(k)", *(f"c{i + 1} = Identity(c{i})" for i in range(depth)), f"v0 = Add(x, c{depth})"]
+    body = [
+        "c0 = Identity(k)",
+        *(f"c{i + 1} = Identity(c{i})" for i in range(depth)),
+        f"v0 = Add(x, c{depth})",
+    ]
     body += [f"v{i + 1} = {'Tanh' if i % 2 else 'Neg'}(v{i})" for i in range(depth)]
-    result = rewrite(model("; ".join([*body, f"y = Identity(v{depth})"]), k=1), Options(sites="all"))
+    result = rewrite(
+        model("; ".join([*body, f"y = Identity(v{depth})"]), k=1), Options(sites="all")
+    )
     assert set(op_types(result)) == {"FusedBiasAct"} and result.plugin_nodes == depth // 2

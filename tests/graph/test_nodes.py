@@ -17,7 +17,9 @@ def check_body(op, *inputs, opset=18):
     onnx.checker.check_model(placed, full_check=True)
     (got,) = graphs.run(placed, {f"in{i}": array for i, array in enumerate(inputs)})
     tolerance = 2e-6 if got.dtype == np.float32 else 1e-3
-    np.testing.assert_allclose(got, op.reference(*inputs), rtol=tolerance, atol=tolerance, err_msg=str(op))
+    np.testing.assert_allclose(
+        got, op.reference(*inputs), rtol=tolerance, atol=tolerance, err_msg=str(op)
+    )
 
 
 @pytest.mark.parametrize("opset", [7, 9, 18])
@@ -72,7 +74,9 @@ def test_a_wrong_plugin_node_is_named(change, message):
 
 def imported(b=(4,), ref=(0,), **attributes):
     original = model("y = Identity(x)", f"T[2,4,3,5] x, T{list(ref)} ref", b=noise(*b))
-    node = helper.make_node("FusedBiasAct", ["x", "b", "ref"], ["y"], "culprit", domain="tf.custom", **attributes)
+    node = helper.make_node(
+        "FusedBiasAct", ["x", "b", "ref"], ["y"], "culprit", domain="tf.custom", **attributes
+    )
     original.graph.node[0].CopyFrom(node)
     original.opset_import.add(domain="tf.custom", version=1)
     return original
@@ -83,7 +87,18 @@ def imported(b=(4,), ref=(0,), **attributes):
 def test_imported_nodes_agree_with_torch(act, grad):
     torch = pytest.importorskip("torch")
     F = torch.nn.functional
-    functions = [lambda z: z, lambda z: z, F.relu, lambda z: F.leaky_relu(z, 0.2), torch.tanh, torch.sigmoid, F.elu, F.selu, F.softplus, F.silu]
+    functions = [
+        lambda z: z,
+        lambda z: z,
+        F.relu,
+        lambda z: F.leaky_relu(z, 0.2),
+        torch.tanh,
+        torch.sigmoid,
+        F.elu,
+        F.selu,
+        F.softplus,
+        F.silu,
+    ]
     x, b = noise(2, 4, 3, 5), noise(4)[:, None, None]
     z = torch.tensor(noise(2, 4, 3, 5, seed=1) if grad else x + b, requires_grad=True)
     y = value = 1.5 * functions[act](z)

@@ -25,7 +25,10 @@ def stored(result):
 def test_io_types_stay_unless_asked():
     original = graphs.small_network()
     result = cast(original, "all")
-    assert (result.model.graph.input, result.model.graph.output) == (original.graph.input, original.graph.output)
+    assert (result.model.graph.input, result.model.graph.output) == (
+        original.graph.input,
+        original.graph.output,
+    )
     assert op_types(result).count("Cast") == 2 and result.precision == "fp16"
     assert {n: a.dtype.name for n, a in stored(result).items()} == {
         **dict.fromkeys(["w1", "w2"], "float16"),
@@ -33,12 +36,19 @@ def test_io_types_stay_unless_asked():
     }
     narrow = rewrite(original, Options("fp16", "all", cast_io=True)).model
     onnx.checker.check_model(narrow, full_check=True)
-    assert {v.type.tensor_type.elem_type for v in (*narrow.graph.input, *narrow.graph.output)} == {TensorProto.FLOAT16}
+    assert {v.type.tensor_type.elem_type for v in (*narrow.graph.input, *narrow.graph.output)} == {
+        TensorProto.FLOAT16
+    }
 
 
 @pytest.mark.parametrize("opset", [9, 20])
 def test_bf16_is_valid_and_reaches_the_convolutions(opset):
-    original = model("c = Conv(x, w); n = BatchNormalization(c, gamma, beta, mean, var); y = Tanh(n)", opset=opset, w=noise(4, 4, 1, 1), **statistics())
+    original = model(
+        "c = Conv(x, w); n = BatchNormalization(c, gamma, beta, mean, var); y = Tanh(n)",
+        opset=opset,
+        w=noise(4, 4, 1, 1),
+        **statistics(),
+    )
     result = rewrite(original, Options("bf16", "all"))
     onnx.checker.check_model(result.model, full_check=True)
     assert Scope.of(result.model).info("c").dtype == "bfloat16"
@@ -49,14 +59,21 @@ def test_bf16_is_valid_and_reaches_the_convolutions(opset):
 @pytest.mark.parametrize("sites", ["none", "all"])
 def test_batch_norm_with_a_variance_beyond_fp16(before, sites):
     values = {**statistics(), "var": np.full(4, 4e5)}
-    original = model(f"c = {before}; y = BatchNormalization(c, gamma, beta, mean, var)", w=200 * noise(4, 4, 1, 1), k=200 * noise(5, 5), **values)
+    original = model(
+        f"c = {before}; y = BatchNormalization(c, gamma, beta, mean, var)",
+        w=200 * noise(4, 4, 1, 1),
+        k=200 * noise(5, 5),
+        **values,
+    )
     result = cast(original, sites)
     assert all(np.isfinite(array).all() for array in stored(result).values())
     assert ("BatchNormalization" in op_types(result)) == (sites == "none" and "MatMul" in before)
 
 
 def test_infinite_bounds_stay_infinite():
-    result = cast(model("m = MatMul(x, k); y = Clip(m, lo, hi)", k=noise(5, 5), lo=-np.inf, hi=3.4e38))
+    result = cast(
+        model("m = MatMul(x, k); y = Clip(m, lo, hi)", k=noise(5, 5), lo=-np.inf, hi=3.4e38)
+    )
     assert (stored(result)["lo"], stored(result)["hi"], held(result)) == (-np.inf, np.inf, [])
 
 
@@ -64,7 +81,10 @@ def test_infinite_bounds_stay_infinite():
 def test_decomposed_normalisation_stays_in_fp32(sites):
     body = """m = MatMul(x, k); q = Pow(m, two); v = ReduceMean(q, axes); e = Add(v, eps); r = Sqrt(e)
         i = Div(one, r); n = Mul(m, i); y = MatMul(n, back)"""
-    result = cast(model(body, k=300 * noise(5, 5), back=noise(5, 5), two=2, one=1, eps=1e-6, axes=ints(-1)), sites)
+    result = cast(
+        model(body, k=300 * noise(5, 5), back=noise(5, 5), two=2, one=1, eps=1e-6, axes=ints(-1)),
+        sites,
+    )
     assert len(held(result)) >= 4 and list(result.narrowed) == ["m", "y"]
     assert "normalisation" in next(iter(result.kept_fp32))
 
@@ -74,13 +94,19 @@ def test_demodulation_reaches_the_plugin_in_fp32():
 
     result = cast(generator.build(8, (8, 8)), "all", {"latent": noise(2, 8).astype(np.float32)})
     scope = Scope.of(result.model)
-    types = [[scope.info(n).dtype for n in node.input] for node in walk.plugin_nodes(result.model) if len(node.input) == 4]
+    types = [
+        [scope.info(n).dtype for n in node.input]
+        for node in walk.plugin_nodes(result.model)
+        if len(node.input) == 4
+    ]
     assert types == [["float16", "float32", "float32", "float32"]] * 3
 
 
 def test_a_fully_masked_row_survives():
     body = "s = MatMul(x, k); i = Sub(one, mask); m = Mul(i, lowest); a = Add(s, m); p = Softmax(a); y = MatMul(p, k)"
-    original = model(body, "T[2,5] x, T[2,5] mask", "T[2,5] y", k=noise(5, 5), one=1, lowest=np.finfo("f").min)
+    original = model(
+        body, "T[2,5] x, T[2,5] mask", "T[2,5] y", k=noise(5, 5), one=1, lowest=np.finfo("f").min
+    )
     feeds = {"x": noise(2, 5).astype("f"), "mask": np.array([[1, 1, 1, 0, 0], [0] * 5], "f")}
     assert held(cast(original, feeds=feeds)) == ["a", "m", "p"]
 
@@ -88,12 +114,16 @@ def test_a_fully_masked_row_survives():
 def test_positions_stay_exact():
     body = "f = Cast <to = 1> (position); a = Mul(f, frequency); s = Sin(a); y = Mul(x, s)"
     original = model(body, "T[5] x, int64[5] position", "T[5] y", frequency=noise(5))
-    assert held(cast(original, feeds={"x": noise(5).astype("f"), "position": ints(4097, 5001, 3, 70001, 0)})) == ["a", "s"]
+    assert held(
+        cast(original, feeds={"x": noise(5).astype("f"), "position": ints(4097, 5001, 3, 70001, 0)})
+    ) == ["a", "s"]
 
 
 def test_shape_arithmetic_and_resize_scales_stay_exact():
     body = "s = Shape(x); f = Cast <to = 1> (s); m = Mul(f, one); t = Cast <to = 7> (m); r = Reshape(x, t); y = Resize(r, , scales)"
-    result = cast(model(body.replace(", ,", ', "",'), "T[N,2049] x", "T[N,4098] y", one=1, scales=[1, 2]))
+    result = cast(
+        model(body.replace(", ,", ', "",'), "T[N,2049] x", "T[N,4098] y", one=1, scales=[1, 2])
+    )
     assert stored(result)["scales"].dtype == np.float32
 
 
@@ -104,7 +134,11 @@ def test_quantisation_patterns_get_no_cast_inside():
 
 
 def test_named_nodes_can_be_kept():
-    original = model("[up] a = MatMul(x, k); [bias] z = Add(a, b); [act] t = Tanh(z); [down] y = MatMul(t, k)", k=noise(5, 5), b=noise(5))
+    original = model(
+        "[up] a = MatMul(x, k); [bias] z = Add(a, b); [act] t = Tanh(z); [down] y = MatMul(t, k)",
+        k=noise(5, 5),
+        b=noise(5),
+    )
     result = rewrite(original, Options("fp16", "all", keep_fp32=["up", "bi*"]))
     graphs.assert_same(original, result.model, tolerance=1e-2)
     assert held(result) == ["act", "up"]

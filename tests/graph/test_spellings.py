@@ -84,8 +84,12 @@ SPELLINGS = {
         "m = Mul(x, quick); s = Sin(m); q = Mul(s, s); w = Div(q, quick); y = Add(w, x)",
         "b = Mul(A, two); m = Mul(x, b); s = Cos(m); q = Sub(one, s); w = Div(q, b); y = Add(w, x)",
     ],
-    "elu": ["e = Exp(x); m = Sub(e, one); a = Mul(m, p6); g = Greater(x, zero); y = Where(g, x, a)"],
-    "selu": ["e = Exp(x); m = Sub(e, one); a = Mul(m, sa); g = Less(x, zero); w = Where(g, a, x); y = Mul(w, sg)"],
+    "elu": [
+        "e = Exp(x); m = Sub(e, one); a = Mul(m, p6); g = Greater(x, zero); y = Where(g, x, a)"
+    ],
+    "selu": [
+        "e = Exp(x); m = Sub(e, one); a = Mul(m, sa); g = Less(x, zero); w = Where(g, a, x); y = Mul(w, sg)"
+    ],
     "celu": [
         "d = Div(x, two); e = Elu(d); y = Mul(e, two)",
         "d = Div(x, two); e = Exp(d); m = Sub(e, one); a = Mul(m, two); l = Min(a, zero); r = Relu(x); y = Add(l, r)",
@@ -116,7 +120,9 @@ def build(body, T="float", **changed):
 
 
 @pytest.mark.parametrize("T", ["float", "float16"])
-@pytest.mark.parametrize(("name", "body"), [(n, b) for n, bodies in SPELLINGS.items() for b in bodies])
+@pytest.mark.parametrize(
+    ("name", "body"), [(n, b) for n, bodies in SPELLINGS.items() for b in bodies]
+)
 def test_one_node(name, body, T):
     original = build(body, T)
     feeds = graphs.random_inputs(original, 2)
@@ -141,10 +147,16 @@ NEAR_MISSES = [
     ("a = Add(x, half); s = Sigmoid(a); y = Mul(x, s)", {}),
     ("s = Sigmoid(x); l = Min(x, far); y = Mul(l, s)", {"far": 1e4}),
     ("s = Sigmoid(x); m = Mul(x, s); e = Equal(x, spot); y = Where(e, zero, m)", {"spot": 3.3}),
-    ("s = Sigmoid(x); m = Mul(x, s); a = Greater(s, lo); b = Less(s, hi); w = And(a, b); y = Where(w, zero, m)", {"lo": 0.7, "hi": 0.7002}),
+    (
+        "s = Sigmoid(x); m = Mul(x, s); a = Greater(s, lo); b = Less(s, hi); w = And(a, b); y = Where(w, zero, m)",
+        {"lo": 0.7, "hi": 0.7002},
+    ),
     ("g = GreaterOrEqual(x, one); y = Where(g, x, zero)", {}),
     ("q = Mul(x, x); p = Add(q, tiny); y = Sqrt(p)", {"tiny": 1e-12}),
-    ("n = Neg(x); e = Exp(n); p = Add(e, one); r = Reciprocal(p); l = Max(r, tiny); y = Log(l)", {"tiny": 1e-20}),
+    (
+        "n = Neg(x); e = Exp(n); p = Add(e, one); r = Reciprocal(p); l = Max(r, tiny); y = Log(l)",
+        {"tiny": 1e-20},
+    ),
     ("s = Sigmoid(x); l = Min(s, almost); d = Sub(one, l); y = Log(d)", {"almost": 1 - 2**-23}),
     ("d = Div(x, three); y = Floor(d)", {}),
     ("r = Relu(x); d = Div(r, seven); y = Floor(d)", {"seven": 41}),
@@ -158,7 +170,13 @@ NEAR_MISSES = [
 def test_near_misses_keep_their_meaning(body, changed):
     original = build(body, **changed)
     special = [0, 1, 3.3, 0.8477, 2e4, -60, 60, 3, 6, 9, 21, 41, 82, 123, 1e-7, 1.5, -1.5]
-    x = np.resize(np.concatenate([special, np.linspace(-5, 5, 103)]), (2, 4, 3, 5)).astype(np.float32)
+    x = np.resize(np.concatenate([special, np.linspace(-5, 5, 103)]), (2, 4, 3, 5)).astype(
+        np.float32
+    )
     result = rewritten(original, feeds={"x": x}, tolerance=1e-6)
     lookalikes = {"gelu", "gelu_tanh", "mish", "swish", "abs", "thresholded_relu"}
-    assert not [site for site in result.sites if site.rewritten and site.output == "y" and site.activation in lookalikes]
+    assert not [
+        site
+        for site in result.sites
+        if site.rewritten and site.output == "y" and site.activation in lookalikes
+    ]

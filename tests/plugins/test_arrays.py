@@ -37,8 +37,15 @@ def test_bias_act_on_views(dtype, arrange):
 
 
 def test_every_term_and_tensor_parameters():
-    x, gate, noise, scale, bias, slope = normal(4, 5, 6), normal(4, 5, 6) + 1, normal(5, 1), *normal(3, 6)
-    got = arrays.bias_act(x, bias, "prelu", axis=-1, scale=scale, addend=noise, gate=gate, alpha=slope)
+    x, gate, noise, scale, bias, slope = (
+        normal(4, 5, 6),
+        normal(4, 5, 6) + 1,
+        normal(5, 1),
+        *normal(3, 6),
+    )
+    got = arrays.bias_act(
+        x, bias, "prelu", axis=-1, scale=scale, addend=noise, gate=gate, alpha=slope
+    )
     z = x * scale + bias + noise
     torch.testing.assert_close(got, torch.where(z > 0, z, slope * z) * gate)
 
@@ -46,7 +53,9 @@ def test_every_term_and_tensor_parameters():
 def test_batch_norm_over_two_axes():
     x, mean, variance = normal(4, 5, 6, 7), normal(5, 7), normal(5, 7) ** 2 + 0.1
     expected = ((x - mean[:, None]) / (variance[:, None] + 1e-3).sqrt()).tanh()
-    torch.testing.assert_close(arrays.batch_norm(x, mean, variance, act="tanh", axis=(1, 3), epsilon=1e-3), expected)
+    torch.testing.assert_close(
+        arrays.batch_norm(x, mean, variance, act="tanh", axis=(1, 3), epsilon=1e-3), expected
+    )
 
 
 @pytest.mark.parametrize("saved", ["input", "output"])
@@ -57,7 +66,9 @@ def test_gradients_match_autograd(saved):
     (second,) = torch.autograd.grad(first.sum(), x)
     given = (x, bias) if saved == "input" else (y, None)
     for order, expected in ((1, first), (2, second)):
-        torch.testing.assert_close(arrays.bias_act_grad(g, *given, "sigmoid", order=order, saved=saved, gain=1.5), expected)
+        torch.testing.assert_close(
+            arrays.bias_act_grad(g, *given, "sigmoid", order=order, saved=saved, gain=1.5), expected
+        )
 
 
 def test_out_and_in_place():
@@ -93,7 +104,11 @@ def test_it_can_be_captured_by_torch():
 def test_cupy_with_a_negative_stride():
     cupy = pytest.importorskip("cupy")
     x = cupy.linspace(-3, 3, 77, dtype="float32")[::-1]
-    np.testing.assert_allclose(arrays.activation(x, "elu", alpha=2).get(), Op("elu", {"alpha": 2}).reference(x.get()), rtol=1e-6)
+    np.testing.assert_allclose(
+        arrays.activation(x, "elu", alpha=2).get(),
+        Op("elu", {"alpha": 2}).reference(x.get()),
+        rtol=1e-6,
+    )
 
 
 def test_pycuda():
@@ -103,7 +118,9 @@ def test_pycuda():
     context.push()
     try:
         x = np.arange(-50, 50, dtype=np.int8)
-        np.testing.assert_array_equal(arrays.activation(gpuarray.to_gpu(x), "relu").get(), x.clip(0))
+        np.testing.assert_array_equal(
+            arrays.activation(gpuarray.to_gpu(x), "relu").get(), x.clip(0)
+        )
     finally:
         context.pop()
 
@@ -145,6 +162,15 @@ def test_huge(rows):
 def test_compute_sanitizer_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed")
-    tests = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "tests/plugins/test_layouts.py"]
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        "tests/plugins/test_layouts.py",
+    ]
     done = process(["compute-sanitizer", "--error-exitcode=9", sys.executable, *tests], cwd=ROOT)
     assert "ERROR SUMMARY: 0 errors" in done.stdout and " passed" in done.stdout

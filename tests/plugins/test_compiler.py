@@ -22,7 +22,10 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("index", "row"), enumerate(BUILT_IN), ids=[row.name for row in BUILT_IN])
 def test_every_activation_compiles(index, row):
     """Types and architectures take turns, so that each pair is covered."""
-    dtype, architecture = ("float16", "float32", "bfloat16", "float64")[index % 4], (75, 80, 90)[index % 3]
+    dtype, architecture = (
+        ("float16", "float32", "bfloat16", "float64")[index % 4],
+        (75, 80, 90)[index % 3],
+    )
     for op in (Op(row.name), Op(row.name, operands=("grad",), order=1)):
         source = kernel_source(op, [dtype] * len(op.input_names))
         assert compiler.compile_kernel(source, [architecture]).startswith(FATBIN)
@@ -32,8 +35,20 @@ def test_every_activation_compiles(index, row):
 def test_accesses_are_16_bytes_wide(dtype, tmp_path):
     from tests.support.commands import process
 
-    (tmp_path / "k.cu").write_text(kernel_source(Op("mish", operands=("bias",)), [dtype, "float32"]))
-    process([compiler.find_nvcc(), "-std=c++17", "-arch=sm_90", "--ptx", f"-I{compiler.CUDA_DIR}", "k.cu"], cwd=tmp_path)
+    (tmp_path / "k.cu").write_text(
+        kernel_source(Op("mish", operands=("bias",)), [dtype, "float32"])
+    )
+    process(
+        [
+            compiler.find_nvcc(),
+            "-std=c++17",
+            "-arch=sm_90",
+            "--ptx",
+            f"-I{compiler.CUDA_DIR}",
+            "k.cu",
+        ],
+        cwd=tmp_path,
+    )
     ptx = (tmp_path / "k.ptx").read_text()
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx
     assert "ld.global.u8" not in ptx and "ld.global.b8" not in ptx and ".local" not in ptx
@@ -62,7 +77,9 @@ def test_a_cache_that_cannot_be_written(cache):
 def test_processes_contend_for_one_entry(cache):
     script = "import sys; from trt_fancy_plugins.compiler import *; print(compile_kernel(sys.argv[1], [90])[:4].hex())"
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: python(script, SOURCE).stdout, range(4))) == {FATBIN.hex() + "\n"}
+        assert set(pool.map(lambda _: python(script, SOURCE).stdout, range(4))) == {
+            FATBIN.hex() + "\n"
+        }
     assert len(list((cache / "kernels").iterdir())) == 1
 
 

@@ -15,7 +15,18 @@ from trt_fancy_plugins.source import kernel_source
 FIXTURES = ROOT / "tests/fixtures"
 FORMAT_1 = [
     Op("swish", {"beta": 1.5}),
-    Op("snake", {"c": 0.5}, ("scale", "bias", "addend", "gate", "offset"), ("a",), (1, -1), 0.5, -2, 1.5, -3, 4),
+    Op(
+        "snake",
+        {"c": 0.5},
+        ("scale", "bias", "addend", "gate", "offset"),
+        ("a",),
+        (1, -1),
+        0.5,
+        -2,
+        1.5,
+        -3,
+        4,
+    ),
     Op("relu", operands=("mean", "variance", "gamma", "beta"), axes=(1,), epsilon=2**-10),
     Op("tanh", operands=("grad", "grad_bias"), axes=(1,), gain=2, order=2, saved="output"),
 ]
@@ -24,7 +35,10 @@ FORMAT_1 = [
 def test_stored_fields_of_format_1_keep_their_meaning():
     """The fixture holds each field's type and bytes, as TensorRT stores them in an engine."""
     stored = json.loads((FIXTURES / "fields-format-1.json").read_text())
-    raw = [{name: np.frombuffer(bytes.fromhex(data), dtype) for name, (dtype, data) in plugin.items()} for plugin in stored]
+    raw = [
+        {name: np.frombuffer(bytes.fromhex(data), dtype) for name, (dtype, data) in plugin.items()}
+        for plugin in stored
+    ]
     assert list(map(fields.decode, raw)) == FORMAT_1
 
 
@@ -39,7 +53,12 @@ def test_a_stored_model_of_format_1_is_read_unchanged():
 @pytest.mark.builds_plugins
 def test_a_stored_model_of_format_1_builds(tmp_path):
     options = trt_fancy.Options("fp16", shapes=graphs.BATCHES)
-    assert trt_fancy.convert(FIXTURES / "rewritten-format-1.onnx", tmp_path / "m.engine", options).built.plugin_layers == 3
+    assert (
+        trt_fancy.convert(
+            FIXTURES / "rewritten-format-1.onnx", tmp_path / "m.engine", options
+        ).built.plugin_layers
+        == 3
+    )
 
 
 @pytest.mark.parametrize("op", FORMAT_1)
@@ -48,7 +67,10 @@ def test_round_trip(op):
 
 
 def test_what_the_parser_makes_of_attributes():
-    given_fields = {"activation": np.frombuffer(b"elu\0", np.int8), "alpha": np.array([2], np.int32)}
+    given_fields = {
+        "activation": np.frombuffer(b"elu\0", np.int8),
+        "alpha": np.array([2], np.int32),
+    }
     assert fields.decode(given_fields) == Op("elu", {"alpha": 2.0})
 
 
@@ -57,7 +79,9 @@ def test_a_newer_format_is_refused():
         fields.decode({"format": 2, "something_new": b"?"})
 
 
-WORDS = st.sampled_from(["relu", "elu", "bias", "grad", "alpha", "bias,bias", "output", "", "x); evil(", "mean,gate"])
+WORDS = st.sampled_from(
+    ["relu", "elu", "bias", "grad", "alpha", "bias,bias", "output", "", "x); evil(", "mean,gate"]
+)
 VALUES = st.one_of(
     WORDS,
     st.binary(max_size=6),
@@ -72,7 +96,12 @@ VALUES = st.one_of(
 
 
 @settings(max_examples=1500)
-@given(st.sampled_from(FORMAT_1), st.dictionaries(st.sampled_from(sorted(fields.field_kinds())) | st.text(max_size=3), VALUES, max_size=2))
+@given(
+    st.sampled_from(FORMAT_1),
+    st.dictionaries(
+        st.sampled_from(sorted(fields.field_kinds())) | st.text(max_size=3), VALUES, max_size=2
+    ),
+)
 def test_fuzzed_fields_are_decoded_or_refused(base, changes):
     try:
         op = fields.decode({**fields.encode(base), **changes})

@@ -40,7 +40,9 @@ def check(backend, op, views, shifts, seed=0):
         span = sum(max(n - 1, 0) * s for n, s in zip(view.stored_shape, view.strides, strict=True))
         offsets.append(GUARD + shift * size)
         # Inputs end with their allocation, so that compute-sanitizer sees any read past them.
-        memory.append(np.full(offsets[-1] + (span + 1) * size + (0 if name else GUARD), POISON, np.uint8))
+        memory.append(
+            np.full(offsets[-1] + (span + 1) * size + (0 if name else GUARD), POISON, np.uint8)
+        )
         if name:
             window = _window(memory[-1], view, offsets[-1], view.shape)
             data = rng.normal(size=view.shape)
@@ -120,7 +122,11 @@ def test_any_problem(backend, family, dtype):
 )
 def test_awkward_shapes_stay_vectorised(backend, shape, multiple, mode):
     op = Op("mish", operands=("bias",), axes=(1,))
-    x = View.channels_last("float16", shape, 1, multiple) if multiple else View.linear("float16", shape)
+    x = (
+        View.channels_last("float16", shape, 1, multiple)
+        if multiple
+        else View.linear("float16", shape)
+    )
     views = [x, View.linear("float32", shape[1:2]), x]
     assert plan_launch(op, views[:-1], x).modes == (Mode.DENSE, mode)
     check(backend, op, views, [0, 0, 0])

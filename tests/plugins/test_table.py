@@ -40,7 +40,9 @@ IN_TORCH = {
 @pytest.mark.parametrize("row", BUILT_IN, ids=lambda row: row.name)
 def test_formulas_and_derivatives_agree_with_torch_autograd(row):
     torch = pytest.importorskip("torch")
-    x = torch.linspace(0.01 if row.name in ("log", "sqrt", "pow") else -9.01, 9, 401, dtype=torch.float64).requires_grad_()
+    x = torch.linspace(
+        0.01 if row.name in ("log", "sqrt", "pow") else -9.01, 9, 401, dtype=torch.float64
+    ).requires_grad_()
     for order, saved in accuracy.variants(row):
         for params in accuracy.parameter_sets(row, saved):
             names = {"x": x, "F": torch.nn.functional, **row.params, **params}
@@ -48,16 +50,26 @@ def test_formulas_and_derivatives_agree_with_torch_autograd(row):
             for _ in range(order):
                 (value,) = torch.autograd.grad((value + 0 * x * x).sum(), x, create_graph=True)
             op = Op(row.name, params, ("grad",) * bool(order), gain=1.5, order=order, saved=saved)
-            got = op.reference((y if saved == "output" else x).detach().numpy(), *[np.ones(401)] * bool(order))
+            got = op.reference(
+                (y if saved == "output" else x).detach().numpy(), *[np.ones(401)] * bool(order)
+            )
             np.testing.assert_allclose(got, value.detach(), rtol=2e-7, atol=1e-12, err_msg=str(op))
 
 
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [("mish", [0, math.inf]), ("gelu_tanh", [0, math.inf]), ("softsign", [-1, 1]), ("elu", [-1, math.inf]), ("snake", [-math.inf, math.inf])],
+    [
+        ("mish", [0, math.inf]),
+        ("gelu_tanh", [0, math.inf]),
+        ("softsign", [-1, 1]),
+        ("elu", [-1, math.inf]),
+        ("snake", [-math.inf, math.inf]),
+    ],
 )
 def test_references_take_limits_and_keep_nan(name, limits):
-    np.testing.assert_array_equal(Op(name).reference([-math.inf, math.inf, math.nan]), [*limits, math.nan])
+    np.testing.assert_array_equal(
+        Op(name).reference([-math.inf, math.inf, math.nan]), [*limits, math.nan]
+    )
 
 
 @pytest.fixture
@@ -77,7 +89,9 @@ def test_the_example_passes_the_sweep(own_table, backend, dtype):
 def test_an_entry_point_adds_an_activation(tmp_path):
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
-    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[trt_fancy.activations]\nmine = squareplus\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[trt_fancy.activations]\nmine = squareplus\n"
+    )
     script = f"import sys; sys.path += [{str(tmp_path)!r}, {str(ROOT / 'examples')!r}]; import trt_fancy; print(trt_fancy.Op('squareplus').params)"
     assert python(script).stdout == "{'b': 4.0}\n"
 

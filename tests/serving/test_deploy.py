@@ -32,7 +32,11 @@ def contents(folder):
 def test_the_config_follows_the_model(network, tmp_path):
     cli("deploy", network, "-o", tmp_path / "r", "--device=cpu", "--instances=2", graphs.BATCH_FLAG)
     config = config_of(tmp_path / "r/net")
-    assert (config.backend, config.max_batch_size, config.instance_group[0].count) == ("python", 8, 2)
+    assert (config.backend, config.max_batch_size, config.instance_group[0].count) == (
+        "python",
+        8,
+        2,
+    )
     assert (list(config.input[0].dims), list(config.output[0].dims)) == ([3, 12, 12], [16])
     assert config.HasField("dynamic_batching") and config.model_warmup
 
@@ -53,8 +57,16 @@ def test_deploying_again_adds_a_version_and_touches_nothing(network, tmp_path, m
     trt_fancy.deploy(network, repository, device="cpu")
     before = contents(repository)
     with pytest.raises(FancyError, match="another --name"):
-        trt_fancy.deploy(graphs.save(model("y = Relu(x)"), tmp_path / "other.onnx"), repository, name="net", device="cpu")
-    with monkeypatch.context() as patch, pytest.raises(FancyError, match="Nothing there was changed"):
+        trt_fancy.deploy(
+            graphs.save(model("y = Relu(x)"), tmp_path / "other.onnx"),
+            repository,
+            name="net",
+            device="cpu",
+        )
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(FancyError, match="Nothing there was changed"),
+    ):
         patch.setattr("shutil.copytree", lambda *a, **k: (tmp_path / "absent/file").touch())
         trt_fancy.deploy(network, repository, device="cpu")
     assert contents(repository) == before
@@ -69,19 +81,38 @@ def test_an_engine_ships_with_its_kernels_and_packaging(network, tmp_path):
     report = cli_json("deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--arch=sm_80,9.0")
     assert report["kernels"] == len(list((tmp_path / "r/net/1/kernels").iterdir())) == 3
     assert config_of(tmp_path / "r/net").max_batch_size == 8
-    assert "only on the GPU" in cli("deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--device=cpu", code=2).stderr
+    assert (
+        "only on the GPU"
+        in cli(
+            "deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--device=cpu", code=2
+        ).stderr
+    )
 
     deployment, service = yaml.safe_load_all((tmp_path / "r/kubernetes.yaml").read_text())
     pod = deployment["spec"]["template"]
     (container,) = pod["spec"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
-    assert service["spec"]["selector"] == deployment["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    assert (
+        service["spec"]["selector"]
+        == deployment["spec"]["selector"]["matchLabels"]
+        == pod["metadata"]["labels"]
+    )
     ports = {port["name"] for port in container["ports"]}
     assert {port["targetPort"] for port in service["spec"]["ports"]} == ports
-    assert {container[f"{kind}Probe"]["httpGet"]["port"] for kind in ("startup", "readiness", "liveness")} <= ports
-    lines = [shlex.split(line) for line in (tmp_path / "r/Dockerfile").read_text().splitlines() if line[0] != "#"]
+    assert {
+        container[f"{kind}Probe"]["httpGet"]["port"]
+        for kind in ("startup", "readiness", "liveness")
+    } <= ports
+    lines = [
+        shlex.split(line)
+        for line in (tmp_path / "r/Dockerfile").read_text().splitlines()
+        if line[0] != "#"
+    ]
     assert [line[0] for line in lines] == ["ARG", "FROM", "RUN", "COPY", "EXPOSE", "ENTRYPOINT"]
-    assert any(word.startswith("tensorrt") and "==" in word for word in lines[2]) and "pycuda" not in lines[2]
+    assert (
+        any(word.startswith("tensorrt") and "==" in word for word in lines[2])
+        and "pycuda" not in lines[2]
+    )
 
 
 class Counting(PortableRunner):
@@ -95,11 +126,20 @@ class Counting(PortableRunner):
 
 
 def test_a_batch_is_one_inference_and_a_bad_request_fails_alone():
-    runner = Counting(model("y = Gather(table, x)", "int64[N,L] x", "T[N,L] y", table=[0, 10, 20]), {"x": [(1, 1), (1, 2), (6, 3)]})
+    runner = Counting(
+        model("y = Gather(table, x)", "int64[N,L] x", "T[N,L] y", table=[0, 10, 20]),
+        {"x": [(1, 1), (1, 2), (6, 3)]},
+    )
     batcher = Batcher(runner, 6, padded=True)
-    requests = [{"x": np.array(rows)} for rows in ([[1, 2]], [[0] * 4], [[2, 0], [1, 1]], [[0.5, 1]])]
+    requests = [
+        {"x": np.array(rows)} for rows in ([[1, 2]], [[0] * 4], [[2, 0], [1, 1]], [[0.5, 1]])
+    ]
     first, too_long, third, wrong_type = batcher.answer(requests)
-    assert (first["y"].tolist(), third["y"].tolist(), runner.rows) == ([[10, 20]], [[20, 0], [10, 10]], [4])
+    assert (first["y"].tolist(), third["y"].tolist(), runner.rows) == (
+        [[10, 20]],
+        [[20, 0], [10, 10]],
+        [4],
+    )
     assert "1x1 to 6x3" in str(too_long) and "float64" in str(wrong_type)
     good, out_of_range = batcher.answer([requests[0], {"x": np.array([[7, 7]])}])
     assert good["y"].tolist() == [[10, 20]] and isinstance(out_of_range, FancyError)

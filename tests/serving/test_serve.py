@@ -24,7 +24,13 @@ from trt_fancy_plugins import driver
 
 pytestmark = pytest.mark.network
 NETWORK = graphs.small_network()
-ODD = model("c = CastLike(n, x); m = Mul(x, c); y = Tanh(m); [odd] flag = Greater(c, half)", "T[N,L] x, int64[N,1] n", "T[N,L] y, bool[N,1] flag", T="float16", half=0.5)
+ODD = model(
+    "c = CastLike(n, x); m = Mul(x, c); y = Tanh(m); [odd] flag = Greater(c, half)",
+    "T[N,L] x, int64[N,1] n",
+    "T[N,L] y, bool[N,1] flag",
+    T="float16",
+    half=0.5,
+)
 VECTOR = model("y = Tanh(x)", "T[N] x", "T[N] y")
 
 
@@ -37,9 +43,19 @@ def request(seed, rows=1):
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served é")
     ranges = {"x": [(1, 1), (1, 4), (4, 6)], "n": [(1, 1), (1, 1), (4, 1)]}
-    for name, proto, shapes in (("net", NETWORK, graphs.BATCHES), ("odd", ODD, ranges), ("vector", VECTOR, {})):
+    for name, proto, shapes in (
+        ("net", NETWORK, graphs.BATCHES),
+        ("odd", ODD, ranges),
+        ("vector", VECTOR, {}),
+    ):
         source = graphs.save(proto, folder / f"{name}.onnx")
-        trt_fancy.deploy(source, folder / "r", Options(sites="all", shapes=shapes), device="cpu", queue_delay_us=20_000)
+        trt_fancy.deploy(
+            source,
+            folder / "r",
+            Options(sites="all", shapes=shapes),
+            device="cpu",
+            queue_delay_us=20_000,
+        )
     (folder / "r/.net.0000.partial/1").mkdir(parents=True)  # what a killed deploy leaves
     return folder / "r"
 
@@ -63,17 +79,24 @@ def test_nvidias_client_gets_the_original_values(server, protocol):
 def test_batching_shows_in_the_metrics_and_answers_are_not_crossed(server):
     def ask(seed):
         feeds, expected = request(seed, 1 + seed % 2)
-        np.testing.assert_allclose(Client(server["http"]).infer("net", feeds)["y"], expected, rtol=1e-5)
+        np.testing.assert_allclose(
+            Client(server["http"]).infer("net", feeds)["y"], expected, rtol=1e-5
+        )
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(ask, range(64)))
     metrics = urllib.request.urlopen(server["metrics"]).read().decode()
-    requests, runs = (int(re.search(rf'nv_inference_{n}{{model="net".*}} (\d+)', metrics)[1]) for n in ("request_success", "exec_count"))
+    requests, runs = (
+        int(re.search(rf'nv_inference_{n}{{model="net".*}} (\d+)', metrics)[1])
+        for n in ("request_success", "exec_count")
+    )
     assert runs < requests / 1.5
 
 
 def test_other_types_and_a_bad_request_among_good_ones(server):
-    feeds = [{"x": noise(1, length).astype(np.float16), "n": np.array([[2]])} for length in (5, 7, 5)]
+    feeds = [
+        {"x": noise(1, length).astype(np.float16), "n": np.array([[2]])} for length in (5, 7, 5)
+    ]
     with ThreadPoolExecutor(3) as pool:
         first, refused, third = pool.map(lambda f: Client(server["http"]).infer("odd", f), feeds)
     assert "1x1 to 4x6" in refused
@@ -81,20 +104,39 @@ def test_other_types_and_a_bad_request_among_good_ones(server):
         np.testing.assert_allclose(answer["y"], np.tanh(2 * feeds[0]["x"]), atol=1e-3)
         assert answer["flag"].tolist() == [[True]]
     x = np.array([[0.5], [1]], np.float32)
-    np.testing.assert_allclose(Client(server["http"]).infer("vector", {"x": x})["y"], np.tanh(x), rtol=1e-6)
+    np.testing.assert_allclose(
+        Client(server["http"]).infer("vector", {"x": x})["y"], np.tanh(x), rtol=1e-6
+    )
 
 
 def test_the_printed_curl_lines_work(server, tmp_path):
-    outputs = {name: process(shlex.split(line), cwd=tmp_path).stdout for name, line in server["curl"].items()}
+    outputs = {
+        name: process(shlex.split(line), cwd=tmp_path).stdout
+        for name, line in server["curl"].items()
+    }
     expected = graphs.run(NETWORK, {"x": np.zeros((1, 3, 12, 12), "f")})[0]
-    np.testing.assert_allclose(json.loads(outputs["net"])["outputs"][0]["data"], expected[0], rtol=1e-5)
+    np.testing.assert_allclose(
+        json.loads(outputs["net"])["outputs"][0]["data"], expected[0], rtol=1e-5
+    )
     assert b'"model_name":"odd"' in (tmp_path / "response.bin").read_bytes()
 
 
 def test_it_listens_on_loopback_only(server):
-    ports = {int(re.search(r":(\d+)", server[service].removeprefix("http:"))[1]) for service in ("http", "grpc", "metrics")}
-    rows = [line.split() for name in ("tcp", "tcp6") if Path(f"/proc/net/{name}").exists() for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]]
-    hosts = [row[1].split(":")[0] for row in rows if row[3] == "0A" and int(row[1].split(":")[1], 16) in ports]
+    ports = {
+        int(re.search(r":(\d+)", server[service].removeprefix("http:"))[1])
+        for service in ("http", "grpc", "metrics")
+    }
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        if Path(f"/proc/net/{name}").exists()
+        for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]
+    ]
+    hosts = [
+        row[1].split(":")[0]
+        for row in rows
+        if row[3] == "0A" and int(row[1].split(":")[1], 16) in ports
+    ]
     assert len(hosts) >= 3 and all(host.endswith("0100007F") for host in hosts)
 
 
@@ -133,13 +175,20 @@ def test_a_taken_port(repository):
 
 
 def test_a_model_that_does_not_load(tmp_path):
-    done = trt_fancy.deploy(graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", device="cpu")
+    done = trt_fancy.deploy(
+        graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", device="cpu"
+    )
     (done.folder / "model.onnx").write_bytes(b"junk")
-    assert "is not an ONNX model" in cli("serve", tmp_path / "r", *port_flags(free_ports()), code=2).stderr
+    assert (
+        "is not an ONNX model"
+        in cli("serve", tmp_path / "r", *port_flags(free_ports()), code=2).stderr
+    )
 
 
 def test_a_backend_that_dies_does_not_hang_the_server(tmp_path):
-    done = trt_fancy.deploy(graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", device="cpu")
+    done = trt_fancy.deploy(
+        graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", device="cpu"
+    )
     (done.folder / "model.py").write_text("import os; os.abort()")
     message = cli("serve", tmp_path / "r", "--timeout=60", *port_flags(free_ports()), code=3).stderr
     assert "not ready after" not in message and "Triton" in message
@@ -148,7 +197,9 @@ def test_a_backend_that_dies_does_not_hang_the_server(tmp_path):
 def test_the_cpu_is_never_a_silent_fallback(tmp_path):
     if not driver.why_no_gpu():
         pytest.skip("this machine has a GPU")
-    trt_fancy.deploy(graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", Options(sites="none"))
+    trt_fancy.deploy(
+        graphs.save(NETWORK, tmp_path / "net.onnx"), tmp_path / "r", Options(sites="none")
+    )
     assert "--device cpu" in cli("serve", tmp_path / "r", code=3).stderr
 
 
@@ -172,24 +223,42 @@ def test_a_missing_libpython_and_a_wrong_hash(tmp_path, monkeypatch):
     ],
 )
 def test_on_the_gpu_with_an_empty_cache_and_a_broken_nvcc(tmp_path, way):
-    source, flags = graphs.save(NETWORK, tmp_path / "net.onnx"), [graphs.BATCH_FLAG, f"--sites={'none' if 'plain' in way else 'all'}"]
+    source, flags = (
+        graphs.save(NETWORK, tmp_path / "net.onnx"),
+        [graphs.BATCH_FLAG, f"--sites={'none' if 'plain' in way else 'all'}"],
+    )
     if way != "onnx":
         cli("convert", source, "-o", tmp_path / "net.engine", *flags)
         source, flags = tmp_path / "net.engine", []
-    cli("deploy", source, "-o", tmp_path / "r", f"--arch={driver.current_gpu().architecture}", *flags)
+    cli(
+        "deploy",
+        source,
+        "-o",
+        tmp_path / "r",
+        f"--arch={driver.current_gpu().architecture}",
+        *flags,
+    )
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / triton.home().name).symlink_to(triton.fetch())
-    with serving(tmp_path / "r", TRT_FANCY_CACHE=str(tmp_path / "cache"), NVCC_APPEND_FLAGS="--no-such-flag") as (_, report):
+    with serving(
+        tmp_path / "r", TRT_FANCY_CACHE=str(tmp_path / "cache"), NVCC_APPEND_FLAGS="--no-such-flag"
+    ) as (_, report):
         print(report["notes"])
         for seed in range(12):
             feeds, expected = request(seed, 1 + seed % 8)
-            np.testing.assert_allclose(Client(report["http"]).infer("net", feeds)["y"], expected, rtol=2e-5, atol=2e-5)
+            np.testing.assert_allclose(
+                Client(report["http"]).infer("net", feeds)["y"], expected, rtol=2e-5, atol=2e-5
+            )
 
 
 def test_the_server_loads_a_users_activation(tmp_path):
-    proto = model("q = Mul(x, x); p = Add(q, b); r = Sqrt(p); s = Add(x, r); y = Div(s, two)", b=3, two=2)
+    proto = model(
+        "q = Mul(x, x); p = Add(q, b); r = Sqrt(p); s = Add(x, r); y = Div(s, two)", b=3, two=2
+    )
     flags = ["--device=cpu", "--sites=all", "--activations", ROOT / "examples/squareplus.py"]
     cli("deploy", graphs.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "r", *flags)
     feeds = graphs.random_inputs(proto)
     with serving(tmp_path / "r") as (_, report):
-        np.testing.assert_allclose(Client(report["http"]).infer("m", feeds)["y"], graphs.run(proto, feeds)[0], atol=1e-5)
+        np.testing.assert_allclose(
+            Client(report["http"]).infer("m", feeds)["y"], graphs.run(proto, feeds)[0], atol=1e-5
+        )

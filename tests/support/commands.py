@@ -17,7 +17,13 @@ def environment(**changes):
 
 def process(command, code=0, env=None, **keywords):
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=env or environment(), timeout=900, check=False, **keywords
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        env=env or environment(),
+        timeout=900,
+        check=False,
+        **keywords,
     )
     assert done.returncode == code, done.stdout + done.stderr
     return done

@@ -14,7 +14,9 @@ ALL = Options(sites="all")
 _TYPES = {"float": "float32", "float16": "float16"}
 
 
-def model(body, inputs="T[2,4,3,5] x", outputs="T[2,4,3,5] y", opset=18, T="float", extra="", **constants):
+def model(
+    body, inputs="T[2,4,3,5] x", outputs="T[2,4,3,5] y", opset=18, T="float", extra="", **constants
+):
     """`T` in the text stands for the float type. Keyword arguments become initializers."""
     text = f"""<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>
         test ({inputs}) => ({outputs}) {{ {body.replace(";", chr(10))} }} {extra}"""
@@ -23,7 +25,11 @@ def model(body, inputs="T[2,4,3,5] x", outputs="T[2,4,3,5] y", opset=18, T="floa
         del result.opset_import[1]
     for name, value in constants.items():
         exact = isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "f"
-        array = np.asarray(value) if exact else np.asarray(value, np.float64).astype(numpy_type(_TYPES[T]))
+        array = (
+            np.asarray(value)
+            if exact
+            else np.asarray(value, np.float64).astype(numpy_type(_TYPES[T]))
+        )
         result.graph.initializer.append(numpy_helper.from_array(array, name))
     return result
 
@@ -110,7 +116,10 @@ def save(proto, path):
 def with_plugin(op, *inputs, opset=18):
     """A model of one hand-placed plugin node, whose inputs are like these arrays."""
     names = [f"in{index}" for index in range(len(inputs))]
-    values = [helper.make_tensor_value_info(n, onnx_type(a.dtype.name), a.shape) for n, a in zip(names, inputs, strict=True)]
+    values = [
+        helper.make_tensor_value_info(n, onnx_type(a.dtype.name), a.shape)
+        for n, a in zip(names, inputs, strict=True)
+    ]
     y = helper.make_tensor_value_info("y", onnx_type(inputs[0].dtype.name), inputs[0].shape)
     graph = helper.make_graph([nodes.make_node(op, names, "y")], "one", values, [y])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)

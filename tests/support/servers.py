@@ -17,18 +17,33 @@ _NUMPY = {name: dtype for dtype, name in DATA_TYPES.items()}
 
 def free_ports():
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(3)
+        ]
 
 
 def port_flags(ports):
-    return [f"--{service}-port={port}" for service, port in zip(("http", "grpc", "metrics"), ports, strict=True)]
+    return [
+        f"--{service}-port={port}"
+        for service, port in zip(("http", "grpc", "metrics"), ports, strict=True)
+    ]
 
 
 @contextmanager
 def serving(repository, **env):
     """Yields the process and what it printed."""
-    command = [*COMMAND, "serve", str(repository), "--json", "--timeout=120", *port_flags(free_ports())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment(**env)) as process:
+    command = [
+        *COMMAND,
+        "serve",
+        str(repository),
+        "--json",
+        "--timeout=120",
+        *port_flags(free_ports()),
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment(**env)
+    ) as process:
         try:
             text = ""
             while not text.endswith("\n}\n"):
@@ -47,12 +62,22 @@ class Client:
     def infer(self, model, feeds):
         """The outputs, or the error message."""
         inputs = [
-            {"name": n, "datatype": DATA_TYPES[a.dtype.name], "shape": a.shape, "parameters": {"binary_data_size": a.nbytes}}
+            {
+                "name": n,
+                "datatype": DATA_TYPES[a.dtype.name],
+                "shape": a.shape,
+                "parameters": {"binary_data_size": a.nbytes},
+            }
             for n, a in feeds.items()
         ]
         header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
         body = header + b"".join(array.tobytes() for array in feeds.values())
-        self._connection.request("POST", f"/v2/models/{model}/infer", body, {"Inference-Header-Content-Length": len(header)})
+        self._connection.request(
+            "POST",
+            f"/v2/models/{model}/infer",
+            body,
+            {"Inference-Header-Content-Length": len(header)},
+        )
         response = self._connection.getresponse()
         data = response.read()
         if response.status != 200:
@@ -61,6 +86,8 @@ class Client:
         outputs = {}
         for output in json.loads(data[:start])["outputs"]:
             end = start + output["parameters"]["binary_data_size"]
-            outputs[output["name"]] = np.frombuffer(data[start:end], _NUMPY[output["datatype"]]).reshape(output["shape"])
+            outputs[output["name"]] = np.frombuffer(
+                data[start:end], _NUMPY[output["datatype"]]
+            ).reshape(output["shape"])
             start = end
         return outputs

@@ -15,7 +15,15 @@ from trt_fancy_plugins.errors import FancyError, MachineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-for _command in (building.inspect, building.rewrite, building.convert, running.run, running.compare, running.bench, serving.deploy):
+for _command in (
+    building.inspect,
+    building.rewrite,
+    building.convert,
+    running.run,
+    running.compare,
+    running.bench,
+    serving.deploy,
+):
     app.command()(with_model_flags(_command))
 app.command()(serving.serve)
 app.command()(running.doctor)
@@ -29,8 +37,13 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")] = False,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show TensorRT's log on stderr.")] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show TensorRT's log on stderr.")
+    ] = False,
 ) -> None:
     """Exact, memory-speed TensorRT plugins for activations, bias-act and batch norm."""
     if verbose:
@@ -47,7 +60,9 @@ def main() -> None:
     except FancyError as error:
         failure = error
     except MemoryError:
-        failure = MachineError("This machine ran out of memory. Use smaller shapes, or a larger machine.")
+        failure = MachineError(
+            "This machine ran out of memory. Use smaller shapes, or a larger machine."
+        )
     except OSError as error:
         failure = FancyError(f"{error}. Check the path, its permissions and the free space.")
     for index, line in enumerate(str(failure).splitlines()):

@@ -28,17 +28,28 @@ def _show_sites(sites: "list[SiteReport]") -> None:
         groups[not site.rewritten, found, site.producer, site.reason.split("'")[0]].append(site)
     ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
     rows = [
-        (len(group), found, producer or "-", _shortened(group[0].scope + group[0].name), "left" if left else "rewritten", group[0].reason)
+        (
+            len(group),
+            found,
+            producer or "-",
+            _shortened(group[0].scope + group[0].name),
+            "left" if left else "rewritten",
+            group[0].reason,
+        )
         for (left, found, producer, _), group in ordered[:_MAX_ROWS]
     ]
     show_table(("sites", "found", "after", "first at", "action", "why"), rows)
     if rest := sum(len(group) for _, group in ordered[_MAX_ROWS:]):
-        say(f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). --json lists them all.")
+        say(
+            f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). --json lists them all."
+        )
 
 
 def _summarise(result: "Rewrite", verb: str) -> None:
     done = sum(site.rewritten for site in result.sites)
-    say(f"{len(result.sites)} site(s) found, {done} {verb}; {result.plugin_nodes} plugin node(s), {result.precision.upper()}.")
+    say(
+        f"{len(result.sites)} site(s) found, {done} {verb}; {result.plugin_nodes} plugin node(s), {result.precision.upper()}."
+    )
     for reason, names in result.kept_fp32.items():
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
         say_notes([f"Kept {len(names)} node(s) in FP32 ({reason}): {listed}"])
@@ -60,7 +71,9 @@ def inspect(model: Model, flags: ModelFlags, json: Json = False) -> None:
 
 def rewrite(
     model: Model,
-    output: Annotated[Path, Option("-o", "--output", metavar="OUT.onnx", help="The file to write.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="OUT.onnx", help="The file to write.")
+    ],
     flags: ModelFlags,
     json: Json = False,
 ) -> None:
@@ -77,7 +90,9 @@ def rewrite(
 
 def convert(
     model: Model,
-    output: Annotated[Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")
+    ],
     flags: ModelFlags,
     json: Json = False,
 ) -> None:
@@ -91,11 +106,24 @@ def convert(
     built = done.built
     notes = list(filter(None, [check_one_engine_once() if built.plugin_layers else None]))
     if done.manifest.tf32_override:
-        notes.append("Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. --tf32 avoids that.")
+        notes.append(
+            "Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. --tf32 avoids that."
+        )
     if json:
-        facts = {"plugin_layers": built.plugin_layers, "layer_types": built.layer_types, "bytes": len(built.plan)}
+        facts = {
+            "plugin_layers": built.plugin_layers,
+            "layer_types": built.layer_types,
+            "bytes": len(built.plan),
+        }
         notes[:0] = done.rewrite.notes
-        show_json(done.rewrite, facts, done.manifest.interface.to_json(), tensorrt=done.manifest.tensorrt, output=output, notes=notes)
+        show_json(
+            done.rewrite,
+            facts,
+            done.manifest.interface.to_json(),
+            tensorrt=done.manifest.tensorrt,
+            output=output,
+            notes=notes,
+        )
         return
     _summarise(done.rewrite, "rewritten")
     say_notes(notes)

@@ -39,12 +39,20 @@ class ExecutionPath(StrEnum):
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
-ModelOrEngine = Annotated[Path, typer.Argument(metavar="ENGINE|MODEL.onnx", help="An engine or an ONNX model.")]
+ModelOrEngine = Annotated[
+    Path, typer.Argument(metavar="ENGINE|MODEL.onnx", help="An engine or an ONNX model.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
-PathFlag = Annotated[ExecutionPath, Option("--path", help="One engine with plugin layers, or staged.")]
+PathFlag = Annotated[
+    ExecutionPath, Option("--path", help="One engine with plugin layers, or staged.")
+]
 Inputs = Annotated[
     list[Path] | None,
-    Option("--inputs", metavar="FILE", help=".npz, .npy, Polygraphy JSON, or a script with load_data(). Default: random."),
+    Option(
+        "--inputs",
+        metavar="FILE",
+        help=".npz, .npy, Polygraphy JSON, or a script with load_data(). Default: random.",
+    ),
 ]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 
@@ -56,30 +64,52 @@ def _model_flag(*names: str, help: str, metavar: str | None = None) -> Any:
 @dataclass(frozen=True)
 class ModelFlags:
     precision: Annotated[Precision | None, _model_flag("--precision", help="Default: fp32.")] = None
-    fp16: Annotated[bool, _model_flag("--fp16", help="trtexec's spelling of --precision fp16.")] = False
-    sites: Annotated[Sites, _model_flag("--sites", help="Which sites become plugins. Default: auto.")] = Sites.auto
+    fp16: Annotated[bool, _model_flag("--fp16", help="trtexec's spelling of --precision fp16.")] = (
+        False
+    )
+    sites: Annotated[
+        Sites, _model_flag("--sites", help="Which sites become plugins. Default: auto.")
+    ] = Sites.auto
     tuning: Annotated[
-        Path | None, _model_flag("--tuning", metavar="FILE", help="Where --sites tuned saves its choice, or finds it.")
+        Path | None,
+        _model_flag(
+            "--tuning", metavar="FILE", help="Where --sites tuned saves its choice, or finds it."
+        ),
     ] = None
     shape: Annotated[
-        list[str] | None, _model_flag("--shape", metavar="NAME:SHAPE", help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX.")
+        list[str] | None,
+        _model_flag("--shape", metavar="NAME:SHAPE", help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX."),
     ] = None
     min_shapes: Annotated[str | None, _model_flag("--minShapes", help="As in trtexec.")] = None
     opt_shapes: Annotated[str | None, _model_flag("--optShapes", help="As in trtexec.")] = None
     max_shapes: Annotated[str | None, _model_flag("--maxShapes", help="As in trtexec.")] = None
     include: Annotated[
-        list[str] | None, _model_flag("--include", metavar="PATTERN", help="Also rewrite sites with this activation or node name.")
+        list[str] | None,
+        _model_flag(
+            "--include",
+            metavar="PATTERN",
+            help="Also rewrite sites with this activation or node name.",
+        ),
     ] = None
     exclude: Annotated[
-        list[str] | None, _model_flag("--exclude", metavar="PATTERN", help="Leave sites with this activation or node name.")
+        list[str] | None,
+        _model_flag(
+            "--exclude", metavar="PATTERN", help="Leave sites with this activation or node name."
+        ),
     ] = None
     keep_fp32: Annotated[
-        list[str] | None, _model_flag("--keep-fp32", metavar="PATTERN", help="Keep nodes of this name in FP32.")
+        list[str] | None,
+        _model_flag("--keep-fp32", metavar="PATTERN", help="Keep nodes of this name in FP32."),
     ] = None
-    cast_io: Annotated[bool, _model_flag("--cast-io", help="Give float inputs and outputs the precision too.")] = False
-    tf32: Annotated[bool, _model_flag("--tf32", help="Allow TF32: faster and less exact than FP32.")] = False
+    cast_io: Annotated[
+        bool, _model_flag("--cast-io", help="Give float inputs and outputs the precision too.")
+    ] = False
+    tf32: Annotated[
+        bool, _model_flag("--tf32", help="Allow TF32: faster and less exact than FP32.")
+    ] = False
     activations: Annotated[
-        list[str] | None, _model_flag("--activations", metavar="FILE.py", help="Load your own activations.")
+        list[str] | None,
+        _model_flag("--activations", metavar="FILE.py", help="Load your own activations."),
     ] = None
 
     def options(self) -> "Options":
@@ -112,7 +142,11 @@ class ModelFlags:
 
         def report(trial: Trial) -> None:
             verdict = "kept" if trial.kept else "dropped"
-            say(f"tuning: {trial.sites} x {trial.group}: speed x{trial.speedup:.3f}, {verdict}", "dim", stderr=True)
+            say(
+                f"tuning: {trial.sites} x {trial.group}: speed x{trial.speedup:.3f}, {verdict}",
+                "dim",
+                stderr=True,
+            )
 
         if self.tuning and self.tuning.exists():
             tuning = read_tuning(self.tuning, model, options)

@@ -45,7 +45,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: s
         table.add_column(name, overflow="fold")
     for row in rows:
         cells = [printable(str(cell)) for cell in row]
-        table.add_row(*(Text(cell, "bold red" if cell.startswith("FAIL") else "") for cell in cells))
+        table.add_row(
+            *(Text(cell, "bold red" if cell.startswith("FAIL") else "") for cell in cells)
+        )
     _console().print(table)
 
 
@@ -71,8 +73,15 @@ def progress_bar(description: str) -> Iterator["Progress"]:
     """On stderr, and only on a terminal. It follows the builder's outermost phase."""
     from rich import progress
 
-    columns = (progress.SpinnerColumn(), progress.TextColumn(description), progress.BarColumn(), progress.TimeElapsedColumn())
-    with progress.Progress(*columns, console=_console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn(description),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=_console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
         task = bar.add_task("", total=None)
         phases: list[str] = []
 

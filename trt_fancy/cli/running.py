@@ -6,7 +6,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trt_fancy.cli.flags import ExecutionPath, Inputs, Json, Model, ModelFlags, ModelOrEngine, PathFlag, Seed
+from trt_fancy.cli.flags import (
+    ExecutionPath,
+    Inputs,
+    Json,
+    Model,
+    ModelFlags,
+    ModelOrEngine,
+    PathFlag,
+    Seed,
+)
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -18,7 +27,9 @@ def run(
     model: ModelOrEngine,
     flags: ModelFlags,
     inputs: Inputs = None,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
     seed: Seed = 0,
     path: PathFlag = ExecutionPath.auto,
     json: Json = False,
@@ -40,9 +51,14 @@ def run(
         limits = feeds.index_limits(graph)
     with load(model, options, path.value) as runner:
         batches = batches or feeds.read_feeds(inputs or (), list(runner.interface.inputs))
-        notes = [*runner.notes, *([] if batches else [f"No --inputs were given, so they are random (seed {seed})."])]
+        notes = [
+            *runner.notes,
+            *([] if batches else [f"No --inputs were given, so they are random (seed {seed})."]),
+        ]
         results = {}
-        for index, batch in enumerate(batches or [feeds.random_feeds(runner.interface, seed, limits)]):
+        for index, batch in enumerate(
+            batches or [feeds.random_feeds(runner.interface, seed, limits)]
+        ):
             arrays, converted = runner.interface.conform(batch)
             notes += [note for note in converted if note not in notes]
             prefix = f"{index}/" if len(batches) > 1 else ""
@@ -54,7 +70,12 @@ def run(
         show_json(path=runner.path, outputs=outputs, notes=notes, output=output)
         return
     rows = [
-        (name, a.dtype.name, spell(a.shape), *(f"{float(f(a)):.5g}" if a.size else "-" for f in (type(a).min, type(a).max)))
+        (
+            name,
+            a.dtype.name,
+            spell(a.shape),
+            *(f"{float(f(a)):.5g}" if a.size else "-" for f in (type(a).min, type(a).max)),
+        )
         for name, a in results.items()
     ]
     show_table(("output", "type", "shape", "min", "max"), rows, f"Path: {runner.path}")
@@ -70,24 +91,42 @@ def _tolerances(values: list[str] | None) -> dict[str, float]:
         try:
             parsed[name] = float(number)
         except ValueError as error:
-            raise FancyError(f"Cannot read the tolerance {value!r}. Write 1e-3, or OUTPUT:1e-3.") from error
+            raise FancyError(
+                f"Cannot read the tolerance {value!r}. Write 1e-3, or OUTPUT:1e-3."
+            ) from error
     return parsed
 
 
 def compare(
     model: Model,
     flags: ModelFlags,
-    engine: Annotated[Path | None, Option(help="Check this engine instead of building one.")] = None,
+    engine: Annotated[
+        Path | None, Option(help="Check this engine instead of building one.")
+    ] = None,
     inputs: Inputs = None,
-    batches: Annotated[int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")] = 3,
+    batches: Annotated[
+        int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")
+    ] = 3,
     seed: Seed = 0,
-    atol: Annotated[list[str] | None, Option(metavar="[OUTPUT:]X", help="Absolute tolerance.")] = None,
-    rtol: Annotated[list[str] | None, Option(metavar="[OUTPUT:]X", help="Relative tolerance.")] = None,
-    per_site: Annotated[bool, Option("--per-site", help="Check each plugin, and find where the error grows.")] = False,
-    cpu: Annotated[bool, Option("--cpu", help="Check the rewritten model in ONNX Runtime, even with a GPU.")] = False,
+    atol: Annotated[
+        list[str] | None, Option(metavar="[OUTPUT:]X", help="Absolute tolerance.")
+    ] = None,
+    rtol: Annotated[
+        list[str] | None, Option(metavar="[OUTPUT:]X", help="Relative tolerance.")
+    ] = None,
+    per_site: Annotated[
+        bool, Option("--per-site", help="Check each plugin, and find where the error grows.")
+    ] = False,
+    cpu: Annotated[
+        bool, Option("--cpu", help="Check the rewritten model in ONNX Runtime, even with a GPU.")
+    ] = False,
     path: PathFlag = ExecutionPath.auto,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")] = None,
-    save_outputs: Annotated[Path | None, Option(metavar="FILE", help="Save all outputs for Polygraphy.")] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a self-contained report.")
+    ] = None,
+    save_outputs: Annotated[
+        Path | None, Option(metavar="FILE", help="Save all outputs for Polygraphy.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Compare with the original model in ONNX Runtime. Exits with 1 on a mismatch."""
@@ -101,7 +140,9 @@ def compare(
 
     options, graph = flags.options(), load_model(model)
     for target in filter(None, (html, save_outputs)):
-        refuse_overwriting(target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())])
+        refuse_overwriting(
+            target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())]
+        )
     given = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
     result = compare(
         graph,
@@ -127,10 +168,16 @@ def compare(
         for output in result.outputs:
             show_table(rows.OUTPUT_HEADER, rows.output_rows(output), f"Output {output.name}")
         if result.sites:
-            centre = next((i for i, site in enumerate(result.sites) if site.name == result.suspect), 0)
+            centre = next(
+                (i for i, site in enumerate(result.sites) if site.name == result.suspect), 0
+            )
             start = max(0, centre - _MAX_SITE_ROWS // 2)
             shown = result.sites[start : start + _MAX_SITE_ROWS]
-            show_table(rows.SITE_HEADER, map(rows.site_row, shown), f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}")
+            show_table(
+                rows.SITE_HEADER,
+                map(rows.site_row, shown),
+                f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}",
+            )
         say_notes(result.notes)
         say_notes(result.warnings, "warning", "yellow")
         say_notes(result.findings, "finding", "red")
@@ -156,17 +203,33 @@ def bench(
     if json:
         show_json(result)
         return
-    sides = {"plain TensorRT": result.plain, f"ours ({result.path}, {result.plugin_nodes} plugins)": result.ours}
+    sides = {
+        "plain TensorRT": result.plain,
+        f"ours ({result.path}, {result.plugin_nodes} plugins)": result.ours,
+    }
     show_table(
         ("", "median ms", "p99 ms", "samples/s"),
-        [(name, f"{t.median_ms:.3f}", f"{t.p99_ms:.3f}", f"{t.samples_per_second:,.0f}") for name, t in sides.items()],
+        [
+            (name, f"{t.median_ms:.3f}", f"{t.p99_ms:.3f}", f"{t.samples_per_second:,.0f}")
+            for name, t in sides.items()
+        ],
         f"{result.gpu}, {result.tensorrt}, {result.precision.upper()}",
     )
     if slowest := sorted(result.sites, key=lambda site: -site.microseconds)[:_MAX_SITE_ROWS]:
         total = sum(site.microseconds for site in result.sites)
         show_table(
             ("site", "activation", "shape", "format", "us", "GB/s"),
-            [(s.name, s.activation, spell(s.shape), s.format, f"{s.microseconds:.1f}", f"{s.gigabytes_per_second:,.0f}") for s in slowest],
+            [
+                (
+                    s.name,
+                    s.activation,
+                    spell(s.shape),
+                    s.format,
+                    f"{s.microseconds:.1f}",
+                    f"{s.gigabytes_per_second:,.0f}",
+                )
+                for s in slowest
+            ],
             f"The slowest {len(slowest)} of {len(result.sites)} plugins, which take {total:,.0f} us in all",
         )
     say_notes(result.notes)
@@ -182,6 +245,9 @@ def doctor(json: Json = False) -> None:
     if json:
         show_json(ok=usable, checks=checks)
     else:
-        show_table(("", "", "detail, or the fix"), [(c.name, "ok" if c.ok else "no", c.detail) for c in checks])
+        show_table(
+            ("", "", "detail, or the fix"),
+            [(c.name, "ok" if c.ok else "no", c.detail) for c in checks],
+        )
     if not usable:
         raise typer.Exit(MachineError.exit_code)

@@ -28,13 +28,22 @@ def _architectures(values: list[str]) -> list[int]:
 
 def deploy(
     model: ModelOrEngine,
-    output: Annotated[Path, Option("-o", "--output", metavar="REPOSITORY", help="The model repository.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="REPOSITORY", help="The model repository.")
+    ],
     flags: ModelFlags,
     name: Annotated[str | None, Option(help="The model's name. Default: the file's.")] = None,
-    device: Annotated[Device, Option(help="With cpu, ONNX Runtime serves it, for development.")] = Device.gpu,
-    arch: Annotated[list[str] | None, Option(help="Compile the kernels for these. Default: 75 to 90. PTX is always added.")] = None,
+    device: Annotated[
+        Device, Option(help="With cpu, ONNX Runtime serves it, for development.")
+    ] = Device.gpu,
+    arch: Annotated[
+        list[str] | None,
+        Option(help="Compile the kernels for these. Default: 75 to 90. PTX is always added."),
+    ] = None,
     instances: Annotated[int, Option(min=1, help="Copies of the model on each GPU.")] = 1,
-    queue_delay: Annotated[int, Option(min=0, help="Microseconds that a request waits for a batch to fill.")] = 100,
+    queue_delay: Annotated[
+        int, Option(min=0, help="Microseconds that a request waits for a batch to fill.")
+    ] = 100,
     json: Json = False,
 ) -> None:
     """Write a Triton model repository, or add a version to one."""
@@ -56,8 +65,13 @@ def deploy(
         show_json(result)
         return
     say_notes(result.notes)
-    batching = f"batches of up to {result.max_batch_size}" if result.max_batch_size else "no batching"
-    say(f"Wrote {result.folder}: {result.device.upper()}, {batching}, {result.kernels} kernel(s).", "green")
+    batching = (
+        f"batches of up to {result.max_batch_size}" if result.max_batch_size else "no batching"
+    )
+    say(
+        f"Wrote {result.folder}: {result.device.upper()}, {batching}, {result.kernels} kernel(s).",
+        "green",
+    )
     say(f"Serve it with: trt-fancy serve {shlex.quote(str(output))}")
 
 
@@ -76,10 +90,20 @@ def serve(
     address = Address(host, http_port, grpc_port, metrics_port)
     with Server(repository, address, timeout) as server:
         try:
-            urls = {"http": f"http://{address.of('http')}", "grpc": address.of("grpc"), "metrics": f"http://{address.of('metrics')}/metrics"}
+            urls = {
+                "http": f"http://{address.of('http')}",
+                "grpc": address.of("grpc"),
+                "metrics": f"http://{address.of('metrics')}/metrics",
+            }
             curls = {name: server.curl_line(name) for name in server.models}
             if json:
-                show_json(urls, curl=curls, notes=server.notes(), log=server.log_path, pid=server.process.pid)
+                show_json(
+                    urls,
+                    curl=curls,
+                    notes=server.notes(),
+                    log=server.log_path,
+                    pid=server.process.pid,
+                )
             else:
                 say_notes(server.notes())
                 for service, url in {**urls, "log": server.log_path}.items():

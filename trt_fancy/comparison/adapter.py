@@ -21,7 +21,9 @@ class PolygraphyRunner(BaseRunner):  # type: ignore[misc]
     With `fed_as`, it takes that interface's input types, and converts them to its own model's.
     """
 
-    def __init__(self, load: Callable[[], Runner], name: str | None = None, fed_as: Interface | None = None) -> None:
+    def __init__(
+        self, load: Callable[[], Runner], name: str | None = None, fed_as: Interface | None = None
+    ) -> None:
         super().__init__(name=name, prefix="trt-fancy-runner")
         self._load, self._fed_as = load, fed_as
 
@@ -43,7 +45,10 @@ class PolygraphyRunner(BaseRunner):  # type: ignore[misc]
         outputs = self._runner.infer(self._runner.interface.conform(feed_dict)[0])
         self.inference_time = time.perf_counter() - start
         # Polygraphy's arithmetic and files have no BF16.
-        return OrderedDict((n, a.astype("float32") if a.dtype.name == "bfloat16" else a) for n, a in outputs.items())
+        return OrderedDict(
+            (n, a.astype("float32") if a.dtype.name == "bfloat16" else a)
+            for n, a in outputs.items()
+        )
 
     def deactivate_impl(self) -> None:
         self._runner.close()

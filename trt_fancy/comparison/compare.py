@@ -70,18 +70,25 @@ class Comparison:
 
 
 def _tolerances(
-    reference: Mapping[str, list[np.ndarray]], precision: Precision, atol: Mapping[str, float], rtol: Mapping[str, float]
+    reference: Mapping[str, list[np.ndarray]],
+    precision: Precision,
+    atol: Mapping[str, float],
+    rtol: Mapping[str, float],
 ) -> dict[str, Tolerance]:
     chosen = {}
     for name, arrays in reference.items():
         default = metrics.default_tolerance(arrays, precision)
-        chosen[name] = Tolerance(atol.get(name, atol.get("", default.atol)), rtol.get(name, rtol.get("", default.rtol)))
+        chosen[name] = Tolerance(
+            atol.get(name, atol.get("", default.atol)), rtol.get(name, rtol.get("", default.rtol))
+        )
     return chosen
 
 
 def _weak_oracles(model: ModelProto, reference: Mapping[str, list[np.ndarray]]) -> list[str]:
     found = []
-    operators = {node.op_type for body in (model.graph, *model.functions) for node in walk.all_nodes(body)}
+    operators = {
+        node.op_type for body in (model.graph, *model.functions) for node in walk.all_nodes(body)
+    }
     if random := sorted(op for op in operators if op.startswith(_RANDOM)):
         found.append(
             f"The model draws random numbers ({', '.join(random)}), which differ between runtimes. "
@@ -91,9 +98,13 @@ def _weak_oracles(model: ModelProto, reference: Mapping[str, list[np.ndarray]]) 
         values = metrics.flat(arrays)
         finite = values[np.isfinite(values)]
         if len(values) != 1 and (not finite.size or np.ptp(finite) <= 1e-6 * np.abs(finite).max()):
-            found.append(f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. Give real data with --inputs.")
+            found.append(
+                f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. Give real data with --inputs."
+            )
         elif lost := int(np.isnan(values).sum()):
-            found.append(f"The original gives {lost} NaN(s) in {name!r} on these inputs. Give real data with --inputs.")
+            found.append(
+                f"The original gives {lost} NaN(s) in {name!r} on these inputs. Give real data with --inputs."
+            )
     return found
 
 
@@ -103,7 +114,9 @@ def _blame(outputs: list[OutputReport], precision: Precision) -> list[str]:
     if failed and all(output.plain and output.plain.passed for output in failed):
         findings.append("Plain TensorRT passes, so look at the plugins: add --per-site.")
     elif failed and all(output.plain for output in failed):
-        findings.append(f"Plain TensorRT fails too, which points at {precision.upper()} itself and not at a plugin.")
+        findings.append(
+            f"Plain TensorRT fails too, which points at {precision.upper()} itself and not at a plugin."
+        )
     return findings
 
 
@@ -133,7 +146,9 @@ def compare(
     atol, rtol = atol or {}, rtol or {}
     known = [value.name for value in model.graph.output]
     if unknown := [name for name in (*atol, *rtol) if name and name not in known]:
-        raise FancyError(f"There is no output {unknown[0]!r} to set a tolerance for. Outputs: {', '.join(map(repr, known))}.")
+        raise FancyError(
+            f"There is no output {unknown[0]!r} to set a tolerance for. Outputs: {', '.join(map(repr, known))}."
+        )
     if not all(0 <= value < np.inf for value in (*atol.values(), *rtol.values())):
         raise FancyError("A tolerance must be a finite number, 0 or more.")
     given = [{name: np.asarray(array) for name, array in batch.items()} for batch in inputs]
@@ -146,7 +161,9 @@ def compare(
         ours = load_engine(Path(engine))
         if manifest := read_manifest(Path(engine), None):
             options = replace(options, precision=manifest.precision)
-            notes += ["The engine was built with TF32, which FP32 tolerances do not allow for."] * manifest.tf32
+            notes += [
+                "The engine was built with TF32, which FP32 tolerances do not allow for."
+            ] * manifest.tf32
         options = replace(options, shapes=ours.interface.profile)
     try:
         options = with_shapes_of(options, model, given)
@@ -157,7 +174,10 @@ def compare(
         interface = Interface.of(original, profile)
         if not given:
             limits = index_limits(model)
-            given = [random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3]) for i in range(batches)]
+            given = [
+                random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3])
+                for i in range(batches)
+            ]
         conformed = [interface.conform(batch) for batch in given]
         feeds = [batch for batch, _ in conformed]
         notes += dict.fromkeys(note for _, own in conformed for note in own)
@@ -165,13 +185,20 @@ def compare(
         no_gpu = "--cpu was given" if cpu else driver.why_no_gpu() and "There is no GPU"
         if no_gpu:
             if result.precision == "bf16":
-                raise FancyError(f"{no_gpu}, and ONNX Runtime has no BF16 on the CPU. Compare on a GPU, or in fp16.")
+                raise FancyError(
+                    f"{no_gpu}, and ONNX Runtime has no BF16 on the CPU. Compare on a GPU, or in fp16."
+                )
             ours = PortableRunner(result.model, profile)
-            ours.notes += [f"{no_gpu}: this tests the graph surgery and the cast, not the kernels.", *result.notes]
+            ours.notes += [
+                f"{no_gpu}: this tests the graph surgery and the cast, not the kernels.",
+                *result.notes,
+            ]
         elif ours is None:
             ours = load_rewritten(result, profile, path=path)
         if missing := [name for name in known if name not in ours.interface.outputs]:
-            raise FancyError(f"The engine has no output {missing[0]!r}, so it was not built from this model.")
+            raise FancyError(
+                f"The engine has no output {missing[0]!r}, so it was not built from this model."
+            )
         loaders: dict[str, Callable[[], Runner]] = {
             ORIGINAL: partial(PortableRunner, original, profile),
             OURS: partial(lambda runner: runner, ours),
@@ -179,7 +206,9 @@ def compare(
         if not no_gpu:
             loaders[PLAIN] = partial(_plain_runner, model, options, profile)
         with quiet():
-            results = Comparator.run([PolygraphyRunner(load, name, interface) for name, load in loaders.items()], feeds)
+            results = Comparator.run(
+                [PolygraphyRunner(load, name, interface) for name, load in loaders.items()], feeds
+            )
     finally:
         if ours:
             ours.close()
@@ -191,11 +220,18 @@ def compare(
         return metrics.measure(arrays[who][name], arrays[ORIGINAL][name], tolerances[name])
 
     def verdicts(got: Any, true: Any) -> dict[str, bool]:
-        return OrderedDict((n, metrics.measure([got[n]], [true[n]], tolerances[n]).passed) for n in known)
+        return OrderedDict(
+            (n, metrics.measure([got[n]], [true[n]], tolerances[n]).passed) for n in known
+        )
 
     with quiet(), np.errstate(all="ignore"):
-        passed = bool(Comparator.compare_accuracy(results, comparisons=[(1, 0)], compare_func=verdicts))
-    outputs = [OutputReport(n, tolerances[n], measured(OURS, n), None if no_gpu else measured(PLAIN, n)) for n in known]
+        passed = bool(
+            Comparator.compare_accuracy(results, comparisons=[(1, 0)], compare_func=verdicts)
+        )
+    outputs = [
+        OutputReport(n, tolerances[n], measured(OURS, n), None if no_gpu else measured(PLAIN, n))
+        for n in known
+    ]
 
     findings = _blame(outputs, result.precision)
     sites = locate.check_sites(original, result, profile, feeds, not no_gpu) if per_site else []

@@ -74,7 +74,9 @@ def _drift(got: np.ndarray, true: np.ndarray | None) -> tuple[float, int]:
     a, b = got.astype(np.float64), true.astype(np.float64)
     finite = np.isfinite(a) & np.isfinite(b)
     size = typical_size(b)
-    return typical_size(a[finite] - b[finite]) / size if size else 0.0, int((np.isfinite(b) & ~finite).sum())
+    return typical_size(a[finite] - b[finite]) / size if size else 0.0, int(
+        (np.isfinite(b) & ~finite).sum()
+    )
 
 
 def check_sites(
@@ -88,7 +90,9 @@ def check_sites(
         for node in result.model.graph.node
         if node.op_type == "Cast" and node.input[0] in plugins and node.output[0] in result.narrowed
     }
-    truths = _run(_with_outputs(original, [aliases.get(name, name) for name in plugins]), profile, batches)
+    truths = _run(
+        _with_outputs(original, [aliases.get(name, name) for name in plugins]), profile, batches
+    )
     found: dict[str, list[tuple[float, float, int]]] = {name: [] for name in plugins}
     if on_gpu:
         with StagedRunner(result.model, profile, keep_all=True) as runner:
@@ -100,7 +104,9 @@ def check_sites(
                     error = _kernel_error(plugins[name], program, got)
                     found[name].append((error, *_drift(got, truth.get(aliases.get(name, name)))))
     else:
-        for own, truth in zip(_run(_with_outputs(result.model, plugins), profile, batches), truths, strict=True):
+        for own, truth in zip(
+            _run(_with_outputs(result.model, plugins), profile, batches), truths, strict=True
+        ):
             for name, got in own.items():
                 found[name].append((0, *_drift(got, truth.get(aliases.get(name, name)))))
     sites = []
@@ -109,16 +115,24 @@ def check_sites(
             error, drift, non_finite = map(max, zip(*rows, strict=True))
             node = plugins[name]
             activation = nodes.op_of(node).activation
-            sites.append(SiteError(walk.node_name(node), activation, error if on_gpu else None, drift, non_finite))
+            sites.append(
+                SiteError(
+                    walk.node_name(node), activation, error if on_gpu else None, drift, non_finite
+                )
+            )
     return sites
 
 
-def find_overflow(original: ModelProto, result: Rewrite, profile: Profile, batches: Sequence[Feeds]) -> Overflow | None:
+def find_overflow(
+    original: ModelProto, result: Rewrite, profile: Profile, batches: Sequence[Feeds]
+) -> Overflow | None:
     """Looks in the original model for values too large for the type that the cast gave them."""
     model = _with_outputs(original, ())
     body, namer = list(model.graph.node), walk.Namer(model)
     watched = [n for node in body for n in node.output if n in result.narrowed]
-    watched += [v.name for v in walk.required_inputs(model.graph) if v.type.tensor_type.elem_type == 1]
+    watched += [
+        v.name for v in walk.required_inputs(model.graph) if v.type.tensor_type.elem_type == 1
+    ]
     peaks = {name: namer(f"{name}.peak") for name in watched}
     for name, peak in peaks.items():
         size = namer(f"{name}.size")
@@ -133,7 +147,9 @@ def find_overflow(original: ModelProto, result: Rewrite, profile: Profile, batch
     if not any(name in result.narrowed for node in involved for name in node.output):
         return None
     first = next(name for name in (*involved[0].input, *involved[0].output) if name in large)
-    return Overflow(walk.node_name(involved[0]), sizes[first], [walk.node_name(node) for node in involved])
+    return Overflow(
+        walk.node_name(involved[0]), sizes[first], [walk.node_name(node) for node in involved]
+    )
 
 
 def first_suspect(sites: Sequence[SiteError], result: Rewrite) -> tuple[str, str] | None:
@@ -150,6 +166,9 @@ def first_suspect(sites: Sequence[SiteError], result: Rewrite) -> tuple[str, str
         if site.non_finite:
             return site.name, f"Values first turn infinite or NaN at or before {site.name!r}."
         if site.drift > min(DEFAULT_TOLERANCE[result.precision], max(10 * worst, 1e-5)):
-            return site.name, f"The error first grows at or before {site.name!r}, from {worst:.1e} to {site.drift:.1e}."
+            return (
+                site.name,
+                f"The error first grows at or before {site.name!r}, from {worst:.1e} to {site.drift:.1e}.",
+            )
         worst = max(worst, site.drift)
     return None

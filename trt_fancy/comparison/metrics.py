@@ -59,7 +59,9 @@ def default_tolerance(reference: Sequence[np.ndarray], precision: Precision) -> 
     return Tolerance(share * typical_size(flat(reference)), share)
 
 
-def measure(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], tolerance: Tolerance) -> Metrics:
+def measure(
+    got: Sequence[np.ndarray], reference: Sequence[np.ndarray], tolerance: Tolerance
+) -> Metrics:
     """Over all batches."""
     for own, true in zip(got, reference, strict=True):
         if own.shape != true.shape:
@@ -73,11 +75,18 @@ def measure(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], toleranc
     sizeable = np.abs(b) > 1e-3 * typical_size(b)
     norms = float(np.linalg.norm(a) * np.linalg.norm(b))
     top1 = None
-    if is_float(reference[0].dtype.name) and all(r.ndim == 2 and r.shape[1] > 1 and r.size for r in reference):
-        same = [g.astype(np.float64).argmax(1) == r.argmax(1) for g, r in zip(got, reference, strict=True)]
+    if is_float(reference[0].dtype.name) and all(
+        r.ndim == 2 and r.shape[1] > 1 and r.size for r in reference
+    ):
+        same = [
+            g.astype(np.float64).argmax(1) == r.argmax(1)
+            for g, r in zip(got, reference, strict=True)
+        ]
         top1 = float(np.concatenate(same).mean())
     outside = error > tolerance.atol + tolerance.rtol * np.abs(b)
-    if tolerance == Tolerance(0, 0) and not is_float(reference[0].dtype.name):  # beyond float64's integers too
+    if tolerance == Tolerance(0, 0) and not is_float(
+        reference[0].dtype.name
+    ):  # beyond float64's integers too
         outside = np.concatenate([(g != r).ravel() for g, r in zip(got, reference, strict=True)])
     edges = 10.0 ** np.array(HISTOGRAM_DECADES)[1:]
     return Metrics(
@@ -87,5 +96,7 @@ def measure(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], toleranc
         non_finite,
         top1,
         int(outside.sum()) + non_finite,
-        np.bincount(np.searchsorted(edges, error, "right"), minlength=len(HISTOGRAM_DECADES)).tolist(),
+        np.bincount(
+            np.searchsorted(edges, error, "right"), minlength=len(HISTOGRAM_DECADES)
+        ).tolist(),
     )

@@ -28,7 +28,9 @@ svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px } svg lin
 def _table(header: Sequence[str], body: Iterable[Sequence[str]], suspect: str | None = None) -> str:
     lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in header) + "</tr>"]
     for row in body:
-        cells = "".join(f"<td{' class=fail' * cell.startswith('FAIL')}>{escape(cell)}</td>" for cell in row)
+        cells = "".join(
+            f"<td{' class=fail' * cell.startswith('FAIL')}>{escape(cell)}</td>" for cell in row
+        )
         lines.append(f"<tr{' class=suspect' * (row[0] == suspect)}>{cells}</tr>")
     return f"<table>{''.join(lines)}</table>"
 
@@ -43,19 +45,40 @@ def _bar(x: float, base: float, width: float, height: float, kind: str, tip: str
 
 
 def _histogram(output: OutputReport) -> str:
-    series = [(k, m.histogram) for k, m in (("plain", output.plain), ("ours", output.ours)) if m and m.histogram]
+    series = [
+        (k, m.histogram)
+        for k, m in (("plain", output.plain), ("ours", output.ours))
+        if m and m.histogram
+    ]
     tallest = math.log10(1 + max((max(counts) for _, counts in series), default=0)) or 1
     step = 380 / len(HISTOGRAM_DECADES)
-    parts = ['<line x1="10" x2="390" y1="170" y2="170"/>', _text(200, 203, "absolute error (bar height: log of the count)")]
+    parts = [
+        '<line x1="10" x2="390" y1="170" y2="170"/>',
+        _text(200, 203, "absolute error (bar height: log of the count)"),
+    ]
     for index, decade in enumerate(HISTOGRAM_DECADES):
         parts.append(_text(10 + index * step, 185, f"1e{decade}" if index else "0"))
     for slot, (kind, counts) in enumerate(series):
         width = (step - 4) / len(series)
-        parts += [_bar(10 + 110 * slot, 12, 10, 10, kind, ""), _text(24 + 110 * slot, 11, {"plain": "plain TensorRT"}.get(kind, kind), "start")]
+        parts += [
+            _bar(10 + 110 * slot, 12, 10, 10, kind, ""),
+            _text(24 + 110 * slot, 11, {"plain": "plain TensorRT"}.get(kind, kind), "start"),
+        ]
         for index, count in enumerate(counts):
             height = 145 * math.log10(1 + count) / tallest
-            parts.append(_bar(12 + index * step + slot * width, 170, width, height, kind, f"{count:,} elements"))
-    return f'<svg viewBox="0 0 400 210" role="img" aria-label="error histogram">{"".join(parts)}</svg>'
+            parts.append(
+                _bar(
+                    12 + index * step + slot * width,
+                    170,
+                    width,
+                    height,
+                    kind,
+                    f"{count:,} elements",
+                )
+            )
+    return (
+        f'<svg viewBox="0 0 400 210" role="img" aria-label="error histogram">{"".join(parts)}</svg>'
+    )
 
 
 def _drift_chart(comparison: Comparison) -> str:
@@ -65,13 +88,20 @@ def _drift_chart(comparison: Comparison) -> str:
     parts = [_text(470, 195, "sites in graph order (bar height: drift from the original)")]
     for decade in range(-8, 1, 2):
         y = 175 - 20 * (decade + 8)
-        parts += [f'<line x1="40" x2="900" y1="{y}" y2="{y}"/>', _text(35, y + 4, f"1e{decade}", "end")]
+        parts += [
+            f'<line x1="40" x2="900" y1="{y}" y2="{y}"/>',
+            _text(35, y + 4, f"1e{decade}", "end"),
+        ]
     step = min(860 / len(comparison.sites), 60)
     for index, site in enumerate(comparison.sites):
         kind = "bad" if site.name == comparison.suspect or site.non_finite else "ours"
         tall = height(1 if site.non_finite else site.drift)
-        parts.append(_bar(42 + index * step, 175, 0.8 * step, tall, kind, f"{site.name}: {site.drift:.2e}"))
-    return f'<svg viewBox="0 0 900 200" role="img" aria-label="error by site">{"".join(parts)}</svg>'
+        parts.append(
+            _bar(42 + index * step, 175, 0.8 * step, tall, kind, f"{site.name}: {site.drift:.2e}")
+        )
+    return (
+        f'<svg viewBox="0 0 900 200" role="img" aria-label="error by site">{"".join(parts)}</svg>'
+    )
 
 
 def render_page(comparison: Comparison, title: str) -> str:
@@ -80,11 +110,17 @@ def render_page(comparison: Comparison, title: str) -> str:
         f'<h1><span class="{verdict}">{verdict.upper()}</span> {escape(title)}</h1>',
         f"<p>{escape(rows.summary(comparison))}</p>",
     ]
-    for kind, lines in (("finding", comparison.findings), ("warning", comparison.warnings), ("note", comparison.notes)):
+    for kind, lines in (
+        ("finding", comparison.findings),
+        ("warning", comparison.warnings),
+        ("note", comparison.notes),
+    ):
         parts += [f'<p class="{kind}">{escape(line)}</p>' for line in lines]
     for output in comparison.outputs:
         table = _table(rows.OUTPUT_HEADER, rows.output_rows(output))
-        parts.append(f'<h2>Output {escape(output.name)}</h2><div class="pair">{table}{_histogram(output)}</div>')
+        parts.append(
+            f'<h2>Output {escape(output.name)}</h2><div class="pair">{table}{_histogram(output)}</div>'
+        )
     if comparison.sites:
         table = _table(rows.SITE_HEADER, map(rows.site_row, comparison.sites), comparison.suspect)
         parts.append(f"<h2>Error by site</h2>{_drift_chart(comparison)}{table}")

@@ -5,7 +5,13 @@ from trt_fancy.comparison.locate import SiteError
 from trt_fancy.comparison.metrics import Metrics
 
 OUTPUT_HEADER = ("", "plain TensorRT", "ours", "tolerance")
-SITE_HEADER = ("site", "activation", "kernel error (1 = allowed)", "drift from original", "non-finite")
+SITE_HEADER = (
+    "site",
+    "activation",
+    "kernel error (1 = allowed)",
+    "drift from original",
+    "non-finite",
+)
 
 
 def _column(metrics: Metrics | None) -> list[str]:
@@ -22,9 +28,25 @@ def _column(metrics: Metrics | None) -> list[str]:
 
 
 def output_rows(output: OutputReport) -> list[tuple[str, ...]]:
-    labels = ["result", "worst absolute error", "worst relative error", "cosine similarity", "non-finite", "top-1 agreement"]
-    limits = ["atol + rtol * |original|", f"atol {output.tolerance.atol:.2e}", f"rtol {output.tolerance.rtol:.2e}", "", "0", ""]
-    rows: list[tuple[str, ...]] = list(zip(labels, _column(output.plain), _column(output.ours), limits, strict=True))
+    labels = [
+        "result",
+        "worst absolute error",
+        "worst relative error",
+        "cosine similarity",
+        "non-finite",
+        "top-1 agreement",
+    ]
+    limits = [
+        "atol + rtol * |original|",
+        f"atol {output.tolerance.atol:.2e}",
+        f"rtol {output.tolerance.rtol:.2e}",
+        "",
+        "0",
+        "",
+    ]
+    rows: list[tuple[str, ...]] = list(
+        zip(labels, _column(output.plain), _column(output.ours), limits, strict=True)
+    )
     return rows[:-1] if output.ours.top1 is None else rows
 
 
@@ -34,7 +56,9 @@ def site_row(site: SiteError) -> tuple[str, ...]:
 
 
 def summary(comparison: Comparison) -> str:
-    plugins = "" if comparison.plugin_nodes is None else f"{comparison.plugin_nodes} plugin node(s), "
+    plugins = (
+        "" if comparison.plugin_nodes is None else f"{comparison.plugin_nodes} plugin node(s), "
+    )
     return (
         f"Against the original in ONNX Runtime: {comparison.precision.upper()}, {plugins}"
         f"{comparison.batches} batch(es). Path: {comparison.path}."

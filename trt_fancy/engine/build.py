@@ -75,7 +75,11 @@ def _parse_failure(parser: Any) -> BaseException:
     reason = " ".join(error.desc().split())
     if re.search("Plugin not found|[Nn]o importer registered", reason):
         reason = "it has no such operator"
-    where = f"{error.node_operator()} node {error.node_name()!r}" if error.node_operator() else "the model"
+    where = (
+        f"{error.node_operator()} node {error.node_name()!r}"
+        if error.node_operator()
+        else "the model"
+    )
     return FancyError(
         f"{flavour().label} cannot import {where}: {reason[:600].rstrip('.')}. "
         "Export the model without it, or with an equivalent that TensorRT supports."
@@ -86,7 +90,9 @@ def _unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
     """TensorRT takes dimensions of one name to be equal, but some exporters call them all "?"."""
     named = defaultdict(list)
     for value in walk.required_inputs(model.graph):
-        for dim, *sizes in zip(value.type.tensor_type.shape.dim, *profile[value.name], strict=False):
+        for dim, *sizes in zip(
+            value.type.tensor_type.shape.dim, *profile[value.name], strict=False
+        ):
             if dim.dim_param:
                 named[dim.dim_param].append((dim, tuple(sizes)))
     for name, uses in named.items():
@@ -149,7 +155,9 @@ def build_engine(
         flavour().require_plugins()
     no_gpu = driver.why_no_gpu()
     if no_gpu and not flavour().builds_without_gpu:
-        raise MachineError(f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx")
+        raise MachineError(
+            f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
+        )
     architecture = None if no_gpu else driver.current_gpu().architecture
     flavour().pin_tf32(architecture, override=not tf32, wants_exact=not tf32)
     register()
@@ -158,7 +166,9 @@ def build_engine(
     network = flavour().new_network(builder)
     parser = trt.OnnxParser(network, log.logger())
     with handed_over(model) as handle:
-        if not (parser.parse_from_file(handle) if isinstance(handle, str) else parser.parse(handle)):
+        if not (
+            parser.parse_from_file(handle) if isinstance(handle, str) else parser.parse(handle)
+        ):
             raise _parse_failure(parser)
 
     layers = [network.get_layer(index) for index in range(network.num_layers)]
@@ -192,10 +202,14 @@ def build_engine(
     if monitor and monitor.interrupted:
         raise KeyboardInterrupt
     if plan is None:
-        advice = "Check that the shapes suit the model" + (", or try --sites none." if expected else ".")
+        advice = "Check that the shapes suit the model" + (
+            ", or try --sites none." if expected else "."
+        )
         raise log.failure("TensorRT could not build the engine", advice)
     infos = {
-        t.name: TensorInfo(DTYPES.get(t.dtype.name, ""), tuple(n if n >= 0 else None for n in t.shape))
+        t.name: TensorInfo(
+            DTYPES.get(t.dtype.name, ""), tuple(n if n >= 0 else None for n in t.shape)
+        )
         for t in outputs
     }
     return Built(bytes(plan), plugins, layer_types, infos)

@@ -27,7 +27,9 @@ class Conversion:
     manifest: Manifest
 
 
-def build_checked(result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None) -> Built:
+def build_checked(
+    result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None
+) -> Built:
     """Builds, and makes sure that the network computes in the precision that the graph was cast to."""
     built = build_engine(result.model, profile, tf32, progress=progress)
     wanted = PRECISIONS[result.precision]
@@ -56,7 +58,13 @@ def convert(
     built = build_checked(result, profile, options.tf32, progress)
     interface = Interface(Interface.of(result.model, profile).inputs, built.outputs)
     manifest = Manifest(
-        files.digest(built.plan), flavour().label, result.precision, options.tf32, interface, kernels_of(result.model), tf32_overridden()
+        files.digest(built.plan),
+        flavour().label,
+        result.precision,
+        options.tf32,
+        interface,
+        kernels_of(result.model),
+        tf32_overridden(),
     )
     files.write_file(output, built.plan)
     manifest.save(output)

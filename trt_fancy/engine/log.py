@@ -46,10 +46,14 @@ def failure(what: str, advice: str = "") -> BaseException:
     errors = list(dict.fromkeys(vars(_thread).pop("errors", [])))
     details = " ".join(" ".join(errors[:2]).split())[:700] or "it gave no reason"
     if "out of memory" in details.lower() or "outofmemory" in details.lower():
-        return MachineError(f"{what}: the GPU is out of memory. Use smaller shapes or free some. ({details})")
+        return MachineError(
+            f"{what}: the GPU is out of memory. Use smaller shapes or free some. ({details})"
+        )
     if TF32_OVERRIDE in details:
         value = "set to 0" if "at build 0" in details else "unset"
-        return FancyError(f"{what}: the engine was built with {TF32_OVERRIDE} {value}. Load it in a process where it is too.")
+        return FancyError(
+            f"{what}: the engine was built with {TF32_OVERRIDE} {value}. Load it in a process where it is too."
+        )
     if "compute capability" in details.lower():
         return MachineError(
             f"{what}: {flavour().label} or this engine does not suit this GPU ({details}). "

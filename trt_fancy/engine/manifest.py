@@ -25,7 +25,10 @@ def kernels_of(model: ModelProto) -> list[Kernel]:
     for scope in Scope.of(model).walk() if walk.plugin_nodes(model) else ():
         for node in scope.nodes:
             if walk.is_plugin(node.proto):
-                op, dtypes = nodes.op_of(node.proto), [scope.info(n).dtype for n in node.proto.input]
+                op, dtypes = (
+                    nodes.op_of(node.proto),
+                    [scope.info(n).dtype for n in node.proto.input],
+                )
                 dtypes = [dtype or dtypes[0] for dtype in dtypes]
                 found[kernel_source(op, dtypes)] = {"fields": fields.encode(op), "dtypes": dtypes}
     return list(found.values())
@@ -59,7 +62,9 @@ def read_manifest(engine: Path, plan: bytes | None) -> Manifest | None:
     """None if there is none, or if it describes a plan other than `plan`."""
     try:
         data = json.loads(manifest_path(engine).read_bytes())
-        if data.pop("format") != FORMAT or (plan is not None and data["digest"] != files.digest(plan)):
+        if data.pop("format") != FORMAT or (
+            plan is not None and data["digest"] != files.digest(plan)
+        ):
             return None
         return replace(Manifest(**data), interface=Interface.from_json(data["interface"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -12,7 +12,9 @@ _AGAIN = "Convert the ONNX model again"
 
 def read_engine(path: Path, for_this_machine: bool = True) -> tuple[bytes, Manifest | None]:
     if (kind := sniff(path)) is not ENGINE:
-        raise FancyError(f"{path} is {f'{kind.name},' if kind else 'damaged, or'} not a TensorRT engine. {_AGAIN}.")
+        raise FancyError(
+            f"{path} is {f'{kind.name},' if kind else 'damaged, or'} not a TensorRT engine. {_AGAIN}."
+        )
     plan = read_input(path)
     header, manifest = rtx_plan_header(plan), read_manifest(path, plan)
     if len(plan) < 32 or (header and header.size != len(plan)):
@@ -24,5 +26,7 @@ def read_engine(path: Path, for_this_machine: bool = True) -> tuple[bytes, Manif
         )
     built_by = manifest.tensorrt if manifest else header.label if header else None
     if for_this_machine and built_by and not flavour().loads_plans_of(built_by):
-        raise FancyError(f"{path} was built by {built_by}, and this is {flavour().label}. {_AGAIN} on this machine.")
+        raise FancyError(
+            f"{path} was built by {built_by}, and this is {flavour().label}. {_AGAIN} on this machine."
+        )
     return plan, manifest

@@ -28,7 +28,9 @@ class Context:
                 f"{flavour().label} cannot load the engine",
                 "It is damaged, or was built by another TensorRT. Convert the ONNX model again.",
             )
-        self._cache_name = f"runtime/{files.digest(plan, flavour().label, driver.current_gpu().name)}"
+        self._cache_name = (
+            f"runtime/{files.digest(plan, flavour().label, driver.current_gpu().name)}"
+        )
         self._cached = files.cache_get(self._cache_name)
         self._context, self._kernels = flavour().new_context(self._engine, self._cached)
         if self._context is None:
@@ -50,9 +52,16 @@ class Context:
         engine, trt = self._engine, flavour().module
         inputs, outputs = {}, {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            dtype, shape = DTYPES.get(engine.get_tensor_dtype(name).name), tuple(engine.get_tensor_shape(name))
+            dtype, shape = (
+                DTYPES.get(engine.get_tensor_dtype(name).name),
+                tuple(engine.get_tensor_shape(name)),
+            )
             plain = engine.get_tensor_format(name) == trt.TensorFormat.LINEAR
-            if not dtype or not plain or engine.get_tensor_location(name) != trt.TensorLocation.DEVICE:
+            if (
+                not dtype
+                or not plain
+                or engine.get_tensor_location(name) != trt.TensorLocation.DEVICE
+            ):
                 raise FancyError(
                     f"The engine's tensor {name!r} is not a plain array on the device. "
                     "Build the engine with trt-fancy convert, or run it with TensorRT's own API."
@@ -93,7 +102,10 @@ class Context:
             def notify_shape(self, name: str, shape: Any) -> None:
                 on_shape(tuple(shape))
 
-        self._allocators = [*(pair for pair in self._allocators if pair[0] != name), (name, Allocator())]
+        self._allocators = [
+            *(pair for pair in self._allocators if pair[0] != name),
+            (name, Allocator()),
+        ]
         self._context.set_output_allocator(*self._allocators[-1])
 
     def enqueue(self, stream: int) -> None:

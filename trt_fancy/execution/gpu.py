@@ -98,7 +98,13 @@ class GpuRunner(Runner):
         for name, tensor in program.inputs.items():
             if tensor.nbytes:
                 tensor.host[...] = feeds[name]
-                driver.call("cuMemcpyHtoDAsync", tensor.buffer.address, tensor.buffer.host, tensor.nbytes, self.stream.handle)
+                driver.call(
+                    "cuMemcpyHtoDAsync",
+                    tensor.buffer.address,
+                    tensor.buffer.host,
+                    tensor.nbytes,
+                    self.stream.handle,
+                )
         return program
 
     def _infer(self, feeds: Feeds) -> Feeds:
@@ -108,7 +114,13 @@ class GpuRunner(Runner):
                 program.launch()
                 for tensor in program.outputs.values():
                     if tensor.nbytes:
-                        driver.call("cuMemcpyDtoHAsync", tensor.buffer.host, tensor.buffer.address, tensor.nbytes, self.stream.handle)
+                        driver.call(
+                            "cuMemcpyDtoHAsync",
+                            tensor.buffer.host,
+                            tensor.buffer.address,
+                            tensor.nbytes,
+                            self.stream.handle,
+                        )
             finally:
                 self.stream.synchronize()
             return {name: tensor.host.copy() for name, tensor in program.outputs.items()}

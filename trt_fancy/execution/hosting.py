@@ -31,7 +31,9 @@ def host_plugin(
 
     register()
     trt = flavour().module
-    creator = trt.get_plugin_registry().get_creator(plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE)
+    creator = trt.get_plugin_registry().get_creator(
+        plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE
+    )
     dynamic = [trt.DynamicPluginTensorDesc() for _ in descs]
     for tensor, desc in zip(dynamic, descs, strict=True):
         tensor.desc = desc
@@ -40,11 +42,17 @@ def host_plugin(
     with owned_by_python():
         built = creator.create_plugin(plugin_name, given.collection, trt.TensorRTPhase.BUILD)
         built.get_output_data_types([desc.type for desc in descs[:-1]])
-        if not all(built.supports_format_combination(i, dynamic, len(descs) - 1) for i in range(len(descs))):
+        if not all(
+            built.supports_format_combination(i, dynamic, len(descs) - 1) for i in range(len(descs))
+        ):
             raise FancyError(f"{plugin_name} does not take this combination of formats.")
         built.configure_plugin(dynamic[:-1], dynamic[-1:])
-        loaded = creator.create_plugin(plugin_name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
+        loaded = creator.create_plugin(
+            plugin_name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME
+        )
         plugin = loaded.attach_to_context(None)
     inputs, outputs = list(descs[:-1]), list(descs[-1:])
     plugin.on_shape_change(inputs, outputs)
-    return partial(plugin.enqueue, inputs, outputs, list(addresses[:-1]), list(addresses[-1:]), 0, stream)
+    return partial(
+        plugin.enqueue, inputs, outputs, list(addresses[:-1]), list(addresses[-1:]), 0, stream
+    )

@@ -34,7 +34,10 @@ class _Groups:
 
 
 def choose_formats(
-    nodes: Iterable[NodeProto], infos: Mapping[str, TensorInfo], boundary: Set[str], linear: Set[str]
+    nodes: Iterable[NodeProto],
+    infos: Mapping[str, TensorInfo],
+    boundary: Set[str],
+    linear: Set[str],
 ) -> dict[str, str]:
     """A plugin's x, output and full-size operands get one format. Names in `linear` keep theirs."""
     regions, plugins = _Groups(), _Groups()
@@ -56,7 +59,12 @@ def choose_formats(
         info = infos[name]
         last = channels_last_format(info.dtype, info.rank or 0)
         # Padding odd channel counts would move more bytes than the layout saves.
-        if last and info.dtype in FLOAT_TYPES and info.sizes[1] % 8 == 0 and regions[name] in wanted:
+        if (
+            last
+            and info.dtype in FLOAT_TYPES
+            and info.sizes[1] % 8 == 0
+            and regions[name] in wanted
+        ):
             formats[name] = last
     refused = {plugins[name] for name in boundary if name in pinned or name not in formats}
     return {name: last for name, last in formats.items() if plugins[name] not in refused}

@@ -36,7 +36,11 @@ def load_engine(path: Path, device: int | None = None) -> EngineRunner:
 
 
 def load_rewritten(
-    result: Rewrite, profile: Profile, tf32: bool = False, path: ExecutionPath = "auto", device: int | None = None
+    result: Rewrite,
+    profile: Profile,
+    tf32: bool = False,
+    path: ExecutionPath = "auto",
+    device: int | None = None,
 ) -> GpuRunner:
     gpu = driver.current_gpu()
     runner: GpuRunner
@@ -56,7 +60,10 @@ def load_rewritten(
 
 
 def load(
-    source: Source, options: Options | None = None, path: ExecutionPath = "auto", device: int | None = None
+    source: Source,
+    options: Options | None = None,
+    path: ExecutionPath = "auto",
+    device: int | None = None,
 ) -> GpuRunner:
     """An engine file, or an ONNX model that is rewritten and built in memory, ready to `infer`."""
     if not isinstance(source, ModelProto) and is_engine(Path(source)):

@@ -41,8 +41,12 @@ class _Fixed:
 
     def __init__(self, model: ModelProto, shapes: Mapping[str, Shape]) -> None:
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.infos = {n: TensorInfo(type_name(t.data_type), tuple(t.dims)) for n, t in self.stored.items()}
-        self.infos |= {n: TensorInfo(info.dtype, shapes[n]) for n, info in model_inputs(model).items()}
+        self.infos = {
+            n: TensorInfo(type_name(t.data_type), tuple(t.dims)) for n, t in self.stored.items()
+        }
+        self.infos |= {
+            n: TensorInfo(info.dtype, shapes[n]) for n, info in model_inputs(model).items()
+        }
         self.nodes: list[NodeProto] = []
         opset = walk.opset_of(model)
         for node in model.graph.node:
@@ -65,16 +69,26 @@ class _Fixed:
     def _is_small(self, name: str) -> bool:
         return name in self.stored and weights.element_count(self.stored[name]) <= SHAPE_DATA_LIMIT
 
-    def _value(self, node: NodeProto, small: Mapping[str, TensorProto], opset: int) -> np.ndarray | None:
+    def _value(
+        self, node: NodeProto, small: Mapping[str, TensorProto], opset: int
+    ) -> np.ndarray | None:
         op, names = walk.standard_op(node), [name for name in node.input if name]
-        if op in ("Shape", "Size") and (info := self.infos.get(names[0])) and info.count is not None:
+        if (
+            op in ("Shape", "Size")
+            and (info := self.infos.get(names[0]))
+            and info.count is not None
+        ):
             given = walk.attributes(node)
             sizes = info.sizes[given.get("start", 0) : given.get("end")]
             return np.array(sizes if op == "Shape" else info.count, np.int64)
         if op not in constants.FOLDABLE or not all(name in small for name in names):
             return None
         value = constants.evaluate(node, [weights.to_array(small[name]) for name in names], opset)
-        return value if value is not None and (op == "Constant" or value.size <= SHAPE_DATA_LIMIT) else None
+        return (
+            value
+            if value is not None and (op == "Constant" or value.size <= SHAPE_DATA_LIMIT)
+            else None
+        )
 
     def known(self, name: str) -> TensorInfo:
         info = self.infos.get(name)
@@ -118,7 +132,11 @@ def _needed(candidates: list[NodeProto], names: Iterable[str]) -> list[NodeProto
 
 def _piece(model: ModelProto, fixed: _Fixed, body: list[NodeProto], outputs: list[str]) -> Stage:
     made = {name for node in body for name in node.output}
-    read = [n for n in dict.fromkeys(name for node in body for name in walk.reads(node)) if n not in made]
+    read = [
+        n
+        for n in dict.fromkeys(name for node in body for name in walk.reads(node))
+        if n not in made
+    ]
     inputs = [name for name in read if name not in fixed.stored]
 
     def declared(names: list[str]) -> list[ValueInfoProto]:
@@ -156,7 +174,9 @@ def partition(model: ModelProto, shapes: Mapping[str, Shape]) -> Partition:
         for name in walk.reads(node):
             last_read[name] = max(last_read.get(name, 0), level)
 
-    handed_out = dict.fromkeys([*(n for node in dynamic if walk.is_plugin(node) for n in node.input), *results])
+    handed_out = dict.fromkeys(
+        [*(n for node in dynamic if walk.is_plugin(node) for n in node.input), *results]
+    )
     stages = []
     if computed := [name for name in handed_out if name in constant and name not in fixed.stored]:
         stages.append(_piece(model, fixed, _needed(static, computed), computed))
@@ -164,10 +184,16 @@ def partition(model: ModelProto, shapes: Mapping[str, Shape]) -> Partition:
         if level % 2:
             stages += [Stage(node, list(node.input), list(node.output)) for node in members]
         else:
-            outputs = [n for node in members for n in node.output if n and last_read.get(n, 0) > level]
+            outputs = [
+                n for node in members for n in node.output if n and last_read.get(n, 0) > level
+            ]
             support = _needed(static, (name for node in members for name in walk.reads(node)))
             stages.append(_piece(model, fixed, [*support, *members], outputs))
-    boundary = {name: fixed.known(name) for stage in stages for name in (*stage.inputs, *stage.outputs)}
+    boundary = {
+        name: fixed.known(name) for stage in stages for name in (*stage.inputs, *stage.outputs)
+    }
     boundary |= {name: fixed.known(name) for name in (*shapes, *results)}
     formats = choose_formats(dynamic, fixed.infos, boundary.keys(), {*shapes, *results, *constant})
-    return Partition(stages, boundary, formats, {n: fixed.stored[n] for n in handed_out if n in fixed.stored})
+    return Partition(
+        stages, boundary, formats, {n: fixed.stored[n] for n in handed_out if n in fixed.stored}
+    )

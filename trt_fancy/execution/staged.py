@@ -43,7 +43,9 @@ class StagedProgram(Program):
         dtype = numpy_type(info.dtype)
         view = view_of(info.dtype, info.sizes, self.cut.formats.get(name, "LINEAR"))
         flat = self.buffers[name].read(dtype, (math.prod(view.stored_shape),))
-        return np.ndarray(view.shape, dtype, flat.view(np.uint8), 0, [s * dtype.itemsize for s in view.strides])
+        return np.ndarray(
+            view.shape, dtype, flat.view(np.uint8), 0, [s * dtype.itemsize for s in view.strides]
+        )
 
 
 class StagedRunner(GpuRunner):
@@ -65,7 +67,9 @@ class StagedRunner(GpuRunner):
         self._programs: OrderedDict[tuple[Shape, ...], StagedProgram] = OrderedDict()
         self._resources.callback(self._evict, 0)
         if inner := len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node)):
-            self.notes.append(f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels.")
+            self.notes.append(
+                f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels."
+            )
 
     def _evict(self, keep: int) -> None:
         while len(self._programs) > keep:
@@ -114,12 +118,22 @@ class StagedRunner(GpuRunner):
             with self.on_device():
                 if isinstance(stage.work, NodeProto):
                     descs = [
-                        describe(cut.infos[n].dtype, cut.infos[n].sizes, cut.formats.get(n, "LINEAR"))
+                        describe(
+                            cut.infos[n].dtype, cut.infos[n].sizes, cut.formats.get(n, "LINEAR")
+                        )
                         for n in names
                     ]
                     addresses = [buffers[name].address for name in names]
-                    return host_plugin(stage.work.op_type, nodes.op_of(stage.work), descs, addresses, self.stream.handle)
-                built = build_engine(stage.work, resolve_profile(stage.work, None), self._tf32, cut.formats)
+                    return host_plugin(
+                        stage.work.op_type,
+                        nodes.op_of(stage.work),
+                        descs,
+                        addresses,
+                        self.stream.handle,
+                    )
+                built = build_engine(
+                    stage.work, resolve_profile(stage.work, None), self._tf32, cut.formats
+                )
                 context = Context(built.plan, own)
                 for name in names:
                     context.bind(name, buffers[name].address)
@@ -139,7 +153,9 @@ class StagedRunner(GpuRunner):
             for step in steps:
                 step()
 
-        inputs, outputs = ({n: ends[n] for n in side} for side in (self.interface.inputs, self.interface.outputs))
+        inputs, outputs = (
+            {n: ends[n] for n in side} for side in (self.interface.inputs, self.interface.outputs)
+        )
         program = StagedProgram(self.stream, enqueue, inputs, outputs, resources)
         program.cut, program.steps, program.buffers = cut, steps, buffers
         return program

@@ -19,7 +19,7 @@ _DIRECT = {
     **{"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "<": "Less", ">": "Greater", "&&": "And"},
     **{
         name: name.capitalize()
-        for name in "neg abs ceil cos exp floor log pow sigmoid sin softplus sqrt tanh".split()  # noqa: SIM905
+        for name in "neg abs ceil cos exp floor log pow sin softplus sqrt tanh".split()  # noqa: SIM905
     },
 }
 # Functions that ONNX lacks, in terms of their arguments a, b and c.
@@ -30,6 +30,7 @@ _DERIVED = {
     "log1p": "log(1 + a)",
     "normal_cdf": "0.5 * (1 + erf(a * 0.7071067811865476))",
     "rsqrt": "1 / sqrt(a)",
+    "sigmoid": "1 / (1 + exp(-a))",  # runtimes' own Sigmoid is accurate only absolutely
     "square": "a * a",
     "times": "where(abs(a) <= 0, a, a * b)",
 }
@@ -56,7 +57,9 @@ class _Emitter:
         if attribute not in self._made:
             self._made[attribute] = f"t{len(self.nodes)}"
             node = helper.make_node("Constant", [], [self._made[attribute]])
-            node.attribute.add(name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute)
+            node.attribute.add(
+                name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute
+            )
             self.nodes.append(node)
         return self._made[attribute]
 
@@ -71,14 +74,18 @@ class _Emitter:
         if name in _DIRECT:
             return self.emit(_DIRECT[name], *arguments)
         if name in _DERIVED:
-            return self.lower(parse(_DERIVED[name]), dict(zip("abc", arguments, strict=False)).__getitem__)
+            return self.lower(
+                parse(_DERIVED[name]), dict(zip("abc", arguments, strict=False)).__getitem__
+            )
         if name in ("<=", ">="):
             return self.emit("Not", self._apply(">" if name == "<=" else "<", *arguments))
         if name == "where":
             return self._where(*arguments)
         if name == "erf":
             if self.opset < 9:
-                raise FancyError("GELU needs Erf, which came with opset 9. Upgrade the model's opset.")
+                raise FancyError(
+                    "GELU needs Erf, which came with opset 9. Upgrade the model's opset."
+                )
             return self.emit("Erf", *arguments)
         a, b = arguments
         if self.opset < 8:  # Min and Max do not broadcast yet
@@ -90,7 +97,9 @@ class _Emitter:
             return self.emit("Where", test, a, b)
         # Masks stand in for Where. Clip makes the other branch finite, so that zero cancels it.
         terms = [
-            self.emit("Mul", self.emit("Cast", mask, to=TensorProto.FLOAT), self.emit("Clip", value))
+            self.emit(
+                "Mul", self.emit("Cast", mask, to=TensorProto.FLOAT), self.emit("Clip", value)
+            )
             for mask, value in ((test, a), (self.emit("Not", test), b))
         ]
         return self.emit("Add", *terms)

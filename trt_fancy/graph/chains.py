@@ -60,14 +60,20 @@ class Chain:
             return _Operation(1 / value) if first and value is not None and np.all(value) else None
         if node.op == "Mul":
             return _Operation(other=other) if value is None else _Operation(value)
-        return _Operation(own, other=other, sign=sign) if value is None else _Operation(own, sign * value)
+        return (
+            _Operation(own, other=other, sign=sign)
+            if value is None
+            else _Operation(own, sign * value)
+        )
 
     def _is_stretched(self, name: str, result: str) -> bool:
         """Whether `name` is known to be broadcast on the way to `result`."""
         own, full = self._scope.info(name).shape, self._scope.info(result).shape
         if own is None or full is None:
             return False
-        return len(own) < len(full) or any(a == 1 and b != 1 for a, b in zip(own, full, strict=False))
+        return len(own) < len(full) or any(
+            a == 1 and b != 1 for a, b in zip(own, full, strict=False)
+        )
 
     def _is_private(self, name: str) -> bool:
         """Whether nothing outside the chain needs the value."""
@@ -86,10 +92,16 @@ class Chain:
             source = self._scope.producer(name)
             if not source or source in self._claimed or not self._scope.sole_reader(name):
                 return 0
-            return 2 if source.op in (*_ARITHMETIC, "BatchNormalization") else source.op in LINEAR_LAYERS
+            return (
+                2
+                if source.op in (*_ARITHMETIC, "BatchNormalization")
+                else source.op in LINEAR_LAYERS
+            )
 
         names = [n for n in node.sources if not self._scope.is_static(n)]
-        return max((n for n in names if not self._is_stretched(n, node.output)), key=promise, default=None)
+        return max(
+            (n for n in names if not self._is_stretched(n, node.output)), key=promise, default=None
+        )
 
     def _absorb_norm(self, node: Node) -> bool:
         x, *names = node.proto.input
@@ -105,7 +117,9 @@ class Chain:
             for key, name in zip(batchnorm.INPUTS, names, strict=True)
         }
         axes = tuple(range(1, 1 + (self._scope.info(names[0]).rank or 1)))
-        return (len(axes) == 1 or bool(rank)) and self.terms.absorb_statistics(values, axes, batchnorm.epsilon(node))
+        return (len(axes) == 1 or bool(rank)) and self.terms.absorb_statistics(
+            values, axes, batchnorm.epsilon(node)
+        )
 
     def _absorb_before(self, node: Node) -> str | None:
         """Returns the new entry if the node was taken."""
@@ -118,7 +132,9 @@ class Chain:
         if operation.other is None:
             taken = self.terms.absorb_affine_before(operation.times, operation.plus)
         elif operation.sign:
-            taken = self.terms.absorb_sum_before(operation.other, operation.sign, float(operation.times))
+            taken = self.terms.absorb_sum_before(
+                operation.other, operation.sign, float(operation.times)
+            )
         else:
             taken = self.terms.absorb_product_before(operation.other)
         return x if taken else None
@@ -144,10 +160,20 @@ class Chain:
         addend = self.terms.addend
         if isinstance(addend, str) and self._scope.sole_reader(addend):
             node = self._scope.producer(addend)
-            if node and node.op == "Mul" and node not in self._claimed and (x := self._main_input(node)):
+            if (
+                node
+                and node.op == "Mul"
+                and node not in self._claimed
+                and (x := self._main_input(node))
+            ):
                 operation = self._operation(node, x)
                 brittle = get_activation(self.core.match.activation).brittle
-                if operation and not operation.other and isinstance(operation.times, float) and not brittle:
+                if (
+                    operation
+                    and not operation.other
+                    and isinstance(operation.times, float)
+                    and not brittle
+                ):
                     if abs(operation.times * self.terms.addend_gain) < 1e38:
                         self.terms.addend = x
                         self.terms.addend_gain *= operation.times
@@ -158,24 +184,38 @@ class Chain:
         if operation is None or self._is_stretched(self.output, node.output):
             return False
         if any(reader.op in _BRITTLE_READERS for reader in self._scope.readers(node.output)):
-            if node.op == "Div" or self.terms.gain != 1 or not np.array_equal(self.terms.offset, 0.0):
+            if (
+                node.op == "Div"
+                or self.terms.gain != 1
+                or not np.array_equal(self.terms.offset, 0.0)
+            ):
                 return False
         if operation.other is None:
             return self.terms.absorb_affine_after(operation.times, operation.plus)
         if operation.sign:
-            return self.terms.absorb_sum_after(operation.other, operation.sign, float(operation.times))
+            return self.terms.absorb_sum_after(
+                operation.other, operation.sign, float(operation.times)
+            )
         return self.terms.absorb_product_after(operation.other)
 
     def grow_forwards(self, clamps: dict[Node, Core]) -> None:
         """`clamps` has each under its first node. Those that the chain takes are removed."""
-        while (readers := self._scope.readers(self.output)) and self.output not in self._scope.outputs:
+        while (
+            readers := self._scope.readers(self.output)
+        ) and self.output not in self._scope.outputs:
             if clamp := clamps.get(readers[0]):
                 bounds = pointwise.clip_bounds(clamp.match)
-                private = clamp.entry == self.output and all(node in clamp.nodes for node in readers)
+                private = clamp.entry == self.output and all(
+                    node in clamp.nodes for node in readers
+                )
                 if not (private and bounds and self.terms.absorb_clamp_after(*bounds)):
                     break
                 taken = clamps.pop(readers[0]).nodes
-            elif len(readers) == 1 and readers[0] not in self._claimed and self._absorb_after(readers[0]):
+            elif (
+                len(readers) == 1
+                and readers[0] not in self._claimed
+                and self._absorb_after(readers[0])
+            ):
                 taken = list(readers)
             else:
                 break
@@ -190,7 +230,10 @@ def _may_be_a_bound(core: Core, scope: Scope) -> bool:
         return False
     if match.activation != "relu":
         return True
-    return bool(source and (source.op == "Min" or (source.op == "Sub" and scope.is_static(source.sources[0]))))
+    return bool(
+        source
+        and (source.op == "Min" or (source.op == "Sub" and scope.is_static(source.sources[0])))
+    )
 
 
 def grow_chains(cores: list[Core], scope: Scope) -> list[Chain]:

@@ -19,7 +19,7 @@ MAX_TOTAL_ELEMENTS = 1 << 27
 
 FOLDABLE = frozenset(
     "Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos Div Equal Erf Exp "  # noqa: SIM905
-    "Expand Flatten Floor Gather Greater GreaterOrEqual Identity Less LessOrEqual Log Max Min Mod "
+    "Expand Flatten Floor Gather Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Log Max Min Mod "
     "Mul Neg Not Or Pow Range Reciprocal ReduceProd Reshape Shape Sigmoid Sin Size Slice Softplus "
     "Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where".split()
 )
@@ -58,14 +58,18 @@ def evaluate(node: NodeProto, inputs: Sequence[np.ndarray], opset: int) -> np.nd
         try:
             if node.op_type == "Cast":
                 return inputs[0].astype(numpy_type(type_name(walk.attributes(node)["to"])))
-            return _by_reference(node, dict(zip(filter(None, node.input), inputs, strict=True)), opset)
+            return _by_reference(
+                node, dict(zip(filter(None, node.input), inputs, strict=True)), opset
+            )
         except Exception:  # a node that cannot be evaluated is simply not a constant
             return None
 
 
 def _by_reference(node: NodeProto, feeds: dict[str, np.ndarray], opset: int) -> np.ndarray | None:
     infos = {name: TensorInfo(a.dtype.name, a.shape) for name, a in feeds.items()}
-    data = {n: numpy_helper.from_array(a, n) for n, a in feeds.items() if a.size <= SHAPE_DATA_LIMIT}
+    data = {
+        n: numpy_helper.from_array(a, n) for n, a in feeds.items() if a.size <= SHAPE_DATA_LIMIT
+    }
     expected = infer_node(node, opset, infos, data)[node.output[0]]
     if expected.count is None or expected.count > MAX_ELEMENTS:
         return None

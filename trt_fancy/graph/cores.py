@@ -76,7 +76,11 @@ class CoreFinder:
         variables = self._variables(node)
         if len(link) > 1 or node.op not in _AFFINE:
             return False
-        return variables == node.sources[:1] if node.op == "Div" else node.op != "Mul" or len(variables) == 1
+        return (
+            variables == node.sources[:1]
+            if node.op == "Div"
+            else node.op != "Mul" or len(variables) == 1
+        )
 
     def _widened_span(self, output: str) -> tuple[list[Node], str] | None:
         """From a Cast to a wider type to the Cast back that gives `output`."""
@@ -102,7 +106,9 @@ class CoreFinder:
         """
 
         def can_end(link: list[Node]) -> bool:
-            return not self._is_affine(link) and not (len(link) == 1 and link[0].op in pointwise.CLAMPS)
+            return not self._is_affine(link) and not (
+                len(link) == 1 and link[0].op in pointwise.CLAMPS
+            )
 
         if widened := self._widened_span(output):
             return iter([widened])
@@ -121,7 +127,9 @@ class CoreFinder:
         return reversed(spans)
 
     def _identify(self, nodes: list[Node], entry: str) -> Match | None:
-        dtype, *inner = (self._scope.info(name).dtype for name in (entry, *(n.output for n in nodes)))
+        dtype, *inner = (
+            self._scope.info(name).dtype for name in (entry, *(n.output for n in nodes))
+        )
         # A cast to a narrower type rounds on purpose, which probes in float64 would not see.
         exact = {dtype, "float32", "float64", "bool", ""}
         if dtype not in FLOAT_TYPES or inner[-1] != dtype or not exact.issuperset(inner):

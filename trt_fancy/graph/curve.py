@@ -12,7 +12,9 @@ from trt_fancy.dtypes import float_info, is_float
 from trt_fancy.graph import pointwise
 from trt_fancy.graph.scope import Node, Scope
 
-_SIZES = np.concatenate([np.geomspace(1e-8, 0.1, 15), np.arange(0.13, 12, 0.23), np.geomspace(13, 1e30, 60)])
+_SIZES = np.concatenate(
+    [np.geomspace(1e-8, 0.1, 15), np.arange(0.13, 12, 0.23), np.geomspace(13, 1e30, 60)]
+)
 _GRID = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
 _LINE = np.array([0.0, 1.0, -2.5, 700.0])
 
@@ -32,10 +34,13 @@ class Curve:
     @property
     def signature(self) -> tuple[Any, ...]:
         """Equal for curves that differ only in their names."""
-        ids: dict[str, Any] = {n: (v.dtype.name, v.shape, v.tobytes()) for n, v in self._given.items()}
+        ids: dict[str, Any] = {
+            n: (v.dtype.name, v.shape, v.tobytes()) for n, v in self._given.items()
+        }
         ids |= {self.entry: -1, "": None} | {node.output: i for i, node in enumerate(self.nodes)}
         steps = (
-            (node.op, *map(ids.get, node.proto.input), *node.attributes.items()) for node in self.nodes
+            (node.op, *map(ids.get, node.proto.input), *node.attributes.items())
+            for node in self.nodes
         )
         return (self.dtype, self.per_channel, *steps)
 
@@ -51,7 +56,11 @@ class Curve:
     def trace(self, x: Any, changed: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
         """Every value in the subgraph. `x` is a list of probes, or already has rows and columns."""
         x = np.asarray(x, np.float64)
-        values = {**self.constants, **(changed or {}), self.entry: x if x.ndim == 2 else x.reshape(-1, 1)}
+        values = {
+            **self.constants,
+            **(changed or {}),
+            self.entry: x if x.ndim == 2 else x.reshape(-1, 1),
+        }
         for node in self.nodes:
             values[node.output] = pointwise.evaluate(node, [values[name] for name in node.sources])
         return values
@@ -74,7 +83,10 @@ class Curve:
         for node in self.nodes:
             y = values[node.output] * 1.0
             slope = y[1] - y[0]
-            if slope.any() and (np.abs(y[0] + slope * _LINE[:, None] - y) <= 1e-9 * np.abs(y)).all():
+            if (
+                slope.any()
+                and (np.abs(y[0] + slope * _LINE[:, None] - y) <= 1e-9 * np.abs(y)).all()
+            ):
                 found.append((slope, y[0]))
         return found
 
@@ -116,7 +128,9 @@ class Curve:
     def probes(self) -> np.ndarray:
         """A wide grid, and points at, beside and between the places that the constants single out."""
         zeros = [-intercept[0] / slope[0] for slope, intercept in self.lines]
-        marks = np.unique([*self.numbers, *(-n for n in self.numbers), *zeros, *(self.breakpoints or [])])
+        marks = np.unique(
+            [*self.numbers, *(-n for n in self.numbers), *zeros, *(self.breakpoints or [])]
+        )
         marks = marks[np.abs(marks) < 1e39]
         beside = np.outer(marks, [1, 1 - 1e-7, 1 + 1e-7, 0.999, 1.001, 3]).ravel()
         return np.concatenate([_GRID, beside, (marks[1:] + marks[:-1]) / 2])

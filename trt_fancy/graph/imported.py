@@ -14,7 +14,9 @@ def read_imported(node: Node, scope: Scope) -> tuple[Op, list[Operand]]:
     given = {name: node.attributes.get(name, default) for name, default in _DEFAULTS.items()}
     for name, value in given.items():
         if not isinstance(value, int | type(_DEFAULTS[name])):
-            raise FancyError(f"Its attribute {name} must be a single {type(_DEFAULTS[name]).__name__}.")
+            raise FancyError(
+                f"Its attribute {name} must be a single {type(_DEFAULTS[name]).__name__}."
+            )
     if not 0 <= given["act"] < len(_ACTIVATIONS):
         raise FancyError(f"act is {given['act']}, but must be 0 to {len(_ACTIVATIONS) - 1}.")
     if given["grad"] not in (0, 1, 2):
@@ -29,9 +31,12 @@ def read_imported(node: Node, scope: Scope) -> tuple[Op, list[Operand]]:
         raise FancyError("ref must be empty in the forward mode (grad=0).")
     if b and scope.info(b).rank not in (None, 1):
         raise FancyError(f"b has rank {scope.info(b).rank}, but must be a vector.")
-    shapes = [scope.info(name).sizes for name in (x, ref) if name and scope.info(name).shape is not None]
+    shapes = [
+        scope.info(name).sizes for name in (x, ref) if name and scope.info(name).shape is not None
+    ]
     if len(shapes) == 2 and (
-        len(shapes[0]) != len(shapes[1]) or any(m != n and min(m, n) >= 0 for m, n in zip(*shapes, strict=True))
+        len(shapes[0]) != len(shapes[1])
+        or any(m != n and min(m, n) >= 0 for m, n in zip(*shapes, strict=True))
     ):
         raise FancyError(f"ref has shape {list(shapes[1])}, but x has shape {list(shapes[0])}.")
 

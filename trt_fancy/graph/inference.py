@@ -28,7 +28,9 @@ class TensorInfo:
         if not tensor.HasField("shape"):
             return cls(type_name(tensor.elem_type))
         dims = (
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param) or None
+            d.dim_value
+            if d.HasField("dim_value") and d.dim_value >= 0
+            else str(d.dim_param) or None
             for d in tensor.shape.dim
         )
         return cls(type_name(tensor.elem_type), tuple(dims))
@@ -64,7 +66,9 @@ def _stand_in(node: NodeProto) -> NodeProto:
     """A standard node with the same output type and shape."""
     if walk.is_plugin(node):
         op = nodes.op_of(node)
-        return helper.make_node("Sum", [n for i, n in enumerate(node.input) if not op.is_per_axis(i)], node.output)
+        return helper.make_node(
+            "Sum", [n for i, n in enumerate(node.input) if not op.is_per_axis(i)], node.output
+        )
     if is_imported_bias_act(node):
         return helper.make_node("Identity", node.input[:1], node.output[:1])
     if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
@@ -96,7 +100,9 @@ def _skeleton(graph: GraphProto, into: GraphProto, trust_shapes: bool) -> None:
 def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> GraphProto:
     """A graph of the same structure whose value_info is filled in, for the given input shapes."""
     skeleton = ModelProto(
-        ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions
+        ir_version=max(model.ir_version, 4),
+        opset_import=model.opset_import,
+        functions=model.functions,
     )
     _skeleton(model.graph, skeleton.graph, trust_shapes=not shapes)
     for value in skeleton.graph.input:
@@ -104,7 +110,9 @@ def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None
             element = value.type.tensor_type.elem_type
             value.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[value.name]))
     # What inference cannot settle stays unknown, and sites that need it are declined.
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+    with suppress(
+        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError
+    ):
         skeleton = onnx.shape_inference.infer_shapes(skeleton)
     return skeleton.graph
 
@@ -126,7 +134,9 @@ def infer_node(
         types = {name: infos[name].to_proto() for name in walk.reads(node)}
         schema = onnx.defs.get_schema(walk.standard_op(node), opset)
         imports = [helper.make_opsetid("", opset)]
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, dict(data), opset_imports=imports)
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, node, types, dict(data), opset_imports=imports
+        )
     except Exception:  # onnx raises a different type for each way of not knowing
         return {}
     return {name: TensorInfo.of(proto) for name, proto in found.items()}

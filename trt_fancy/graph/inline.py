@@ -26,7 +26,9 @@ class Inliner:
         self._sizes: dict[FunctionId, int] = {}
         calls = [node for node in walk.all_nodes(model.graph) if self._opens(node)]
         if sum(self._size(node, 0) for node in calls) > MAX_NODES:
-            raise FancyError(f"Its functions expand to over {MAX_NODES:,} nodes, the limit. Split the model.")
+            raise FancyError(
+                f"Its functions expand to over {MAX_NODES:,} nodes, the limit. Split the model."
+            )
         if calls:
             self._namer = walk.Namer(model)
             self._inline_graph(model.graph, ())
@@ -59,7 +61,9 @@ class Inliner:
             return [node]
         function = self._functions[callee(node)]
         imported = {entry.domain for entry in self._model.opset_import}
-        self._model.opset_import.extend(e for e in function.opset_import if e.domain not in imported)
+        self._model.opset_import.extend(
+            e for e in function.opset_import if e.domain not in imported
+        )
         body = self._instantiate(function, node)
         return [new for inner in body for new in self._expand(inner, (*path, callee(node)))]
 

@@ -60,7 +60,10 @@ def data_files(model: ModelProto) -> set[Path]:
 
 
 def _needs_data_file(model: ModelProto) -> bool:
-    return bool(data_files(model)) or sum(t.ByteSize() for t in walk.all_tensors(model)) > _PROTOBUF_LIMIT
+    return (
+        bool(data_files(model))
+        or sum(t.ByteSize() for t in walk.all_tensors(model)) > _PROTOBUF_LIMIT
+    )
 
 
 def save_model(model: ModelProto, path: Path) -> None:
@@ -74,7 +77,11 @@ def save_model(model: ModelProto, path: Path) -> None:
         return
     sources = data_files(model)
     model = walk.copy_of(model)
-    large = [t for t in walk.all_tensors(model) if weights.is_external(t) or len(t.raw_data) > _INLINE_BYTES]
+    large = [
+        t
+        for t in walk.all_tensors(model)
+        if weights.is_external(t) or len(t.raw_data) > _INLINE_BYTES
+    ]
     checksum = 0
     for tensor in large:
         for chunk in weights.chunks(tensor):
@@ -95,7 +102,11 @@ def save_model(model: ModelProto, path: Path) -> None:
         raise
     superseded = re.compile(re.escape(path.name) + r"\.[0-9a-f]{8}\.data")
     for other in path.parent.iterdir():
-        if superseded.fullmatch(other.name) and other != data_path and other.resolve() not in sources:
+        if (
+            superseded.fullmatch(other.name)
+            and other != data_path
+            and other.resolve() not in sources
+        ):
             with suppress(OSError):
                 other.unlink()
 

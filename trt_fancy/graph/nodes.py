@@ -33,8 +33,12 @@ def make_node(
             key: float(np.float32(value)) if isinstance(value, float) else value
             for key, value in fields.encode(op).items()
         }
-    node = helper.make_node(op_type or plugin_name(op), inputs, [output], name, domain=fields.NAMESPACE)
-    node.attribute.extend(helper.make_attribute(*item) for item in sorted({**values, **_MARKERS}.items()))
+    node = helper.make_node(
+        op_type or plugin_name(op), inputs, [output], name, domain=fields.NAMESPACE
+    )
+    node.attribute.extend(
+        helper.make_attribute(*item) for item in sorted({**values, **_MARKERS}.items())
+    )
     return node
 
 
@@ -74,7 +78,9 @@ class FunctionLibrary:
         """Adds the new functions to the model, and drops those of ours that nothing calls."""
         model = self._model
         bodies = (model.graph, *model.functions)
-        called = {(n.op_type, n.overload) for b in bodies for n in walk.all_nodes(b) if walk.is_plugin(n)}
+        called = {
+            (n.op_type, n.overload) for b in bodies for n in walk.all_nodes(b) if walk.is_plugin(n)
+        }
         ours = [f for f in (*model.functions, *self._made.values()) if f.domain == fields.NAMESPACE]
         needed = {(f.name, f.overload): f for f in ours if (f.name, f.overload) in called}
         functions = [f for f in model.functions if f.domain != fields.NAMESPACE]

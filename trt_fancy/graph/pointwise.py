@@ -77,7 +77,10 @@ def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
         return None
     x = inputs[0]
     if node.op == "Clip":
-        limits = {"lo": node.attributes.get("min", -math.inf), "hi": node.attributes.get("max", math.inf)}
+        limits = {
+            "lo": node.attributes.get("min", -math.inf),
+            "hi": node.attributes.get("max", math.inf),
+        }
         for key, name in zip(limits, inputs[1:], strict=False):
             if name:
                 value = scope.constant(name)
@@ -138,8 +141,12 @@ def is_pointwise(node: Node, scope: Scope) -> bool:
     """Floor and Ceil do not count: no set of probes covers all their jumps."""
     if node.op in ("Cast", "CastLike"):
         source = scope.info(node.sources[0]).dtype
-        target = type_name(node.attributes["to"]) if node.op == "Cast" else scope.info(node.output).dtype
-        return len(node.sources) == 1 and "float" in target and ("float" in source or source == "bool")
+        target = (
+            type_name(node.attributes["to"]) if node.op == "Cast" else scope.info(node.output).dtype
+        )
+        return (
+            len(node.sources) == 1 and "float" in target and ("float" in source or source == "bool")
+        )
     return node.op in _PRIMITIVES or (node.op in _ROW_OF and node.op not in ("Floor", "Ceil"))
 
 
@@ -147,7 +154,9 @@ def _bounds(node: Node, inputs: Sequence[Any]) -> list[Any]:
     given = iter(inputs[1:])
     defaults = (node.attributes.get("min", -math.inf), node.attributes.get("max", math.inf))
     names = [*node.proto.input[1:], "", ""]
-    return [next(given) if name else default for name, default in zip(names, defaults, strict=False)]
+    return [
+        next(given) if name else default for name, default in zip(names, defaults, strict=False)
+    ]
 
 
 def evaluate(node: Node, inputs: Sequence[Any]) -> Any:

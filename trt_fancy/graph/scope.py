@@ -26,7 +26,9 @@ class Node(gs.Node):  # type: ignore[misc]
         made = [scope.tensor(name) for name in proto.output if name]
         read = [scope.tensor(name) for name in sources]
         super().__init__(walk.standard_op(proto), walk.node_name(proto), inputs=read, outputs=made)
-        vars(self).update(index=index, proto=proto, sources=sources, output=next(iter(proto.output), ""))
+        vars(self).update(
+            index=index, proto=proto, sources=sources, output=next(iter(proto.output), "")
+        )
 
     index: int
     proto: NodeProto
@@ -72,7 +74,9 @@ class Scope:
         self.children = {
             node.index: [
                 Scope(model, inner, typed, self, f"{path}{node.name}/")
-                for inner, typed in zip(inners, walk.subgraphs(inferred.node[node.index]), strict=True)
+                for inner, typed in zip(
+                    inners, walk.subgraphs(inferred.node[node.index]), strict=True
+                )
             ]
             for node in self.nodes
             if (inners := walk.subgraphs(node.proto))
@@ -133,7 +137,11 @@ class Scope:
         """The initializer or Constant tensor behind `name`, however large."""
         home = self._home(name)
         node = home.producer(name)
-        tensor = node.attributes.get("value") if node and node.op == "Constant" else home._stored.get(name)
+        tensor = (
+            node.attributes.get("value")
+            if node and node.op == "Constant"
+            else home._stored.get(name)
+        )
         return tensor if isinstance(tensor, TensorProto) else None
 
     def constant(self, name: str) -> np.ndarray | None:

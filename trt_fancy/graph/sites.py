@@ -69,7 +69,9 @@ def _adopted(node: Node, scope: Scope) -> Site:
         op, inputs = read_imported(node, scope)
     except FancyError as error:
         raise FancyError(f"{walk.label(node.proto)}: {error}") from error
-    infos = [scope.info(v) if isinstance(v, str) else TensorInfo("float32", v.shape) for v in inputs]
+    infos = [
+        scope.info(v) if isinstance(v, str) else TensorInfo("float32", v.shape) for v in inputs
+    ]
     check_inputs(node, op, infos)
     op_type = fields.GRADIENT if op.order else fields.BIAS_ACT
     return Site(scope, [node], node, op.activation, op, op_type, inputs, required=True)
@@ -107,7 +109,9 @@ def _from_chain(chain: Chain, scope: Scope) -> Site:
             refusal = refusal or f"{name!r} is {scope.info(name).dtype}"
     normalises = any(node.op == "BatchNormalization" for node in members)
     op_type = fields.BATCH_NORM if normalises else nodes.plugin_name(op)
-    return Site(scope, members, anchor, op.activation, op, op_type, [chain.entry, *operands], refusal)
+    return Site(
+        scope, members, anchor, op.activation, op, op_type, [chain.entry, *operands], refusal
+    )
 
 
 def _sites_in(scope: Scope, known: dict[Any, Match | None]) -> Iterator[Site]:

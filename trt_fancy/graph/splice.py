@@ -42,7 +42,9 @@ def _completed(node: Node, scope: Scope, library: nodes.FunctionLibrary) -> Node
 
 def _without_type_input(node: Node, scope: Scope) -> None:
     """Turns a CastLike, whose second input may be about to go, into a Cast."""
-    node.proto.attribute.add(name="to", type=AttributeProto.INT, i=onnx_type(scope.info(node.proto.input[1]).dtype))
+    node.proto.attribute.add(
+        name="to", type=AttributeProto.INT, i=onnx_type(scope.info(node.proto.input[1]).dtype)
+    )
     node.proto.op_type = "Cast"
     del node.proto.input[1]
 

@@ -27,7 +27,9 @@ def _fits(*values: Constant) -> bool:
 def _grows(a: Any, b: Any) -> bool:
     """Whether combining two constants would make one larger than either."""
     try:
-        return math.prod(np.broadcast_shapes(np.shape(a), np.shape(b))) > max(np.size(a), np.size(b))
+        return math.prod(np.broadcast_shapes(np.shape(a), np.shape(b))) > max(
+            np.size(a), np.size(b)
+        )
     except ValueError:
         return True
 
@@ -105,7 +107,9 @@ class Terms:
         self.scale = name
         return True
 
-    def absorb_statistics(self, values: dict[str, Operand], axes: tuple[int, ...], epsilon: float) -> bool:
+    def absorb_statistics(
+        self, values: dict[str, Operand], axes: tuple[int, ...], epsilon: float
+    ) -> bool:
         """Unfolded statistics set `axes`, which would also apply to scale, bias and parameters."""
         tensors = [value for value in self.match.params.values() if not isinstance(value, float)]
         if self.scale or tensors or not _is_zero(self.bias) or not isinstance(self.factor, float):
@@ -168,7 +172,9 @@ class Terms:
         if bounds and self.gate is None and _near(gain, 1) and _near(offset, 0):
             lo, hi = max(bounds[0], self.clamp[0]), min(bounds[1], self.clamp[1])
             if lo <= hi and self.clamp != _UNBOUNDED:
-                return replace(self, match=clip_match(lo, hi), clamp=_UNBOUNDED, offset=0.0)._canonical()
+                return replace(
+                    self, match=clip_match(lo, hi), clamp=_UNBOUNDED, offset=0.0
+                )._canonical()
         if bounds and isinstance(offset, float) and (self.gate is None or not offset) and bare:
             line = {"alpha": gain * float(self.factor), "beta": gain * float(self.bias) + offset}
             if _near(gain * bounds[0] + offset, 0) and _near(gain * bounds[1] + offset, 1):
@@ -176,7 +182,10 @@ class Terms:
                     match = Match("hard_sigmoid", dict(line))
                     return replace(self, match=match, factor=1.0, bias=0.0, gain=1.0, offset=0.0)
         if bare and self.gate is None:
-            for old, new, a, b, s in (("sigmoid", "tanh", 2, -1, 0.5), ("tanh", "sigmoid", 0.5, 0.5, 2)):
+            for old, new, a, b, s in (
+                ("sigmoid", "tanh", 2, -1, 0.5),
+                ("tanh", "sigmoid", 0.5, 0.5, 2),
+            ):
                 if name == old and _near(gain, a) and _near(offset, b):
                     inner = {"factor": self.factor * s, "bias": self.bias * s}  # type: ignore[operator]
                     return replace(self, match=Match(new), gain=1.0, offset=0.0, **inner)  # type: ignore[arg-type]

@@ -37,7 +37,9 @@ def _sort(graph: GraphProto, outer: list[Set[str]]) -> set[str]:
                 waiting[index] += 1
                 readers[producers[name]].append(index)
             elif not is_given(name):
-                raise FancyError(f"{walk.label(node)} reads {name!r}, which nothing makes. {_AGAIN}")
+                raise FancyError(
+                    f"{walk.label(node)} reads {name!r}, which nothing makes. {_AGAIN}"
+                )
     for output in graph.output:
         if output.name not in producers and not is_given(output.name):
             raise FancyError(f"Nothing makes the output {output.name!r}. {_AGAIN}")
@@ -62,10 +64,14 @@ def _check_text(*names: object) -> None:
         raise FancyError(f"The model holds a name that is not UTF-8, so it is damaged. {_AGAIN}")
 
 
+def _check_names(node: NodeProto) -> None:
+    _check_text(node.name, node.op_type, node.domain, node.overload, *node.input, *node.output)
+    _check_text(*(attribute.name for attribute in node.attribute))
+
+
 def _check_node(node: NodeProto, context: onnx.checker.C.CheckerContext) -> None:
-    _check_text(node.name, node.op_type, node.domain, *node.input, *node.output)
+    _check_names(node)
     for attribute in node.attribute:
-        _check_text(attribute.name)
         if attribute.type == AttributeProto.UNDEFINED or attribute.ref_attr_name:
             raise FancyError(f"{walk.label(node)} has no value for {attribute.name!r}. {_AGAIN}")
     if walk.is_plugin(node):
@@ -86,6 +92,13 @@ def validate(model: ModelProto) -> None:
     if not model.graph.output:
         raise FancyError(f"The model has no outputs. {_AGAIN}")
     _check_text(*(entry.domain for entry in model.opset_import))
+    for function in model.functions:
+        _check_text(
+            function.name, function.domain, function.overload, *function.input, *function.output
+        )
+        _check_text(*(entry.domain for entry in function.opset_import))
+        for node in walk.all_nodes(function):
+            _check_names(node)
     opset = walk.opset_of(model)
     if not MIN_OPSET <= opset <= 1000:
         raise FancyError(
@@ -105,7 +118,7 @@ def validate(model: ModelProto) -> None:
         if len(outer) > MAX_NESTING:
             raise FancyError(f"Subgraphs nest deeper than {MAX_NESTING}, the limit. Flatten them.")
         values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
-        _check_text(*(value.name for value in values))
+        _check_text(graph.name, *(value.name for value in values))
         for node in graph.node:
             _check_node(node, context)
         scopes = [*outer, _sort(graph, outer)]

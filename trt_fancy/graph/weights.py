@@ -108,6 +108,8 @@ def from_array(array: np.ndarray, name: str, external: bool = False) -> TensorPr
         with tempfile.NamedTemporaryFile(dir=_spill_folder().name, delete=False) as file:
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     except OSError as error:
-        raise MachineError(f"Cannot hold the weights: {error}. Point TMPDIR at a larger disk.") from error
+        raise MachineError(
+            f"Cannot hold the weights: {error}. Point TMPDIR at a larger disk."
+        ) from error
     point_at(tensor, file.name, 0, array.nbytes)
     return tensor

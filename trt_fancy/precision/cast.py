@@ -43,7 +43,9 @@ def _signature(op: str, opset: int, low: str) -> tuple[list[str], list[str], set
         schema = onnx.defs.get_schema(op, opset)
     except onnx.defs.SchemaError:
         return [], [], set()
-    admit = {c.type_param_str for c in schema.type_constraints if f"tensor({low})" in c.allowed_type_strs}
+    admit = {
+        c.type_param_str for c in schema.type_constraints if f"tensor({low})" in c.allowed_type_strs
+    }
     if op == "Resize":
         admit.discard("T2")  # the region of interest holds coordinates
     return [i.type_str for i in schema.inputs], [o.type_str for o in schema.outputs], admit
@@ -61,7 +63,9 @@ class _Caster:
         names, low = list(node.proto.input), self._low
         is_full = [bool(name) and scope.info(name).dtype == FULL for name in names]
         unchanged = _Plan([FULL if full else None for full in is_full], [])
-        if node.op in ("Shape", "Size") or (node.op == "Cast" and (scope, node.index) not in self._holds.nodes):
+        if node.op in ("Shape", "Size") or (
+            node.op == "Cast" and (scope, node.index) not in self._holds.nodes
+        ):
             return _Plan([None], [])
         known = all(scope.info(name).dtype for name in (*names, *node.proto.output) if name)
         # Arithmetic on weights and shapes stays exact; its result is narrowed where it is used.
@@ -72,7 +76,9 @@ class _Caster:
                 return unchanged
             op = nodes.op_of(node.proto)
             narrow = [
-                full and op.may_be_full_size(i) and (i == 0 or not (scope.is_static(n) or n in self._holds.wide))
+                full
+                and op.may_be_full_size(i)
+                and (i == 0 or not (scope.is_static(n) or n in self._holds.wide))
                 for i, (n, full) in enumerate(zip(names, is_full, strict=True))
             ]
             return _Plan([low if yes else None for yes in narrow], [node.output])
@@ -83,9 +89,14 @@ class _Caster:
         bound = {v for v, full in zip(variables, is_full, strict=True) if full and v in admit}
         if not bound or (scope.info(node.output).dtype == FULL and gives[0] not in bound):
             return unchanged
-        inputs = [low if own and v in bound else own for v, own in zip(variables, unchanged.inputs, strict=True)]
+        inputs = [
+            low if own and v in bound else own
+            for v, own in zip(variables, unchanged.inputs, strict=True)
+        ]
         outputs = enumerate(node.proto.output)
-        return _Plan(inputs, [n for i, n in outputs if n and gives[min(i, len(gives) - 1)] in bound])
+        return _Plan(
+            inputs, [n for i, n in outputs if n and gives[min(i, len(gives) - 1)] in bound]
+        )
 
     def plan(self, root: Scope) -> None:
         for scope in root.walk():
@@ -104,7 +115,9 @@ class _Caster:
             return weights.from_array(value.astype(numpy_type(self._low)), name, external)
 
     def _cast(self, source: str, target: str, dtype: str) -> NodeProto:
-        return helper.make_node("Cast", [source], [target], self._namer(f"{target}.cast"), to=onnx_type(dtype))
+        return helper.make_node(
+            "Cast", [source], [target], self._namer(f"{target}.cast"), to=onnx_type(dtype)
+        )
 
     def apply(self, scope: Scope, outer: ChainMap[str, dict[str, str]], cast_io: bool) -> set[str]:
         """`forms` maps a value to its name in each type, its own first. Returns what `prune` does."""
@@ -124,18 +137,28 @@ class _Caster:
             if dtype and dtype not in known:
                 new = self._namer(f"{name}.{dtype}")
                 stored = scope.stored(name) if dtype == low else None
-                value = weights.to_array(stored) if stored else scope.constant(name) if dtype == low else None
+                value = (
+                    weights.to_array(stored)
+                    if stored
+                    else scope.constant(name)
+                    if dtype == low
+                    else None
+                )
                 if value is None:
                     made.append(self._cast(own, new, dtype))
                 else:
-                    graph.initializer.append(self._narrow(value, new, bool(stored and weights.is_external(stored))))
+                    graph.initializer.append(
+                        self._narrow(value, new, bool(stored and weights.is_external(stored)))
+                    )
                     loose.add(name)
                 forms[name] = known = {**known, dtype: new}
             return known[dtype] if dtype else own
 
         for tensor in graph.initializer:
             if self._wanted[tensor.name] == {low} and scope.stored(tensor.name):
-                tensor.CopyFrom(self._narrow(weights.to_array(tensor), tensor.name, weights.is_external(tensor)))
+                tensor.CopyFrom(
+                    self._narrow(weights.to_array(tensor), tensor.name, weights.is_external(tensor))
+                )
                 become_low(tensor.name)
         for value in walk.required_inputs(graph) if cast_io else ():
             if scope.info(value.name).dtype == FULL:
@@ -147,13 +170,21 @@ class _Caster:
             for child in scope.children.get(node.index, ()):
                 loose |= self.apply(child, forms, cast_io=False)
             outputs = plan.low_outputs
-            if node.op == "Cast" and plan.inputs == [None] and node.attributes["to"] == TensorProto.FLOAT:
+            if (
+                node.op == "Cast"
+                and plan.inputs == [None]
+                and node.attributes["to"] == TensorProto.FLOAT
+            ):
                 if next(iter(forms.get(node.sources[0], [FULL]))) == low:
                     next(a for a in proto.attribute if a.name == "to").i = onnx_type(low)
                     outputs = [node.output]
-            proto.input[:] = [form(*pair) for pair in zip(list(proto.input), plan.inputs, strict=True)]
+            proto.input[:] = [
+                form(*pair) for pair in zip(list(proto.input), plan.inputs, strict=True)
+            ]
             if outputs and walk.is_plugin(proto):
-                self._library.attach(proto, nodes.op_of(proto), low, scope.info(node.sources[0]).rank)
+                self._library.attach(
+                    proto, nodes.op_of(proto), low, scope.info(node.sources[0]).rank
+                )
             made.append(proto)
             for index, name in enumerate(list(proto.output)):
                 dtype = low if name in outputs else FULL
@@ -204,7 +235,9 @@ def upgrade_for_bf16(model: ModelProto) -> None:
     model.opset_import.extend(upgraded.opset_import)
 
 
-def cast_model(model: ModelProto, low: str, asked: Set[str] = frozenset(), cast_io: bool = False) -> CastReport:
+def cast_model(
+    model: ModelProto, low: str, asked: Set[str] = frozenset(), cast_io: bool = False
+) -> CastReport:
     """Edits `model` in place. `asked` names the first outputs of nodes to keep in FP32."""
     inline_own_functions(model)  # one function may be called both from held nodes and from others
     walk.raise_ir_version(model, 4)

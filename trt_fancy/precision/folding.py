@@ -11,14 +11,21 @@ from trt_fancy.graph.scope import Node, Scope
 _EPSILON = 2.0**-30  # vanishes beside a variance of 1; some runtimes refuse 0
 
 
-def _convolution_before(node: Node, scope: Scope, channels: int) -> tuple[Node, np.ndarray, np.ndarray] | None:
+def _convolution_before(
+    node: Node, scope: Scope, channels: int
+) -> tuple[Node, np.ndarray, np.ndarray] | None:
     """The Conv that only this node reads, with its weights and bias."""
     conv = scope.producer(node.sources[0])
     if not conv or conv.op != "Conv" or scope.sole_reader(conv.output) is not node:
         return None
     kernel = scope.constant(conv.sources[1])
     bias = scope.constant(conv.sources[2]) if len(conv.sources) > 2 else np.zeros(channels)
-    if kernel is None or bias is None or kernel.shape[:1] != (channels,) or bias.shape != (channels,):
+    if (
+        kernel is None
+        or bias is None
+        or kernel.shape[:1] != (channels,)
+        or bias.shape != (channels,)
+    ):
         return None
     return conv, kernel, bias
 
@@ -48,7 +55,9 @@ def fold_batch_norms(model: ModelProto, asked: set[str]) -> None:
                 if target.output in asked:
                     asked.add(node.output)
                 merged.add(node)
-            elif batchnorm.epsilon(node) != _EPSILON or np.any(scope.constant(node.sources[4]) != 1):
+            elif batchnorm.epsilon(node) != _EPSILON or np.any(
+                scope.constant(node.sources[4]) != 1
+            ):
                 target = node
                 ones = np.ones_like(scale)
                 values = {"scale": scale, "bias": shift, "mean": 0 * ones, "variance": ones}
@@ -59,7 +68,9 @@ def fold_batch_norms(model: ModelProto, asked: set[str]) -> None:
             loose[scope].update(target.sources[1:])
             del target.proto.input[1:]
             for role, value in values.items():
-                tensor = numpy_helper.from_array(value.astype(np.float32), namer(f"{node.output}.{role}"))
+                tensor = numpy_helper.from_array(
+                    value.astype(np.float32), namer(f"{node.output}.{role}")
+                )
                 scope.graph.initializer.append(tensor)
                 target.proto.input.append(tensor.name)
         walk.replace_nodes(scope.graph, [node.proto for node in scope.nodes if node not in merged])

@@ -28,7 +28,20 @@ _MOVES = {
 }
 _SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv"}
-_ARITHMETIC = {"Abs", "Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub", "Sum", "Where"}
+_ARITHMETIC = {
+    "Abs",
+    "Add",
+    "Clip",
+    "Div",
+    "Max",
+    "Min",
+    "Mul",
+    "Neg",
+    "Relu",
+    "Sub",
+    "Sum",
+    "Where",
+}
 _CARRIERS = _MOVES | _SUMS | _ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
 
 
@@ -107,7 +120,9 @@ class _Analysis:
         for position, name in enumerate(node.proto.input):
             extreme = self._extreme(name, scope) if name else 0
             is_bias = node.op in _PRODUCTS and position == 2
-            if (0 < extreme < self._smallest and not is_bias) or (extreme > self._largest and not is_bound):
+            if (0 < extreme < self._smallest and not is_bias) or (
+                extreme > self._largest and not is_bound
+            ):
                 return True
         return node.op == "Clip" and 0 < abs(node.attributes.get("min", 0)) < self._smallest
 
@@ -148,7 +163,8 @@ class _Analysis:
                 return COUNTS, marks[0] if node.op in _CARRIERS | _PRODUCTS else None
         producers = filter(None, map(scope.producer, sources))
         if any(source.op == "DequantizeLinear" for source in producers) or any(
-            other.op in ("QuantizeLinear", "DequantizeLinear") for other in (node, *scope.readers(node.output))
+            other.op in ("QuantizeLinear", "DequantizeLinear")
+            for other in (node, *scope.readers(node.output))
         ):
             return QUANTISED, None
         if node.op == "BatchNormalization" and any(scope.constant(n) is None for n in sources[1:]):

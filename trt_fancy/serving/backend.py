@@ -34,11 +34,15 @@ class Backend:
     def initialize(self, arguments: dict[str, str]) -> None:
         settings = read_settings(self.folder)
         self._runner = _open(self.folder, settings, int(arguments["model_instance_device_id"]))
-        self._batcher = Batcher(self._runner, settings.max_batch_size, padded=settings.device == "gpu")
+        self._batcher = Batcher(
+            self._runner, settings.max_batch_size, padded=settings.device == "gpu"
+        )
         name = arguments["model_name"]
         tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
         if not self._batcher.warm_up(settings.precision):
-            tensors.log_warning(f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one by one.")
+            tensors.log_warning(
+                f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one by one."
+            )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         answers = self._batcher.answer([tensors.from_request(request) for request in requests])

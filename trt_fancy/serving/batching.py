@@ -60,7 +60,10 @@ class Batcher:
         if any(array.shape[:1] != (size,) for array in outputs.values()):
             raise FancyError("An output does not have one row for each row of the inputs.")
         ends = np.cumsum(counts)
-        return [{n: a[end - count : end] for n, a in outputs.items()} for count, end in zip(counts, ends, strict=True)]
+        return [
+            {n: a[end - count : end] for n, a in outputs.items()}
+            for count, end in zip(counts, ends, strict=True)
+        ]
 
     def _alone(self, request: Feeds) -> Feeds | FancyError:
         try:
@@ -75,13 +78,23 @@ class Batcher:
             try:
                 feeds, _ = self._runner.interface.conform(request)
                 if self._limit and len({len(array) for array in feeds.values()}) > 1:
-                    raise FancyError("The inputs differ in batch size. Give each the same number of rows.")
-                groups[tuple(a.shape[1:] for a in feeds.values()) if self._limit else index][index] = feeds
+                    raise FancyError(
+                        "The inputs differ in batch size. Give each the same number of rows."
+                    )
+                groups[tuple(a.shape[1:] for a in feeds.values()) if self._limit else index][
+                    index
+                ] = feeds
             except FancyError as error:
                 answers[index] = error
         for group in groups.values():
             if len(group) > 1:
                 with suppress(FancyError):  # then each is tried alone, to find the one at fault
                     answers.update(zip(group, self._together(list(group.values())), strict=True))
-            answers.update({index: self._alone(feeds) for index, feeds in group.items() if index not in answers})
+            answers.update(
+                {
+                    index: self._alone(feeds)
+                    for index, feeds in group.items()
+                    if index not in answers
+                }
+            )
         return [answers[index] for index in range(len(requests))]

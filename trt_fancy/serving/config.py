@@ -10,7 +10,11 @@ from trt_fancy_plugins.errors import FancyError
 
 DATA_TYPES = {
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{
+        f"{kind}{bits}": f"{kind.upper()}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
     "bool": "BOOL",
 }
 
@@ -18,7 +22,9 @@ DATA_TYPES = {
 def max_batch_size(interface: Interface) -> int:
     """Batching needs one shared, varying first dimension on every input and output."""
     ranges = {(s.shapes.min[:1], s.shapes.max[:1]) for s in interface.inputs.values()}
-    if len(ranges) != 1 or not all(i.shape and i.shape[0] is None for i in interface.outputs.values()):
+    if len(ranges) != 1 or not all(
+        i.shape and i.shape[0] is None for i in interface.outputs.values()
+    ):
         return 0
     ((low, high),) = ranges
     return high[0] if low and low[0] <= 1 < high[0] else 0
@@ -30,7 +36,9 @@ def _quoted(text: str) -> str:
 
 def _data_type(name: str, dtype: str) -> str:
     if dtype not in DATA_TYPES:
-        raise FancyError(f"{name!r} is {dtype or 'not a tensor'}, which cannot be served. Give it a float or integer type.")
+        raise FancyError(
+            f"{name!r} is {dtype or 'not a tensor'}, which cannot be served. Give it a float or integer type."
+        )
     return f"data_type: TYPE_{DATA_TYPES[dtype]}"
 
 
@@ -49,7 +57,9 @@ def contract(settings: Settings) -> list[str]:
         lines.append(_tensor("input", name, spec.dtype, sizes[skip:]))
     for name, info in settings.interface.outputs.items():
         if info.shape is None:
-            raise FancyError(f"The rank of output {name!r} is not known. Declare its shape in the model.")
+            raise FancyError(
+                f"The rank of output {name!r} is not known. Declare its shape in the model."
+            )
         lines.append(_tensor("output", name, info.dtype, info.sizes[skip:]))
     return lines
 

@@ -52,7 +52,9 @@ def _from_engine(path: Path, options: Options, device: Device) -> _Content:
     if device == "cpu":
         raise FancyError("An engine runs only on the GPU. For --device cpu, deploy the ONNX model.")
     if options != Options():
-        raise FancyError(f"{path} is already built. Leave out the options that choose precision, sites and shapes.")
+        raise FancyError(
+            f"{path} is already built. Leave out the options that choose precision, sites and shapes."
+        )
     plan, manifest = read_engine(path, for_this_machine=False)
     if not manifest:
         raise FancyError(
@@ -65,7 +67,15 @@ def _from_engine(path: Path, options: Options, device: Device) -> _Content:
         manifest.save(target)
 
     interface = manifest.interface
-    settings = Settings("model.engine", device, manifest.precision, manifest.tf32, interface, max_batch_size(interface), [])
+    settings = Settings(
+        "model.engine",
+        device,
+        manifest.precision,
+        manifest.tf32,
+        interface,
+        max_batch_size(interface),
+        [],
+    )
     return _Content(settings, kernel_sources(manifest.kernels), write_model, [])
 
 
@@ -85,12 +95,26 @@ def _from_onnx(path: Path, options: Options, device: Device) -> _Content:
     profile = resolve_profile(model, options.shapes)
     result = rewrite(model, options)
     if device == "cpu" and result.precision == "bf16":
-        raise FancyError("ONNX Runtime has no BF16 on the CPU. Use --precision fp32 with --device cpu.")
-    notes = [f"No --shape was given, so batches of 1 to {DEFAULT_BATCH} are served."] * bool(batches)
+        raise FancyError(
+            "ONNX Runtime has no BF16 on the CPU. Use --precision fp32 with --device cpu."
+        )
+    notes = [f"No --shape was given, so batches of 1 to {DEFAULT_BATCH} are served."] * bool(
+        batches
+    )
     interface = Interface.of(result.model, profile)
-    settings = Settings("model.onnx", device, result.precision, options.tf32, interface, max_batch_size(interface), [])
+    settings = Settings(
+        "model.onnx",
+        device,
+        result.precision,
+        options.tf32,
+        interface,
+        max_batch_size(interface),
+        [],
+    )
     sources = kernel_sources(kernels_of(result.model)) if device == "gpu" else []
-    return _Content(settings, sources, lambda target: save_model(result.model, target), notes + result.notes)
+    return _Content(
+        settings, sources, lambda target: save_model(result.model, target), notes + result.notes
+    )
 
 
 def _write_version(folder: Path, content: _Content, architectures: Sequence[int]) -> None:
@@ -100,7 +124,12 @@ def _write_version(folder: Path, content: _Content, architectures: Sequence[int]
     # The code travels with the kernels compiled from it, so upgrading trt-fancy cannot break a version.
     for package in (trt_fancy, trt_fancy_plugins):
         target = folder / "runtime" / package.__name__
-        shutil.copytree(package.__path__[0], target, ignore=shutil.ignore_patterns("__pycache__", "cli"), copy_function=shutil.copyfile)
+        shutil.copytree(
+            package.__path__[0],
+            target,
+            ignore=shutil.ignore_patterns("__pycache__", "cli"),
+            copy_function=shutil.copyfile,
+        )
     registry.activations()
     names = [f"activation_{index}.py" for index in range(len(registry.loaded_files))]
     for source, name in zip(registry.loaded_files, names, strict=True):
@@ -118,7 +147,9 @@ def _check_compatible(folder: Path, settings: Settings) -> None:
         first = read_settings(versions(folder)[0]).interface.inputs[name].shapes.opt
         return all(a <= n <= b for a, n, b in zip(low, first, high, strict=True))
 
-    if (old.device, contract(old)) != (settings.device, contract(settings)) or not all(map(warm_up_fits, settings.interface.inputs)):
+    if (old.device, contract(old)) != (settings.device, contract(settings)) or not all(
+        map(warm_up_fits, settings.interface.inputs)
+    ):
         raise FancyError(
             f"{folder} serves other inputs, outputs, shapes or another device, and changing those would "
             "break the version in service. Deploy under another --name."
@@ -140,9 +171,13 @@ def deploy(
     path, repository = Path(source), Path(repository)
     name = name or re.sub(r"[^A-Za-z0-9_.-]+", "_", path.stem).strip("_.-")[:100] or "model"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
-        raise FancyError(f"{name!r} cannot be a model's name. Use letters, digits, _ . and -, starting with a letter or digit.")
+        raise FancyError(
+            f"{name!r} cannot be a model's name. Use letters, digits, _ . and -, starting with a letter or digit."
+        )
     if device not in ("gpu", "cpu") or instances < 1 or queue_delay_us < 0 or not architectures:
-        raise FancyError("device must be gpu or cpu, with at least one instance and one architecture.")
+        raise FancyError(
+            "device must be gpu or cpu, with at least one instance and one architecture."
+        )
     content = (_from_engine if is_engine(path) else _from_onnx)(path, options or Options(), device)
     config = render_config(name, content.settings, instances, queue_delay_us)
     folder, notes = repository / name, list(content.notes)
@@ -162,9 +197,19 @@ def deploy(
             (staging / "config.pbtxt").write_text(config)
         staging.rename(target)
     except OSError as error:
-        raise FancyError(f"Cannot write {target}: {error.strerror or error}. Nothing there was changed.") from error
+        raise FancyError(
+            f"Cannot write {target}: {error.strerror or error}. Nothing there was changed."
+        ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     if written := write_packaging(repository, name, device):
         notes.append(f"Wrote {' and '.join(written)}. They have not been run: review them first.")
-    return Deployment(name, version, folder / str(version), device, content.settings.max_batch_size, len(content.kernel_sources), notes)
+    return Deployment(
+        name,
+        version,
+        folder / str(version),
+        device,
+        content.settings.max_batch_size,
+        len(content.kernel_sources),
+        notes,
+    )

@@ -13,7 +13,15 @@ from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.flavour import flavour
 
 TEMPLATES = Path(__file__).parent / "templates"
-_RUNTIME = ("numpy", "ml_dtypes", "onnx", "onnx-graphsurgeon", "onnxruntime", "platformdirs", "scipy")
+_RUNTIME = (
+    "numpy",
+    "ml_dtypes",
+    "onnx",
+    "onnx-graphsurgeon",
+    "onnxruntime",
+    "platformdirs",
+    "scipy",
+)
 
 
 def _requirements(device: Device) -> list[str]:
@@ -40,7 +48,9 @@ def write_packaging(repository: Path, name: str, device: Device) -> list[str]:
         "requirements": shlex.join(_requirements(device)),
         "resources": "limits: {nvidia.com/gpu: 1}" if device == "gpu" else "requests: {cpu: 1}",
     }
-    missing = [file for file in ("Dockerfile", "kubernetes.yaml") if not (repository / file).exists()]
+    missing = [
+        file for file in ("Dockerfile", "kubernetes.yaml") if not (repository / file).exists()
+    ]
     for file in missing:
         text = Template((TEMPLATES / f"{file}.txt").read_text()).substitute(values)
         files.write_file(repository / file, text.encode())

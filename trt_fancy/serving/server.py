@@ -53,20 +53,38 @@ class Address:
         return f"{f'[{host}]' if ':' in host else host}:{self.ports[service]}"
 
     def check_free(self) -> None:
-        if len(set(self.ports.values())) < 3 or not all(0 < port < 65536 for port in self.ports.values()):
-            raise FancyError("The HTTP, gRPC and metrics ports must be three different numbers from 1 to 65535.")
+        if len(set(self.ports.values())) < 3 or not all(
+            0 < port < 65536 for port in self.ports.values()
+        ):
+            raise FancyError(
+                "The HTTP, gRPC and metrics ports must be three different numbers from 1 to 65535."
+            )
         for service, port in self.ports.items():
             try:
                 family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
                 socket.create_server((self.host, port), family=family).close()
             except (OSError, TypeError) as error:
-                reason = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else "unknown host"
-                fix = f"Choose another --{service}-port" if "in use" in reason else "Check --host and the port"
-                raise FancyError(f"Cannot listen on {self.host} port {port}: {reason}. {fix}.") from error
+                reason = (
+                    os.strerror(code)
+                    if (code := getattr(error, "errno", 0) or 0) > 0
+                    else "unknown host"
+                )
+                fix = (
+                    f"Choose another --{service}-port"
+                    if "in use" in reason
+                    else "Check --host and the port"
+                )
+                raise FancyError(
+                    f"Cannot listen on {self.host} port {port}: {reason}. {fix}."
+                ) from error
 
 
 def _model_folders(repository: Path) -> list[Path]:
-    folders = sorted(f for f in repository.iterdir() if versions(f) and f.name[0] != ".") if repository.is_dir() else []
+    folders = (
+        sorted(f for f in repository.iterdir() if versions(f) and f.name[0] != ".")
+        if repository.is_dir()
+        else []
+    )
     if not folders:
         raise FancyError(f"{repository} holds no models. Make a repository with trt-fancy deploy.")
     return folders
@@ -79,7 +97,9 @@ def _deployed(folders: list[Path]) -> dict[str, Settings]:
         if (version / FILE).exists():
             models[version.parent.name] = settings = read_settings(version)
             if settings.device == "gpu" and (reason := driver.why_no_gpu()):
-                raise MachineError(f"{version.parent.name} was deployed for the GPU. {reason} Or deploy it with --device cpu.")
+                raise MachineError(
+                    f"{version.parent.name} was deployed for the GPU. {reason} Or deploy it with --device cpu."
+                )
             if settings.model.endswith(".engine"):
                 read_engine(version / settings.model)
     return models
@@ -99,7 +119,12 @@ def _link_repository(folders: list[Path], target: Path) -> None:
 class Server:
     """A running Triton. Constructing it waits until every model is ready."""
 
-    def __init__(self, repository: str | os.PathLike[str], address: Address | None = None, timeout: float = 900) -> None:
+    def __init__(
+        self,
+        repository: str | os.PathLike[str],
+        address: Address | None = None,
+        timeout: float = 900,
+    ) -> None:
         self.address = address or Address()
         folders = _model_folders(Path(repository))
         self.models = _deployed(folders)
@@ -107,7 +132,9 @@ class Server:
         found = triton.find_triton()
         with ExitStack() as resources:
             parent = None if re.fullmatch(r"[\w/.-]+", tempfile.gettempdir()) else "/tmp"
-            self._scratch = Path(resources.enter_context(tempfile.TemporaryDirectory("", "trt-fancy-serve-", parent)))
+            self._scratch = Path(
+                resources.enter_context(tempfile.TemporaryDirectory("", "trt-fancy-serve-", parent))
+            )
             _link_repository(folders, self._scratch / "models")
             self.log_path = self._scratch / "triton.log"
             self._shared_memory = f"trt_fancy_{os.getpid()}_{self.address.http_port}_"
@@ -122,7 +149,11 @@ class Server:
                 (self._scratch / "backends").symlink_to(found.backends)
                 command.append(f"--backend-directory={self._scratch / 'backends'}")
             for service, port in self.address.ports.items():
-                host = f"[{self.address.host}]" if service == "grpc" and ":" in self.address.host else self.address.host
+                host = (
+                    f"[{self.address.host}]"
+                    if service == "grpc" and ":" in self.address.host
+                    else self.address.host
+                )
                 command += [f"--{service}-address={host}", f"--{service}-port={port}"]
             with self.log_path.open("wb") as log:
                 self.process = subprocess.Popen(
@@ -142,7 +173,9 @@ class Server:
 
     def _request(self, route: str, body: Any = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
-        with _direct.open(f"http://{self.address.of('http')}/v2/{route}", data, timeout=10) as response:
+        with _direct.open(
+            f"http://{self.address.of('http')}/v2/{route}", data, timeout=10
+        ) as response:
             return bytes(response.read())
 
     def log(self) -> str:
@@ -153,26 +186,34 @@ class Server:
         log = self.log()
         if ours := re.search(r"(FancyError|MachineError): (.*?)(?:\\n|$)", log, re.MULTILINE):
             kind = MachineError if ours[1] == "MachineError" else FancyError
-            return kind("A model did not load. " + ours[2].replace("\\\"", '"'))
+            return kind("A model did not load. " + ours[2].replace('\\"', '"'))
         lines = [line for line in log.splitlines() if line.startswith("E")] or log.splitlines()[-3:]
-        return MachineError(f"Triton exited with code {self.process.returncode}: {' '.join(lines[:3])[:1200]}")
+        return MachineError(
+            f"Triton exited with code {self.process.returncode}: {' '.join(lines[:3])[:1200]}"
+        )
 
     def _wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         polls_with_dead_child = 0
         while self.process.poll() is None:
             # Triton waits for ever for a Python backend process that died as it started.
-            polls_with_dead_child = polls_with_dead_child + 1 if triton.has_dead_child(self.process.pid) else 0
+            polls_with_dead_child = (
+                polls_with_dead_child + 1 if triton.has_dead_child(self.process.pid) else 0
+            )
             if polls_with_dead_child > 30:
                 last = " ".join(self.log().splitlines()[-3:])[:600]
-                raise MachineError(f"Triton's Python backend died as it started: {last} `trt-fancy doctor` may tell why.")
+                raise MachineError(
+                    f"Triton's Python backend died as it started: {last} `trt-fancy doctor` may tell why."
+                )
             with suppress(OSError, HTTPException):
                 self._request("health/ready")
                 self._ready = True
                 return
             if time.monotonic() > deadline:
                 last = " ".join(self.log().splitlines()[-2:])[:600]
-                raise MachineError(f"Triton was not ready after {timeout:g} s. Raise --timeout for a large model. Its log ends: {last}")
+                raise MachineError(
+                    f"Triton was not ready after {timeout:g} s. Raise --timeout for a large model. Its log ends: {last}"
+                )
             time.sleep(0.1)
         raise self.failure()
 
@@ -195,7 +236,11 @@ class Server:
         """A command that sends the model zeros. The body is in a file that lasts as long as the server."""
         settings, inputs = self.models[name], []
         for key, spec in settings.interface.inputs.items():
-            shape = [1, *(spec.shapes.opt[1:] or [1])] if settings.max_batch_size else list(spec.shapes.opt or [1])
+            shape = (
+                [1, *(spec.shapes.opt[1:] or [1])]
+                if settings.max_batch_size
+                else list(spec.shapes.opt or [1])
+            )
             inputs.append({"name": key, "datatype": DATA_TYPES[spec.dtype], "shape": shape})
         data = b""
         for entry, spec in zip(inputs, settings.interface.inputs.values(), strict=True):
@@ -204,11 +249,18 @@ class Server:
             data += bytes(size)
         # Triton's JSON cannot carry FP16, so inputs go as binary data, and so do such outputs.
         binary = any(info.dtype == "float16" for info in settings.interface.outputs.values())
-        header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": binary}}).encode()
+        header = json.dumps(
+            {"inputs": inputs, "parameters": {"binary_data_output": binary}}
+        ).encode()
         body = self._scratch / f"{name}.request"
         body.write_bytes(header + data)
         url = f"http://{self.address.of('http')}/v2/models/{name}/infer"
-        flags = ["-H", f"Inference-Header-Content-Length: {len(header)}", "--data-binary", f"@{body}"]
+        flags = [
+            "-H",
+            f"Inference-Header-Content-Length: {len(header)}",
+            "--data-binary",
+            f"@{body}",
+        ]
         return shlex.join(["curl", "-sS", *flags, *["-o", "response.bin"] * binary, url])
 
     def _stop(self) -> None:

@@ -38,10 +38,15 @@ def read_settings(folder: Path) -> Settings:
             raise ValueError("it is in a newer format")
         return replace(Settings(**data), interface=Interface.from_json(data["interface"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FancyError(f"Cannot read {folder / FILE} ({error}). Upgrade trt-fancy, or deploy under another --name.") from error
+        raise FancyError(
+            f"Cannot read {folder / FILE} ({error}). Upgrade trt-fancy, or deploy under another --name."
+        ) from error
 
 
 def versions(model_folder: Path) -> list[Path]:
     """Oldest first."""
     found = model_folder.iterdir() if model_folder.is_dir() else ()
-    return sorted((p for p in found if p.name.isascii() and p.name.isdigit() and p.is_dir()), key=lambda p: int(p.name))
+    return sorted(
+        (p for p in found if p.name.isascii() and p.name.isdigit() and p.is_dir()),
+        key=lambda p: int(p.name),
+    )

@@ -48,15 +48,33 @@ def _libpython_folder() -> str:
 
 def _download(folder: Path) -> Path:
     """The wheel pins numpy < 2, so it is unpacked and never installed."""
-    command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "--retries=2", "-d", str(folder), WHEEL]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "-q",
+        "--no-deps",
+        "--only-binary=:all:",
+        "--retries=2",
+        "-d",
+        str(folder),
+        WHEEL,
+    ]
+    done = subprocess.run(
+        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False
+    )
     wheel = next(folder.glob("*.whl"), None)
     if done.returncode or not wheel:
         reason = (done.stderr.strip().splitlines() or ["no reason given"])[-1]
-        raise MachineError(f"pip could not download {WHEEL} ({reason}). Check pip and the network. {_OWN_SERVER}")
+        raise MachineError(
+            f"pip could not download {WHEEL} ({reason}). Check pip and the network. {_OWN_SERVER}"
+        )
     with wheel.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != WHEEL_SHA256:
-            raise MachineError(f"The download of {WHEEL} has the wrong hash, and was not used. {_OWN_SERVER}")
+            raise MachineError(
+                f"The download of {WHEEL} has the wrong hash, and was not used. {_OWN_SERVER}"
+            )
     return wheel
 
 
@@ -69,11 +87,20 @@ def _unpack(wheel: Path, target: Path) -> None:
         "nvidia_pytriton.libs/": "nvidia_pytriton.libs",
     }
     with zipfile.ZipFile(wheel) as archive:
-        if not any(name.startswith(f"{inside}python_backend_stubs/{_PYTHON}/") for name in archive.namelist()):
-            raise MachineError(f"{WHEEL} has no backend for Python {_PYTHON}. Use 3.11 to 3.13. {_OWN_SERVER}")
+        if not any(
+            name.startswith(f"{inside}python_backend_stubs/{_PYTHON}/")
+            for name in archive.namelist()
+        ):
+            raise MachineError(
+                f"{WHEEL} has no backend for Python {_PYTHON}. Use 3.11 to 3.13. {_OWN_SERVER}"
+            )
         for member in archive.infolist():
             folder, _, name = member.filename.rpartition("/")
-            if name and f"{folder}/" in places and (_PYTHON == "3.13" or not name.startswith("libpython")):
+            if (
+                name
+                and f"{folder}/" in places
+                and (_PYTHON == "3.13" or not name.startswith("libpython"))
+            ):
                 path = target / places[f"{folder}/"] / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(archive.read(member))
@@ -91,7 +118,9 @@ def fetch() -> Path:
                 if not home().exists():  # another process may have been quicker
                     Path(scratch, "triton").rename(home())
         except OSError as error:
-            raise MachineError(f"Cannot unpack Triton into {home()}: {error.strerror}. Set TRT_FANCY_CACHE.") from error
+            raise MachineError(
+                f"Cannot unpack Triton into {home()}: {error.strerror}. Set TRT_FANCY_CACHE."
+            ) from error
     return home()
 
 
@@ -100,14 +129,20 @@ def find_triton() -> Triton:
         return Triton(path, None, [])
     libpython = _libpython_folder()
     server = fetch() / "pytriton/tritonserver"
-    return Triton(str(server / "bin/tritonserver"), server / "backends", [str(home() / "nvidia_pytriton.libs"), libpython])
+    return Triton(
+        str(server / "bin/tritonserver"),
+        server / "backends",
+        [str(home() / "nvidia_pytriton.libs"), libpython],
+    )
 
 
 def describe_triton() -> str:
     if path := shutil.which("tritonserver"):
         return path
     _libpython_folder()
-    return f"{WHEEL}, " + (f"in {home()}" if home().exists() else "which `serve` downloads on first use")
+    return f"{WHEEL}, " + (
+        f"in {home()}" if home().exists() else "which `serve` downloads on first use"
+    )
 
 
 def environment(triton: Triton) -> dict[str, str]:

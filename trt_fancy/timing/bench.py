@@ -39,7 +39,11 @@ class Timing:
 
     @classmethod
     def of(cls, times: Sequence[float], batch: int) -> "Timing":
-        return cls(statistics.median(times), float(np.percentile(times, 99)), 1000 * batch / statistics.fmean(times))
+        return cls(
+            statistics.median(times),
+            float(np.percentile(times, 99)),
+            1000 * batch / statistics.fmean(times),
+        )
 
 
 @dataclass(frozen=True)
@@ -131,13 +135,19 @@ def bench(
     result = rewrite(model, options)
     with ExitStack() as stack:
         ours = stack.enter_context(load_rewritten(result, profile, options.tf32, path))
-        plain = stack.enter_context(EngineRunner(build_engine(plain_model(model, options), profile, options.tf32).plan))
+        plain = stack.enter_context(
+            EngineRunner(build_engine(plain_model(model, options), profile, options.tf32).plan)
+        )
         feeds = random_feeds(ours.interface, limits=index_limits(model))
         batch = next((array.shape[0] for array in feeds.values() if array.ndim), 1)
-        theirs, own = (Timing.of(times, batch) for times in time_together([plain, ours], feeds, repeats))
+        theirs, own = (
+            Timing.of(times, batch) for times in time_together([plain, ours], feeds, repeats)
+        )
         sites = []
         if per_site and result.plugin_nodes:
-            staged = stack.enter_context(StagedRunner(result.model, profile, options.tf32, keep_all=True))
+            staged = stack.enter_context(
+                StagedRunner(result.model, profile, options.tf32, keep_all=True)
+            )
             sites = _time_sites(staged, feeds)
     speedup = theirs.median_ms / own.median_ms
     return Benchmark(

@@ -48,7 +48,9 @@ class Tuning:
 
 
 def _candidates(source: Source, options: Options) -> list[SiteReport]:
-    survey = replace(options, tuned=frozenset(), precision="fp32", include=(), exclude=(), keep_fp32=())
+    survey = replace(
+        options, tuned=frozenset(), precision="fp32", include=(), exclude=(), keep_fp32=()
+    )
     return [site for site in rewrite(source, survey).sites if site.optional]
 
 
@@ -69,7 +71,9 @@ def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
     return {key: groups[key] for key in sorted(groups, key=lambda key: -work[key])[:MAX_GROUPS]}
 
 
-def tune(source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None) -> Tuning:
+def tune(
+    source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None
+) -> Tuning:
     """Starts from no plugins and adds one group at a time. Pass the result's `sites` as `Options.tuned`."""
     model = load_model(source)
     shapes = usual_shapes(resolve_profile(model, options.shapes))
@@ -105,9 +109,13 @@ def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
             raise ValueError
         tuning = Tuning(**{**data, "trials": [Trial(**trial) for trial in data["trials"]]})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FancyError(f"{path} is not a tuning file that this trt-fancy reads. Name a new file to tune again.") from error
+        raise FancyError(
+            f"{path} is not a tuning file that this trt-fancy reads. Name a new file to tune again."
+        ) from error
     if tuning.precision != options.precision:
-        raise FancyError(f"{path} was tuned for {tuning.precision}. Add --precision {tuning.precision}, or name a new file.")
+        raise FancyError(
+            f"{path} was tuned for {tuning.precision}. Add --precision {tuning.precision}, or name a new file."
+        )
     if tuning.model != _fingerprint(_candidates(source, options)):
         raise FancyError(f"{path} was tuned for another model. Name a new file to tune again.")
     return tuning

@@ -1,0 +1,84 @@
+"""Rewrites real models, checks them against the originals in ONNX Runtime, and builds their engines."""
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from models import MODELS, model_path
+from trt_fancy import FancyError, Options, compare, rewrite
+from trt_fancy.engine.build import build_engine
+from trt_fancy.graph.io import load_model
+from trt_fancy.shapes import resolve_profile
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plugins: int
+    error: float
+    agrees: bool
+    engine: str
+    """Either "built", "FAILED: ...", or why TensorRT cannot build the original either."""
+
+
+def _inputs(name: str) -> list[dict[str, np.ndarray]]:
+    """Data for the models on which noise would prove nothing."""
+    rng = np.random.default_rng(0)
+    if name == "piper":  # its scales of 0 switch the random operators off
+        tokens = rng.integers(1, 100, (1, 40))
+        return [
+            {"input": tokens, "input_lengths": np.array([40]), "scales": np.array([0, 1, 0], "f")}
+        ]
+    if name == "ocr-detector":  # rows of glyph-like marks on white
+        page = np.ones((160, 320), np.float32)
+        for top in range(20, 140, 40):
+            for left in range(20, 290, 14):
+                page[top : top + 15, left : left + 10] = np.kron(
+                    rng.choice([-1, 1], (5, 5)), np.ones((3, 2))
+                )
+        return [{"x": np.tile(page, (1, 3, 1, 1))}]
+    return []
+
+
+def check(name: str, precision: str) -> Outcome:
+    model = load_model(model_path(name))
+    shapes = {
+        key: [shape, shape, (4, *(2 * n if name.startswith("minilm") else n for n in shape[1:]))]
+        for key, shape in MODELS[name].shapes(1).items()
+    }
+    options, profile = Options(precision, "all", shapes), resolve_profile(model, shapes)
+    result = rewrite(model, options)
+    onnx.checker.check_model(result.model, full_check=True)
+    comparison = compare(model, options, inputs=_inputs(name), batches=1, cpu=True)
+    agrees = comparison.passed and not any("constant" in warning for warning in comparison.warnings)
+    try:
+        build_engine(result.model, profile)
+        engine = "built"
+    except FancyError as ours:
+        try:
+            build_engine(model, profile)
+            engine = f"FAILED: {ours}"
+        except FancyError as theirs:
+            engine = f"the original does not build either: {str(theirs).split(': ')[0]}"
+    return Outcome(
+        result.plugin_nodes, max(o.ours.max_abs for o in comparison.outputs), agrees, engine
+    )
+
+
+def main(names: list[str]) -> int:
+    failures = 0
+    for name in names:
+        for precision in ("fp32", "fp16"):
+            outcome = check(name, precision)
+            failures += not outcome.agrees or outcome.engine.startswith("FAILED")
+            verdict = "agrees" if outcome.agrees else "DIFFERS"
+            print(
+                f"{name:20} {precision} {outcome.plugins:4} plugins  {verdict} ({outcome.error:.1e})  {outcome.engine}",
+                flush=True,
+            )
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or list(MODELS)))
