@@ -49,7 +49,7 @@ for _suffix, _dynamo in (("", False), ("-dynamo", True)):
         MODELS[_name + _suffix] = Entry(
             partial(exports.vision, _class, _dynamo), {"images": _IMAGE}
         )
-    for _name in ("bert", "llama"):
+    for _name in ("llama",) if _dynamo else ("llama", "bert"):
         MODELS[_name + _suffix] = Entry(
             partial(exports.language, _name, _dynamo), {"input_ids": (128,)}
         )

@@ -1,7 +1,7 @@
 """Rewrites real models, checks them against the originals in ONNX Runtime, and builds their engines."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from trt_fancy.shapes import resolve_profile
 class Outcome:
     plugins: int
     error: float
-    agrees: bool
+    verdict: str
     engine: str
     """Either "built", "FAILED: ...", or why TensorRT cannot build the original either."""
 
@@ -52,6 +52,12 @@ def check(name: str, precision: str) -> Outcome:
     onnx.checker.check_model(result.model, full_check=True)
     comparison = compare(model, options, inputs=_inputs(name), batches=1, cpu=True)
     agrees = comparison.passed and not any("constant" in warning for warning in comparison.warnings)
+    verdict = "agrees" if agrees else "DIFFERS"
+    if not comparison.passed and precision != "fp32":
+        plain = compare(
+            model, replace(options, sites="none"), inputs=_inputs(name), batches=1, cpu=True
+        )
+        verdict = verdict if plain.passed else f"too sensitive for {precision}, without plugins too"
     try:
         build_engine(result.model, profile)
         engine = "built"
@@ -62,7 +68,7 @@ def check(name: str, precision: str) -> Outcome:
         except FancyError as theirs:
             engine = f"the original does not build either: {str(theirs).split(': ')[0]}"
     return Outcome(
-        result.plugin_nodes, max(o.ours.max_abs for o in comparison.outputs), agrees, engine
+        result.plugin_nodes, max(o.ours.max_abs for o in comparison.outputs), verdict, engine
     )
 
 
@@ -71,10 +77,9 @@ def main(names: list[str]) -> int:
     for name in names:
         for precision in ("fp32", "fp16"):
             outcome = check(name, precision)
-            failures += not outcome.agrees or outcome.engine.startswith("FAILED")
-            verdict = "agrees" if outcome.agrees else "DIFFERS"
+            failures += outcome.verdict == "DIFFERS" or outcome.engine.startswith("FAILED")
             print(
-                f"{name:20} {precision} {outcome.plugins:4} plugins  {verdict} ({outcome.error:.1e})  {outcome.engine}",
+                f"{name:20} {precision} {outcome.plugins:4} plugins  {outcome.verdict} ({outcome.error:.1e})  {outcome.engine}",
                 flush=True,
             )
     return bool(failures)

@@ -58,7 +58,7 @@ def _auto(site: Site, options: Options) -> Decision:
     if site.producer in ("Gemm", "MatMul"):
         return leave(f"TensorRT hides its cost behind the {site.producer}")
     if running_type(site, options) == "float32":
-        return leave("in FP32, TensorRT's fused kernels are faster")
+        return leave("in FP32, TensorRT's own kernels keep up")
     sizes = site.info.sizes
     count = math.prod(size if size >= 0 else ASSUMED_BATCH for size in sizes)
     if site.info.shape is not None and sizes.count(-1) < 2 and count < MIN_ELEMENTS[cost]:

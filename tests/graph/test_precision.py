@@ -2,11 +2,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise, op_types, rewritten, statistics
 from trt_fancy import FancyError, Options, rewrite
 from trt_fancy.graph import walk
+from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Scope
 
 
@@ -144,3 +146,48 @@ def test_named_nodes_can_be_kept():
     assert held(result) == ["act", "up"]
     with pytest.raises(FancyError, match="'upp' matches no node"):
         rewrite(original, Options("fp16", keep_fp32=["upp"]))
+
+
+ZEROS, LARGE = np.zeros((2, 5), np.float32), ints(9001, 20003, 70000, 4097, 5)
+MASK = "m = Mul(x, big); a = Add(m, m); c = Max(a, big); y = Softmax(c)"
+BRANCH = """g = Constant <value = bool {1}> ()
+    m = If(g) <then_branch = t () => (T[2,5] p) { p = Mul(x, big) }, else_branch = e () => (T[2,5] q) { q = Neg(x) }>
+    a = Add(m, x); y = Softmax(a)"""
+
+
+@pytest.mark.parametrize("sites", ["none", "all"])
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("c = Clip(x, tiny); y = Log(c)", ZEROS),
+        ("a = Abs(x); b = Add(a, tiny); y = Div(x, b)", ZEROS),
+        ("a = Add(x, tiny); r = Sqrt(a); y = Div(x, r)", ZEROS),
+        (
+            "n = ReduceL2(x); c = Clip(n, tiny); s = Shape(x); e = Expand(c, s); y = Div(x, e)",
+            ZEROS,
+        ),
+        ("r = Relu(x); m = Mul(r, big); y = Softmax(m)", ZEROS + 1),
+        (MASK, ZEROS + 1),
+        (BRANCH, ZEROS + 1),
+        (
+            "f = Cast <to = 1> (i); d = Div(f, three); r = Floor(d); m = Mul(r, three); s = Sub(f, m); y = Add(s, x)",
+            ZEROS,
+        ),
+        ("f = CastLike(i, x); s = Sin(f); y = Add(s, x)", ZEROS),
+        (
+            "s = ReduceSum(x); c = Cast <to = 7> (s); e = Equal(c, i); f = Cast <to = 1> (e); y = Mul(f, x)",
+            ZEROS + 7000,
+        ),
+        (
+            "s = ReduceSum(x); n = Size(x); f = Cast <to = 1> (n); d = Div(s, f); y = Add(d, x)",
+            ZEROS + 8000,
+        ),
+    ],
+)
+def test_it_survives_real_fp16_arithmetic(body, x, sites):
+    """ONNX Runtime computes FP16 graphs in FP32, so these use ONNX's own evaluator."""
+    original = model(body, "T[2,5] x, int64[5] i", "T[2,5] y", tiny=1e-12, big=-1e9, three=3)
+    feeds = {"x": x, "i": LARGE}
+    result = rewritten(original, Options("fp16", sites), feeds, 1e-2)
+    (got,) = ReferenceEvaluator(without_plugins(result.model)).run(None, feeds)
+    np.testing.assert_allclose(got, graphs.run(original, feeds)[0], rtol=2e-3, atol=1e-3)

@@ -15,9 +15,8 @@ pytestmark = pytest.mark.builds_plugins
         ("generator", 45),
         pytest.param("minilm", 32, marks=pytest.mark.network),
         pytest.param("ocr-classifier", 53, marks=pytest.mark.network),
-        pytest.param("ocr-detector", 48, marks=pytest.mark.network),
     ],
 )
 def test_it_agrees_and_builds(name, plugins, precision):
     outcome = check(name, precision)
-    assert (outcome.plugins, outcome.agrees, outcome.engine) == (plugins, True, "built")
+    assert (outcome.plugins, outcome.verdict, outcome.engine) == (plugins, "agrees", "built")

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import graphs
 from tests.support.graphs import model, noise, ops, rewritten
+from trt_fancy import Op
 
 K = math.sqrt(2 / math.pi)
 CONSTANTS = {
@@ -135,6 +136,13 @@ def test_one_node(name, body, T):
 
 
 GELU, GELU_TANH = SPELLINGS["gelu"][0], SPELLINGS["gelu_tanh"][0]
+
+
+@pytest.mark.parametrize(("body", "name"), [(GELU, "gelu"), (GELU_TANH, "gelu_tanh")])
+def test_constants_typed_to_a_few_digits(body, name):
+    assert ops(rewritten(build(body, root2=1.4142, k=0.7979))) == [Op(name)]
+
+
 NEAR_MISSES = [
     (GELU, {"one": 1.001}),
     (GELU, {"root2": 1.5}),
@@ -157,7 +165,14 @@ NEAR_MISSES = [
         "n = Neg(x); e = Exp(n); p = Add(e, one); r = Reciprocal(p); l = Max(r, tiny); y = Log(l)",
         {"tiny": 1e-20},
     ),
-    ("s = Sigmoid(x); l = Min(s, almost); d = Sub(one, l); y = Log(d)", {"almost": 1 - 2**-23}),
+    (
+        "n = Neg(x); e = Exp(n); p = Add(e, one); s = Reciprocal(p); l = Min(s, almost); d = Sub(one, l); y = Log(d)",
+        {"almost": 1 - 2**-23},
+    ),
+    ("r = Relu(x); a = Add(r, tiny); m = Min(a, one); y = Log(m)", {"tiny": 1e-14}),
+    ("q = Mul(x, x); p = Add(q, tiny); r = Sqrt(p); y = Div(x, r)", {"tiny": 1e-30}),
+    ("a = Add(x, magic); s = Sub(a, magic); y = Relu(s)", {"magic": 12582912}),
+    ("d = Sub(x, centre); m = Mul(d, quick); y = Tanh(m)", {"centre": 2e4 - 0.25}),
     ("d = Div(x, three); y = Floor(d)", {}),
     ("r = Relu(x); d = Div(r, seven); y = Floor(d)", {"seven": 41}),
     ("d = Sub(x, spot); m = Mul(d, quick); y = Sqrt(m)", {"spot": 3.3}),

@@ -72,12 +72,13 @@ class Comparison:
 def _tolerances(
     reference: Mapping[str, list[np.ndarray]],
     precision: Precision,
+    on_gpu: bool,
     atol: Mapping[str, float],
     rtol: Mapping[str, float],
 ) -> dict[str, Tolerance]:
     chosen = {}
     for name, arrays in reference.items():
-        default = metrics.default_tolerance(arrays, precision)
+        default = metrics.default_tolerance(arrays, precision, on_gpu)
         chosen[name] = Tolerance(
             atol.get(name, atol.get("", default.atol)), rtol.get(name, rtol.get("", default.rtol))
         )
@@ -106,6 +107,16 @@ def _weak_oracles(model: ModelProto, reference: Mapping[str, list[np.ndarray]]) 
                 f"The original gives {lost} NaN(s) in {name!r} on these inputs. Give real data with --inputs."
             )
     return found
+
+
+def _worse_than_plain(outputs: list[OutputReport]) -> list[str]:
+    return [
+        f"Output {o.name!r} passes, but its error is over four times plain TensorRT's. Check it with --per-site."
+        for o in outputs
+        if o.plain
+        and o.ours.passed
+        and o.ours.max_abs > max(4 * o.plain.max_abs, o.tolerance.atol / 20)
+    ]
 
 
 def _blame(outputs: list[OutputReport], precision: Precision) -> list[str]:
@@ -214,7 +225,7 @@ def compare(
             ours.close()
 
     arrays = {who: {name: [run[name] for run in results[who]] for name in known} for who in loaders}
-    tolerances = _tolerances(arrays[ORIGINAL], result.precision, atol, rtol)
+    tolerances = _tolerances(arrays[ORIGINAL], result.precision, not no_gpu, atol, rtol)
 
     def measured(who: str, name: str) -> Metrics:
         return metrics.measure(arrays[who][name], arrays[ORIGINAL][name], tolerances[name])
@@ -263,7 +274,7 @@ def compare(
         suspect[0] if suspect else None,
         overflow,
         findings,
-        _weak_oracles(model, arrays[ORIGINAL]),
+        _weak_oracles(model, arrays[ORIGINAL]) + _worse_than_plain(outputs),
         [*ours.notes, *notes],
         results,
     )

@@ -165,7 +165,7 @@ def first_suspect(sites: Sequence[SiteError], result: Rewrite) -> tuple[str, str
     for site in sites:
         if site.non_finite:
             return site.name, f"Values first turn infinite or NaN at or before {site.name!r}."
-        if site.drift > min(DEFAULT_TOLERANCE[result.precision], max(10 * worst, 1e-5)):
+        if site.drift > min(DEFAULT_TOLERANCE["gpu"][result.precision], max(10 * worst, 1e-4)):
             return (
                 site.name,
                 f"The error first grows at or before {site.name!r}, from {worst:.1e} to {site.drift:.1e}.",

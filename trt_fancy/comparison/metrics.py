@@ -7,7 +7,11 @@ import numpy as np
 
 from trt_fancy.dtypes import Precision, is_float
 
-DEFAULT_TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1.6e-1}
+DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
+    "cpu": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1.6e-1},
+    # Plain TensorRT itself needs these: docs/accuracy.md has its errors.
+    "gpu": {"fp32": 1e-3, "fp16": 4e-2, "bf16": 3.2e-1},
+}
 HISTOGRAM_DECADES = range(-9, 2)
 _SENTINEL = 1e8
 
@@ -52,10 +56,12 @@ def flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
 
 
-def default_tolerance(reference: Sequence[np.ndarray], precision: Precision) -> Tolerance:
+def default_tolerance(
+    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False
+) -> Tolerance:
     if not is_float(reference[0].dtype.name):
         return Tolerance(0, 0)
-    share = DEFAULT_TOLERANCE[precision]
+    share = DEFAULT_TOLERANCE["gpu" if on_gpu else "cpu"][precision]
     return Tolerance(share * typical_size(flat(reference)), share)
 
 

@@ -1,6 +1,6 @@
 """Grows an activation into the longest chain of nodes that the kernel can take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,6 +50,19 @@ class Chain:
         if node.op in ("Identity", "Cast", "CastLike", "Sum") and node.sources == [x]:
             same_type = self._scope.info(x).dtype == self._scope.info(node.output).dtype
             return _Operation() if same_type else None
+        if node.op == "Dropout":  # with no training_mode input and no mask output, it does nothing
+            return (
+                _Operation()
+                if len(node.sources) < 3 and not any(node.proto.output[1:]) and node.sources[0] == x
+                else None
+            )
+        if node.op == "Sum" and len(node.sources) > 2 and node.sources.count(x) == 1:
+            values = {name: self._constant(name, x) for name in node.sources if name != x}
+            others = [name for name, value in values.items() if value is None]
+            fixed = [value for value in values.values() if value is not None]
+            if len(values) != len(node.sources) - 1 or len(others) != 1 or len(fixed) != 1:
+                return None
+            return _Operation(plus=fixed[0], other=others[0], sign=1.0)
         if node.op not in _ARITHMETIC or len(node.sources) != 2 or node.sources == [x, x]:
             return None
         first = node.sources[0] == x
@@ -132,9 +145,11 @@ class Chain:
         if operation.other is None:
             taken = self.terms.absorb_affine_before(operation.times, operation.plus)
         elif operation.sign:
-            taken = self.terms.absorb_sum_before(
+            terms = replace(self.terms)
+            taken = terms.absorb_affine_before(1.0, operation.plus) and terms.absorb_sum_before(
                 operation.other, operation.sign, float(operation.times)
             )
+            self.terms = terms if taken else self.terms
         else:
             taken = self.terms.absorb_product_before(operation.other)
         return x if taken else None
@@ -193,10 +208,35 @@ class Chain:
         if operation.other is None:
             return self.terms.absorb_affine_after(operation.times, operation.plus)
         if operation.sign:
-            return self.terms.absorb_sum_after(
+            return np.array_equal(operation.plus, 0.0) and self.terms.absorb_sum_after(
                 operation.other, operation.sign, float(operation.times)
             )
-        return self.terms.absorb_product_after(operation.other)
+        return self._absorb_own_input(operation.other) or self.terms.absorb_product_after(
+            operation.other
+        )
+
+    def _absorb_own_input(self, factor: str) -> bool:
+        """A gated swish, associated another way: (sigmoid(x) * z) * x, or sigmoid(x) * (x * z)."""
+        if self.terms.match.activation != "sigmoid" or not self.terms.is_only_gated:
+            return False
+        source = self._scope.producer(factor)
+        if factor != self.entry:
+            pair = (
+                source.sources
+                if source and source.op == "Mul" and source not in self._claimed
+                else []
+            )
+            if (
+                not source
+                or pair.count(self.entry) != 1
+                or self.terms.gate is not None
+                or not self._scope.sole_reader(factor)
+            ):
+                return False
+            self.terms.gate = pair[pair[0] == self.entry]
+            self._take(source)
+        self.terms.match = pointwise.Match("swish")
+        return True
 
     def grow_forwards(self, clamps: dict[Node, Core]) -> None:
         """`clamps` has each under its first node. Those that the chain takes are removed."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,14 @@ _SIZES = np.concatenate(
 )
 _GRID = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
 _LINE = np.array([0.0, 1.0, -2.5, 700.0])
+
+
+def _typed_to(constant: np.ndarray) -> float:
+    """Half a unit in the last digit of a number typed to four digits or more, such as 0.7979."""
+    if constant.size != 1 or constant.dtype != np.float32 or not np.isfinite(constant).all():
+        return 0.0
+    _, digits, exponent = Decimal(str(constant.ravel()[0])).as_tuple()
+    return 0.5 * 10.0 ** int(exponent) if len(digits) >= 4 else 0.0
 
 
 class Curve:
@@ -161,7 +170,8 @@ class Curve:
                 continue
             rounded = np.frexp(value)[0] * 64 % 1 > 0
             if rounded.any():
-                step = np.maximum(ulp(value, self.dtype), 1e-6 * np.abs(value)) * rounded
+                step = np.maximum(ulp(value, self.dtype), 1e-6 * np.abs(value))
+                step = np.maximum(step, _typed_to(self._given[name])) * rounded
                 total += np.nan_to_num(np.abs(self(self.probes, {name: value + step}) - y))
         cap = 8 * max(float(float_info(self.dtype).eps), 1e-6) * (np.abs(y) + 1)
         return np.fmin(total, cap)

@@ -97,6 +97,7 @@ def _fit(curve: Curve, guess: Match, coarse: np.ndarray) -> tuple[float, float] 
     f = _values(guess, curve.probes)
     # Spellings such as 1 + erf(x) cancel in float64 too, in proportion to the terms involved.
     noise = 1e-14 * abs(gain) * np.maximum(1, np.abs(curve.probes))[:, None]
+    noise[curve.probes == 0] = 0  # where an epsilon, however small, shows
     tolerance = 1e-9 * np.abs(np.nan_to_num(y, posinf=0, neginf=0)) + curve.doubt + noise
     at_zero = float(curve([0.0])[0, 0] - gain * _values(guess, np.zeros(1))[0, 0])
     short = float(f"{gain:.2g}")

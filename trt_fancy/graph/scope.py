@@ -54,8 +54,9 @@ class Scope:
         inferred: GraphProto,
         parent: "Scope | None" = None,
         path: str = "",
+        owner: str = "",
     ) -> None:
-        self.graph, self.parent, self.path = graph, parent, path
+        self.graph, self.parent, self.path, self.owner = graph, parent, path, owner
         self.opset = walk.opset_of(model)
         self.outputs = {value.name for value in graph.output}
         self._infos = tensor_infos(inferred)
@@ -73,7 +74,7 @@ class Scope:
         self.nodes = [self._add(index, proto) for index, proto in enumerate(graph.node)]
         self.children = {
             node.index: [
-                Scope(model, inner, typed, self, f"{path}{node.name}/")
+                Scope(model, inner, typed, self, f"{path}{node.name}/", node.proto.op_type)
                 for inner, typed in zip(
                     inners, walk.subgraphs(inferred.node[node.index]), strict=True
                 )

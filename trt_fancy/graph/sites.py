@@ -79,6 +79,8 @@ def _adopted(node: Node, scope: Scope) -> Site:
 
 def _type_refusal(scope: Scope, entry: str, output: str) -> str | None:
     dtype = scope.info(entry).dtype
+    if scope.owner not in ("", "If", "Loop", "Scan"):
+        return f"it is inside a {scope.owner}"
     if dtype not in FLOAT_TYPES:
         return f"its tensors are {dtype or 'of unknown type'}"
     rank = scope.info(output).rank

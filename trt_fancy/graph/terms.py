@@ -15,6 +15,7 @@ from trt_fancy_plugins.op import STATISTICS, Op
 from trt_fancy_plugins.registry import get_activation
 
 Constant = float | np.ndarray
+_LARGEST_FOLDED_SHIFT = 1024
 _UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -39,7 +40,7 @@ def _is_zero(value: Constant | str) -> bool:
 
 
 def _near(a: Any, b: float) -> bool:
-    return isinstance(a, float) and math.isclose(a, b, rel_tol=1.2e-7, abs_tol=0 if b else 1e-12)
+    return isinstance(a, float) and math.isclose(a, b, rel_tol=1.2e-7)
 
 
 @dataclass
@@ -65,6 +66,13 @@ class Terms:
         plain = Match(match.activation, match.params)
         return cls(plain, factor=match.pre_gain, gain=match.gain, offset=match.offset)
 
+    @property
+    def is_only_gated(self) -> bool:
+        """Whether it is f(x), times a gain and a gate at most."""
+        absent = self.scale is None and self.addend is None and not self.statistics
+        neutral = _near(self.factor, 1) and _is_zero(self.bias) and _is_zero(self.offset)
+        return absent and neutral and self.clamp == _UNBOUNDED
+
     # Before the activation, x is the result of the absorbed operation.
 
     def absorb_affine_before(self, times: Constant, plus: Constant) -> bool:
@@ -73,7 +81,11 @@ class Terms:
         if _grows(self.factor, times) or _grows(self.factor, plus):
             return False
         factor, shift = self.factor * times, self.factor * plus
-        if not _fits(factor, shift):
+        # (x - 1e6) * 7 is exact near 1e6, but x * 7 - 7e6 is not.
+        reassociates = np.any(self.factor != 1) or not _is_zero(self.bias)
+        if not _fits(factor, shift) or (
+            np.any(np.abs(shift) > _LARGEST_FOLDED_SHIFT) and (reassociates or np.any(times != 1))
+        ):
             return False
         is_table = sum(size > 1 for size in np.shape(plus)) > 1  # noise or a mask: not a bias
         if _is_zero(plus):
@@ -177,7 +189,7 @@ class Terms:
                 )._canonical()
         if bounds and isinstance(offset, float) and (self.gate is None or not offset) and bare:
             line = {"alpha": gain * float(self.factor), "beta": gain * float(self.bias) + offset}
-            if _near(gain * bounds[0] + offset, 0) and _near(gain * bounds[1] + offset, 1):
+            if _near(gain * bounds[0], -offset) and _near(gain * bounds[1] + offset, 1):
                 if line != {"alpha": 1, "beta": 0} and not self.scale:
                     match = Match("hard_sigmoid", dict(line))
                     return replace(self, match=match, factor=1.0, bias=0.0, gain=1.0, offset=0.0)

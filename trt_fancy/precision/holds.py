@@ -43,6 +43,9 @@ _ARITHMETIC = {
     "Where",
 }
 _CARRIERS = _MOVES | _SUMS | _ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
+_NARROWING = ("hard_sigmoid", "log", "sigmoid", "softsign", "tanh")
+_INTEGERS = ("int32", "int64")
+_LOOK_BACK = 6
 
 
 class _Mark(NamedTuple):
@@ -70,6 +73,12 @@ def _power(node: Node, scope: Scope) -> float | None:
     if node.op == "Mul" and node.sources[0] == node.sources[1]:
         return 2
     return {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op)
+
+
+def _keeps_counts(node: Node) -> bool:
+    if walk.is_plugin(node.proto):
+        return nodes.op_of(node.proto).activation in ("abs", "ceil", "clip", "floor", "relu")
+    return node.op in _CARRIERS or node.op in ("Ceil", "CumSum", "Floor", "Mod", "Round")
 
 
 def _is_summed(node: Node, scope: Scope) -> bool:
@@ -113,18 +122,22 @@ class _Analysis:
         return self._extremes[scope, name]
 
     def _reads_out_of_range(self, node: Node, scope: Scope) -> bool:
-        if walk.is_plugin(node.proto):
-            return False  # its constants stay in FP32 anyway
-        # A bound beyond the range becomes infinite, which bounds 16-bit values just as well.
+        """A bound beyond the range does not count: as an infinity, it bounds 16-bit values as well."""
         is_bound = node.op in (*pointwise.CLAMPS, *pointwise.COMPARISONS)
-        for position, name in enumerate(node.proto.input):
-            extreme = self._extreme(name, scope) if name else 0
-            is_bias = node.op in _PRODUCTS and position == 2
-            if (0 < extreme < self._smallest and not is_bias) or (
-                extreme > self._largest and not is_bound
-            ):
-                return True
-        return node.op == "Clip" and 0 < abs(node.attributes.get("min", 0)) < self._smallest
+        names = node.proto.input[:2] if node.op in _PRODUCTS else node.proto.input
+        numbers = [(self._extreme(name, scope), is_bound) for name in names if name]
+        if walk.is_plugin(node.proto):  # it holds its constants in FP32, but its result shows them
+            op = nodes.op_of(node.proto)
+            numbers += [(value, False) for value in (op.pre_gain, op.addend_gain, op.gain)]
+            numbers += [
+                (value, True) for value in (op.clamp_min, op.clamp_max, *op.params.values())
+            ]
+        elif node.op in ("Clip", "Pad"):  # before opset 11
+            numbers += [(v, is_bound) for v in node.attributes.values() if isinstance(v, float)]
+        return any(
+            0 < abs(value) < self._smallest or (self._largest < abs(value) < np.inf and not bound)
+            for value, bound in numbers
+        )
 
     def _onward(self, node: Node, scope: Scope, mark: _Mark) -> _Mark | None:
         """The mark on the output of a node that reads a marked value."""
@@ -133,15 +146,22 @@ class _Analysis:
             return _Mark(mark.reason, mark.rooted or power < 1)
         if node.op == "Div" and node.sources[1] in self.marks:
             return _Mark(mark.reason, True) if scope.is_static(node.sources[0]) else None
-        if mark.rooted and node.op == "Mul":
+        if walk.is_plugin(node.proto):
+            op = nodes.op_of(node.proto)
+            if op.activation in _NARROWING and len(op.steps) == 1:
+                return None
+        if mark.rooted and (node.op == "Mul" or walk.is_plugin(node.proto)):
             others = [name for name in node.sources if name not in self.marks]
             return mark if all(map(scope.is_static, others)) else None
         carried = node.op in _CARRIERS or (mark == _Mark(SQUARES) and node.op in _PRODUCTS)
-        return mark if carried or (walk.is_plugin(node.proto) and not mark.rooted) else None
+        return mark if carried or walk.is_plugin(node.proto) else None
 
     def _judge(self, node: Node, scope: Scope) -> tuple[str | None, _Mark | None]:
         """Why the node is held, if it is, and the mark on its outputs."""
-        sources = node.sources[:1] if walk.is_plugin(node.proto) else node.sources
+        sources = node.sources
+        if walk.is_plugin(node.proto):  # it can apply an FP32 norm to a 16-bit x
+            rooted = [n for n in sources[1:] if n in self.marks and self.marks[n].rooted]
+            sources = [name for name in sources if name not in rooted or name == sources[0]]
         floats = [name for name in sources if scope.info(name).dtype == "float32"]
         marks = [self.marks[name] for name in floats if name in self.marks]
         wide = [mark for mark in marks if mark.reason != COUNTS]
@@ -153,14 +173,15 @@ class _Analysis:
             return SQUARES, _Mark(SQUARES, rooted=True)
         if wide:
             return wide[0].reason, self._onward(node, scope, wide[0])
-        if node.op == "Cast" and scope.info(sources[0]).dtype in ("int32", "int64"):
-            return None, _Mark(COUNTS)
-        if node.op == "Range":
-            return None, _Mark(COUNTS)
+        from_integers = (
+            node.op in ("Cast", "CastLike") and scope.info(sources[0]).dtype in _INTEGERS
+        )
+        if from_integers or node.op == "Range":
+            return COUNTS if node.op == "CastLike" else None, _Mark(COUNTS)
         if marks and all(name in self.marks or scope.is_static(name) for name in floats):
             is_layer = node.op in _PRODUCTS and any(map(scope.stored, floats))
             if not is_layer:
-                return COUNTS, marks[0] if node.op in _CARRIERS | _PRODUCTS else None
+                return COUNTS, marks[0] if _keeps_counts(node) or node.op in _PRODUCTS else None
         producers = filter(None, map(scope.producer, sources))
         if any(source.op == "DequantizeLinear" for source in producers) or any(
             other.op in ("QuantizeLinear", "DequantizeLinear")
@@ -171,15 +192,45 @@ class _Analysis:
             return STATISTICS, None
         return UNSUPPORTED if node.op in self._unsupported else None, None
 
+    def _hold_backwards(self, node: Node, scope: Scope) -> None:
+        """A value that becomes an integer, or is divided by a count, was a count or a sum all along."""
+        to_integer = node.op == "Cast" and scope.info(node.output).dtype in _INTEGERS
+        by_count = node.op == "Div" and self.marks.get(node.sources[1]) == _Mark(COUNTS)
+        front = [node] if to_integer or by_count else []
+        for _ in range(_LOOK_BACK):
+            front = [
+                n
+                for n in front
+                if _keeps_counts(n) and (n is node or scope.info(n.output).dtype == "float32")
+            ]
+            for member in front:
+                self.held.setdefault((scope, member.index), COUNTS)
+            names = dict.fromkeys(name for member in front for name in member.sources)
+            front = (
+                list(filter(None, map(scope.producer, names)))
+                if to_integer or front == [node]
+                else []
+            )
+
     def visit(self, scope: Scope) -> None:
         for node in scope.nodes:
-            for child in scope.children.get(node.index, ()):
+            children = scope.children.get(node.index, ())
+            for child in children:
                 self.visit(child)
             reason, mark = self._judge(node, scope)
             if reason := ASKED if node.output in self._asked else reason:
                 self.held[scope, node.index] = reason
+            self._hold_backwards(node, scope)
             if mark:
                 self.marks.update(dict.fromkeys(node.proto.output, mark))
+            for (
+                child
+            ) in children:  # aligned at the end, because a Loop's body also gives its condition
+                for inner, outer in zip(
+                    child.graph.output[::-1], node.proto.output[::-1], strict=False
+                ):
+                    if inner.name in self.marks:
+                        self.marks[outer] = self.marks[inner.name]
 
 
 def find_holds(root: Scope, dtype: str, asked: Set[str]) -> Holds:

@@ -34,7 +34,11 @@ class Batcher:
         try:
             alone = [self._runner.infer(request) for request in requests]
             independent = all(
-                measure([got[name]], [own[name]], default_tolerance([own[name]], precision)).passed
+                measure(
+                    [got[name]],
+                    [own[name]],
+                    default_tolerance([own[name]], precision, bool(self._sizes)),
+                ).passed
                 for got, own in zip(self._together(requests), alone, strict=True)
                 for name in own
             )
