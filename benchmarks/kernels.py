@@ -267,7 +267,8 @@ def main() -> None:
     keys = ("group", "name", "dtype", "format", "ours", "copy")
     print(report.table(keys, ([row[key] for key in keys] for row in slowest)))
     print(
-        f"{len(rows)} cases; these are the furthest from a copy. enqueue: {enqueue:.1f} us; compiling: {compiling}"
+        f"{len(rows)} cases; these are the furthest from a copy. enqueue: "
+        f"{enqueue:.1f} us; compiling: {compiling}"
     )
 
 

@@ -28,7 +28,7 @@ def native_model(
     """ONNX's own operator for the activation with its defaults, after a "bias" or a "norm"."""
     row = get_activation(activation)
     op_type, attributes = row.onnx_op, {"approximate": "tanh"} if activation == "gelu_tanh" else {}
-    if op_type in (None, "PRelu", "Clip", "Pow"):
+    if op_type in (None, "PRelu", "Clip", "Pow", "Celu"):  # TensorRT has no FP16 Celu
         return None
     vector = np.random.default_rng(0).uniform(0.5, 1.5, shape[1]).astype(numpy_type(dtype))
     nodes, source, weights = [], "t" if before else "x", []

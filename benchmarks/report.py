@@ -25,7 +25,7 @@ def machine() -> dict[str, str]:
     return facts
 
 
-def save(path: Path, **results: Any) -> None:
+def save(path: Path, /, **results: Any) -> None:
     files.write_file(
         path, json.dumps({"machine": machine(), **results}, separators=(",", ":")).encode()
     )

@@ -19,7 +19,8 @@ LAYERS = 36
 
 
 def write_deep_graph(path: Path, nodes: int) -> None:
-    """Blocks of ten nodes with weights of their own: MatMul, bias, decomposed GELU, batch norm, Relu."""
+    """Blocks of ten nodes with weights of their own: MatMul, bias, decomposed GELU,
+    batch norm, Relu."""
     net, x = Net(), "x"
     root2, one, half = (net.constant(value) for value in (2**0.5, 1, 0.5))
     for _ in range(nodes // 10):

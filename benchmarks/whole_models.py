@@ -1,4 +1,4 @@
-"""Times whole models in FP16: plain TensorRT, `--sites auto`, and every site of the main activation.
+"""Times whole models: plain TensorRT, `--sites auto`, and every site of the main activation.
 
 Processes build side by side, then take turns on the GPU.
 """

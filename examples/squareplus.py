@@ -1,4 +1,7 @@
-"""A user's own activation. Load it with: trt-fancy inspect MODEL.onnx --activations squareplus.py"""
+"""A user's own activation.
+
+Load it with: trt-fancy inspect MODEL.onnx --activations squareplus.py
+"""
 
 from trt_fancy_plugins import Activation, add_activation
 

@@ -56,7 +56,10 @@ for _suffix, _dynamo in (("", False), ("-dynamo", True)):
 
 
 def model_path(name: str, folder: Path | None = None) -> Path:
-    """The model's file, made on first use. Its default place changes with the code that makes it."""
+    """The model's file, made on first use.
+
+    Its default place changes with the code that makes it.
+    """
     if folder is None:
         sources = sorted(Path(__file__).parent.glob("*.py"))
         folder = files.cache_dir() / "models" / files.digest(*map(Path.read_bytes, sources))[:8]

@@ -1,4 +1,5 @@
-"""Rewrites real models, checks them against the originals in ONNX Runtime, and builds their engines."""
+"""Rewrites real models, checks them against the originals in ONNX Runtime, and builds
+their engines."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -79,7 +80,8 @@ def main(names: list[str]) -> int:
             outcome = check(name, precision)
             failures += outcome.verdict == "DIFFERS" or outcome.engine.startswith("FAILED")
             print(
-                f"{name:20} {precision} {outcome.plugins:4} plugins  {outcome.verdict} ({outcome.error:.1e})  {outcome.engine}",
+                f"{name:20} {precision} {outcome.plugins:4} plugins  {outcome.verdict} "
+                f"({outcome.error:.1e})  {outcome.engine}",
                 flush=True,
             )
     return bool(failures)

@@ -72,7 +72,8 @@ def language(name: str, dynamo: bool) -> ModelProto:
             self.model = transformers.AutoModel.from_config(config)
 
         def forward(self, tokens: Any) -> Any:
-            # A ready-made mask keeps the library's own mask code, which does not trace, out of the graph.
+            # A ready-made mask keeps the library's own mask code, which does not trace,
+            # out of the graph.
             mask = torch.full((1, 1, 128, 128), torch.finfo(torch.float32).min).triu(1)
             return self.model(
                 tokens, attention_mask=mask if name == "llama" else None

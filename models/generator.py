@@ -1,4 +1,5 @@
-"""A StyleGAN2-style generator with seeded weights: modulation, demodulation, noise, bias, gain, clamp."""
+"""A StyleGAN2-style generator with seeded weights: modulation, demodulation, noise,
+bias, gain, clamp."""
 
 from onnx import ModelProto
 

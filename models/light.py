@@ -1,4 +1,5 @@
-"""DenseNet-121 and ResNet-50 from the onnx package, whose constant weights are replaced by seeded ones."""
+"""DenseNet-121 and ResNet-50 from the onnx package, whose constant weights are replaced
+by seeded ones."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Sweeps an activation's kernel against its float64 reference. docs/accuracy.md gives the bounds."""
+"""Sweeps an activation's kernel against its float64 reference.
+
+docs/accuracy.md gives the bounds.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -73,7 +76,10 @@ def ulp(magnitude: np.ndarray, dtype: str) -> np.ndarray:
 def ulp_errors(
     got: np.ndarray, true: np.ndarray, slack: np.ndarray | float = 0, floor: np.ndarray | float = 0
 ) -> np.ndarray:
-    """(|got - true| - slack) in ULP of max(|true|, floor). An infinity is one step past the largest."""
+    """(|got - true| - slack) in ULP of max(|true|, floor).
+
+    An infinity is one step past the largest.
+    """
     dtype = got.dtype.name
     end = 2.0 ** float_info(dtype).maxexp
     distance = np.abs(np.clip(_wide(got), -end, end) - np.clip(true, -end, end))

@@ -111,7 +111,8 @@ def _run_in_fresh_process(model: Path, *flags: str) -> str:
         error_size = float(np.abs(results[f"t{len(_OPS)}"] - expected).max())
     if not error_size < 1e-5:
         raise MachineError(
-            f"The plugins gave wrong values, off by {error_size:.2g}. Use --path staged, and report this."
+            f"The plugins gave wrong values, off by {error_size:.2g}. "
+            "Use --path staged, and report this."
         )
     return f"three plugins ran in a fresh process, worst error {error_size:.1e}"
 
@@ -136,7 +137,10 @@ def check_staged() -> str:
 
 
 def check_one_engine_once() -> str | None:
-    """The same check, once for each TensorRT and GPU that can run plugin engines. Returns a note."""
+    """The same check, once for each TensorRT and GPU that can run plugin engines.
+
+    Returns a note.
+    """
     if driver.why_no_gpu() or not find_nvcc():
         return None
     gpu = driver.current_gpu()
@@ -175,7 +179,10 @@ def _pycuda() -> str:
 
 
 def _tensorrt() -> str:
-    return f"{flavour().label}, which {'hosts' if flavour().hosts_plugins else 'cannot host'} Python plugins"
+    return (
+        f"{flavour().label}, which {'hosts' if flavour().hosts_plugins else 'cannot host'} Python "
+        "plugins"
+    )
 
 
 def diagnose() -> list[Check]:

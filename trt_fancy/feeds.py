@@ -48,7 +48,8 @@ def index_limits(model: ModelProto) -> dict[str, int]:
 def random_feeds(
     interface: Interface, seed: int = 0, limits: Mapping[str, int] | None = None, at: str = "opt"
 ) -> Feeds:
-    """Normal floats; indices within their tables; masks that pad the end of some rows; full lengths."""
+    """Normal floats; indices within their tables; masks that pad the end of some rows;
+    full lengths."""
     rng = np.random.default_rng(seed)
     shapes = {name: getattr(spec.shapes, at) for name, spec in interface.inputs.items()}
     longest = min((shape[-1] for shape in shapes.values() if len(shape) > 1), default=1)
@@ -103,7 +104,8 @@ def _read(path: Path, names: Sequence[str]) -> list[Any]:
 
 
 def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
-    """The batches in .npz, .npy and Polygraphy JSON files, and from scripts with a `load_data()`."""
+    """The batches in .npz, .npy and Polygraphy JSON files, and from scripts with a
+    `load_data()`."""
     batches = []
     for path in paths:
         try:

@@ -11,8 +11,10 @@ from trt_fancy.graph.sites import Site
 from trt_fancy.options import Options
 from trt_fancy_plugins.registry import get_activation
 
-INEXACT_IN_TENSORRT = frozenset({"elu", "gelu", "mish", "sigmoid"})
-"""TensorRT's own FP16 kernel for these is more than 1 ULP off (docs/operators.md)."""
+INEXACT_IN_TENSORRT = frozenset(
+    {"elu", "selu", "sigmoid", "hard_sigmoid", "hard_swish", "swish", "gelu", "gelu_tanh", "mish"}
+)
+"""TensorRT's own FP16 kernel for these is more than 2 ULP off (docs/operators.md)."""
 
 MIN_ELEMENTS = {"heavy": 1 << 20, "moderate": 1 << 22}
 """By cost class. Below this, the extra launch costs as much as the faster maths saves."""

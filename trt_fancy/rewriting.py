@@ -38,7 +38,7 @@ class SiteReport:
     reason: str
     optional: bool
     inexact: bool
-    """It runs in FP16 on a TensorRT kernel known to be more than 1 ULP off."""
+    """It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off."""
 
 
 @dataclass(frozen=True)
@@ -124,11 +124,16 @@ def _own_precision(root: Scope) -> Precision:
 
 
 def rewrite(source: Source, options: Options | None = None) -> Rewrite:
-    """The model with plugin nodes at the chosen sites, in the chosen precision. `source` is not changed."""
-    options = options or Options()
+    """The model with plugin nodes at the chosen sites, in the chosen precision.
+
+    `source` is not changed.
+    """
     model = load_model(source)
-    if model is source:
-        model = walk.copy_of(model)
+    return _rewrite(walk.copy_of(model) if model is source else model, options or Options())
+
+
+def _rewrite(model: ModelProto, options: Options) -> Rewrite:
+    """`model` is checked, and is ours to edit."""
     shapes = (
         usual_shapes(resolve_profile(model, options.shapes, complete=False))
         if options.shapes
@@ -168,8 +173,9 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
 def rewrite_file(
     source: str | os.PathLike[str], output: str | os.PathLike[str], options: Options | None = None
 ) -> Rewrite:
-    result = rewrite(source, options)
-    refuse_overwriting(Path(output), [Path(source), *data_files(load_model(source))])
+    model = load_model(source)
+    refuse_overwriting(Path(output), [Path(source), *data_files(model)])
+    result = _rewrite(model, options or Options())
     save_model(result.model, Path(output))
     return result
 

@@ -1,8 +1,9 @@
 """Input shapes: as people type them, and as optimisation profiles."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
@@ -13,10 +14,15 @@ from trt_fancy_plugins.op import Shape
 
 _MAX_DIM = 2**31 - 1
 _NUMBER = r"[0-9]{1,18}"
-_DIMS = rf"\[\s*(?:{_NUMBER}(?:\s*[,xX]\s*{_NUMBER})*\s*,?\s*)?\]|\(\s*(?:{_NUMBER}(?:\s*,\s*{_NUMBER})*\s*,?\s*)?\)|{_NUMBER}(?:\s*[xX\u00d7]\s*{_NUMBER})*"
+_DIMS = (
+    rf"\[\s*(?:{_NUMBER}(?:\s*[,xX]\s*{_NUMBER})*\s*,?\s*)?\]"  # [1, 3, 8]
+    rf"|\(\s*(?:{_NUMBER}(?:\s*,\s*{_NUMBER})*\s*,?\s*)?\)"  # (1, 3, 8)
+    rf"|{_NUMBER}(?:\s*[xX\u00d7]\s*{_NUMBER})*"  # 1x3x8
+)
 # A name ends at the first colon after which only shapes follow, up to the end or the next name.
 _ENTRY = re.compile(
-    rf"""\s*(?P<name>'[^']+'|"[^"]+"|.+?)\s*[:=]\s*(?P<shapes>(?:{_DIMS})(?:\s*,\s*(?:{_DIMS}))*)\s*(?:$|,(?=.*[:=]))"""
+    rf"""\s*(?P<name>'[^']+'|"[^"]+"|.+?)\s*[:=]\s*"""
+    rf"(?P<shapes>(?:{_DIMS})(?:\s*,\s*(?:{_DIMS}))*)\s*(?:$|,(?=.*[:=]))"
 )
 _EXAMPLE = "Write NAME:1x3x224x224, or NAME:MIN,OPT,MAX for a range."
 
@@ -92,7 +98,8 @@ def _checked(
 ) -> ShapeRange:
     try:
         is_range = len(given) == 3 and not hasattr(given[0], "__index__")
-        shapes = [tuple(map(int, shape)) for shape in (given if is_range else [given] * 3)]  # type: ignore[call-overload]
+        listed: Any = given if is_range else [given] * 3
+        shapes = [tuple(map(int, shape)) for shape in listed]
     except (TypeError, ValueError) as error:
         raise FancyError(
             f"The shape of {name!r} must be a tuple, or three: min, opt, max."
@@ -106,7 +113,8 @@ def _checked(
             )
         if any(fixed not in (-1, size) for fixed, size in zip(expected, shape, strict=True)):
             raise FancyError(
-                f"Input {name!r} is {spell(declared.shape or ())} in the model, which {spell(shape)} "
+                f"Input {name!r} is {spell(declared.shape or ())} in the model, which "
+                f"{spell(shape)} "
                 "does not fit. Only its dynamic dimensions can be chosen."
             )
         if not all(0 <= size <= _MAX_DIM for size in shape):
@@ -120,8 +128,6 @@ def _checked(
 
 
 def _suggestion(name: str, info: TensorInfo) -> str:
-    import shlex
-
     sizes = (-1, 3, -1, -1) if info.shape is None else info.sizes
     guess = [
         size if size >= 0 else 1 if axis == 0 else 224 if len(sizes) == 4 else 128

@@ -16,6 +16,7 @@ __all__ = [
     "Op",
     "activations",
     "add_activation",
+    "flavour",
     "load_activations",
     "register",
 ]

@@ -14,9 +14,11 @@ Saved = Literal["input", "output"]
 
 # Parameters become plugin fields and C++ variables, so these names are taken.
 _RESERVED = set(FUNCTIONS) | set(
-    "x activation operands tensor_params axes pre_gain addend_gain gain clamp_min clamp_max "  # noqa: SIM905
-    "epsilon order saved format plugin_namespace plugin_version neg auto bool case char const "
-    "default do double float int long new short signed switch template this void".split()
+    """
+    x activation operands tensor_params axes pre_gain addend_gain gain clamp_min clamp_max epsilon
+    order saved format plugin_namespace plugin_version neg auto bool case char const default do
+    double float int long new short signed switch template this void
+    """.split()
 )
 
 

@@ -35,7 +35,8 @@ def _check_output(out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, .
     dtype = inputs[0].view.dtype
     if (out.view.shape, out.view.dtype) != (shape, dtype):
         raise FancyError(
-            f"out is {out.view.dtype}{list(out.view.shape)}, but the result is {dtype}{list(shape)}."
+            f"out is {out.view.dtype}{list(out.view.shape)}, but the result is "
+            f"{dtype}{list(shape)}."
         )
     broadcast = any(n > 1 and s == 0 for n, s in zip(shape, out.view.strides, strict=True))
     if out.extent and (out.read_only or broadcast):

@@ -216,6 +216,7 @@ def _load() -> Flavour:
 
 
 def flavour() -> Flavour:
-    """The TensorRT in use: $TRT_FANCY_TENSORRT, else one already imported, else `tensorrt` first."""
+    """The TensorRT in use: $TRT_FANCY_TENSORRT, else one already imported, else
+    `tensorrt` first."""
     with _lock:
         return _load()

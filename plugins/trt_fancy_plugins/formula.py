@@ -113,6 +113,15 @@ def fold(tree: Tree, leaf: Callable[[float | str], T], apply: Callable[..., T]) 
     return leaf(tree)
 
 
+@cache
+def _symbols(text: str) -> frozenset[str]:
+    return fold(
+        parse(text),
+        lambda leaf: frozenset([leaf] if isinstance(leaf, str) else []),
+        lambda name, *arguments: frozenset([name]).union(*arguments),
+    )
+
+
 def _cuda_call(name: str, *arguments: str) -> str:
     if name in FUNCTIONS:
         return f"{name}({', '.join(arguments)})"
@@ -136,17 +145,13 @@ class Formula:
     ill_conditioned: bool = False
 
     @property
-    def symbols(self) -> set[str]:
+    def symbols(self) -> frozenset[str]:
         """Every name, function and operator in the text."""
-        return fold(
-            parse(self.text),
-            lambda leaf: {leaf} if isinstance(leaf, str) else set(),
-            lambda name, *arguments: {name}.union(*arguments),
-        )
+        return _symbols(self.text)
 
     @property
-    def variables(self) -> set[str]:
-        return self.symbols - _FLOAT64.keys()
+    def variables(self) -> frozenset[str]:
+        return frozenset(name for name in self.symbols if name not in _FLOAT64)
 
     def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
         """The text in float64, operation by operation."""

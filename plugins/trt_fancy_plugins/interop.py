@@ -106,7 +106,8 @@ def borrow(name: str, array: Any, stream: int) -> Borrowed:
 
 
 def stream_handle(stream: Any, array: Any) -> int:
-    """The handle of `stream`; by default, of the current stream of the library that owns `array`."""
+    """The handle of `stream`; by default, of the current stream of the library that
+    owns `array`."""
     if stream is None:
         if _is(array, "torch", "Tensor") and array.is_cuda:
             stream = sys.modules["torch"].cuda.current_stream(array.device)

@@ -52,7 +52,10 @@ class Launch:
         self._launch = driver.api().cuLaunchKernel
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        """`addresses` are the inputs', then the output's. This only launches, so it can be captured."""
+        """`addresses` are the inputs', then the output's.
+
+        This only launches, so it can be captured.
+        """
         call = self._unaligned if any(map(mod, addresses, self._alignments)) else self._aligned
         if call.blocks:
             self._write_addresses(call.buffer, 0, *addresses)

@@ -48,7 +48,8 @@ def _remembered(method: Callable[P, R]) -> Callable[P, R]:
 
 @contextmanager
 def owned_by_python() -> Iterator[None]:
-    """Within this, new plugins belong to the caller and not to TensorRT, so they can be collected."""
+    """Within this, new plugins belong to the caller and not to TensorRT, so they can be
+    collected."""
     _thread.owned_by_python = True
     try:
         yield
@@ -126,7 +127,7 @@ class FancyPlugin(
 
     def destroy(self) -> None:
         """TensorRT is done with this plugin. Leave as little as possible behind."""
-        vars(self).clear()
+        self.__dict__.clear()
 
     # Building
 

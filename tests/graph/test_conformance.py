@@ -76,7 +76,8 @@ def test_node_cases(operator):
         new = rewrite(model, graphs.ALL).model
         assert [walk.is_plugin(node) for node in new.graph.node] == [True], name
         onnx.checker.check_model(new, full_check=True)
-        # The cases may be at an opset that ONNX Runtime has yet to release. The body is the same at 22.
+        # The cases may be at an opset that ONNX Runtime has yet to release. The body is
+        # the same at 22.
         for owner in (new, *new.functions):
             owner.opset_import[0].version = min(owner.opset_import[0].version, 22)
         (got,) = graphs.run(new, {new.graph.input[0].name: x})

@@ -75,7 +75,7 @@ def test_what_the_parser_makes_of_attributes():
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(FancyError, match="format 2.*Upgrade"):
+    with pytest.raises(FancyError, match=r"format 2.*Upgrade"):
         fields.decode({"format": 2, "something_new": b"?"})
 
 

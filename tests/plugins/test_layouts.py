@@ -111,6 +111,7 @@ def test_any_problem(backend, family, dtype):
     ("shape", "multiple", "mode"),
     [
         ((2, 16, 8, 8), None, Mode.SPLAT),
+        ((2, 3, 64, 96), None, Mode.SPLAT),
         ((9, 67, 7, 7), None, Mode.STEP),
         ((3, 24, 41, 41), 8, Mode.VECTOR),
         ((700, 1000), None, Mode.VECTOR),

@@ -41,14 +41,16 @@ def _show_sites(sites: "list[SiteReport]") -> None:
     show_table(("sites", "found", "after", "first at", "action", "why"), rows)
     if rest := sum(len(group) for _, group in ordered[_MAX_ROWS:]):
         say(
-            f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). --json lists them all."
+            f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). "
+            "--json lists them all."
         )
 
 
 def _summarise(result: "Rewrite", verb: str) -> None:
     done = sum(site.rewritten for site in result.sites)
     say(
-        f"{len(result.sites)} site(s) found, {done} {verb}; {result.plugin_nodes} plugin node(s), {result.precision.upper()}."
+        f"{len(result.sites)} site(s) found, {done} {verb}; {result.plugin_nodes} plugin node(s), "
+        f"{result.precision.upper()}."
     )
     for reason, names in result.kept_fp32.items():
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
@@ -107,7 +109,8 @@ def convert(
     notes = list(filter(None, [check_one_engine_once() if built.plugin_layers else None]))
     if done.manifest.tf32_override:
         notes.append(
-            "Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. --tf32 avoids that."
+            "Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. "
+            "--tf32 avoids that."
         )
     if json:
         facts = {

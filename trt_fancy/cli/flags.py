@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Option
@@ -16,7 +16,7 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.registry import load_activations
 
 if TYPE_CHECKING:
-    from trt_fancy.options import Options
+    from trt_fancy.options import Options, SiteMode
 
 
 class Precision(StrEnum):
@@ -113,7 +113,8 @@ class ModelFlags:
     ] = None
 
     def options(self) -> "Options":
-        """Everything but the choice of tuned sites, which `options_for` adds once shapes are known."""
+        """Everything but the choice of tuned sites, which `options_for` adds once
+        shapes are known."""
         from trt_fancy.options import Options
         from trt_fancy.shapes import parse_shapes
 
@@ -125,7 +126,7 @@ class ModelFlags:
             load_activations(source)
         return Options(
             "fp16" if self.fp16 else (self.precision or Precision.fp32).value,
-            "none" if self.sites == Sites.tuned else self.sites.value,
+            "none" if self.sites == Sites.tuned else cast("SiteMode", self.sites.value),
             parse_shapes(self.shape or (), self.min_shapes, self.opt_shapes, self.max_shapes),
             tuple(self.include or ()),
             tuple(self.exclude or ()),

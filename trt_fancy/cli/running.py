@@ -1,7 +1,7 @@
 """run, compare, bench and doctor."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -55,7 +55,7 @@ def run(
             *runner.notes,
             *([] if batches else [f"No --inputs were given, so they are random (seed {seed})."]),
         ]
-        results = {}
+        results: dict[str, Any] = {}
         for index, batch in enumerate(
             batches or [feeds.random_feeds(runner.interface, seed, limits)]
         ):
@@ -230,7 +230,8 @@ def bench(
                 )
                 for s in slowest
             ],
-            f"The slowest {len(slowest)} of {len(result.sites)} plugins, which take {total:,.0f} us in all",
+            f"The slowest {len(slowest)} of {len(result.sites)} plugins, which take {total:,.0f} "
+            "us in all",
         )
     say_notes(result.notes)
     say(f"Speed ratio {result.speedup:.2f}. {result.verdict}", "bold")

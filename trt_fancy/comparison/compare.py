@@ -1,4 +1,5 @@
-"""Compares ours, and plain TensorRT, with the original model in ONNX Runtime, through Polygraphy."""
+"""Compares ours, and plain TensorRT, with the original model in ONNX Runtime, through
+Polygraphy."""
 
 import os
 import shlex
@@ -100,18 +101,21 @@ def _weak_oracles(model: ModelProto, reference: Mapping[str, list[np.ndarray]]) 
         finite = values[np.isfinite(values)]
         if len(values) != 1 and (not finite.size or np.ptp(finite) <= 1e-6 * np.abs(finite).max()):
             found.append(
-                f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. Give real data with --inputs."
+                f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. "
+                "Give real data with --inputs."
             )
         elif lost := int(np.isnan(values).sum()):
             found.append(
-                f"The original gives {lost} NaN(s) in {name!r} on these inputs. Give real data with --inputs."
+                f"The original gives {lost} NaN(s) in {name!r} on these inputs. "
+                "Give real data with --inputs."
             )
     return found
 
 
 def _worse_than_plain(outputs: list[OutputReport]) -> list[str]:
     return [
-        f"Output {o.name!r} passes, but its error is over four times plain TensorRT's. Check it with --per-site."
+        f"Output {o.name!r} passes, but its error is over four times plain TensorRT's. "
+        "Check it with --per-site."
         for o in outputs
         if o.plain
         and o.ours.passed
@@ -126,7 +130,8 @@ def _blame(outputs: list[OutputReport], precision: Precision) -> list[str]:
         findings.append("Plain TensorRT passes, so look at the plugins: add --per-site.")
     elif failed and all(output.plain for output in failed):
         findings.append(
-            f"Plain TensorRT fails too, which points at {precision.upper()} itself and not at a plugin."
+            f"Plain TensorRT fails too, which points at {precision.upper()} itself and not at a "
+            "plugin."
         )
     return findings
 
@@ -158,7 +163,8 @@ def compare(
     known = [value.name for value in model.graph.output]
     if unknown := [name for name in (*atol, *rtol) if name and name not in known]:
         raise FancyError(
-            f"There is no output {unknown[0]!r} to set a tolerance for. Outputs: {', '.join(map(repr, known))}."
+            f"There is no output {unknown[0]!r} to set a tolerance for. Outputs: "
+            f"{', '.join(map(repr, known))}."
         )
     if not all(0 <= value < np.inf for value in (*atol.values(), *rtol.values())):
         raise FancyError("A tolerance must be a finite number, 0 or more.")
@@ -197,7 +203,8 @@ def compare(
         if no_gpu:
             if result.precision == "bf16":
                 raise FancyError(
-                    f"{no_gpu}, and ONNX Runtime has no BF16 on the CPU. Compare on a GPU, or in fp16."
+                    f"{no_gpu}, and ONNX Runtime has no BF16 on the CPU. "
+                    "Compare on a GPU, or in fp16."
                 )
             ours = PortableRunner(result.model, profile)
             ours.notes += [
@@ -253,14 +260,16 @@ def compare(
         passed = False
     if per_site and not sites:
         notes.append("There are no plugin sites to check. Add --sites all.")
-    # ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so there an overflow must be looked for.
+    # ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so there an overflow must
+    # be looked for.
     overflow = None
     if result.narrowed and (per_site or no_gpu or not passed):
         overflow = locate.find_overflow(original, result, profile, feeds)
     if overflow:
         flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in overflow.keep)
         findings.append(
-            f"{result.precision.upper()} overflows at {overflow.node!r}, where values reach {overflow.magnitude:.3g}. Add: {flags}"
+            f"{result.precision.upper()} overflows at {overflow.node!r}, where values reach "
+            f"{overflow.magnitude:.3g}. Add: {flags}"
         )
         passed = passed and not no_gpu
     return Comparison(

@@ -98,7 +98,8 @@ def check_sites(
         with StagedRunner(result.model, profile, keep_all=True) as runner:
             for batch, truth in zip(batches, truths, strict=True):
                 runner.infer(runner.interface.conform(batch)[0])
-                assert isinstance(program := runner.program, StagedProgram)
+                program = runner.program
+                assert isinstance(program, StagedProgram)
                 for name in plugins.keys() & program.buffers.keys():
                     got = program.read(name)
                     error = _kernel_error(plugins[name], program, got)
@@ -158,7 +159,8 @@ def first_suspect(sites: Sequence[SiteError], result: Rewrite) -> tuple[str, str
         if site.kernel_error is not None and site.kernel_error > 1:
             return site.name, (
                 f"The {site.activation} kernel at {site.name!r} disagrees with its own formula, by "
-                f"{site.kernel_error:.3g} times what rounding explains. Check its `cuda` expression, "
+                f"{site.kernel_error:.3g} times what rounding explains. "
+                "Check its `cuda` expression, "
                 "or leave the site out with --exclude."
             )
     worst = float(float_info(PRECISIONS[result.precision]).eps) * 4
@@ -168,7 +170,8 @@ def first_suspect(sites: Sequence[SiteError], result: Rewrite) -> tuple[str, str
         if site.drift > min(DEFAULT_TOLERANCE["gpu"][result.precision], max(10 * worst, 1e-4)):
             return (
                 site.name,
-                f"The error first grows at or before {site.name!r}, from {worst:.1e} to {site.drift:.1e}.",
+                f"The error first grows at or before {site.name!r}, from {worst:.1e} to "
+                f"{site.drift:.1e}.",
             )
         worst = max(worst, site.drift)
     return None

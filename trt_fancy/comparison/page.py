@@ -9,8 +9,10 @@ from trt_fancy.comparison.compare import Comparison, OutputReport
 from trt_fancy.comparison.metrics import HISTOGRAM_DECADES
 
 _STYLE = """
-:root { color-scheme: light dark; --ours: #2f7ed8; --plain: #e08a1e; --bad: #d33; --good: #1a8a4a; --line: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+:root { color-scheme: light dark; --ours: #2f7ed8; --plain: #e08a1e }
+:root { --bad: #d33; --good: #1a8a4a; --line: #8884 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto }
+body { padding: 0 1rem; overflow-wrap: anywhere }
 h1 { margin-bottom: 0 } h2 { margin-top: 2rem; font-size: 1.15rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid var(--line); text-align: right }
@@ -20,7 +22,8 @@ th:first-child, td:first-child { text-align: left }
 .pass { color: var(--good) } .fail, tr.suspect { color: var(--bad); font-weight: 600 }
 .finding, .warning { border-left: 4px solid var(--bad); padding: .3rem .8rem; background: #8881 }
 .warning { border-color: var(--plain) } .note { opacity: .75; margin: .3rem 0 }
-svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px } svg line { stroke: var(--line) }
+svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px }
+svg line { stroke: var(--line) }
 .ours { fill: var(--ours) } .plain { fill: var(--plain) } .bad { fill: var(--bad) }
 """
 
@@ -119,7 +122,8 @@ def render_page(comparison: Comparison, title: str) -> str:
     for output in comparison.outputs:
         table = _table(rows.OUTPUT_HEADER, rows.output_rows(output))
         parts.append(
-            f'<h2>Output {escape(output.name)}</h2><div class="pair">{table}{_histogram(output)}</div>'
+            f"<h2>Output {escape(output.name)}</h2>"
+            f'<div class="pair">{table}{_histogram(output)}</div>'
         )
     if comparison.sites:
         table = _table(rows.SITE_HEADER, map(rows.site_row, comparison.sites), comparison.suspect)
@@ -127,6 +131,8 @@ def render_page(comparison: Comparison, title: str) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>trt-fancy compare: {escape(title)}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src '
+        "'unsafe-inline'\">"
+        "<title>trt-fancy compare: "
+        f"{escape(title)}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
     )

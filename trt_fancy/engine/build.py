@@ -102,7 +102,8 @@ def _unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
 
 
 def _for_parser(model: ModelProto) -> ModelProto:
-    """With a name of its own for every node and local functions opened, so plugins can be counted."""
+    """With a name of its own for every node and local functions opened, so plugins can
+    be counted."""
     model = walk.copy_of(model)
     inline_own_functions(model)
     namer = walk.Namer(model)
@@ -121,7 +122,8 @@ def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> N
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
             raise FancyError(
-                f"The values of input {tensor.name!r} decide a shape, which trt-fancy cannot put in "
+                f"The values of input {tensor.name!r} decide a shape, which trt-fancy cannot put "
+                "in "
                 "a profile. Export the model with that input as a constant."
             )
         ranges.set_shape(tensor.name, *profile[tensor.name])

@@ -30,7 +30,8 @@ class Conversion:
 def build_checked(
     result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None
 ) -> Built:
-    """Builds, and makes sure that the network computes in the precision that the graph was cast to."""
+    """Builds, and makes sure that the network computes in the precision that the graph
+    was cast to."""
     built = build_engine(result.model, profile, tf32, progress=progress)
     wanted = PRECISIONS[result.precision]
     if result.narrowed and built.layer_types and wanted not in built.layer_types:

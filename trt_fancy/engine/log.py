@@ -52,7 +52,8 @@ def failure(what: str, advice: str = "") -> BaseException:
     if TF32_OVERRIDE in details:
         value = "set to 0" if "at build 0" in details else "unset"
         return FancyError(
-            f"{what}: the engine was built with {TF32_OVERRIDE} {value}. Load it in a process where it is too."
+            f"{what}: the engine was built with {TF32_OVERRIDE} {value}. "
+            "Load it in a process where it is too."
         )
     if "compute capability" in details.lower():
         return MachineError(

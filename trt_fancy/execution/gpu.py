@@ -65,7 +65,10 @@ class Program:
         return self._replay is not None
 
     def launch(self) -> None:
-        """The first run is direct, since it may still compile and allocate. The second is captured."""
+        """The first run is direct, since it may still compile and allocate.
+
+        The second is captured.
+        """
         if self._has_run and self._capturable:
             self._capturable = False
             try:

@@ -45,7 +45,7 @@ class Buffer:
     def host_array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
         """The pinned mirror as an array. It is valid until the next `reserve`."""
         memory = (ctypes.c_char * self.capacity).from_address(self.host)
-        return np.ndarray(shape, dtype, np.frombuffer(memory, np.uint8))
+        return np.ndarray(shape, dtype, memoryview(memory))
 
     def write(self, array: np.ndarray) -> None:
         """Copies from ordinary memory, and waits."""
@@ -53,7 +53,8 @@ class Buffer:
         self.reserve(array.nbytes)
         if array.size:
             call("cuMemcpyHtoD", self.address, array.ctypes.data, array.nbytes)
-            # The copy may return once it is staged, and our streams do not wait for the default one.
+            # The copy may return once it is staged, and our streams do not wait for the
+            # default one.
             call("cuStreamSynchronize", 0)
 
     def read(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
@@ -74,7 +75,8 @@ class Stream:
         call("cuStreamSynchronize", self.handle)
 
     def capture(self, work: Callable[[], None], resources: ExitStack) -> Callable[[], None]:
-        """Records what `work` enqueues as a CUDA graph, and returns the function that replays it."""
+        """Records what `work` enqueues as a CUDA graph, and returns the function that
+        replays it."""
         mode = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self.handle, mode)
         try:

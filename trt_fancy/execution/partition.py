@@ -94,7 +94,8 @@ class _Fixed:
         info = self.infos.get(name)
         if not info or not info.dtype or info.count is None:
             raise FancyError(
-                f"The staged path needs the shape of {name!r}, which does not follow from the input "
+                f"The staged path needs the shape of {name!r}, which does not follow from the "
+                "input "
                 "shapes. Check that they suit the model. If they do, use --sites none, or a "
                 "TensorRT that hosts plugins."
             )

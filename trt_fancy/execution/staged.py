@@ -49,7 +49,10 @@ class StagedProgram(Program):
 
 
 class StagedRunner(GpuRunner):
-    """Builds for each new set of input shapes. `keep_all` gives every boundary tensor its own memory."""
+    """Builds for each new set of input shapes.
+
+    `keep_all` gives every boundary tensor its own memory.
+    """
 
     path = "staged"
 

@@ -19,7 +19,7 @@ _DIRECT = {
     **{"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "<": "Less", ">": "Greater", "&&": "And"},
     **{
         name: name.capitalize()
-        for name in "neg abs ceil cos exp floor log pow sin softplus sqrt tanh".split()  # noqa: SIM905
+        for name in ("neg abs ceil cos exp floor log pow sin softplus sqrt tanh").split()
     },
 }
 # Functions that ONNX lacks, in terms of their arguments a, b and c.

@@ -46,7 +46,10 @@ def _moved_out(
 
 
 def open_decided_branches(model: ModelProto, except_paths: Set[str]) -> set[str]:
-    """Edits `model`, and returns the values that moved out. `except_paths` holds scopes to leave."""
+    """Edits `model`, and returns the values that moved out.
+
+    `except_paths` holds scopes to leave.
+    """
     moved: set[str] = set()
     namer = walk.Namer(model)
     loose: dict[Scope | None, set[str]] = defaultdict(set)

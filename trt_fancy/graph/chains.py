@@ -264,7 +264,8 @@ class Chain:
 
 
 def _may_be_a_bound(core: Core, scope: Scope) -> bool:
-    """A relu is an activation in its own right, unless it finishes a clip: relu(min(x, 6)), 6 - relu(6 - x)."""
+    """A relu is an activation in its own right, unless it finishes a clip: relu(min(x,
+    6)), 6 - relu(6 - x)."""
     match, source = core.match, scope.producer(core.entry)
     if not pointwise.clip_bounds(match) or (match.pre_gain, match.gain, match.offset) != (1, 1, 0):
         return False
@@ -277,7 +278,8 @@ def _may_be_a_bound(core: Core, scope: Scope) -> bool:
 
 
 def grow_chains(cores: list[Core], scope: Scope) -> list[Chain]:
-    """Nodes between two activations go to the later one, unless that can be the earlier one's clamp."""
+    """Nodes between two activations go to the later one, unless that can be the earlier
+    one's clamp."""
     claimed = {node for core in cores for node in core.nodes}
     clamps = {core.nodes[0]: core for core in cores if _may_be_a_bound(core, scope)}
     chains = [Chain(core, scope, claimed) for core in cores if core.nodes[0] not in clamps]

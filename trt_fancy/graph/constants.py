@@ -18,10 +18,12 @@ MAX_TOTAL_ELEMENTS = 1 << 27
 """The same holds for all constants once this many elements are held for one graph."""
 
 FOLDABLE = frozenset(
-    "Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos Div Equal Erf Exp "  # noqa: SIM905
-    "Expand Flatten Floor Gather Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Log Max Min Mod "
-    "Mul Neg Not Or Pow Range Reciprocal ReduceProd Reshape Shape Sigmoid Sin Size Slice Softplus "
-    "Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where".split()
+    """
+    Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos Div Equal Erf Exp Expand
+    Flatten Floor Gather Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Log Max Min
+    Mod Mul Neg Not Or Pow Range Reciprocal ReduceProd Reshape Shape Sigmoid Sin Size Slice Softplus
+    Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where
+    """.split()
 )
 
 

@@ -135,7 +135,8 @@ class Curve:
 
     @cached_property
     def probes(self) -> np.ndarray:
-        """A wide grid, and points at, beside and between the places that the constants single out."""
+        """A wide grid, and points at, beside and between the places that the constants
+        single out."""
         zeros = [-intercept[0] / slope[0] for slope, intercept in self.lines]
         marks = np.unique(
             [*self.numbers, *(-n for n in self.numbers), *zeros, *(self.breakpoints or [])]
@@ -146,7 +147,8 @@ class Curve:
 
     @cached_property
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values at the probes, and where the spelling merely overflowed, as log(1 + e^x) does."""
+        """The values at the probes, and where the spelling merely overflowed, as log(1
+        + e^x) does."""
         values = self.trace(self.probes)
         y = values[self.nodes[-1].output] * 1.0
         overflowed = np.zeros(y.shape, bool)

@@ -28,7 +28,7 @@ def _with_defaults(curve: Curve) -> Iterator[Match]:
 
 def _from_values(curve: Curve) -> Iterator[Match]:
     """Rows whose parameters show in a few values. They may differ from channel to channel."""
-    left, minus, zero, one, two, small, twice = curve([-_FAR, -1, 0, 1, 2, 2**-7, 2**-6])
+    left, minus, zero, one, two, _small, _twice = curve([-_FAR, -1, 0, 1, 2, 2**-7, 2**-6])
     rise = one - zero
     yield Match("prelu" if curve.per_channel else "leaky_relu", {"alpha": (zero - minus) / rise})
     depth = (zero - left) / rise

@@ -5,7 +5,7 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.op import Op
 
-_ACTIVATIONS = "linear linear relu leaky_relu tanh sigmoid elu selu softplus swish".split()  # noqa: SIM905
+_ACTIVATIONS = ("linear linear relu leaky_relu tanh sigmoid elu selu softplus swish").split()
 _DEFAULTS = {"grad": 0, "axis": 1, "act": 0, "alpha": 0.0, "gain": 1.0}
 
 

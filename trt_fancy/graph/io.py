@@ -66,12 +66,13 @@ def _needs_data_file(model: ModelProto) -> bool:
     )
 
 
-def save_model(model: ModelProto, path: Path) -> None:
+def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
     """Writes atomically. A model with external data gets one data file beside it.
 
     That file is named after its contents, so the old model and its data stay a matching pair until
     the new model replaces it.
     """
+    path = Path(path)
     if not _needs_data_file(model):
         files.write_file(path, model.SerializeToString())
         return
@@ -113,7 +114,8 @@ def save_model(model: ModelProto, path: Path) -> None:
 
 @contextmanager
 def handed_over(model: ModelProto) -> Iterator[bytes | str]:
-    """The model as other libraries take it: bytes, or a temporary file's path if it has external data."""
+    """The model as other libraries take it: bytes, or a temporary file's path if it has
+    external data."""
     if not _needs_data_file(model):
         yield model.SerializeToString()
         return

@@ -33,7 +33,11 @@ class Match:
 
 
 def clip_match(lo: float, hi: float) -> Match:
-    named = {(0, math.inf): "relu", (0, 6): "relu6", (-1, 1): "hard_tanh"}
+    named: dict[tuple[float, float], str] = {
+        (0, math.inf): "relu",
+        (0, 6): "relu6",
+        (-1, 1): "hard_tanh",
+    }
     return Match(named[lo, hi]) if (lo, hi) in named else Match("clip", {"lo": lo, "hi": hi})
 
 

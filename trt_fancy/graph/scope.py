@@ -26,7 +26,7 @@ class Node(gs.Node):  # type: ignore[misc]
         made = [scope.tensor(name) for name in proto.output if name]
         read = [scope.tensor(name) for name in sources]
         super().__init__(walk.standard_op(proto), walk.node_name(proto), inputs=read, outputs=made)
-        vars(self).update(
+        self.__dict__.update(
             index=index, proto=proto, sources=sources, output=next(iter(proto.output), "")
         )
 

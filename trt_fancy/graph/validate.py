@@ -18,7 +18,10 @@ _AGAIN = "Export the model again."
 
 
 def _sort(graph: GraphProto, outer: list[Set[str]]) -> set[str]:
-    """Puts the nodes in an order in which they can run. Returns the names that the graph defines."""
+    """Puts the nodes in an order in which they can run.
+
+    Returns the names that the graph defines.
+    """
     known = walk.declared_names(graph)
     producers: dict[str, int] = {}
     for index, node in enumerate(graph.node):

@@ -1,4 +1,7 @@
-"""Casts a model's FP32 tensors to FP16 or BF16. TensorRT's engines take their types from the graph."""
+"""Casts a model's FP32 tensors to FP16 or BF16.
+
+TensorRT's engines take their types from the graph.
+"""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Set
@@ -120,7 +123,10 @@ class _Caster:
         )
 
     def apply(self, scope: Scope, outer: ChainMap[str, dict[str, str]], cast_io: bool) -> set[str]:
-        """`forms` maps a value to its name in each type, its own first. Returns what `prune` does."""
+        """`forms` maps a value to its name in each type, its own first.
+
+        Returns what `prune` does.
+        """
         graph, low = scope.graph, self._low
         forms = outer.new_child({name: {FULL: name} for name in walk.declared_names(graph)})
         made: list[NodeProto] = []

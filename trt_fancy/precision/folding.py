@@ -1,4 +1,5 @@
-"""Folds batch norm's statistics in float64 before a cast, since variances can exceed FP16's range."""
+"""Folds batch norm's statistics in float64 before a cast, since variances can exceed
+FP16's range."""
 
 from collections import defaultdict
 

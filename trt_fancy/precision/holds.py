@@ -16,11 +16,14 @@ RANGE = "constant outside the 16-bit range, such as a mask or an epsilon"
 COUNTS = "arithmetic on whole numbers, such as positions"
 QUANTISED = "Q/DQ pattern"
 STATISTICS = "batch norm whose statistics cannot be folded into 16 bits"
-UNSUPPORTED = "TensorRT has no BF16 version"
+UNSUPPORTED = "TensorRT cannot import it in this precision"
 
-_NO_BF16 = {
-    *("ConvTranspose", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool"),
-    *("MeanVarianceNormalization", "Mish"),
+_FP32_ONLY = {
+    "float16": {"Celu", "MeanVarianceNormalization"},
+    "bfloat16": {
+        *("Celu", "ConvTranspose", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool"),
+        *("MeanVarianceNormalization", "Mish"),
+    },
 }
 _MOVES = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
@@ -101,7 +104,7 @@ class _Analysis:
         info = float_info(dtype)
         self._largest, self._smallest = float(info.max), float(info.smallest_normal)
         self._asked = asked
-        self._unsupported = _NO_BF16 if dtype == "bfloat16" else set()
+        self._unsupported = _FP32_ONLY[dtype]
         self._extremes: dict[tuple[Scope, str], float] = {}
         self.marks: dict[str, _Mark] = {}
         self.held: dict[tuple[Scope, int], str] = {}
@@ -122,7 +125,8 @@ class _Analysis:
         return self._extremes[scope, name]
 
     def _reads_out_of_range(self, node: Node, scope: Scope) -> bool:
-        """A bound beyond the range does not count: as an infinity, it bounds 16-bit values as well."""
+        """A bound beyond the range does not count: as an infinity, it bounds 16-bit
+        values as well."""
         is_bound = node.op in (*pointwise.CLAMPS, *pointwise.COMPARISONS)
         names = node.proto.input[:2] if node.op in _PRODUCTS else node.proto.input
         numbers = [(self._extreme(name, scope), is_bound) for name in names if name]
@@ -193,7 +197,8 @@ class _Analysis:
         return UNSUPPORTED if node.op in self._unsupported else None, None
 
     def _hold_backwards(self, node: Node, scope: Scope) -> None:
-        """A value that becomes an integer, or is divided by a count, was a count or a sum all along."""
+        """A value that becomes an integer, or is divided by a count, was a count or a
+        sum all along."""
         to_integer = node.op == "Cast" and scope.info(node.output).dtype in _INTEGERS
         by_count = node.op == "Div" and self.marks.get(node.sources[1]) == _Mark(COUNTS)
         front = [node] if to_integer or by_count else []

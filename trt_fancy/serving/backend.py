@@ -41,7 +41,8 @@ class Backend:
         tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
         if not self._batcher.warm_up(settings.precision):
             tensors.log_warning(
-                f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one by one."
+                f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one "
+                "by one."
             )
 
     def execute(self, requests: list[Any]) -> list[Any]:

@@ -15,7 +15,8 @@ from trt_fancy_plugins.errors import FancyError
 
 
 class Batcher:
-    """With `padded`, batches grow to a power of two, so that the GPU prepares few distinct shapes."""
+    """With `padded`, batches grow to a power of two, so that the GPU prepares few
+    distinct shapes."""
 
     def __init__(self, runner: Runner, max_batch_size: int, padded: bool) -> None:
         self._runner, self._limit = runner, max_batch_size
@@ -27,7 +28,10 @@ class Batcher:
         return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
 
     def warm_up(self, precision: Precision) -> bool:
-        """Prepares every batch size. Returns False, and stops batching, if rows affect each other."""
+        """Prepares every batch size.
+
+        Returns False, and stops batching, if rows affect each other.
+        """
         if not self._limit:
             return True
         requests = [self._sample(1, seed) for seed in range(2)]

@@ -37,7 +37,8 @@ def _quoted(text: str) -> str:
 def _data_type(name: str, dtype: str) -> str:
     if dtype not in DATA_TYPES:
         raise FancyError(
-            f"{name!r} is {dtype or 'not a tensor'}, which cannot be served. Give it a float or integer type."
+            f"{name!r} is {dtype or 'not a tensor'}, which cannot be served. "
+            "Give it a float or integer type."
         )
     return f"data_type: TYPE_{DATA_TYPES[dtype]}"
 
@@ -72,6 +73,9 @@ def render_config(name: str, settings: Settings, instances: int, queue_delay_us:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
     lines += ["model_warmup {", '  name: "zeros"', "  batch_size: 1"]
     for key, spec in settings.interface.inputs.items():
-        value = f"{_data_type(key, spec.dtype)} dims: {list(spec.shapes.opt[skip:]) or [1]} zero_data: true"
+        value = (
+            f"{_data_type(key, spec.dtype)} dims: {list(spec.shapes.opt[skip:]) or [1]} "
+            "zero_data: true"
+        )
         lines.append(f"  inputs {{ key: {_quoted(key)} value {{ {value} }} }}")
     return "\n".join([*lines, "}", ""])

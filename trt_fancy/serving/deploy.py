@@ -53,12 +53,14 @@ def _from_engine(path: Path, options: Options, device: Device) -> _Content:
         raise FancyError("An engine runs only on the GPU. For --device cpu, deploy the ONNX model.")
     if options != Options():
         raise FancyError(
-            f"{path} is already built. Leave out the options that choose precision, sites and shapes."
+            f"{path} is already built. Leave out the options that choose precision, sites and "
+            "shapes."
         )
     plan, manifest = read_engine(path, for_this_machine=False)
     if not manifest:
         raise FancyError(
-            f"{manifest_path(path)} is missing or unreadable. It lists the engine's inputs and kernels: "
+            f"{manifest_path(path)} is missing or unreadable. "
+            "It lists the engine's inputs and kernels: "
             "copy it along with the engine, or make both again with trt-fancy convert."
         )
 
@@ -121,7 +123,8 @@ def _write_version(folder: Path, content: _Content, architectures: Sequence[int]
     folder.mkdir(parents=True)
     content.write_model(folder / content.settings.model)
     compiler.ship(content.kernel_sources, architectures, folder / "kernels")
-    # The code travels with the kernels compiled from it, so upgrading trt-fancy cannot break a version.
+    # The code travels with the kernels compiled from it, so upgrading trt-fancy cannot
+    # break a version.
     for package in (trt_fancy, trt_fancy_plugins):
         target = folder / "runtime" / package.__name__
         shutil.copytree(
@@ -151,7 +154,8 @@ def _check_compatible(folder: Path, settings: Settings) -> None:
         map(warm_up_fits, settings.interface.inputs)
     ):
         raise FancyError(
-            f"{folder} serves other inputs, outputs, shapes or another device, and changing those would "
+            f"{folder} serves other inputs, outputs, shapes or another device, and changing those "
+            "would "
             "break the version in service. Deploy under another --name."
         )
 
@@ -172,7 +176,8 @@ def deploy(
     name = name or re.sub(r"[^A-Za-z0-9_.-]+", "_", path.stem).strip("_.-")[:100] or "model"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
         raise FancyError(
-            f"{name!r} cannot be a model's name. Use letters, digits, _ . and -, starting with a letter or digit."
+            f"{name!r} cannot be a model's name. Use letters, digits, _ . "
+            "and -, starting with a letter or digit."
         )
     if device not in ("gpu", "cpu") or instances < 1 or queue_delay_us < 0 or not architectures:
         raise FancyError(

@@ -98,7 +98,8 @@ def _deployed(folders: list[Path]) -> dict[str, Settings]:
             models[version.parent.name] = settings = read_settings(version)
             if settings.device == "gpu" and (reason := driver.why_no_gpu()):
                 raise MachineError(
-                    f"{version.parent.name} was deployed for the GPU. {reason} Or deploy it with --device cpu."
+                    f"{version.parent.name} was deployed for the GPU. "
+                    f"{reason} Or deploy it with --device cpu."
                 )
             if settings.model.endswith(".engine"):
                 read_engine(version / settings.model)
@@ -203,7 +204,8 @@ class Server:
             if polls_with_dead_child > 30:
                 last = " ".join(self.log().splitlines()[-3:])[:600]
                 raise MachineError(
-                    f"Triton's Python backend died as it started: {last} `trt-fancy doctor` may tell why."
+                    "Triton's Python backend died as it started: "
+                    f"{last} `trt-fancy doctor` may tell why."
                 )
             with suppress(OSError, HTTPException):
                 self._request("health/ready")
@@ -212,7 +214,8 @@ class Server:
             if time.monotonic() > deadline:
                 last = " ".join(self.log().splitlines()[-2:])[:600]
                 raise MachineError(
-                    f"Triton was not ready after {timeout:g} s. Raise --timeout for a large model. Its log ends: {last}"
+                    f"Triton was not ready after {timeout:g} s. "
+                    f"Raise --timeout for a large model. Its log ends: {last}"
                 )
             time.sleep(0.1)
         raise self.failure()
@@ -225,7 +228,8 @@ class Server:
             got = json.loads(self._request(f"models/{_CHECK}/infer", body))["outputs"][0]["data"]
         if got != [2 * value for value in sent]:
             raise MachineError(
-                f"Triton's Python backend damages data: doubling {sent} gave {got}. This Triton and "
+                f"Triton's Python backend damages data: doubling {sent} gave {got}. "
+                "This Triton and "
                 "numpy do not work together. Take tritonserver off PATH to use the pinned one."
             )
 
@@ -233,19 +237,17 @@ class Server:
         return list(dict.fromkeys(re.findall(r'trt-fancy: (.*?\.)"?$', self.log(), re.MULTILINE)))
 
     def curl_line(self, name: str) -> str:
-        """A command that sends the model zeros. The body is in a file that lasts as long as the server."""
-        settings, inputs = self.models[name], []
+        """A command that sends the model zeros.
+
+        The body is in a file that lasts as long as the server.
+        """
+        settings, inputs, data = self.models[name], [], b""
         for key, spec in settings.interface.inputs.items():
-            shape = (
-                [1, *(spec.shapes.opt[1:] or [1])]
-                if settings.max_batch_size
-                else list(spec.shapes.opt or [1])
-            )
-            inputs.append({"name": key, "datatype": DATA_TYPES[spec.dtype], "shape": shape})
-        data = b""
-        for entry, spec in zip(inputs, settings.interface.inputs.values(), strict=True):
-            size = math.prod(entry["shape"]) * numpy_type(spec.dtype).itemsize  # type: ignore[arg-type]
-            entry["parameters"] = {"binary_data_size": size}
+            usual = spec.shapes.opt
+            shape = [1, *(usual[1:] or [1])] if settings.max_batch_size else list(usual or [1])
+            size = math.prod(shape) * numpy_type(spec.dtype).itemsize
+            described = {"name": key, "datatype": DATA_TYPES[spec.dtype], "shape": shape}
+            inputs.append({**described, "parameters": {"binary_data_size": size}})
             data += bytes(size)
         # Triton's JSON cannot carry FP16, so inputs go as binary data, and so do such outputs.
         binary = any(info.dtype == "float16" for info in settings.interface.outputs.values())

@@ -39,7 +39,8 @@ def read_settings(folder: Path) -> Settings:
         return replace(Settings(**data), interface=Interface.from_json(data["interface"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise FancyError(
-            f"Cannot read {folder / FILE} ({error}). Upgrade trt-fancy, or deploy under another --name."
+            f"Cannot read {folder / FILE} ({error}). "
+            "Upgrade trt-fancy, or deploy under another --name."
         ) from error
 
 

@@ -114,7 +114,10 @@ def _verdict(speedup: float, plugins: int) -> str:
     if not plugins:
         return "No site was rewritten, so both are plain TensorRT."
     if speedup < 1 - NOISE:
-        return f"Ours is SLOWER than plain TensorRT, by {1 / speedup - 1:.0%}. Try --sites tuned, or --sites none."
+        return (
+            f"Ours is SLOWER than plain TensorRT, by {1 / speedup - 1:.0%}. "
+            "Try --sites tuned, or --sites none."
+        )
     if speedup > 1 + NOISE:
         return f"Ours is {speedup:.2f} times as fast as plain TensorRT."
     return "Ours is as fast as plain TensorRT."

@@ -74,7 +74,10 @@ def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
 def tune(
     source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None
 ) -> Tuning:
-    """Starts from no plugins and adds one group at a time. Pass the result's `sites` as `Options.tuned`."""
+    """Starts from no plugins and adds one group at a time.
+
+    Pass the result's `sites` as `Options.tuned`.
+    """
     model = load_model(source)
     shapes = usual_shapes(resolve_profile(model, options.shapes))
     profile, gpu = resolve_profile(model, shapes), driver.current_gpu()
@@ -114,7 +117,8 @@ def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
         ) from error
     if tuning.precision != options.precision:
         raise FancyError(
-            f"{path} was tuned for {tuning.precision}. Add --precision {tuning.precision}, or name a new file."
+            f"{path} was tuned for {tuning.precision}. "
+            f"Add --precision {tuning.precision}, or name a new file."
         )
     if tuning.model != _fingerprint(_candidates(source, options)):
         raise FancyError(f"{path} was tuned for another model. Name a new file to tune again.")

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# With a GPU, install pycuda and the TensorRT that suits it. Without one, RTX can still build engines.
+GPU := $(shell nvidia-smi --query-gpu=name --format=csv,noheader --id=0 2>/dev/null | grep -i 'nvidia\|tesla\|quadro' | grep -vi failed)
+EXTRAS ?= $(if $(GPU),$(if $(findstring RTX,$(GPU)),rtx,tensorrt)$(shell echo ,gpu),rtx)
+
+.PHONY: setup demo test lint check-models bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet --editable '.[dev,$(EXTRAS)]'
+	touch $@
+
+demo: setup
+	$(BIN)/python -m examples.demo
+
+test: setup
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/exporters: .venv/installed
+	$(BIN)/pip install --quiet torch torchvision transformers onnxscript
+	touch $@
+
+check-models: .venv/exporters
+	$(BIN)/python -m models.check
+
+bench: .venv/exporters
+	for name in kernels errors whole_models serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done
