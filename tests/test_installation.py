@@ -46,4 +46,4 @@ def test_a_wheel_with_the_oldest_dependencies(tmp_path):
 def test_from_git(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    check_installed(tmp_path, f"trt-fancy[rtx] @ git+{ROOT.as_uri()}")
+    check_installed(tmp_path, f"trt-fancy[rtx] @ git+file://localhost{ROOT}")

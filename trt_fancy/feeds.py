@@ -2,8 +2,10 @@
 
 import io
 import runpy
+import sys
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,7 +87,8 @@ def _from_polygraphy(text: bytes) -> Any:
 def _read(path: Path, names: Sequence[str]) -> list[Any]:
     content = read_input(path)
     if path.suffix == ".py":
-        return list(runpy.run_path(str(path))["load_data"]())
+        with redirect_stdout(sys.stderr):  # stdout belongs to the report
+            return list(runpy.run_path(str(path))["load_data"]())
     if path.suffix == ".json":
         return list(_from_polygraphy(content))
     if not content.startswith((b"PK", b"\x93NUMPY")):
@@ -114,13 +117,14 @@ def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
                 raise ValueError("it holds no batch")
         except FancyError:
             raise
-        except Exception as error:  # a user's script can raise anything
+        except (Exception, SystemExit) as error:  # a user's script can raise anything
             reason = (
                 "it holds Python objects, which are never unpickled"
                 if "allow_pickle" in str(error)
                 else error
             )
             reason = "it defines no load_data()" if error.args == ("load_data",) else reason
+            reason = "the script exited" if isinstance(error, SystemExit) else reason
             raise FancyError(
                 f"Cannot read inputs from {path}: {reason}. Give arrays by input name, "
                 "for example with numpy.savez."

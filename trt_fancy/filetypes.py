@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from trt_fancy_plugins import registry
 from trt_fancy_plugins.errors import FancyError
 
 
@@ -59,6 +60,6 @@ def is_engine(path: Path) -> bool:
 def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
     if output.is_dir():
         raise FancyError(f"The output {output} is a folder. Give a file name.")
-    for path in inputs:
+    for path in (*inputs, *registry.loaded_files):
         if output.exists() and path.exists() and output.samefile(path):
             raise FancyError(f"The output {output} is also an input. Choose another name.")

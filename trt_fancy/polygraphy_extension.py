@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from polygraphy.logger import G_LOGGER
-from polygraphy.tools.args import BaseRunnerArgs, ModelArgs
+from polygraphy.tools.args import ModelArgs
+from polygraphy.tools.args.base import BaseRunnerArgs
 from polygraphy.tools.script import make_invocable
 
 import trt_fancy_plugins

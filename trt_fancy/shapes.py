@@ -139,6 +139,16 @@ def _suggestion(name: str, info: TensorInfo) -> str:
 def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = True) -> Profile:
     """A range for each input. With `complete`, a dynamic input without one is an error."""
     inputs = model_inputs(model)
+    ends = {
+        **inputs,
+        **{v.name: TensorInfo.of(v.type) for v in model.graph.output if v.HasField("type")},
+    }
+    for name, info in ends.items() if complete else ():
+        if info.dtype in ("", "object"):
+            raise FancyError(
+                f"{name!r} is not a tensor of numbers, and TensorRT takes no others. "
+                "Export the model without it."
+            )
     for name in shapes or {}:
         if name not in inputs:
             known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())

@@ -190,8 +190,7 @@ def plan_launch(op: Op, inputs: Sequence[View], output: View, vectorise: bool = 
         params += struct.pack(f"<{MAX_RANK}q", *padded(along))
         for run in [*(own if vectors else []), _NO_RUN, _NO_RUN][:2]:
             params += struct.pack("<7I", *_divisor(run.step), *_divisor(run.extent), run.stride)
-        within_a_plane = all(run.step % (span * unroll * lanes) == 0 for run in own)
-        repeats = within_a_plane or span % _period(own, lanes) == 0
+        repeats = span % _period(own, lanes) == 0
         params += struct.pack("<3I4x", mode, repeats, last if vectors else 0)
     params += struct.pack("<4I", len(shape), vectors, vector_blocks, channels)
     params += struct.pack("<6I", *_divisor(row), *_divisor(span))

@@ -1,16 +1,17 @@
 """The activations in force: the built-in table plus those that users add."""
 
 import importlib
-import importlib.util
 import os
+import runpy
+import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from importlib.metadata import entry_points
 from pathlib import Path
 
 from trt_fancy_plugins.activation import Activation
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.files import digest
 from trt_fancy_plugins.table import BUILT_IN
 
 ENTRY_POINT_GROUP = "trt_fancy.activations"
@@ -37,18 +38,20 @@ def add_activation(activation: Activation) -> Activation:
     return known
 
 
+def _execute(source: str | Path) -> Path:
+    path = Path(source)
+    if path.suffix != ".py":
+        return Path(importlib.import_module(str(source)).__file__ or "")
+    runpy.run_path(str(path))
+    return path
+
+
 def load_activations(source: str | Path) -> None:
     """Runs a Python file, or imports a module, that calls `add_activation`."""
-    path = Path(source)
     try:
-        if path.suffix == ".py":
-            name = "trt_fancy_user_" + digest(path.read_bytes())
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec and spec.loader
-            spec.loader.exec_module(importlib.util.module_from_spec(spec))
-        else:
-            path = Path(importlib.import_module(str(source)).__file__ or "")
-    except Exception as error:
+        with redirect_stdout(sys.stderr):  # stdout belongs to the report
+            path = _execute(source)
+    except (Exception, SystemExit) as error:
         raise FancyError(f"Cannot load activations from {source}: {error}") from error
     if path.is_file() and path.resolve() not in loaded_files:
         loaded_files.append(path.resolve())

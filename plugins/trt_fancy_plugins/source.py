@@ -16,6 +16,8 @@ THREADS = 128
 UNROLL = {8: 2, 4: 2, 2: 2, 1: 1}
 """Vectors for each thread, by the item size of the output."""
 
+_FETCHED_AHEAD = 2  # each takes a register for every element of the thread
+
 
 def scalar_values(op: Op) -> list[float]:
     """The kernel's scalar arguments, in the order in which the source reads them."""
@@ -36,6 +38,10 @@ def kernel_source(op: Op, dtypes: Sequence[str]) -> str:
         for position, dtype in enumerate(dtypes)
         if op.may_be_full_size(position)
     ]
+    # The first small operands are fetched while x is still on its way from memory.
+    small = [i for step in op.steps for i in step.tensors.values() if not op.may_be_full_size(i)]
+    ahead = small[:_FETCHED_AHEAD]
+    body += [f"const auto in_{i}_ = {fetch(i)};" for i in ahead]
     body.append(f"auto tile_ = {fetch(0)};")
     slots = iter(range(len(scalar_values(op))))
     for step in op.steps:
@@ -43,7 +49,11 @@ def kernel_source(op: Op, dtypes: Sequence[str]) -> str:
         body += [
             "{",
             *(f"  const Real {name} = scalars_[{next(slots)}];" for name in step.scalars),
-            *(f"  const auto in_{i}_ = {fetch(i)};" for i in step.tensors.values()),
+            *(
+                f"  const auto in_{i}_ = {fetch(i)};"
+                for i in step.tensors.values()
+                if i not in ahead
+            ),
             "#pragma unroll",
             "  for (int k_ = 0; k_ < Cursor::kSize; ++k_) {",
             f"    const Real x = tile_.at[k_]{lanes};",

@@ -205,3 +205,26 @@ for arguments in (["--help"], ["inspect", sys.argv[1]], ["rewrite", sys.argv[1],
 print([name for name in sys.modules if name.split(".")[0] in ("tensorrt", "tensorrt_rtx", "cuda", "pycuda")])
 """
     assert python(script, good).stdout.endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        model("y = Identity(x)", "string[2] x", "string[2] y"),
+        model("y = SequenceConstruct(x)", "T[2] x", "seq(float[2]) y"),
+    ],
+)
+def test_strings_and_sequences(tmp_path, odd):
+    assert "not a tensor of numbers" in refused("compare", graphs.save(odd, tmp_path / "m.onnx"))
+
+
+def test_a_users_script_can_neither_exit_print_nor_be_overwritten(good, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("raise SystemExit(0)")
+    assert "exited" in refused("compare", good, "--inputs", script)
+    script.write_text("print('hello')")
+    assert cli("inspect", good, "--activations", script, "--json").stdout.startswith("{")
+    assert (
+        "also an input"
+        in cli("rewrite", good, "-o", script, "--activations", script, code=2).stderr
+    )

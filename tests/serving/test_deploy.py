@@ -153,3 +153,42 @@ def test_rows_that_affect_each_other_are_never_mixed(axis, independent):
     requests = [{"x": graphs.noise(3, 4, seed=seed).astype("f")} for seed in range(2)]
     for request, answer in zip(requests, batcher.answer(requests), strict=True):
         np.testing.assert_allclose(answer["y"], graphs.run(proto, request)[0], rtol=1e-6)
+
+
+def test_a_threshold_across_rows_is_noticed():
+    proto = model(
+        "m = ReduceMax(x, axes); g = Greater(m, ten); y = Where(g, ten, x)",
+        "T[N,4] x",
+        "T[N,4] y",
+        axes=graphs.ints(0),
+        ten=10,
+    )
+    assert not Batcher(Counting(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, padded=False).warm_up(
+        "fp32"
+    )
+
+
+def test_batching_is_off_for_unrelated_dimensions_and_on_request(network, tmp_path):
+    proto = model("t = Transpose(z); y = MatMul(x, t)", "T[N,4] x, T[M,4] z", "T[N,M] y")
+    assert not trt_fancy.deploy(
+        graphs.save(proto, tmp_path / "m.onnx"), tmp_path / "r", device="cpu"
+    ).max_batch_size
+    assert not cli_json("deploy", network, "-o", tmp_path / "r", "--device=cpu", "--no-batching")[
+        "max_batch_size"
+    ]
+
+
+def test_a_new_version_may_widen_the_shapes_but_not_narrow_them(tmp_path):
+    source = graphs.save(model("y = Relu(x)", "T[N,L] x", "T[N,L] y"), tmp_path / "m.onnx")
+
+    def deploy(longest):
+        return trt_fancy.deploy(
+            source,
+            tmp_path / "r",
+            Options(shapes={"x": [(1, 1), (1, 2), (4, longest)]}),
+            device="cpu",
+        )
+
+    assert [deploy(16).version, deploy(64).version] == [1, 2]
+    with pytest.raises(FancyError, match="another --name"):
+        deploy(32)

@@ -168,6 +168,17 @@ def test_a_signal_drains_and_leaves_no_process(tmp_path, number):
     assert not processes_in_session(report["pid"])
 
 
+def test_scalars_and_empty_outputs(tmp_path):
+    body = "g = Greater(x, limit); y = Compress(x, g); total = ReduceSum <keepdims = 0> (x)"
+    proto = model(body, "T[4] x, float limit", "T[K] y, float total")
+    trt_fancy.deploy(graphs.save(proto, tmp_path / "m.onnx"), tmp_path / "r", device="cpu")
+    with serving(tmp_path / "r") as (_, report):
+        for limit, expected in ((1.5, [2, 3]), (9, [])):
+            feeds = {"x": np.arange(4, dtype="f"), "limit": np.array([limit], "f")}
+            answer = Client(report["http"]).infer("m", feeds)
+            assert (answer["y"].tolist(), answer["total"].tolist()) == (expected, [6])
+
+
 def test_a_taken_port(repository):
     ports = free_ports()
     with socket.create_server(("127.0.0.1", ports[1])):

@@ -139,6 +139,8 @@ def compare(
     from trt_fancy.shapes import model_inputs
 
     options, graph = flags.options(), load_model(model)
+    if html and save_outputs and html.resolve() == save_outputs.resolve():
+        raise FancyError("--html and --save-outputs name the same file. Give each its own.")
     for target in filter(None, (html, save_outputs)):
         refuse_overwriting(
             target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())]

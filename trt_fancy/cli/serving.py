@@ -44,6 +44,9 @@ def deploy(
     queue_delay: Annotated[
         int, Option(min=0, help="Microseconds that a request waits for a batch to fill.")
     ] = 100,
+    no_batching: Annotated[
+        bool, Option("--no-batching", help="Never put two requests in one inference.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Write a Triton model repository, or add a version to one."""
@@ -60,6 +63,7 @@ def deploy(
         architectures=_architectures(arch or []) or ARCHITECTURES,
         instances=instances,
         queue_delay_us=queue_delay,
+        batching=not no_batching,
     )
     if json:
         show_json(result)

@@ -32,7 +32,7 @@ from trt_fancy.options import Options
 from trt_fancy.rewriting import plain_model, rewrite
 from trt_fancy.shapes import Profile, resolve_profile
 from trt_fancy_plugins import driver, files
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, MachineError
 
 ORIGINAL, OURS, PLAIN = "original", "trt-fancy", "plain TensorRT"
 _RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
@@ -200,6 +200,10 @@ def compare(
         notes += dict.fromkeys(note for _, own in conformed for note in own)
 
         no_gpu = "--cpu was given" if cpu else driver.why_no_gpu() and "There is no GPU"
+        if no_gpu and path != "auto":
+            raise (FancyError if cpu else MachineError)(
+                f"{no_gpu}, and --path {path} needs one. Leave it out."
+            )
         if no_gpu:
             if result.precision == "bf16":
                 raise FancyError(

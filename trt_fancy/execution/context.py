@@ -96,7 +96,10 @@ class Context:
 
         class Allocator(trt.IOutputAllocator):  # type: ignore[name-defined,misc]
             def reallocate_output_async(self, name: str, memory: int, size: int, *rest: int) -> int:
-                buffer.reserve(size)
+                try:
+                    buffer.reserve(size)
+                except FancyError as error:  # TensorRT would report only that it got no memory
+                    log.logger().log(trt.ILogger.ERROR, str(error))
                 return buffer.address
 
             def notify_shape(self, name: str, shape: Any) -> None:

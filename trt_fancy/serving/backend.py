@@ -7,6 +7,7 @@ from trt_fancy.execution.load import load, load_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.io import load_model
+from trt_fancy.interface import Feeds
 from trt_fancy.options import Options
 from trt_fancy.serving import tensors
 from trt_fancy.serving.batching import Batcher
@@ -45,8 +46,16 @@ class Backend:
                 "by one."
             )
 
+    def _feeds(self, request: Any) -> Feeds:
+        """Scalars arrive with one dimension of length 1."""
+        inputs = self._runner.interface.inputs
+        return {
+            name: array if inputs[name].shapes.opt else array.reshape(())
+            for name, array in tensors.from_request(request).items()
+        }
+
     def execute(self, requests: list[Any]) -> list[Any]:
-        answers = self._batcher.answer([tensors.from_request(request) for request in requests])
+        answers = self._batcher.answer([self._feeds(request) for request in requests])
         return [
             tensors.to_error(str(answer), not isinstance(answer, MachineError))
             if isinstance(answer, FancyError)

@@ -34,7 +34,12 @@ class Batcher:
         """
         if not self._limit:
             return True
+        # One row is far larger, so that a maximum or a threshold across rows shows too.
         requests = [self._sample(1, seed) for seed in range(2)]
+        requests[1] = {
+            n: a * a.dtype.type(30) if a.dtype.kind == "f" and "mask" not in n.lower() else a
+            for n, a in requests[1].items()
+        }
         try:
             alone = [self._runner.infer(request) for request in requests]
             independent = all(

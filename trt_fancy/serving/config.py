@@ -43,9 +43,9 @@ def _data_type(name: str, dtype: str) -> str:
     return f"data_type: TYPE_{DATA_TYPES[dtype]}"
 
 
-def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int]) -> str:
+def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int], batched: bool) -> str:
     # Triton has no tensors without dimensions: they travel with one of length 1.
-    dims = f"dims: {list(sizes)}" if sizes else "dims: [1] reshape { shape: [] }"
+    dims = f"dims: {list(sizes)}" if sizes else "dims: [1]" + " reshape { shape: [] }" * batched
     return f"{kind} {{ name: {_quoted(name)} {_data_type(name, dtype)} {dims} }}"
 
 
@@ -55,13 +55,13 @@ def contract(settings: Settings) -> list[str]:
     lines = [f"max_batch_size: {settings.max_batch_size}"]
     for name, spec in settings.interface.inputs.items():
         sizes = [a if a == b else -1 for a, b in zip(spec.shapes.min, spec.shapes.max, strict=True)]
-        lines.append(_tensor("input", name, spec.dtype, sizes[skip:]))
+        lines.append(_tensor("input", name, spec.dtype, sizes[skip:], bool(skip)))
     for name, info in settings.interface.outputs.items():
         if info.shape is None:
             raise FancyError(
                 f"The rank of output {name!r} is not known. Declare its shape in the model."
             )
-        lines.append(_tensor("output", name, info.dtype, info.sizes[skip:]))
+        lines.append(_tensor("output", name, info.dtype, info.sizes[skip:], bool(skip)))
     return lines
 
 

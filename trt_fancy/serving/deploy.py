@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import le
 from pathlib import Path
 
 from onnx import ModelProto
@@ -20,7 +21,7 @@ from trt_fancy.options import Options
 from trt_fancy.rewriting import rewrite
 from trt_fancy.serving.config import contract, max_batch_size, render_config
 from trt_fancy.serving.packaging import TEMPLATES, write_packaging
-from trt_fancy.serving.settings import Device, Settings, read_settings, versions
+from trt_fancy.serving.settings import CHECK_MODEL, Device, Settings, read_settings, versions
 from trt_fancy.shapes import ShapeRange, model_inputs, resolve_profile
 from trt_fancy_plugins import compiler, files, registry
 from trt_fancy_plugins.errors import FancyError
@@ -113,6 +114,9 @@ def _from_onnx(path: Path, options: Options, device: Device) -> _Content:
         max_batch_size(interface),
         [],
     )
+    first_dimensions = {info.shape[0] for info in model_inputs(model).values() if info.shape}
+    if len(first_dimensions - {None}) > 1:  # different names, as in queries and documents
+        settings = replace(settings, max_batch_size=0)
     sources = kernel_sources(kernels_of(result.model)) if device == "gpu" else []
     return _Content(
         settings, sources, lambda target: save_model(result.model, target), notes + result.notes
@@ -145,14 +149,12 @@ def _check_compatible(folder: Path, settings: Settings) -> None:
     """config.pbtxt serves every version, so a new one has to fit it."""
     old = read_settings(versions(folder)[-1])
 
-    def warm_up_fits(name: str) -> bool:
-        low, _, high = settings.interface.inputs[name].shapes
-        first = read_settings(versions(folder)[0]).interface.inputs[name].shapes.opt
-        return all(a <= n <= b for a, n, b in zip(low, first, high, strict=True))
+    def covers(name: str) -> bool:
+        new, served = (own.interface.inputs[name].shapes for own in (settings, old))
+        return all(map(le, new.min + served.max, served.min + new.max))
 
-    if (old.device, contract(old)) != (settings.device, contract(settings)) or not all(
-        map(warm_up_fits, settings.interface.inputs)
-    ):
+    same = (old.device, contract(old)) == (settings.device, contract(settings))
+    if not (same and all(map(covers, settings.interface.inputs))):
         raise FancyError(
             f"{folder} serves other inputs, outputs, shapes or another device, and changing those "
             "would "
@@ -170,6 +172,7 @@ def deploy(
     architectures: Sequence[int] = ARCHITECTURES,
     instances: int = 1,
     queue_delay_us: int = 100,
+    batching: bool = True,
 ) -> Deployment:
     """A version appears in one rename, complete, and earlier ones are never touched."""
     path, repository = Path(source), Path(repository)
@@ -179,11 +182,15 @@ def deploy(
             f"{name!r} cannot be a model's name. Use letters, digits, _ . "
             "and -, starting with a letter or digit."
         )
-    if device not in ("gpu", "cpu") or instances < 1 or queue_delay_us < 0 or not architectures:
-        raise FancyError(
-            "device must be gpu or cpu, with at least one instance and one architecture."
-        )
+    if name == CHECK_MODEL:
+        raise FancyError(f"The name {name} is reserved. Choose another --name.")
+    if not (1 <= instances <= 256 and 0 <= queue_delay_us <= 60_000_000):
+        raise FancyError("Give 1 to 256 instances, and a queue delay of at most 60,000,000 us.")
+    if device not in ("gpu", "cpu") or not architectures:
+        raise FancyError("device must be gpu or cpu, with at least one architecture.")
     content = (_from_engine if is_engine(path) else _from_onnx)(path, options or Options(), device)
+    if not batching:
+        content = replace(content, settings=replace(content.settings, max_batch_size=0))
     config = render_config(name, content.settings, instances, queue_delay_us)
     folder, notes = repository / name, list(content.notes)
     existing = versions(folder)

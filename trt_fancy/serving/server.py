@@ -23,12 +23,11 @@ from trt_fancy.engine.plan import read_engine
 from trt_fancy.serving import triton
 from trt_fancy.serving.config import DATA_TYPES
 from trt_fancy.serving.packaging import TEMPLATES
-from trt_fancy.serving.settings import FILE, Settings, read_settings, versions
+from trt_fancy.serving.settings import CHECK_MODEL, FILE, Settings, read_settings, versions
 from trt_fancy_plugins import driver
 from trt_fancy_plugins.errors import FancyError, MachineError
 
 DRAIN_SECONDS = 30
-_CHECK = "trt_fancy_check"
 _CHECK_CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_FP32 dims: [3] }
 output { name: "y" data_type: TYPE_FP32 dims: [3] }
@@ -108,12 +107,14 @@ def _deployed(folders: list[Path]) -> dict[str, Settings]:
 
 def _link_repository(folders: list[Path], target: Path) -> None:
     """The models and the round-trip check, under a plain path: a space in one hangs the backend."""
-    (target / _CHECK / "1").mkdir(parents=True)
-    (target / _CHECK / "config.pbtxt").write_text(_CHECK_CONFIG)
-    shutil.copyfile(TEMPLATES / "echo.py.txt", target / _CHECK / "1/model.py")
+    (target / CHECK_MODEL / "1").mkdir(parents=True)
+    (target / CHECK_MODEL / "config.pbtxt").write_text(_CHECK_CONFIG)
+    shutil.copyfile(TEMPLATES / "echo.py.txt", target / CHECK_MODEL / "1/model.py")
     for folder in folders:
-        if folder.name == _CHECK:
-            raise FancyError(f"The model name {_CHECK} is reserved. Deploy under another --name.")
+        if folder.name == CHECK_MODEL:
+            raise FancyError(
+                f"The model name {CHECK_MODEL} is reserved. Deploy under another --name."
+            )
         (target / folder.name).symlink_to(folder.resolve())
 
 
@@ -188,7 +189,11 @@ class Server:
         if ours := re.search(r"(FancyError|MachineError): (.*?)(?:\\n|$)", log, re.MULTILINE):
             kind = MachineError if ours[1] == "MachineError" else FancyError
             return kind("A model did not load. " + ours[2].replace('\\"', '"'))
-        lines = [line for line in log.splitlines() if line.startswith("E")] or log.splitlines()[-3:]
+        # Triton logs an error about CUDA on every machine without a GPU.
+        errors = [
+            line for line in log.splitlines() if line[:1] == "E" and "CudaDriverHelper" not in line
+        ]
+        lines = [line.partition("] ")[2] for line in errors] or log.splitlines()[-3:]
         return MachineError(
             f"Triton exited with code {self.process.returncode}: {' '.join(lines[:3])[:1200]}"
         )
@@ -225,7 +230,9 @@ class Server:
         got = None
         with suppress(OSError, HTTPException, ValueError, LookupError):
             body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3], "data": sent}]}
-            got = json.loads(self._request(f"models/{_CHECK}/infer", body))["outputs"][0]["data"]
+            got = json.loads(self._request(f"models/{CHECK_MODEL}/infer", body))["outputs"][0][
+                "data"
+            ]
         if got != [2 * value for value in sent]:
             raise MachineError(
                 f"Triton's Python backend damages data: doubling {sent} gave {got}. "

@@ -11,6 +11,8 @@ from trt_fancy_plugins.errors import FancyError
 
 FORMAT = 1
 FILE = "settings.json"
+CHECK_MODEL = "trt_fancy_check"
+"""The model that `serve` adds, to check the round trip."""
 Device = Literal["gpu", "cpu"]
 
 

@@ -15,12 +15,16 @@ def from_request(request: Any) -> dict[str, np.ndarray]:
     return {tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()}
 
 
+def _tensor(name: str, array: np.ndarray) -> Any:
+    if not array.size:  # Triton's DLPack reader refuses these, and they have no data to lose
+        return triton.Tensor(name, array)
+    return triton.Tensor.from_dlpack(name, np.array(array, order="C", ndmin=1))
+
+
 def to_response(request: Any, outputs: Mapping[str, np.ndarray]) -> Any:
     wanted = request.requested_output_names()
     tensors = [
-        triton.Tensor.from_dlpack(name, np.require(array, requirements=["C", "W"]))
-        for name, array in outputs.items()
-        if not wanted or name in wanted
+        _tensor(name, array) for name, array in outputs.items() if not wanted or name in wanted
     ]
     return triton.InferenceResponse(tensors)
 
