@@ -19,7 +19,9 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize(("index", "row"), enumerate(BUILT_IN), ids=[row.name for row in BUILT_IN])
+@pytest.mark.parametrize(
+    ("index", "row"), list(enumerate(BUILT_IN)), ids=[row.name for row in BUILT_IN]
+)
 def test_every_activation_compiles(index, row):
     """Types and architectures take turns, so that each pair is covered."""
     dtype, architecture = (
