@@ -101,9 +101,8 @@ def _from_onnx(path: Path, options: Options, device: Device) -> _Content:
         raise FancyError(
             "ONNX Runtime has no BF16 on the CPU. Use --precision fp32 with --device cpu."
         )
-    notes = [f"No --shape was given, so batches of 1 to {DEFAULT_BATCH} are served."] * bool(
-        batches
-    )
+    note = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
+    notes = [note] if batches else []
     interface = Interface.of(result.model, profile)
     settings = Settings(
         "model.onnx",
