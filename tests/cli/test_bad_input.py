@@ -13,7 +13,7 @@ from onnx import helper
 import trt_fancy
 from tests.support import graphs
 from tests.support.commands import cli, python
-from tests.support.graphs import model, noise
+from tests.support.graphs import CONTROL_FLOW, FUNCTIONS, model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.graph import validate, weights
 from trt_fancy_plugins import driver, flavour
@@ -159,7 +159,6 @@ def test_limits_on_nodes_and_nesting(monkeypatch):
 
 
 def test_fuzzed_models_are_rewritten_or_refused(tmp_path):
-    from tests.graph.test_rewriting import CONTROL_FLOW, FUNCTIONS
     from tests.graph.test_spellings import GELU_TANH, build
 
     seeds = [

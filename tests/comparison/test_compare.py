@@ -8,7 +8,7 @@ from polygraphy.json import save_json
 import trt_fancy
 from tests.support import graphs
 from tests.support.commands import cli, cli_json
-from tests.support.graphs import model, noise
+from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.comparison.metrics import Tolerance, default_tolerance, measure
 from trt_fancy.comparison.page import render_page
@@ -91,8 +91,6 @@ def test_a_weak_oracle_gets_a_warning(body, warning):
 
 
 def test_cast_io_and_imported_nodes():
-    from tests.graph.test_nodes import imported
-
     assert trt_fancy.compare(imported(act=9), Options("fp16", cast_io=True), cpu=True).passed
 
 

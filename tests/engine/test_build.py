@@ -9,7 +9,7 @@ import pytest
 import trt_fancy
 from tests.support import graphs
 from tests.support.commands import ROOT, cli, cli_json, python
-from tests.support.graphs import model, noise
+from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Op, Options, rewrite
 from trt_fancy.dtypes import PRECISIONS, numpy_type
 from trt_fancy.engine.build import build_engine
@@ -82,27 +82,14 @@ def test_broadcasting_between_dynamic_inputs():
     assert build(rewrite(original, graphs.ALL).model, ranges).outputs["y"].shape == (None, 4, None)
 
 
-@pytest.mark.parametrize(
-    "kind", ["If", "Loop"]
-)  # TensorRT-RTX refuses the Scan even without plugins
+@pytest.mark.parametrize("kind", ["If", "Loop"])
 def test_sites_in_subgraphs(kind, tmp_path):
-    from tests.graph.test_rewriting import CONTROL_FLOW
-
-    original = model(
-        CONTROL_FLOW[kind],
-        "T[3,5] x, bool c",
-        "T[3,5] y",
-        b=noise(5),
-        k=noise(5, 5),
-        n=np.int64(3),
-        true=np.bool_(True),
-    )
+    """TensorRT-RTX refuses the Scan even without plugins."""
+    original = graphs.control_flow(kind)
     assert trt_fancy.convert(original, tmp_path / "m.engine", graphs.ALL).built.plugin_layers == 2
 
 
 def test_an_imported_node_converts_by_default(tmp_path):
-    from tests.graph.test_nodes import imported
-
     with pytest.raises(FancyError, match="culprit"):
         trt_fancy.convert(imported(act=3), tmp_path / "m.engine", Options(sites="none"))
     assert trt_fancy.convert(imported(act=3), tmp_path / "m.engine").built.plugin_layers == 1

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from tests.support import graphs
-from tests.support.graphs import model, noise
+from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Op, make_node, rewrite
 from trt_fancy.accuracy import parameter_sets, variants
 from trt_fancy_plugins.table import BUILT_IN
@@ -70,16 +70,6 @@ def test_a_wrong_plugin_node_is_named(change, message):
     original.graph.node[0].CopyFrom(node)
     with pytest.raises(FancyError, match=f"'culprit'.*{message}"):
         rewrite(original)
-
-
-def imported(b=(4,), ref=(0,), **attributes):
-    original = model("y = Identity(x)", f"T[2,4,3,5] x, T{list(ref)} ref", b=noise(*b))
-    node = helper.make_node(
-        "FusedBiasAct", ["x", "b", "ref"], ["y"], "culprit", domain="tf.custom", **attributes
-    )
-    original.graph.node[0].CopyFrom(node)
-    original.opset_import.add(domain="tf.custom", version=1)
-    return original
 
 
 @pytest.mark.parametrize("grad", [0, 1, 2])

@@ -73,18 +73,10 @@ def test_a_shared_initializer_is_not_edited():
     assert original.graph.initializer[0] in rewritten(original).model.graph.initializer
 
 
-FUNCTIONS = """
-<domain: "local", opset_import: ["" : 18]> Act <slope> (v, b) => (r) { z = Add(v, b)
-    r = LeakyRelu <alpha : float = @slope> (z) }
-<domain: "local", opset_import: ["" : 18, "local" : 1]> Outer (v, b) => (r) { r = local.Act <slope = 0.3> (v, b) }
-<domain: "local", opset_import: ["" : 18]> Flip (v) => (r) { r = Transpose <perm = [0, 1, 2, 3]> (v) }
-"""
-
-
 def test_sites_inside_local_functions():
     original = model(
         "a = local.Act <slope = 0.1> (x, b); f = local.Flip(a); y = local.Outer(f, b)",
-        extra=FUNCTIONS,
+        extra=graphs.FUNCTIONS,
         b=noise(5),
     )
     result = rewritten(original)
@@ -94,28 +86,10 @@ def test_sites_inside_local_functions():
     assert rewrite(original, Options(sites="none")).model == original
 
 
-CONTROL_FLOW = {
-    "If": """y = If(c) <then_branch = t () => (T[3,5] p) { s = Sigmoid(x); p = Mul(s, x) },
-        else_branch = e () => (T[3,5] q) { s = Add(x, b); q = Tanh(s) }>""",
-    "Loop": """y = Loop(n, true, x) <body = l (int64 i, bool go, T[3,5] v) => (bool on, T[3,5] w) {
-        on = Identity(go); s = Add(v, b); t = Tanh(s); m = MatMul(t, k); w = Mish(m) }>""",
-    "Scan": """y = Scan(x) <num_scan_inputs = 1, body = l (T[5] row) => (T[5] w) {
-        s = Add(row, b); t = Tanh(s); m = MatMul(t, k); w = Mish(m) }>""",
-}
-
-
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("kind", CONTROL_FLOW)
+@pytest.mark.parametrize("kind", graphs.CONTROL_FLOW)
 def test_sites_inside_subgraphs(kind, precision):
-    original = model(
-        CONTROL_FLOW[kind],
-        "T[3,5] x, bool c",
-        "T[3,5] y",
-        b=noise(5),
-        k=noise(5, 5),
-        n=np.int64(3),
-        true=np.bool_(True),
-    )
+    original = graphs.control_flow(kind)
     for flag in (True, False):
         feeds = {**graphs.random_inputs(original), "c": np.array(flag)}
         result = rewritten(

@@ -123,3 +123,36 @@ def with_plugin(op, *inputs, opset=18):
     y = helper.make_tensor_value_info("y", onnx_type(inputs[0].dtype.name), inputs[0].shape)
     graph = helper.make_graph([nodes.make_node(op, names, "y")], "one", values, [y])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+FUNCTIONS = """
+<domain: "local", opset_import: ["" : 18]> Act <slope> (v, b) => (r) { z = Add(v, b)
+    r = LeakyRelu <alpha : float = @slope> (z) }
+<domain: "local", opset_import: ["" : 18, "local" : 1]> Outer (v, b) => (r) { r = local.Act <slope = 0.3> (v, b) }
+<domain: "local", opset_import: ["" : 18]> Flip (v) => (r) { r = Transpose <perm = [0, 1, 2, 3]> (v) }
+"""
+
+
+CONTROL_FLOW = {
+    "If": """y = If(c) <then_branch = t () => (T[3,5] p) { s = Sigmoid(x); p = Mul(s, x) },
+        else_branch = e () => (T[3,5] q) { s = Add(x, b); q = Tanh(s) }>""",
+    "Loop": """y = Loop(n, true, x) <body = l (int64 i, bool go, T[3,5] v) => (bool on, T[3,5] w) {
+        on = Identity(go); s = Add(v, b); t = Tanh(s); m = MatMul(t, k); w = Mish(m) }>""",
+    "Scan": """y = Scan(x) <num_scan_inputs = 1, body = l (T[5] row) => (T[5] w) {
+        s = Add(row, b); t = Tanh(s); m = MatMul(t, k); w = Mish(m) }>""",
+}
+
+
+def control_flow(kind):
+    constants = {"b": noise(5), "k": noise(5, 5), "n": np.int64(3), "true": np.bool_(True)}
+    return model(CONTROL_FLOW[kind], "T[3,5] x, bool c", "T[3,5] y", **constants)
+
+
+def imported(b=(4,), ref=(0,), **attributes):
+    original = model("y = Identity(x)", f"T[2,4,3,5] x, T{list(ref)} ref", b=noise(*b))
+    node = helper.make_node(
+        "FusedBiasAct", ["x", "b", "ref"], ["y"], "culprit", domain="tf.custom", **attributes
+    )
+    original.graph.node[0].CopyFrom(node)
+    original.opset_import.add(domain="tf.custom", version=1)
+    return original
