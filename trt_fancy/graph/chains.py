@@ -32,12 +32,14 @@ class Chain:
     def __init__(self, core: Core, scope: Scope, claimed: set[Node]) -> None:
         self.core, self._scope, self._claimed = core, scope, claimed
         self.nodes = list(core.nodes)
+        self._members = set(core.nodes)
         self.entry = core.entry
         self.output = core.nodes[-1].output if core.nodes else core.entry
         self.terms = Terms.of(core.match)
 
     def _take(self, *nodes: Node) -> None:
         self.nodes += nodes
+        self._members.update(nodes)
         self._claimed.update(nodes)
 
     def _constant(self, name: str, beside: str) -> Constant | None:
@@ -90,13 +92,19 @@ class Chain:
 
     def _is_private(self, name: str) -> bool:
         """Whether nothing outside the chain needs the value."""
-        inside = all(reader in self.nodes for reader in self._scope.readers(name))
+        inside = all(reader in self._members for reader in self._scope.readers(name))
         return inside and name not in self._scope.outputs and name not in self._operands()
 
     def _operands(self) -> list[str]:
         terms = self.terms
         named = (terms.scale, terms.bias, terms.addend, *terms.match.params.values())
         return [value for value in named if isinstance(value, str)]
+
+    def _private_product(self, name: str) -> Node | None:
+        """The unclaimed Mul that makes `name`, if only one node reads that."""
+        node = self._scope.producer(name)
+        free = node and node.op == "Mul" and node not in self._claimed
+        return node if free and self._scope.sole_reader(name) else None
 
     def _main_input(self, node: Node) -> str | None:
         """Of a node's inputs, the full-size one behind which the chain most likely goes on."""
@@ -168,31 +176,22 @@ class Chain:
             self.entry = entry
             if brittle:
                 break
-        self._absorb_addend_gain()
+        if not brittle:
+            self._absorb_addend_gain()
 
     def _absorb_addend_gain(self) -> None:
         """Takes the Mul that gives noise its strength."""
         addend = self.terms.addend
-        if isinstance(addend, str) and self._scope.sole_reader(addend):
-            node = self._scope.producer(addend)
-            if (
-                node
-                and node.op == "Mul"
-                and node not in self._claimed
-                and (x := self._main_input(node))
-            ):
-                operation = self._operation(node, x)
-                brittle = get_activation(self.core.match.activation).brittle
-                if (
-                    operation
-                    and not operation.other
-                    and isinstance(operation.times, float)
-                    and not brittle
-                ):
-                    if abs(operation.times * self.terms.addend_gain) < 1e38:
-                        self.terms.addend = x
-                        self.terms.addend_gain *= operation.times
-                        self._take(node)
+        if not isinstance(addend, str) or not (node := self._private_product(addend)):
+            return
+        x = self._main_input(node)
+        operation = self._operation(node, x) if x else None
+        if not operation or operation.other or not isinstance(operation.times, float):
+            return
+        if abs(operation.times * self.terms.addend_gain) < 1e38:
+            self.terms.addend = x
+            self.terms.addend_gain *= operation.times
+            self._take(node)
 
     def _absorb_after(self, node: Node) -> bool:
         operation = self._operation(node, self.output)
@@ -219,21 +218,11 @@ class Chain:
         """A gated swish, associated another way: (sigmoid(x) * z) * x, or sigmoid(x) * (x * z)."""
         if self.terms.match.activation != "sigmoid" or not self.terms.is_only_gated:
             return False
-        source = self._scope.producer(factor)
         if factor != self.entry:
-            pair = (
-                source.sources
-                if source and source.op == "Mul" and source not in self._claimed
-                else []
-            )
-            if (
-                not source
-                or pair.count(self.entry) != 1
-                or self.terms.gate is not None
-                or not self._scope.sole_reader(factor)
-            ):
+            source = self._private_product(factor)
+            if not source or source.sources.count(self.entry) != 1 or self.terms.gate is not None:
                 return False
-            self.terms.gate = pair[pair[0] == self.entry]
+            self.terms.gate = next(name for name in source.sources if name != self.entry)
             self._take(source)
         self.terms.match = pointwise.Match("swish")
         return True
@@ -264,8 +253,10 @@ class Chain:
 
 
 def _may_be_a_bound(core: Core, scope: Scope) -> bool:
-    """A relu is an activation in its own right, unless it finishes a clip: relu(min(x,
-    6)), 6 - relu(6 - x)."""
+    """A relu is an activation in its own right, unless it finishes a clip.
+
+    It does so in relu(min(x, 6)), and in 6 - relu(6 - x).
+    """
     match, source = core.match, scope.producer(core.entry)
     if not pointwise.clip_bounds(match) or (match.pre_gain, match.gain, match.offset) != (1, 1, 0):
         return False

@@ -7,9 +7,11 @@ from onnx import AttributeProto, ModelProto, NodeProto, numpy_helper
 
 from trt_fancy.dtypes import onnx_type
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.inline import callee
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.sites import Site, check_inputs
+from trt_fancy_plugins.op import Op
 
 
 def _plugin_node(site: Site, namer: walk.Namer) -> NodeProto:
@@ -28,15 +30,14 @@ def _plugin_node(site: Site, namer: walk.Namer) -> NodeProto:
     return node
 
 
-def _completed(node: Node, scope: Scope, library: nodes.FunctionLibrary) -> NodeProto:
+def _completed(
+    proto: NodeProto, op: Op, x: TensorInfo, library: nodes.FunctionLibrary
+) -> NodeProto:
     """A plugin node that the user placed, with every attribute and the function that it needs."""
-    op, proto = nodes.op_of(node.proto), node.proto
-    infos = [scope.info(name) for name in proto.input]
-    check_inputs(node, op, infos)
-    written = nodes.make_node(op, proto.input, node.output).attribute
+    written = nodes.make_node(op, proto.input, proto.output[0]).attribute
     del proto.attribute[:]
     proto.attribute.extend(written)
-    library.attach(proto, op, infos[0].dtype, infos[0].rank)
+    library.attach(proto, op, x.dtype, x.rank)
     return proto
 
 
@@ -69,11 +70,10 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
         hidden = {node.output for node, plugin in replaced.items() if plugin is None}
         for node in scope.nodes:
             if walk.is_plugin(node.proto):
-                op = nodes.op_of(node.proto)
-                if callee(node.proto) in defined:
-                    check_inputs(node, op, [scope.info(name) for name in node.proto.input])
-                else:
-                    replaced[node] = _completed(node, scope, library)
+                op, infos = nodes.op_of(node.proto), [scope.info(n) for n in node.proto.input]
+                check_inputs(node, op, infos)
+                if callee(node.proto) not in defined:
+                    replaced[node] = _completed(node.proto, op, infos[0], library)
             elif node.op == "CastLike" and node not in replaced and node.proto.input[1] in hidden:
                 _without_type_input(node, scope)
         if replaced:

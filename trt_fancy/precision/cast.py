@@ -117,6 +117,12 @@ class _Caster:
         with np.errstate(over="ignore"):
             return weights.from_array(value.astype(numpy_type(self._low)), name, external)
 
+    def _narrowed_constant(self, name: str, new: str, scope: Scope) -> TensorProto | None:
+        if stored := scope.stored(name):
+            return self._narrow(weights.to_array(stored), new, weights.is_external(stored))
+        value = scope.constant(name)
+        return None if value is None else self._narrow(value, new)
+
     def _cast(self, source: str, target: str, dtype: str) -> NodeProto:
         return helper.make_node(
             "Cast", [source], [target], self._namer(f"{target}.cast"), to=onnx_type(dtype)
@@ -133,30 +139,20 @@ class _Caster:
         loose: set[str] = set()
         retyped: set[str] = set()
 
-        def become_low(name: str, stored_as: str | None = None) -> None:
-            forms[name] = {low: stored_as or name}
-            retyped.add(stored_as or name)
+        def become_low(name: str) -> None:
+            forms[name] = {low: name}
+            retyped.add(name)
 
         def form(name: str, dtype: str | None) -> str:
             known = forms.get(name, {FULL: name})
             own = next(iter(known.values()))
             if dtype and dtype not in known:
                 new = self._namer(f"{name}.{dtype}")
-                stored = scope.stored(name) if dtype == low else None
-                value = (
-                    weights.to_array(stored)
-                    if stored
-                    else scope.constant(name)
-                    if dtype == low
-                    else None
-                )
-                if value is None:
-                    made.append(self._cast(own, new, dtype))
-                else:
-                    graph.initializer.append(
-                        self._narrow(value, new, bool(stored and weights.is_external(stored)))
-                    )
+                if dtype == low and (constant := self._narrowed_constant(name, new, scope)):
+                    graph.initializer.append(constant)
                     loose.add(name)
+                else:
+                    made.append(self._cast(own, new, dtype))
                 forms[name] = known = {**known, dtype: new}
             return known[dtype] if dtype else own
 
@@ -222,9 +218,8 @@ def upgrade_for_bf16(model: ModelProto) -> None:
         return
     inline_own_functions(model)
     try:
-        if walk.plugin_nodes(model):
-            for node in walk.plugin_nodes(model):
-                node.ClearField("overload")
+        for node in walk.plugin_nodes(model):
+            node.ClearField("overload")
         walk.raise_ir_version(model, 10)
         del model.functions[:]
         upgraded = onnx.version_converter.convert_version(model, _BF16_OPSET)
