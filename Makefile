@@ -25,6 +25,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/exporters: .venv/installed
 	$(BIN)/pip install --quiet torch torchvision transformers onnxscript

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks import peers, report
-from trt_fancy import Options, accuracy, load
+from trt_fancy import Options, load
+from trt_fancy.comparison import sweep as accuracy
 from trt_fancy_plugins import Op
-from trt_fancy_plugins.registry import get_activation
-from trt_fancy_plugins.table import BUILT_IN
+from trt_fancy_plugins.formulas.registry import get_activation
+from trt_fancy_plugins.formulas.table import BUILT_IN
 
 
 def tensorrt_sweep(name: str) -> dict[str, Any] | None:

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from benchmarks import peers, report
-from trt_fancy.accuracy import BOUNDS, variants
-from trt_fancy.execution.hosting import describe, host_plugin
+from trt_fancy.comparison.sweep import BOUNDS, variants
 from trt_fancy.execution.memory import Stream
-from trt_fancy.graph.nodes import plugin_name
-from trt_fancy_plugins import FancyError, Op, driver
-from trt_fancy_plugins.compiler import precompile
-from trt_fancy_plugins.formats import channels_last_format, view_of
-from trt_fancy_plugins.op import PER_AXIS, STATISTICS
-from trt_fancy_plugins.source import ITEMSIZE, kernel_source
-from trt_fancy_plugins.table import BUILT_IN
+from trt_fancy.execution.staged.hosting import describe, host_plugin
+from trt_fancy_plugins import FancyError, Op
+from trt_fancy_plugins.formulas.table import BUILT_IN
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import precompile
+from trt_fancy_plugins.gpu.view import ITEMSIZE
+from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, STATISTICS
+from trt_fancy_plugins.trt.formats import channels_last_format, view_of
 
 LARGE = (16, 256, 128, 128)
 AWKWARD = {
@@ -152,7 +152,7 @@ class Bench:
             for _, shape, _ in tensors
         ]
         work = host_plugin(
-            plugin_name(case.op),
+            case.op.plugin_name,
             case.op,
             [describe(*t) for t in tensors],
             addresses,
@@ -223,9 +223,7 @@ class Bench:
 
 
 def sources_of(chosen: list[Case]) -> list[str]:
-    return list(
-        dict.fromkeys(kernel_source(c.op, [dtype for dtype, _, _ in c.inputs]) for c in chosen)
-    )
+    return list(dict.fromkeys(c.op.sources([dtype for dtype, _, _ in c.inputs])[0] for c in chosen))
 
 
 def compile_times(sources: list[str]) -> dict[str, float]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from trt_fancy.dtypes import numpy_type, onnx_type
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.context import Context
-from trt_fancy.shapes import resolve_profile
-from trt_fancy_plugins.registry import get_activation
+from trt_fancy.graph.dtypes import numpy_type, onnx_type
+from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy_plugins.formulas.registry import get_activation
 
 TORCH_NAMES = {
     "leaky_relu": "leaky_relu",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import table
-from trt_fancy_plugins.table import BUILT_IN
+from trt_fancy_plugins.formulas.table import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 CARDS = {"H100": "kernels", "H200": "kernels-h200"}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trt_fancy_plugins import driver, files, flavour
+from trt_fancy_plugins import files, flavour
+from trt_fancy_plugins.gpu import driver
 
 
 def arguments(description: str | None, name: str) -> argparse.ArgumentParser:

@@ -15,8 +15,8 @@ from tests.support import graphs
 from tests.support.servers import Client, free_ports
 from trt_fancy import Options, deploy, load
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.serving.server import Address, Server
-from trt_fancy.shapes import resolve_profile
 
 CLIENTS, REQUESTS, ROUNDS = 16, 10_000, 5
 

@@ -11,11 +11,11 @@ from typing import Any
 from benchmarks import report
 from models import MODELS, model_path
 from trt_fancy.execution.load import load_rewritten
-from trt_fancy.feeds import index_limits, random_feeds
 from trt_fancy.graph.io import load_model
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting import rewrite
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.rewriting.rewrite import rewrite
 from trt_fancy.timing.bench import time_together
 
 ACTIVATIONS = {

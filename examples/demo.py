@@ -7,7 +7,8 @@ from pathlib import Path
 
 from models import model_path
 from trt_fancy.doctor import why_no_engines
-from trt_fancy_plugins import driver, flavour
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.gpu import driver
 
 OUT = Path("out")
 

@@ -11,7 +11,7 @@ from models import MODELS, model_path
 from trt_fancy import FancyError, Options, compare, rewrite
 from trt_fancy.engine.build import build_engine
 from trt_fancy.graph.io import load_model
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.inputs.shapes import resolve_profile
 
 
 @dataclass(frozen=True)

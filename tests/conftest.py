@@ -5,8 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import backends
-from trt_fancy_plugins import FancyError, driver, flavour
-from trt_fancy_plugins.compiler import find_nvcc
+from trt_fancy_plugins import FancyError, flavour
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import find_nvcc
 
 settings.register_profile(
     "seeded",

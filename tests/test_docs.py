@@ -11,9 +11,10 @@ from benchmarks import publish
 from models import darknet
 from tests.support.commands import ROOT, cli, environment, process, python
 from tests.support.servers import serving
-from trt_fancy import policy
 from trt_fancy.doctor import why_no_engines
-from trt_fancy_plugins import driver, flavour
+from trt_fancy.rewriting import policy
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.gpu import driver
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

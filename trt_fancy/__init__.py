@@ -15,32 +15,34 @@ from trt_fancy_plugins import (
 )
 
 if TYPE_CHECKING:
-    from trt_fancy.accuracy import sweep as sweep
     from trt_fancy.comparison.compare import compare as compare
-    from trt_fancy.engine.convert import convert as convert
+    from trt_fancy.comparison.sweep import sweep as sweep
+    from trt_fancy.conversion.convert import convert as convert
     from trt_fancy.execution.load import load as load
     from trt_fancy.graph.io import save_model as save_model
     from trt_fancy.graph.nodes import make_node as make_node
     from trt_fancy.options import Options as Options
-    from trt_fancy.rewriting import rewrite as rewrite
+    from trt_fancy.rewriting.rewrite import rewrite as rewrite
     from trt_fancy.serving.deploy import deploy as deploy
+    from trt_fancy.serving.server import Address as Address
     from trt_fancy.serving.server import Server as Server
     from trt_fancy.timing.bench import bench as bench
     from trt_fancy.timing.tuning import tune as tune
 
 # Imported on first use, so that `--help` and `import trt_fancy` stay quick.
 _LAZY = {
+    "Address": "serving.server",
     "Options": "options",
     "Server": "serving.server",
     "bench": "timing.bench",
     "compare": "comparison.compare",
-    "convert": "engine.convert",
+    "convert": "conversion.convert",
     "deploy": "serving.deploy",
     "load": "execution.load",
     "make_node": "graph.nodes",
-    "rewrite": "rewriting",
+    "rewrite": "rewriting.rewrite",
     "save_model": "graph.io",
-    "sweep": "accuracy",
+    "sweep": "comparison.sweep",
     "tune": "timing.tuning",
 }
 __all__ = [

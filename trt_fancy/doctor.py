@@ -15,18 +15,18 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trt_fancy.engine.convert import convert
+from trt_fancy.conversion.convert import convert
 from trt_fancy.execution.load import load
-from trt_fancy.feeds import save_arrays
 from trt_fancy.graph.io import save_model
 from trt_fancy.graph.nodes import make_node
+from trt_fancy.inputs.feeds import save_arrays
 from trt_fancy.options import Options
 from trt_fancy.serving.triton import describe_triton
-from trt_fancy_plugins import __version__, driver, files
-from trt_fancy_plugins.compiler import find_nvcc
+from trt_fancy_plugins import Op, __version__, files
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.flavour import flavour
-from trt_fancy_plugins.op import Op
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import find_nvcc
+from trt_fancy_plugins.trt.flavour import flavour
 
 _X = np.linspace(-4, 4, 2 * 8 * 5 * 5, dtype=np.float32).reshape(2, 8, 5, 5)
 _VECTOR = np.linspace(0.5, 2, 8, dtype=np.float32)

@@ -18,10 +18,10 @@ def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | 
     from trt_fancy.execution.load import load
     from trt_fancy.execution.portable import PortableRunner
     from trt_fancy.execution.runner import Runner
-    from trt_fancy.filetypes import is_engine
+    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.inputs.shapes import resolve_profile
     from trt_fancy.options import Options
-    from trt_fancy.rewriting import rewrite
-    from trt_fancy.shapes import resolve_profile
+    from trt_fancy.rewriting.rewrite import rewrite
 
     def open_model() -> Runner:
         options = Options(shapes=shapes or {}, tuned=frozenset())

@@ -1,11 +1,11 @@
 """What an engine with trt-fancy plugins needs at run time. Call `register()` before loading one."""
 
-from trt_fancy_plugins.activation import Activation
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.flavour import flavour
-from trt_fancy_plugins.formula import Formula
-from trt_fancy_plugins.op import Op
-from trt_fancy_plugins.registry import activations, add_activation, load_activations
+from trt_fancy_plugins.formulas.activation import Activation
+from trt_fancy_plugins.formulas.expression import Formula
+from trt_fancy_plugins.formulas.registry import activations, add_activation, load_activations
+from trt_fancy_plugins.ops.pointwise.op import Op
+from trt_fancy_plugins.trt.flavour import flavour
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
 
 def register() -> None:
     """Registers the plugin creators with TensorRT. Calling it again does nothing."""
-    from trt_fancy_plugins.plugin import register_creators
+    from trt_fancy_plugins.trt.plugin import register_creators
 
     if flavour().hosts_plugins:
         flavour().require_plugins()

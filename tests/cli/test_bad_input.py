@@ -16,7 +16,8 @@ from tests.support.commands import cli, python
 from tests.support.graphs import CONTROL_FLOW, FUNCTIONS, model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.graph import validate, weights
-from trt_fancy_plugins import driver, flavour
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.gpu import driver
 
 GOOD = graphs.small_network()
 
@@ -159,7 +160,7 @@ def test_limits_on_nodes_and_nesting(monkeypatch):
 
 
 def test_fuzzed_models_are_rewritten_or_refused(tmp_path):
-    from tests.graph.test_spellings import GELU_TANH, build
+    from tests.families.pointwise.test_spellings import GELU_TANH, build
 
     seeds = [
         build(GELU_TANH),

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_fancy import FancyError
-from trt_fancy.shapes import parse_shapes, spell
+from trt_fancy.inputs.shapes import parse_shapes, spell
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.comparison.metrics import Tolerance, default_tolerance, measure
 from trt_fancy.comparison.page import render_page
-from trt_fancy.feeds import index_limits, random_feeds, read_feeds, save_arrays
-from trt_fancy.interface import Interface
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.inputs.feeds import index_limits, random_feeds, read_feeds, save_arrays
+from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.shapes import resolve_profile
 
 X = noise(2, 3, 12, 12)
 

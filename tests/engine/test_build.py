@@ -11,11 +11,11 @@ from tests.support import graphs
 from tests.support.commands import ROOT, cli, cli_json, python
 from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Op, Options, rewrite
-from trt_fancy.dtypes import PRECISIONS, numpy_type
 from trt_fancy.engine.build import build_engine
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.graph.dtypes import PRECISIONS, numpy_type
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy_plugins import MachineError, flavour
-from trt_fancy_plugins.flavour import Flavour
+from trt_fancy_plugins.trt.flavour import Flavour
 
 pytestmark = pytest.mark.builds_plugins
 
@@ -123,7 +123,7 @@ def test_failed_builds_do_not_corrupt_the_heap():
 import gc, trt_fancy
 from tests.support import graphs
 from trt_fancy.engine import build
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.inputs.shapes import resolve_profile
 build._unname_unequal_dimensions = lambda *arguments: None
 body = "v0 = Neg(x);" + "".join(f"v{i + 1} = Tanh(v{i});" for i in range(50)) + "y = Neg(v50)"
 model = trt_fancy.rewrite(graphs.model(body, "T[N,N] x", "T[?,?] y"), graphs.ALL).model
@@ -170,7 +170,7 @@ def refuse(path, target):
     link(path, target)
 pathlib.Path.symlink_to = refuse
 from trt_fancy.engine.build import build_engine
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.inputs.shapes import resolve_profile
 from tests.support import graphs
 model = trt_fancy.rewrite(graphs.small_network(1), graphs.ALL).model
 print(build_engine(model, resolve_profile(model, None)).plugin_layers)

@@ -7,9 +7,9 @@ from onnx import NodeProto, numpy_helper
 from tests.support import graphs
 from trt_fancy import FancyError, Options, rewrite
 from trt_fancy.engine.build import build_engine
-from trt_fancy.execution.partition import partition
+from trt_fancy.execution.staged.partition import partition
 from trt_fancy.graph import nodes
-from trt_fancy.shapes import resolve_profile
+from trt_fancy.inputs.shapes import resolve_profile
 
 
 def cut_of(model, feeds, precision="fp32"):

@@ -14,7 +14,7 @@ from tests.support import graphs
 from tests.support.commands import cli_json, python
 from trt_fancy import FancyError, MachineError, Options
 from trt_fancy.execution.memory import Buffer
-from trt_fancy_plugins import driver, launch
+from trt_fancy_plugins.gpu import driver, launch
 
 NETWORK = graphs.small_network()
 WAYS = [
@@ -66,7 +66,7 @@ def test_replay_does_not_call_enqueue(way, monkeypatch):
     with load(way) as runner:
         check(runner, 2)
         check(runner, 2)
-        monkeypatch.setattr(launch.Launch, "__call__", None)
+        monkeypatch.setattr(launch.Launcher, "__call__", None)
         check(runner, 2, seed=5)
 
 
@@ -132,7 +132,7 @@ def test_an_exception_in_enqueue_reaches_the_caller(way, monkeypatch):
     with load(way) as runner:
         check(runner, 2)
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="the cause"):
-            patch.setattr(launch.Launch, "__call__", fail)
+            patch.setattr(launch.Launcher, "__call__", fail)
             check(runner, 2)
         check(runner, 2)
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.commands import ROOT, process
-from trt_fancy_plugins import FancyError, Op, arrays, driver
+from trt_fancy_plugins import FancyError, Op, arrays
+from trt_fancy_plugins.gpu import driver
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -170,7 +171,7 @@ def test_compute_sanitizer_finds_nothing():
         "gpu",
         "-p",
         "no:cacheprovider",
-        "tests/plugins/test_layouts.py",
+        "tests/ops/pointwise/test_views.py",
     ]
     done = process(["compute-sanitizer", "--error-exitcode=9", sys.executable, *tests], cwd=ROOT)
     assert "ERROR SUMMARY: 0 errors" in done.stdout and " passed" in done.stdout

@@ -1,15 +1,18 @@
+import hashlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from tests.support.commands import python
-from trt_fancy_plugins import FancyError, MachineError, Op, compiler
-from trt_fancy_plugins.source import kernel_source
-from trt_fancy_plugins.table import BUILT_IN
+from trt_fancy_plugins import FancyError, MachineError, Op
+from trt_fancy_plugins.formulas.table import BUILT_IN
+from trt_fancy_plugins.gpu import compiler
+from trt_fancy_plugins.gpu.source import Source
 
 pytestmark = pytest.mark.nvcc
-SOURCE = kernel_source(Op("relu"), ["float16"])
+(SOURCE,) = Op("relu").sources(["float16"])
 FATBIN = bytes.fromhex("50ed55ba")
 
 
@@ -29,7 +32,7 @@ def test_every_activation_compiles(index, row):
         (75, 80, 90)[index % 3],
     )
     for op in (Op(row.name), Op(row.name, operands=("grad",), order=1)):
-        source = kernel_source(op, [dtype] * len(op.input_names))
+        (source,) = op.sources([dtype] * len(op.input_names))
         assert compiler.compile_kernel(source, [architecture]).startswith(FATBIN)
 
 
@@ -37,16 +40,15 @@ def test_every_activation_compiles(index, row):
 def test_accesses_are_16_bytes_wide(dtype, tmp_path):
     from tests.support.commands import process
 
-    (tmp_path / "k.cu").write_text(
-        kernel_source(Op("mish", operands=("bias",)), [dtype, "float32"])
-    )
+    (source,) = Op("mish", operands=("bias",)).sources([dtype, "float32"])
+    (tmp_path / "k.cu").write_text(source.text)
     process(
         [
             compiler.find_nvcc(),
             "-std=c++17",
             "-arch=sm_90",
             "--ptx",
-            f"-I{compiler.CUDA_DIR}",
+            *source.include_flags,
             "k.cu",
         ],
         cwd=tmp_path,
@@ -64,11 +66,42 @@ def test_the_cache_serves_without_nvcc(cache, monkeypatch):
         compiler.compile_kernel(SOURCE, [80])
 
 
-def test_a_corrupt_entry_is_replaced(cache):
-    compiler.compile_kernel(SOURCE, [90])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-9], lambda data: data[:-9] + b"corrupted"],
+    ids=["cut", "changed"],
+)
+def test_a_corrupt_entry_is_replaced(cache, damage):
+    size = len(compiler.compile_kernel(SOURCE, [90]))
     (entry,) = (cache / "kernels").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
-    assert compiler.compile_kernel(SOURCE, [90]) == entry.read_bytes()[32:]
+    entry.write_bytes(damaged := damage(entry.read_bytes()))
+    image = compiler.compile_kernel(SOURCE, [90])
+    assert len(image) == size and image != damaged[32:]
+    assert entry.read_bytes() == hashlib.sha256(image).digest() + image
+
+
+def test_the_key_covers_every_header_that_is_included(tmp_path):
+    headers = {
+        "a.cuh": '#include "in/b.cuh"',
+        "in/b.cuh": ' # include "c.cuh"',
+        "in/c.cuh": "",
+        "unused.cuh": "",
+    }
+    (tmp_path / "in").mkdir()
+
+    def key(changed=None):
+        for name, text in headers.items():
+            (tmp_path / name).write_text(text + ("\n// changed" if name == changed else ""))
+        return Source('#include "a.cuh"', tmp_path).key
+
+    assert [name for name in headers if key(name) != key()] == ["a.cuh", "in/b.cuh", "in/c.cuh"]
+
+
+def test_a_failure_of_pycuda_is_logged(cache, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "pycuda.compiler", None)
+    with caplog.at_level("INFO"):
+        assert compiler.compile_kernel(SOURCE, [90]).startswith(FATBIN)
+    assert "pycuda did not compile" in caplog.text and "pycuda.compiler" in caplog.text
 
 
 def test_a_cache_that_cannot_be_written(cache):
@@ -77,11 +110,9 @@ def test_a_cache_that_cannot_be_written(cache):
 
 
 def test_processes_contend_for_one_entry(cache):
-    script = "import sys; from trt_fancy_plugins.compiler import *; print(compile_kernel(sys.argv[1], [90])[:4].hex())"
+    script = "from tests.plugins.test_compiler import *; print(compiler.compile_kernel(SOURCE, [90])[:4].hex())"
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: python(script, SOURCE).stdout, range(4))) == {
-            FATBIN.hex() + "\n"
-        }
+        assert set(pool.map(lambda _: python(script).stdout, range(4))) == {FATBIN.hex() + "\n"}
     assert len(list((cache / "kernels").iterdir())) == 1
 
 
@@ -94,7 +125,9 @@ def test_shipped_kernels_need_no_compiler(cache, tmp_path, monkeypatch):
 
 def test_a_compile_error_shows_nvccs_message(cache):
     with pytest.raises(FancyError, match="no_such_function"):
-        compiler.compile_kernel(SOURCE.replace("max(x", "no_such_function(x"), [90])
+        compiler.compile_kernel(
+            replace(SOURCE, text=SOURCE.text.replace("max(x", "no_such_function(x")), [90]
+        )
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 import trt_fancy
 from tests.support import graphs
 from tests.support.commands import ROOT
-from trt_fancy_plugins import FancyError, Op, fields
-from trt_fancy_plugins.source import kernel_source
+from trt_fancy_plugins import FancyError, Op
+from trt_fancy_plugins.ops import fields
 
+decode = partial(fields.decode, "FusedBiasAct")
 FIXTURES = ROOT / "tests/fixtures"
 FORMAT_1 = [
     Op("swish", {"beta": 1.5}),
@@ -39,7 +41,7 @@ def test_stored_fields_of_format_1_keep_their_meaning():
         {name: np.frombuffer(bytes.fromhex(data), dtype) for name, (dtype, data) in plugin.items()}
         for plugin in stored
     ]
-    assert list(map(fields.decode, raw)) == FORMAT_1
+    assert list(map(decode, raw)) == FORMAT_1
 
 
 def test_a_stored_model_of_format_1_is_read_unchanged():
@@ -63,7 +65,7 @@ def test_a_stored_model_of_format_1_builds(tmp_path):
 
 @pytest.mark.parametrize("op", FORMAT_1)
 def test_round_trip(op):
-    assert fields.decode(fields.encode(op)) == op
+    assert decode(fields.encode(op)) == op
 
 
 def test_what_the_parser_makes_of_attributes():
@@ -71,12 +73,12 @@ def test_what_the_parser_makes_of_attributes():
         "activation": np.frombuffer(b"elu\0", np.int8),
         "alpha": np.array([2], np.int32),
     }
-    assert fields.decode(given_fields) == Op("elu", {"alpha": 2.0})
+    assert decode(given_fields) == Op("elu", {"alpha": 2.0})
 
 
 def test_a_newer_format_is_refused():
     with pytest.raises(FancyError, match=r"format 2.*Upgrade"):
-        fields.decode({"format": 2, "something_new": b"?"})
+        decode({"format": 2, "something_new": b"?"})
 
 
 WORDS = st.sampled_from(
@@ -99,13 +101,15 @@ VALUES = st.one_of(
 @given(
     st.sampled_from(FORMAT_1),
     st.dictionaries(
-        st.sampled_from(sorted(fields.field_kinds())) | st.text(max_size=3), VALUES, max_size=2
+        st.sampled_from(sorted(fields.field_kinds("FusedBiasAct"))) | st.text(max_size=3),
+        VALUES,
+        max_size=2,
     ),
 )
 def test_fuzzed_fields_are_decoded_or_refused(base, changes):
     try:
-        op = fields.decode({**fields.encode(base), **changes})
+        op = decode({**fields.encode(base), **changes})
     except FancyError:
         return
-    assert fields.decode(fields.encode(op)) == op
-    assert "evil" not in kernel_source(op, ["float32"] * len(op.input_names))
+    assert decode(fields.encode(op)) == op
+    assert "evil" not in op.sources(["float32"] * len(op.input_names))[0].text

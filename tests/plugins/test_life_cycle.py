@@ -2,8 +2,8 @@
 
 import pytest
 
-from trt_fancy.execution import hosting
-from trt_fancy_plugins import Op, fields, flavour, register
+from trt_fancy.execution.staged import hosting
+from trt_fancy_plugins import Op, flavour, register
 
 pytestmark = pytest.mark.tensorrt
 
@@ -13,7 +13,7 @@ def test_register_is_idempotent():
     register()
     creators = flavour().module.get_plugin_registry().all_creators
     assert sorted(c.name for c in creators if c.plugin_namespace == "trt_fancy") == sorted(
-        fields.PLUGIN_NAMES
+        Op.PLUGINS
     )
 
 
@@ -24,7 +24,7 @@ def test_fields_survive_serialization_and_enqueue_only_launches(monkeypatch):
         planned.append((op, output.strides))
         return lambda addresses, stream: launched.append((addresses, stream))
 
-    monkeypatch.setattr("trt_fancy_plugins.plugin.Launch", record)
+    monkeypatch.setattr(Op, "launcher", record)
     op = Op("elu", {"alpha": 0.5}, ("bias",), axes=(-3,), gain=2, clamp_max=4)
     x = hosting.describe("float16", (2, 3, 4, 5), "HWC8")
     enqueue = hosting.host_plugin(
@@ -32,4 +32,4 @@ def test_fields_survive_serialization_and_enqueue_only_launches(monkeypatch):
     )
     enqueue()
     assert planned == [(op, (160, 1, 40, 8))]
-    assert launched == [((16, 32, 48), 7)]
+    assert launched == [((16, 32, 48, 0), 7)]

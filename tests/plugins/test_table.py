@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tests.support.commands import ROOT, python
-from trt_fancy import accuracy
-from trt_fancy_plugins import Activation, FancyError, Op, add_activation, load_activations, registry
-from trt_fancy_plugins.table import BUILT_IN
+from trt_fancy.comparison import sweep as accuracy
+from trt_fancy_plugins import Activation, FancyError, Op, add_activation, load_activations
+from trt_fancy_plugins.formulas import registry
+from trt_fancy_plugins.formulas.table import BUILT_IN
 
 IN_TORCH = {
     "linear": "x",

@@ -11,8 +11,8 @@ from tests.support.commands import cli, cli_json
 from tests.support.graphs import model
 from trt_fancy import FancyError, Options
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.serving.batching import Batcher
-from trt_fancy.shapes import resolve_profile
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from tests.support.graphs import model, noise
 from tests.support.servers import Client, free_ports, port_flags, serving
 from trt_fancy import MachineError, Options
 from trt_fancy.serving import triton
-from trt_fancy_plugins import driver
+from trt_fancy_plugins.gpu import driver
 
 pytestmark = pytest.mark.network
 NETWORK = graphs.small_network()

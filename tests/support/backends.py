@@ -15,9 +15,7 @@ import numpy as np
 
 from trt_fancy.execution.memory import Buffer, Stream
 from trt_fancy_plugins import files
-from trt_fancy_plugins.launch import Launch
-from trt_fancy_plugins.layout import View, plan_launch
-from trt_fancy_plugins.source import CUDA_DIR, kernel_source, source_key
+from trt_fancy_plugins.gpu.view import View
 
 PRELUDE = """
 #include <math.h>
@@ -43,13 +41,13 @@ extern "C" int run_grid(const fancy::Params* params, unsigned blocks) {
 
 @cache
 def _host_kernel(source):
-    path = files.cache_dir() / "host" / f"{files.digest(source_key(source), PRELUDE, GRID)}.so"
+    path = files.cache_dir() / "host" / f"{files.digest(source.key, PRELUDE, GRID)}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         flags = ["-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC"]
-        command = ["g++", *flags, "-w", f"-I{CUDA_DIR}", "-xc++", "-", "-o", partial]
-        subprocess.run(command, input=PRELUDE + source + GRID, text=True, check=True)
+        command = ["g++", *flags, "-w", *source.include_flags, "-xc++", "-", "-o", partial]
+        subprocess.run(command, input=PRELUDE + source.text + GRID, text=True, check=True)
         partial.replace(path)
     return ctypes.CDLL(str(path))
 
@@ -69,19 +67,18 @@ class Host(Backend):
 
     def launch(self, op, views, memory, offsets):
         """Each view starts `offset` bytes into its memory. Returns the output's memory."""
-        plan = plan_launch(op, views[:-1], views[-1])
+        plan = op.plan(views[:-1], views[-1])
         aligned = [np.empty(len(block) + 16, np.uint8) for block in memory]
         aligned = [a[-a.ctypes.data % 16 :][: len(b)] for a, b in zip(aligned, memory, strict=True)]
         for copy, block in zip(aligned, memory, strict=True):
             copy[:] = block
         addresses = [a.ctypes.data + offset for a, offset in zip(aligned, offsets, strict=True)]
         if any(a % b for a, b in zip(addresses, plan.alignments, strict=False)):
-            plan = plan_launch(op, views[:-1], views[-1], vectorise=False)
-        if plan.blocks:
-            params = ctypes.create_string_buffer(plan.params, len(plan.params))
+            plan = op.plan(views[:-1], views[-1], aligned=False)
+        for launch in plan.launches:
+            params = ctypes.create_string_buffer(launch.params, len(launch.params))
             struct.pack_into(f"{len(views)}Q", params, 0, *addresses)
-            kernel = _host_kernel(kernel_source(op, [view.dtype for view in views[:-1]]))
-            assert kernel.run_grid(params, plan.blocks) == len(plan.params)
+            assert _host_kernel(launch.source).run_grid(params, launch.blocks) == len(launch.params)
         return aligned[-1]
 
 
@@ -95,6 +92,6 @@ class Gpu(Backend):
             for buffer, block in zip(buffers, memory, strict=True):
                 buffer.write(block)
             addresses = [b.address + offset for b, offset in zip(buffers, offsets, strict=True)]
-            Launch(op, views[:-1], views[-1])(addresses, stream.handle)
+            op.launcher(views[:-1], views[-1])(addresses, stream.handle)
             stream.synchronize()
             return buffers[-1].read(np.dtype(np.uint8), memory[-1].shape)

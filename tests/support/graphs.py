@@ -6,9 +6,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from trt_fancy import Options, rewrite
-from trt_fancy.dtypes import numpy_type, onnx_type
 from trt_fancy.graph import nodes, walk
-from trt_fancy.shapes import model_inputs
+from trt_fancy.graph.dtypes import numpy_type, onnx_type
+from trt_fancy.inputs.shapes import model_inputs
 
 ALL = Options(sites="all")
 _TYPES = {"float": "float32", "float16": "float16"}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trt_fancy.cli import building, running, serving
+from trt_fancy.cli import building, comparing, running, serving, timing
 from trt_fancy.cli.flags import with_model_flags
 from trt_fancy.cli.output import say
 from trt_fancy_plugins import __version__
@@ -20,8 +20,8 @@ for _command in (
     building.rewrite,
     building.convert,
     running.run,
-    running.compare,
-    running.bench,
+    comparing.compare,
+    timing.bench,
     serving.deploy,
 ):
     app.command()(with_model_flags(_command))
@@ -42,7 +42,8 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show TensorRT's log on stderr.")
+        bool,
+        typer.Option("--verbose", "-v", help="Show TensorRT's log, and hidden failures."),
     ] = False,
 ) -> None:
     """Exact, memory-speed TensorRT plugins for activations, bias-act and batch norm."""

@@ -10,7 +10,7 @@ from trt_fancy.cli.flags import Json, Model, ModelFlags
 from trt_fancy.cli.output import progress_bar, say, say_notes, show_json, show_table
 
 if TYPE_CHECKING:
-    from trt_fancy.rewriting import Rewrite, SiteReport
+    from trt_fancy.rewriting.rewrite import Rewrite, SiteReport
 
 _MAX_ROWS = 16
 
@@ -23,7 +23,7 @@ def _show_sites(sites: "list[SiteReport]") -> None:
     groups = defaultdict(list)
     for site in sites:
         found = " + ".join([site.activation, *site.terms])
-        found = f"batch norm, {found}" if site.plugin == "FancyBatchNorm" else found
+        found = f"{site.block}, {found}" if site.block else found
         # A refusal names its own values; its first words tell its kind.
         groups[not site.rewritten, found, site.producer, site.reason.split("'")[0]].append(site)
     ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
@@ -60,7 +60,7 @@ def _summarise(result: "Rewrite", verb: str) -> None:
 
 def inspect(model: Model, flags: ModelFlags, json: Json = False) -> None:
     """List the sites in a model, and say which would be rewritten and why."""
-    from trt_fancy.rewriting import rewrite
+    from trt_fancy.rewriting.rewrite import rewrite
 
     result = rewrite(model, flags.options_for(model))
     if json:
@@ -80,7 +80,7 @@ def rewrite(
     json: Json = False,
 ) -> None:
     """Write a portable ONNX model with plugin nodes."""
-    from trt_fancy.rewriting import rewrite_file
+    from trt_fancy.rewriting.rewrite import rewrite_file
 
     result = rewrite_file(model, output, flags.options_for(model))
     if json:
@@ -99,8 +99,8 @@ def convert(
     json: Json = False,
 ) -> None:
     """Rewrite a model and build its TensorRT engine."""
+    from trt_fancy.conversion.convert import convert
     from trt_fancy.doctor import check_one_engine_once
-    from trt_fancy.engine.convert import convert
 
     options = flags.options_for(model)
     with progress_bar("Building") as progress:

@@ -13,7 +13,7 @@ from typer import Option
 
 from trt_fancy.cli.output import say
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.registry import load_activations
+from trt_fancy_plugins.formulas.registry import load_activations
 
 if TYPE_CHECKING:
     from trt_fancy.options import Options, SiteMode
@@ -115,8 +115,8 @@ class ModelFlags:
     def options(self) -> "Options":
         """Everything but the choice of tuned sites, which `options_for` adds once
         shapes are known."""
+        from trt_fancy.inputs.shapes import parse_shapes
         from trt_fancy.options import Options
-        from trt_fancy.shapes import parse_shapes
 
         if self.fp16 and self.precision not in (None, Precision.fp16):
             raise FancyError(f"--fp16 contradicts --precision {self.precision}. Give one of them.")

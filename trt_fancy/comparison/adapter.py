@@ -10,9 +10,9 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from polygraphy.logger import G_LOGGER
 
-from trt_fancy.dtypes import numpy_type
 from trt_fancy.execution.runner import Runner
-from trt_fancy.interface import Feeds, Interface
+from trt_fancy.graph.dtypes import numpy_type
+from trt_fancy.inputs.interface import Feeds, Interface
 
 
 class PolygraphyRunner(BaseRunner):  # type: ignore[misc]

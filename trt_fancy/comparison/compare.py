@@ -17,22 +17,23 @@ from polygraphy.comparator import Comparator
 from trt_fancy.comparison import locate, metrics
 from trt_fancy.comparison.adapter import PolygraphyRunner, quiet
 from trt_fancy.comparison.metrics import Metrics, Tolerance
-from trt_fancy.dtypes import Precision
 from trt_fancy.engine.build import build_engine
 from trt_fancy.engine.manifest import read_manifest
-from trt_fancy.execution.engine import EngineRunner
 from trt_fancy.execution.load import ExecutionPath, load_engine, load_rewritten
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.runner import Runner
-from trt_fancy.feeds import index_limits, random_feeds, with_shapes_of
+from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.io import Source, load_model
-from trt_fancy.interface import Interface
-from trt_fancy.options import Options
-from trt_fancy.rewriting import plain_model, rewrite
-from trt_fancy.shapes import Profile, resolve_profile
-from trt_fancy_plugins import driver, files
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.shapes import Profile, resolve_profile
+from trt_fancy.options import Options, with_shapes_of
+from trt_fancy.rewriting.rewrite import plain_model, rewrite
+from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.gpu import driver
 
 ORIGINAL, OURS, PLAIN = "original", "trt-fancy", "plain TensorRT"
 _RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
-from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE, typical_size
-from trt_fancy.dtypes import PRECISIONS, float_info
+from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE
 from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.execution.staged import StagedProgram, StagedRunner
+from trt_fancy.execution.staged.runner import StagedProgram, StagedRunner
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.dtypes import PRECISIONS, float_info
 from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.interface import Feeds
-from trt_fancy.rewriting import Rewrite
-from trt_fancy.shapes import Profile
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.inputs.shapes import Profile
+from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy_plugins.ops.magnitude import typical_size
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,10 @@ def _run(model: ModelProto, profile: Profile, batches: Sequence[Feeds]) -> Itera
 
 
 def _kernel_error(node: NodeProto, program: StagedProgram, got: np.ndarray) -> float:
-    expected = nodes.op_of(node).reference(*map(program.read, node.input))
-    info = float_info(got.dtype.name)
-    judged = np.abs(expected) < float(info.max)
-    # One rounding of the result, plus FP32 maths on terms that may cancel.
-    allowed = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
-    allowed += 1e-5 * (np.abs(expected) + typical_size(expected))
+    op, inputs = nodes.op_of(node), [program.read(name) for name in node.input]
+    expected = op.reference(*inputs)
+    judged = np.abs(expected) < float(float_info(got.dtype.name).max)
+    allowed = op.error_bound(inputs, expected)
     with np.errstate(invalid="ignore"):
         ratio = np.abs(got.astype(np.float64) - expected)[judged] / allowed[judged]
     return float(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf).max(initial=0))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fancy.dtypes import Precision, is_float
+from trt_fancy.graph.dtypes import Precision, is_float
+from trt_fancy_plugins.ops.magnitude import typical_size
 
 DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
     "cpu": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1.6e-1},
@@ -13,7 +14,6 @@ DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
     "gpu": {"fp32": 1e-3, "fp16": 4e-2, "bf16": 3.2e-1},
 }
 HISTOGRAM_DECADES = range(-9, 2)
-_SENTINEL = 1e8
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,6 @@ class Metrics:
     @property
     def passed(self) -> bool:
         return not self.mismatched
-
-
-def typical_size(array: np.ndarray) -> float:
-    """The root mean square, without mask values such as -1e9, which would excuse any error."""
-    sizes = np.abs(array[np.isfinite(array)].astype(np.float64))
-    ordinary = sizes[sizes < _SENTINEL]
-    sizes = ordinary if ordinary.any() else sizes
-    return float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
 
 
 def flat(arrays: Sequence[np.ndarray]) -> np.ndarray:

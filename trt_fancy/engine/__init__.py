@@ -1,0 +1,1 @@
+"""Building, describing and reading TensorRT engines."""

@@ -10,14 +10,17 @@ from onnx import ModelProto
 
 from trt_fancy.engine import log
 from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.io import handed_over
-from trt_fancy.shapes import Profile
-from trt_fancy_plugins import driver, files, register
+from trt_fancy.inputs.shapes import Profile
+from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy_plugins import files, register
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.flavour import flavour
-from trt_fancy_plugins.formats import DTYPES
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt.formats import DTYPES
 
 Progress = Callable[[str, int, int], None]
 """Called with a phase's name, the steps done and the steps in all."""
@@ -65,7 +68,7 @@ def _monitor(progress: Progress) -> Any:
 
 
 def _parse_failure(parser: Any) -> BaseException:
-    from trt_fancy_plugins.plugin import take_error
+    from trt_fancy_plugins.trt.plugin import take_error
 
     if cause := take_error():
         return cause
@@ -215,3 +218,18 @@ def build_engine(
         for t in outputs
     }
     return Built(bytes(plan), plugins, layer_types, infos)
+
+
+def build_checked(
+    result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None
+) -> Built:
+    """Builds, and makes sure that the network computes in the precision that the graph
+    was cast to."""
+    built = build_engine(result.model, profile, tf32, progress=progress)
+    wanted = PRECISIONS[result.precision]
+    if result.narrowed and built.layer_types and wanted not in built.layer_types:
+        raise FancyError(
+            f"The graph was cast to {wanted}, but no layer of TensorRT's network computes in it. "
+            "Use --precision fp32."
+        )
+    return built

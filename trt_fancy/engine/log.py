@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.flavour import TF32_OVERRIDE, flavour
+from trt_fancy_plugins.trt.flavour import TF32_OVERRIDE, flavour
 
 _log = logging.getLogger("trt_fancy.tensorrt")
 _log.addHandler(logging.NullHandler())
@@ -31,7 +31,7 @@ def logger() -> Any:
 
 def begin() -> None:
     """Forgets this thread's earlier errors."""
-    from trt_fancy_plugins.plugin import take_error
+    from trt_fancy_plugins.trt.plugin import take_error
 
     vars(_thread).pop("errors", None)
     take_error()
@@ -39,7 +39,7 @@ def begin() -> None:
 
 def failure(what: str, advice: str = "") -> BaseException:
     """The exception for a TensorRT call that has just failed."""
-    from trt_fancy_plugins.plugin import take_error
+    from trt_fancy_plugins.trt.plugin import take_error
 
     if cause := take_error():
         return cause

@@ -7,16 +7,17 @@ from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.dtypes import Precision
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.scope import Scope
-from trt_fancy.interface import Interface
-from trt_fancy_plugins import fields, files
-from trt_fancy_plugins.source import kernel_source
+from trt_fancy.inputs.interface import Interface
+from trt_fancy_plugins import files
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.ops import fields
 
 FORMAT = 1
 Kernel = dict[str, Any]
-"""A plugin's fields and the types of its inputs."""
+"""A plugin's name and fields, and the types of its inputs."""
 
 
 def kernels_of(model: ModelProto) -> list[Kernel]:
@@ -30,12 +31,21 @@ def kernels_of(model: ModelProto) -> list[Kernel]:
                     [scope.info(n).dtype for n in node.proto.input],
                 )
                 dtypes = [dtype or dtypes[0] for dtype in dtypes]
-                found[kernel_source(op, dtypes)] = {"fields": fields.encode(op), "dtypes": dtypes}
+                found[tuple(op.sources(dtypes))] = {
+                    "plugin": node.proto.op_type,
+                    "fields": fields.encode(op),
+                    "dtypes": dtypes,
+                }
     return list(found.values())
 
 
-def kernel_sources(kernels: list[Kernel]) -> list[str]:
-    return [kernel_source(fields.decode(kernel["fields"]), kernel["dtypes"]) for kernel in kernels]
+def kernel_sources(kernels: list[Kernel]) -> list[Source]:
+    sources = []
+    for kernel in kernels:
+        # A description may leave the plugin's name out, and then means a pointwise one.
+        op = fields.decode(kernel.get("plugin", "FusedBiasAct"), kernel["fields"])
+        sources += op.sources(kernel["dtypes"])
+    return list(dict.fromkeys(sources))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 from trt_fancy.engine import log
 from trt_fancy.execution.memory import Buffer
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.interface import Input, Interface
-from trt_fancy.shapes import ShapeRange, spell
-from trt_fancy_plugins import driver, files, register
+from trt_fancy.inputs.interface import Input, Interface
+from trt_fancy.inputs.shapes import ShapeRange, spell
+from trt_fancy_plugins import files, register
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.flavour import flavour
-from trt_fancy_plugins.formats import DTYPES
-from trt_fancy_plugins.op import Shape
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.view import Shape
+from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt.formats import DTYPES
 
 
 class Context:

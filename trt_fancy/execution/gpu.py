@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from trt_fancy.dtypes import numpy_type
 from trt_fancy.execution.memory import Buffer, Stream
 from trt_fancy.execution.runner import Runner
-from trt_fancy.interface import Feeds
-from trt_fancy_plugins import driver
+from trt_fancy.graph.dtypes import numpy_type
+from trt_fancy.inputs.interface import Feeds
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.op import Shape
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.view import Shape
 
 
 @dataclass

@@ -5,21 +5,21 @@ from typing import Literal
 
 from onnx import ModelProto
 
-from trt_fancy.engine.convert import build_checked
+from trt_fancy.engine.build import build_checked
 from trt_fancy.engine.manifest import kernel_sources, kernels_of
-from trt_fancy.engine.plan import read_engine
-from trt_fancy.execution.engine import EngineRunner
+from trt_fancy.engine.reading import read_engine
 from trt_fancy.execution.gpu import GpuRunner
-from trt_fancy.execution.staged import StagedRunner
-from trt_fancy.filetypes import is_engine
+from trt_fancy.execution.single import EngineRunner
+from trt_fancy.execution.staged.runner import StagedRunner
+from trt_fancy.graph.filetypes import is_engine
 from trt_fancy.graph.io import Source, load_model
+from trt_fancy.inputs.shapes import Profile, resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting import Rewrite, rewrite
-from trt_fancy.shapes import Profile, resolve_profile
-from trt_fancy_plugins import driver
-from trt_fancy_plugins.compiler import precompile
+from trt_fancy.rewriting.rewrite import Rewrite, rewrite
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.flavour import flavour
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import precompile
+from trt_fancy_plugins.trt.flavour import flavour
 
 ExecutionPath = Literal["auto", "engine", "staged"]
 

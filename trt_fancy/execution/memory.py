@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trt_fancy_plugins import driver
-from trt_fancy_plugins.driver import call
 from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.driver import call
 
 
 def _release(name: str, handle: Any) -> None:

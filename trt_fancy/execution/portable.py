@@ -8,8 +8,8 @@ from onnx import ModelProto
 
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.io import handed_over
-from trt_fancy.interface import Feeds, Interface
-from trt_fancy.shapes import Profile
+from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.shapes import Profile
 from trt_fancy_plugins.errors import FancyError
 
 

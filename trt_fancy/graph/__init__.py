@@ -1,0 +1,1 @@
+"""ONNX itself: load, validate, walk, infer, fold, inline."""

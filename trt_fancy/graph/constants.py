@@ -1,5 +1,6 @@
 """Evaluates the nodes through which constants arrive."""
 
+import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -7,9 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, numpy_helper
 
-from trt_fancy.dtypes import numpy_type, type_name
 from trt_fancy.graph import walk, weights
+from trt_fancy.graph.dtypes import numpy_type, type_name
 from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, TensorInfo, infer_node
+
+_log = logging.getLogger(__name__)
 
 MAX_ELEMENTS = 1 << 22
 """A larger constant is never loaded or computed: it is treated like a run-time tensor."""
@@ -63,7 +66,8 @@ def evaluate(node: NodeProto, inputs: Sequence[np.ndarray], opset: int) -> np.nd
             return _by_reference(
                 node, dict(zip(filter(None, node.input), inputs, strict=True)), opset
             )
-        except Exception:  # a node that cannot be evaluated is simply not a constant
+        except Exception as error:  # a node that cannot be evaluated is simply not a constant
+            _log.info("%s was not folded: %r", walk.label(node), error)
             return None
 
 

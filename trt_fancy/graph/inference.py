@@ -1,16 +1,23 @@
 """Types and shapes, inferred on a copy of the model that has no weights."""
 
+import logging
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
-from trt_fancy.dtypes import onnx_type, type_name
 from trt_fancy.graph import nodes, walk, weights
-from trt_fancy_plugins.fields import BIAS_ACT
+from trt_fancy.graph.dtypes import onnx_type, type_name
+
+_log = logging.getLogger(__name__)
+_INFERENCE_ERRORS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ValueError,
+    RuntimeError,
+)
 
 Dim = int | str | None
 SHAPE_DATA_LIMIT = 256
@@ -53,7 +60,7 @@ class TensorInfo:
 
 
 def is_imported_bias_act(node: NodeProto) -> bool:
-    return node.op_type == BIAS_ACT and not walk.is_plugin(node)
+    return node.op_type == "FusedBiasAct" and not walk.is_plugin(node)
 
 
 def _strip(tensor: TensorProto) -> TensorProto:
@@ -63,12 +70,9 @@ def _strip(tensor: TensorProto) -> TensorProto:
 
 
 def _stand_in(node: NodeProto) -> NodeProto:
-    """A standard node with the same output type and shape."""
-    if walk.is_plugin(node):
-        op = nodes.op_of(node)
-        return helper.make_node(
-            "Sum", [n for i, n in enumerate(node.input) if not op.is_per_axis(i)], node.output
-        )
+    """A standard node with the same output type and shape. Other plugins have their functions."""
+    if walk.is_plugin(node) and (positions := nodes.op_of(node).shaped_by):
+        return helper.make_node("Sum", [node.input[i] for i in positions], node.output)
     if is_imported_bias_act(node):
         return helper.make_node("Identity", node.input[:1], node.output[:1])
     if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
@@ -109,11 +113,10 @@ def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None
         if shapes and value.name in shapes:
             element = value.type.tensor_type.elem_type
             value.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[value.name]))
-    # What inference cannot settle stays unknown, and sites that need it are declined.
-    with suppress(
-        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError
-    ):
+    try:
         skeleton = onnx.shape_inference.infer_shapes(skeleton)
+    except _INFERENCE_ERRORS as error:  # sites that need what stays unknown are declined
+        _log.info("Shape inference failed, so some types and shapes are not known: %s", error)
     return skeleton.graph
 
 
@@ -137,6 +140,7 @@ def infer_node(
         found = onnx.shape_inference.infer_node_outputs(
             schema, node, types, dict(data), opset_imports=imports
         )
-    except Exception:  # onnx raises a different type for each way of not knowing
+    except Exception as error:  # onnx raises a different type for each way of not knowing
+        _log.info("Shape inference failed for %s: %r", walk.label(node), error)
         return {}
     return {name: TensorInfo.of(proto) for name, proto in found.items()}

@@ -11,8 +11,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from trt_fancy.filetypes import ENGINE, read_input, sniff
 from trt_fancy.graph import walk, weights
+from trt_fancy.graph.filetypes import ENGINE, read_input, sniff
 from trt_fancy.graph.validate import validate
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
-from trt_fancy.dtypes import numpy_type
 from trt_fancy.graph import constants, walk
+from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.graph.inference import TensorInfo, infer, tensor_infos
 
 _UNKNOWN = TensorInfo()

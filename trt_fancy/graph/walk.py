@@ -14,7 +14,8 @@ from onnx import (
     helper,
 )
 
-from trt_fancy_plugins.fields import NAMESPACE, PLUGIN_NAMES
+from trt_fancy_plugins.ops.catalogue import PLUGINS
+from trt_fancy_plugins.ops.fields import NAMESPACE
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -77,7 +78,7 @@ def standard_op(node: NodeProto) -> str:
 
 
 def is_plugin(node: NodeProto) -> bool:
-    return node.domain == NAMESPACE and node.op_type in PLUGIN_NAMES
+    return node.domain == NAMESPACE and node.op_type in PLUGINS
 
 
 def plugin_nodes(model: ModelProto) -> list[NodeProto]:

@@ -7,14 +7,14 @@ from trt_fancy.execution.load import load, load_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.io import load_model
-from trt_fancy.interface import Feeds
+from trt_fancy.inputs.interface import Feeds
 from trt_fancy.options import Options
 from trt_fancy.serving import tensors
 from trt_fancy.serving.batching import Batcher
 from trt_fancy.serving.settings import Settings, read_settings
-from trt_fancy_plugins import compiler
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.registry import load_activations
+from trt_fancy_plugins.formulas.registry import load_activations
+from trt_fancy_plugins.gpu import compiler
 
 
 def _open(folder: Path, settings: Settings, gpu: int) -> Runner:

@@ -7,10 +7,10 @@ from contextlib import suppress
 import numpy as np
 
 from trt_fancy.comparison.metrics import default_tolerance, measure
-from trt_fancy.dtypes import Precision
 from trt_fancy.execution.runner import Runner
-from trt_fancy.feeds import random_feeds
-from trt_fancy.interface import Feeds
+from trt_fancy.graph.dtypes import Precision
+from trt_fancy.inputs.feeds import random_feeds
+from trt_fancy.inputs.interface import Feeds
 from trt_fancy_plugins.errors import FancyError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from google.protobuf.text_encoding import CEscape
 
-from trt_fancy.interface import Interface
+from trt_fancy.inputs.interface import Interface
 from trt_fancy.serving.settings import Settings
 from trt_fancy_plugins.errors import FancyError
 

@@ -10,21 +10,23 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-import trt_fancy
 import trt_fancy_plugins
 from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
-from trt_fancy.engine.plan import read_engine
-from trt_fancy.filetypes import is_engine
+from trt_fancy.engine.reading import read_engine
+from trt_fancy.graph.filetypes import is_engine
 from trt_fancy.graph.io import load_model, save_model
-from trt_fancy.interface import Interface
+from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.shapes import ShapeRange, model_inputs, resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting import rewrite
+from trt_fancy.rewriting.rewrite import rewrite
 from trt_fancy.serving.config import contract, max_batch_size, render_config
 from trt_fancy.serving.packaging import TEMPLATES, write_packaging
 from trt_fancy.serving.settings import CHECK_MODEL, Device, Settings, read_settings, versions
-from trt_fancy.shapes import ShapeRange, model_inputs, resolve_profile
-from trt_fancy_plugins import compiler, files, registry
+from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas import registry
+from trt_fancy_plugins.gpu import compiler
+from trt_fancy_plugins.gpu.source import Source
 
 ARCHITECTURES = (75, 80, 86, 89, 90)
 DEFAULT_BATCH = 8
@@ -44,7 +46,7 @@ class Deployment:
 @dataclass(frozen=True)
 class _Content:
     settings: Settings
-    kernel_sources: list[str]
+    kernel_sources: list[Source]
     write_model: Callable[[Path], None]
     notes: list[str]
 
@@ -128,10 +130,10 @@ def _write_version(folder: Path, content: _Content, architectures: Sequence[int]
     compiler.ship(content.kernel_sources, architectures, folder / "kernels")
     # The code travels with the kernels compiled from it, so upgrading trt-fancy cannot
     # break a version.
-    for package in (trt_fancy, trt_fancy_plugins):
-        target = folder / "runtime" / package.__name__
+    for package in (Path(__file__).parents[1], Path(trt_fancy_plugins.__path__[0])):
+        target = folder / "runtime" / package.name
         shutil.copytree(
-            package.__path__[0],
+            package,
             target,
             ignore=shutil.ignore_patterns("__pycache__", "cli"),
             copy_function=shutil.copyfile,

@@ -10,7 +10,7 @@ from string import Template
 from trt_fancy.serving.settings import Device
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import MachineError
-from trt_fancy_plugins.flavour import flavour
+from trt_fancy_plugins.trt.flavour import flavour
 
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = (

@@ -18,14 +18,14 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, Self
 
-from trt_fancy.dtypes import numpy_type
-from trt_fancy.engine.plan import read_engine
+from trt_fancy.engine.reading import read_engine
+from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.serving import triton
 from trt_fancy.serving.config import DATA_TYPES
 from trt_fancy.serving.packaging import TEMPLATES
 from trt_fancy.serving.settings import CHECK_MODEL, FILE, Settings, read_settings, versions
-from trt_fancy_plugins import driver
 from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.gpu import driver
 
 DRAIN_SECONDS = 30
 _CHECK_CONFIG = """backend: "python"

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from trt_fancy.dtypes import Precision
-from trt_fancy.interface import Interface
+from trt_fancy.graph.dtypes import Precision
+from trt_fancy.inputs.interface import Interface
 from trt_fancy_plugins.errors import FancyError
 
 FORMAT = 1

@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto
 
-from trt_fancy.dtypes import numpy_type
 from trt_fancy.engine.build import build_engine
-from trt_fancy.execution.engine import EngineRunner
 from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.load import ExecutionPath, load_rewritten
-from trt_fancy.execution.staged import StagedProgram, StagedRunner
-from trt_fancy.feeds import index_limits, random_feeds
+from trt_fancy.execution.single import EngineRunner
+from trt_fancy.execution.staged.runner import StagedProgram, StagedRunner
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.graph.io import Source, load_model
-from trt_fancy.interface import Feeds
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting import plain_model, rewrite
-from trt_fancy.shapes import resolve_profile
-from trt_fancy_plugins import driver
-from trt_fancy_plugins.flavour import flavour
+from trt_fancy.rewriting.rewrite import plain_model, rewrite
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.trt.flavour import flavour
 
 _ROUNDS = 5
 _LAUNCHES_IN_A_GRAPH = 10

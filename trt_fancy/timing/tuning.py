@@ -11,15 +11,16 @@ from pathlib import Path
 
 from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.load import load_rewritten
-from trt_fancy.feeds import index_limits, random_feeds
-from trt_fancy.filetypes import read_input
+from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.io import Source, load_model
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy.options import Options
-from trt_fancy.rewriting import SiteReport, rewrite
-from trt_fancy.shapes import resolve_profile, usual_shapes
+from trt_fancy.rewriting.rewrite import SiteReport, rewrite
 from trt_fancy.timing.bench import NOISE, time_together
-from trt_fancy_plugins import driver, files
+from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu import driver
 
 FORMAT = 1
 MAX_GROUPS = 12

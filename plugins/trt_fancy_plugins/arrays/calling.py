@@ -1,0 +1,76 @@
+"""Runs an operator on other libraries' GPU arrays."""
+
+import math
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.interop import Borrowed, borrow, empty_like, stream_handle
+from trt_fancy_plugins.gpu.launch import Launcher
+from trt_fancy_plugins.gpu.view import View
+from trt_fancy_plugins.ops.fields import decode, encode
+from trt_fancy_plugins.ops.operator import Operator
+
+
+@lru_cache(maxsize=512)
+def _launcher(
+    owner: tuple[int, int], plugin: str, fields: tuple[Any, ...], views: tuple[View, ...]
+) -> Launcher:
+    """`owner` is the thread and the context, neither of which may share a Launcher."""
+    return decode(plugin, dict(fields)).launcher(views[:-1], views[-1])
+
+
+def _check_output(out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, ...]) -> None:
+    dtype = inputs[0].view.dtype
+    if (out.view.shape, out.view.dtype) != (shape, dtype):
+        raise FancyError(
+            f"out is {out.view.dtype}{list(out.view.shape)}, but the result is "
+            f"{dtype}{list(shape)}."
+        )
+    broadcast = any(n > 1 and s == 0 for n, s in zip(shape, out.view.strides, strict=True))
+    if out.extent and (out.read_only or broadcast):
+        raise FancyError("out is read-only or broadcast. Pass an array of its own.")
+    for other in inputs:
+        a, b = out.extent, other.extent
+        overlaps = max(a.start, b.start) < min(a.stop, b.stop)
+        if overlaps and (other.address, other.view) != (out.address, out.view):
+            raise FancyError(
+                "out overlaps an input without being that input. Pass a separate array."
+            )
+
+
+def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
+    """Runs any Op on its inputs, in the order of `op.input_names`."""
+    if len(inputs) != len(op.input_names):
+        raise FancyError(f"Pass these inputs: {', '.join(op.input_names)}.")
+    handle = stream_handle(stream, inputs[0])
+    borrowed = [borrow(n, array, handle) for n, array in zip(op.input_names, inputs, strict=True)]
+    op.check_types([array.view.dtype for array in borrowed])
+    shape = op.output_shape([array.view.shape for array in borrowed])
+    out = empty_like(inputs[0], shape) if out is None else out
+    result = borrow("out", out, handle)
+    _check_output(result, borrowed, shape)
+    if math.prod(shape) == 0:
+        return out
+    borrowed.append(result)
+    driver.activate()
+    key = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    devices = {driver.call("cuPointerGetAttribute", key, array.address) for array in borrowed}
+    if len(devices) > 1:
+        raise FancyError(f"The arrays are on GPUs {sorted(devices)}. Move them to one.")
+    fields = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in encode(op).items())
+    with driver.on_device(devices.pop()) as context:
+        views = tuple(array.view for array in borrowed)
+        launch = _launcher((threading.get_ident(), context), op.plugin_name, fields, views)
+        addresses = [array.address for array in borrowed]
+        if nbytes := op.workspace([view.shape for view in views[:-1]]):
+            addresses.append(int(driver.call("cuMemAllocAsync", nbytes, handle)))
+        try:
+            launch(addresses, handle)
+        finally:
+            if nbytes:
+                driver.call("cuMemFreeAsync", addresses[-1], handle)
+    return out

@@ -1,0 +1,1 @@
+"""The expression language, and the table of activations written in it."""

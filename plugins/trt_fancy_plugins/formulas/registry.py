@@ -1,0 +1,84 @@
+"""The activations in force: the built-in table plus those that users add."""
+
+import importlib
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas.activation import Activation
+from trt_fancy_plugins.formulas.table import BUILT_IN
+
+ENTRY_POINT_GROUP = "trt_fancy.activations"
+
+_table = {activation.name: activation for activation in BUILT_IN}
+_lock = threading.RLock()
+_discovered = False
+
+listeners: list[Callable[[], None]] = []
+"""Called after every addition."""
+
+loaded_files: list[Path] = []
+"""The users' Python files loaded so far, which a deployment takes along."""
+
+
+def add_activation(activation: Activation) -> Activation:
+    """Adds a user's activation. Declaring the very same one again is harmless."""
+    with _lock:
+        known = _table.setdefault(activation.name, activation)
+        if vars(known) != vars(activation):
+            raise FancyError(f"An activation named {known.name!r} exists. Choose another name.")
+        for listener in listeners:
+            listener()
+    return known
+
+
+def _execute(source: str | Path) -> Path:
+    path = Path(source)
+    if path.suffix != ".py":
+        return Path(importlib.import_module(str(source)).__file__ or "")
+    runpy.run_path(str(path))
+    return path
+
+
+def load_activations(source: str | Path) -> None:
+    """Runs a Python file, or imports a module, that calls `add_activation`."""
+    try:
+        with redirect_stdout(sys.stderr):  # stdout belongs to the report
+            path = _execute(source)
+    except (Exception, SystemExit) as error:
+        raise FancyError(f"Cannot load activations from {source}: {error}") from error
+    if path.is_file() and path.resolve() not in loaded_files:
+        loaded_files.append(path.resolve())
+
+
+def activations() -> Mapping[str, Activation]:
+    """The whole table. The first call loads entry points and $TRT_FANCY_ACTIVATIONS."""
+    global _discovered
+    with _lock:
+        if not _discovered:
+            _discovered = True
+            listed = os.environ.get("TRT_FANCY_ACTIVATIONS", "").split(os.pathsep)
+            for source in [e.module for e in entry_points(group=ENTRY_POINT_GROUP)] + listed:
+                if source:
+                    load_activations(source)
+    return _table
+
+
+def get_activation(name: str) -> Activation:
+    table = activations()
+    if name not in table:
+        raise FancyError(
+            f"Unknown activation {name!r}. Known: {', '.join(table)}. "
+            "Load your own with --activations FILE.py."
+        )
+    return table[name]
+
+
+def is_built_in(activation: Activation) -> bool:
+    return activation in BUILT_IN

@@ -1,0 +1,1 @@
+"""The CUDA driver, the compiler and launches. Nothing here knows an operator."""

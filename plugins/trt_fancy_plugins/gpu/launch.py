@@ -1,0 +1,88 @@
+"""Loads kernels and launches them on a given stream."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import mod
+from typing import Any
+
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import kernel_image
+from trt_fancy_plugins.gpu.source import ENTRY, Source
+
+_functions: dict[tuple[int, Source], Any] = {}
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel on a one-dimensional grid.
+
+    params: its argument. It starts with a 64-bit slot for each of the plan's addresses.
+    """
+
+    source: Source
+    blocks: int
+    threads: int
+    params: bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches that compute an operator at one set of shapes, in order.
+
+    alignments: what each address must be a multiple of, in bytes. The addresses are the inputs',
+        the output's and, if the operator needs one, the workspace's.
+    """
+
+    launches: tuple[Launch, ...] = ()
+    alignments: tuple[int, ...] = ()
+
+
+def load_kernel(source: Source) -> Any:
+    """The kernel in the current context. Modules stay loaded for the life of the process."""
+    key = (driver.activate(), source)
+    if key not in _functions:
+        image = kernel_image(source, driver.current_gpu().architecture)
+        with _lock:
+            if key not in _functions:
+                module = driver.call("cuModuleLoadData", image)
+                _functions[key] = driver.call("cuModuleGetFunction", module, ENTRY.encode())
+    return _functions[key]
+
+
+class _Loaded:
+    """A launch, packed as the driver wants it. Packing on each call would triple its cost."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.geometry = (load_kernel(launch.source), launch.blocks, 1, 1, launch.threads, 1, 1, 0)
+        self.buffer = ctypes.create_string_buffer(launch.params, len(launch.params))
+        self._table = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self.address = ctypes.addressof(self._table)
+
+
+class Launcher:
+    """Everything about a plan but its addresses and stream. One thread at a time may call it.
+
+    `unaligned` serves the calls whose addresses do not suit `aligned`.
+    """
+
+    def __init__(self, aligned: Plan, unaligned: Plan) -> None:
+        self._alignments = aligned.alignments
+        self._aligned, self._unaligned = (
+            [_Loaded(launch) for launch in plan.launches] for plan in (aligned, unaligned)
+        )
+        self._write_addresses = struct.Struct(f"{len(self._alignments)}Q").pack_into
+        self._launch = driver.api().cuLaunchKernel
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        """Only launches, so it can be captured. A workspace that the plan lacks is ignored."""
+        addresses = addresses[: len(self._alignments)]
+        misaligned = any(map(mod, addresses, self._alignments))
+        for call in self._unaligned if misaligned else self._aligned:
+            self._write_addresses(call.buffer, 0, *addresses)
+            (status,) = self._launch(*call.geometry, stream, call.address, 0)
+            if status:
+                raise driver.failure("cuLaunchKernel", status)

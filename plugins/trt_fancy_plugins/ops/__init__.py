@@ -1,0 +1,1 @@
+"""The interface of an operator family, and one folder for each family."""

@@ -1,0 +1,13 @@
+"""The size against which errors are judged."""
+
+import numpy as np
+
+_SENTINEL = 1e8
+
+
+def typical_size(array: np.ndarray) -> float:
+    """The root mean square, without mask values such as -1e9, which would excuse any error."""
+    sizes = np.abs(array[np.isfinite(array)].astype(np.float64))
+    ordinary = sizes[sizes < _SENTINEL]
+    sizes = ordinary if ordinary.any() else sizes
+    return float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0

@@ -1,0 +1,128 @@
+"""What an operator family provides at run time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from trt_fancy_plugins.gpu.launch import Launcher, Plan
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.gpu.view import Shape, View
+from trt_fancy_plugins.ops.sizes import Size, broadcast
+
+Value = str | int | float | list[int]
+"""The value of a plugin field."""
+
+
+class Operator(ABC):
+    """The attributes of one plugin node. Each family subclasses this with a frozen dataclass.
+
+    The first input is called x. There is one output, of the same type.
+    """
+
+    PLUGINS: ClassVar[tuple[str, ...]]
+    """The names of the family's plugins, which are also the op types of their ONNX nodes."""
+
+    activation: str
+    """A row of the table."""
+
+    @property
+    @abstractmethod
+    def plugin_name(self) -> str:
+        """The one of PLUGINS that suits these attributes."""
+
+    @property
+    @abstractmethod
+    def input_names(self) -> tuple[str, ...]:
+        """The role of each input, in order."""
+
+    @abstractmethod
+    def may_be_full_size(self, position: int) -> bool:
+        """Whether the input at `position` is data, like x, and not a parameter."""
+
+    # Fields
+
+    @classmethod
+    @abstractmethod
+    def field_kinds(cls) -> dict[str, type]:
+        """Every field that a plugin may carry, as str, int, float or list."""
+
+    @abstractmethod
+    def to_fields(self) -> dict[str, Value]:
+        """The attributes as plugin fields."""
+
+    @classmethod
+    @abstractmethod
+    def from_fields(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_fields`. Each of `values` is of its kind, with tuples for lists."""
+
+    # Types, layouts and shapes
+
+    @abstractmethod
+    def check_types(self, dtypes: Sequence[str]) -> None:
+        """Raises FancyError unless the inputs may have the types `dtypes`."""
+
+    @abstractmethod
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        """Raises FancyError unless the inputs' `shapes` fit together. Negative means not known."""
+
+    @property
+    def needs_rank(self) -> bool:
+        """Whether the attributes mean nothing until the rank of x is known."""
+        return True
+
+    def takes_channels_last(self, ranks: Sequence[int]) -> bool:
+        """Whether x and the output may be channels-last, given the inputs' `ranks`."""
+        return ranks[0] == max(ranks)
+
+    @property
+    def shaped_by(self) -> tuple[int, ...]:
+        """The positions of the inputs whose broadcast is the output's shape.
+
+        A family whose output has another shape gives none, and overrides `output_sizes`.
+        """
+        return (0,)
+
+    def output_sizes(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+        """The output's dimensions, from the inputs' `shapes`."""
+        own = [shapes[position] for position in self.shaped_by]
+        return [
+            reduce(broadcast, (shape[-back] for shape in own if len(shape) >= back))
+            for back in range(max(map(len, own)), 0, -1)
+        ]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """Checks the inputs' `shapes`. A negative dimension is one not known yet."""
+        self.check_shapes(shapes)
+        sizes = self.output_sizes([[Size(n if n >= 0 else None) for n in s] for s in shapes])
+        return tuple(-1 if size.value is None else size.value for size in sizes)
+
+    # Kernels
+
+    def workspace(self, shapes: Sequence[Shape]) -> int:
+        """Bytes of scratch memory that are enough for inputs of `shapes`, and for smaller ones."""
+        return 0
+
+    @abstractmethod
+    def sources(self, dtypes: Sequence[str]) -> list[Source]:
+        """Every kernel that a plan for inputs of `dtypes` may launch, whatever the shapes."""
+
+    @abstractmethod
+    def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
+        """The launches for `inputs` and `output`. Unless `aligned`, any address must do."""
+
+    def launcher(self, inputs: Sequence[View], output: View) -> Launcher:
+        """The plan for `inputs` and `output`, compiled and loaded on the current GPU."""
+        return Launcher(self.plan(inputs, output), self.plan(inputs, output, aligned=False))
+
+    # Checking
+
+    @abstractmethod
+    def reference(self, *inputs: Any) -> np.ndarray:
+        """The result in float64, for numpy `inputs`."""
+
+    @abstractmethod
+    def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+        """How far each element may be from `expected`, the reference's result for `inputs`."""

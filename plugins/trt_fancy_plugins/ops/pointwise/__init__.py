@@ -1,0 +1,1 @@
+"""Activations, bias-act, batch norm and their gradients: one kernel."""

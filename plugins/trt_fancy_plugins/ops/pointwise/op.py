@@ -1,0 +1,307 @@
+"""What one plugin node computes, as a list of steps that every back end reads.
+
+y = clamp(gain * f(pre_gain * norm(x) * scale + bias + addend_gain * addend) * gate + offset)
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas.activation import Saved
+from trt_fancy_plugins.formulas.expression import Formula
+from trt_fancy_plugins.formulas.registry import activations, get_activation
+from trt_fancy_plugins.gpu.launch import Launch, Plan
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
+from trt_fancy_plugins.ops.magnitude import typical_size
+from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.pointwise.params import pack_params
+from trt_fancy_plugins.ops.pointwise.plan import plan_walk
+from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source, scalar_values
+from trt_fancy_plugins.ops.pointwise.step import Step
+
+ACTIVATION = "FancyActivation"
+BIAS_ACT = "FusedBiasAct"
+BATCH_NORM = "FancyBatchNorm"
+GRADIENT = "FusedBiasActGrad"
+
+STATISTICS = ("mean", "variance", "gamma", "beta")
+PER_AXIS = (*STATISTICS, "scale", "bias", "grad_bias")
+FULL_SIZE = ("addend", "gate", "grad", "offset")
+OPERANDS = (*PER_AXIS, *FULL_SIZE)
+SCALARS = ("pre_gain", "addend_gain", "gain", "clamp_min", "clamp_max", "epsilon")
+
+_NAME_LISTS = ("operands", "tensor_params")
+_FIELDS: dict[str, type] = {
+    "activation": str,
+    **dict.fromkeys(_NAME_LISTS, str),
+    "axes": list,
+    "order": int,
+    "saved": str,
+    **dict.fromkeys(SCALARS, float),
+}
+
+
+@dataclass(frozen=True)
+class Op(Operator):
+    """The attributes of a pointwise plugin node. Its inputs: x, `operands`, then `tensor_params`.
+
+    Args:
+        activation: The name of f in the table.
+        params: Those parameters of f that are numbers. The rest take their defaults.
+        operands: The terms that are tensors, in the order of the inputs. Any of mean, variance,
+            gamma, beta, scale, bias and grad_bias, which are per-axis; addend, gate, grad, offset.
+        tensor_params: Those parameters of f that are inputs.
+        axes: The per-axis operands and the tensor parameters have one dimension for each of these
+            axes of x. Without it, every input broadcasts as in numpy.
+        pre_gain: The factor on x.
+        addend_gain: The factor on the addend.
+        gain: The factor on f.
+        clamp_min: The least result.
+        clamp_max: The greatest result.
+        epsilon: What is added to the variance.
+        order: With 1 or 2, f is that derivative, and the incoming gradient is the operand "grad".
+        saved: For a derivative, whether x is the forward pass's "input" or its "output".
+    """
+
+    PLUGINS = (ACTIVATION, BIAS_ACT, BATCH_NORM, GRADIENT)
+
+    activation: str = "linear"
+    params: Mapping[str, float] = field(default_factory=dict)
+    operands: tuple[str, ...] = ()
+    tensor_params: tuple[str, ...] = ()
+    axes: tuple[int, ...] = ()
+    pre_gain: float = 1.0
+    addend_gain: float = 1.0
+    gain: float = 1.0
+    clamp_min: float = -math.inf
+    clamp_max: float = math.inf
+    epsilon: float = 1e-5
+    order: int = 0
+    saved: Saved = "input"
+
+    def __post_init__(self) -> None:
+        declared = get_activation(self.activation)
+        if unknown := {*self.params, *self.tensor_params} - declared.params.keys():
+            known = ", ".join(declared.params) or "none"
+            raise FancyError(
+                f"{self.activation} has no parameter {min(unknown)!r}; it has {known}."
+            )
+        if unknown := set(self.operands) - set(OPERANDS):
+            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
+        for names in (self.operands, self.tensor_params, self.axes):
+            if len(set(names)) < len(names):
+                raise FancyError(f"{list(names)} holds a duplicate. Name each once.")
+        params = {**declared.params, **self.params}
+        scalars = {k: float(v) for k, v in params.items() if k not in self.tensor_params}
+        object.__setattr__(self, "params", scalars)
+        for name, value in [*scalars.items(), *((name, getattr(self, name)) for name in SCALARS)]:
+            if math.isnan(value):
+                raise FancyError(f"{name} is NaN. Give a number.")
+        if self.clamp_min > self.clamp_max:
+            raise FancyError("clamp_min is above clamp_max. Swap them.")
+        self._check_gradient()
+        declared.formula(self.order, self.saved)
+
+    def _check_gradient(self) -> None:
+        if self.order not in (0, 1, 2) or self.saved not in ("input", "output"):
+            raise FancyError("order must be 0, 1 or 2, and saved must be 'input' or 'output'.")
+        if not self.order:
+            if {"grad", "grad_bias"} & set(self.operands) or self.saved == "output":
+                raise FancyError("An incoming gradient or a saved output needs order 1 or 2.")
+            return
+        allowed = {"grad", "grad_bias"} | ({"bias"} if self.saved == "input" else set())
+        if "grad" not in self.operands or not allowed.issuperset(self.operands):
+            raise FancyError(
+                "A gradient takes the operand 'grad', and 'bias' only with a saved input "
+                "(a saved output already holds it)."
+            )
+        if self.clamped or self.pre_gain != 1:
+            raise FancyError("A gradient takes neither a clamp nor a pre_gain.")
+        if self.saved == "output" and any(value < 0 for value in self.params.values()):
+            raise FancyError(
+                f"With a negative parameter, the output of {self.activation} does not tell the "
+                "sign of its input. Save the input instead."
+            )
+
+    @classmethod
+    def field_kinds(cls) -> dict[str, type]:
+        return _FIELDS | {name: float for row in activations().values() for name in row.params}
+
+    def to_fields(self) -> dict[str, Value]:
+        """Activation parameters are always written; other defaults are not."""
+        fields: dict[str, Value] = {"activation": self.activation, **self.params}
+        for name, kind in _FIELDS.items():
+            if name not in fields and (value := getattr(self, name)) != getattr(Op, name):
+                fields[name] = ",".join(value) if name in _NAME_LISTS else kind(value)
+        return fields
+
+    @classmethod
+    def from_fields(cls, values: Mapping[str, Any]) -> Self:
+        own = {name: value for name, value in values.items() if name in _FIELDS}
+        for name in own.keys() & _NAME_LISTS:
+            own[name] = tuple(filter(None, own[name].split(",")))
+        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
+
+    @property
+    def plugin_name(self) -> str:
+        if self.order:
+            return GRADIENT
+        if set(self.operands) & set(STATISTICS):
+            return BATCH_NORM
+        return ACTIVATION if len(self.steps) == 1 else BIAS_ACT
+
+    @property
+    def clamped(self) -> bool:
+        return (self.clamp_min, self.clamp_max) != (-math.inf, math.inf)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("x", *self.operands, *self.tensor_params)
+
+    def is_per_axis(self, position: int) -> bool:
+        """Whether the input at `position` is laid along `axes`."""
+        if not self.axes or position == 0:
+            return False
+        return position > len(self.operands) or self.operands[position - 1] in PER_AXIS
+
+    def may_be_full_size(self, position: int) -> bool:
+        return position == 0 or (
+            position <= len(self.operands) and self.operands[position - 1] in FULL_SIZE
+        )
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        position = {name: 1 + index for index, name in enumerate(self.operands)}
+        steps = []
+
+        def add(*spellings: str, when: bool = True) -> None:
+            """Appends the first spelling all of whose operands are present."""
+            for formula in map(Formula, spellings if when else ()):
+                names = sorted(formula.variables - {"x"})
+                if all(name in position or name in SCALARS for name in names):
+                    tensors = {name: position[name] for name in names if name in position}
+                    scalars = {name: getattr(self, name) for name in names if name in SCALARS}
+                    steps.append(Step(formula, tensors, scalars))
+                    return
+
+        add("x - mean")
+        add("x * rsqrt(variance + epsilon)")
+        add("x * gamma + beta", "x * gamma", "x + beta")
+        add("x * pre_gain", when=self.pre_gain != 1)
+        add("x * scale + bias", "x * scale", "x + bias")
+        add("x + addend_gain * addend")
+        add("x / gain", when=self.saved == "output" and self.gain not in (0, 1))
+        first = 1 + len(self.operands)
+        steps.append(
+            Step(
+                get_activation(self.activation).formula(self.order, self.saved),
+                {name: first + index for index, name in enumerate(self.tensor_params)},
+                self.params,
+            )
+        )
+        add("x * gain", when=self.gain != 1)
+        add("x * (grad + grad_bias)", "x * grad", "x * gate")
+        add("x + offset")
+        add("clip(x, clamp_min, clamp_max)", when=self.clamped)
+        return tuple(steps)
+
+    def check_types(self, dtypes: Sequence[str]) -> None:
+        if len(dtypes) != len(self.input_names):
+            raise FancyError(
+                f"It has {len(dtypes)} inputs, but its attributes call for "
+                f"{len(self.input_names)}: {', '.join(self.input_names)}."
+            )
+        if dtypes[0] == "int8":
+            if not get_activation(self.activation).int8 or len(self.steps) > 1 or len(dtypes) > 1:
+                raise FancyError("INT8 is for plain relu and clip only. Cast the input to a float.")
+            return
+        allowed = ("float64",) if dtypes[0] == "float64" else FLOAT_TYPES
+        for name, dtype in zip(self.input_names, dtypes, strict=True):
+            if dtype not in allowed:
+                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(allowed)}.")
+
+    def placements(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
+        """For each input, the axis of the output on which each of its dimensions lies."""
+        rank = max(r for position, r in enumerate(ranks) if not self.is_per_axis(position))
+        if rank > MAX_RANK:
+            raise FancyError(f"Rank {rank} is above the limit of {MAX_RANK}. Reshape the input.")
+        for axis in self.axes:
+            if not -ranks[0] <= axis < ranks[0]:
+                raise FancyError(f"Axis {axis} is out of range for an input of rank {ranks[0]}.")
+        axes = tuple(axis % ranks[0] + rank - ranks[0] for axis in self.axes)
+        if list(axes) != sorted(set(axes)):
+            raise FancyError(f"List the axes {list(self.axes)} once each, in increasing order.")
+        placements = []
+        for position, own in enumerate(ranks):
+            if self.is_per_axis(position) and own != len(axes):
+                raise FancyError(
+                    f"Input {self.input_names[position]} has rank {own}, but needs one dimension "
+                    f"for each of the axes {list(self.axes)}."
+                )
+            placements.append(
+                axes if self.is_per_axis(position) else tuple(range(rank - own, rank))
+            )
+        return placements
+
+    @property
+    def needs_rank(self) -> bool:
+        return len(self.axes) > 1 or min(self.axes, default=0) < 0
+
+    @property
+    def shaped_by(self) -> tuple[int, ...]:
+        return tuple(i for i in range(len(self.input_names)) if not self.is_per_axis(i))
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        placements = self.placements([len(shape) for shape in shapes])
+        result = [1] * max(map(len, placements))
+        for position in sorted(range(len(shapes)), key=self.is_per_axis):
+            for axis, size in zip(placements[position], shapes[position], strict=True):
+                stretches = not self.is_per_axis(position) and 1 in (size, result[axis])
+                if not stretches and size != result[axis] and min(size, result[axis]) >= 0:
+                    raise FancyError(
+                        f"Input {self.input_names[position]} has length {size} on axis {axis}, "
+                        f"where x, of shape {list(shapes[0])}, needs {result[axis]}."
+                    )
+                if result[axis] == 1 or (result[axis] < 0 and size > 1):
+                    result[axis] = size
+
+    def sources(self, dtypes: Sequence[str]) -> list[Source]:
+        self.check_types(dtypes)
+        data = {i for i in range(len(dtypes)) if self.may_be_full_size(i)}
+        return [kernel_source(self.steps, dtypes, data)]
+
+    def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
+        (source,) = self.sources([view.dtype for view in inputs])
+        placements = self.placements([len(view.shape) for view in inputs])
+        if 0 in output.shape:
+            return Plan()
+        walk = plan_walk(inputs, placements, output, vectorise=aligned)
+        params = pack_params(walk, scalar_values(self.steps))
+        return Plan((Launch(source, walk.blocks, THREADS, params),), walk.alignments)
+
+    def reference(self, *inputs: Any) -> np.ndarray:
+        arrays = [np.asarray(array).astype(np.float64) for array in inputs]
+        shape = self.output_shape([array.shape for array in arrays])
+        placements = self.placements([array.ndim for array in arrays])
+        arrays = [
+            np.expand_dims(array, tuple(set(range(len(shape))) - set(placement)))
+            for array, placement in zip(arrays, placements, strict=True)
+        ]
+        x = np.broadcast_to(arrays[0], shape)
+        for step in self.steps:
+            tensors = {name: arrays[position] for name, position in step.tensors.items()}
+            x = step.formula.reference(x, {**step.scalars, **tensors})
+        return x
+
+    def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+        """One rounding of the result, plus FP32 maths on terms that may cancel."""
+        info = ml_dtypes.finfo(inputs[0].dtype)
+        rounding = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
+        return rounding + 1e-5 * (np.abs(expected) + typical_size(expected))

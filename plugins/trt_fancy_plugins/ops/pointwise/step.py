@@ -1,0 +1,15 @@
+"""One step of a pointwise formula, which the kernel, the reference and the ONNX body all read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trt_fancy_plugins.formulas.expression import Formula
+
+
+@dataclass(frozen=True)
+class Step:
+    """x = formula(x, ...). Its other names are inputs of the node, by position, or scalars."""
+
+    formula: Formula
+    tensors: Mapping[str, int]
+    scalars: Mapping[str, float]

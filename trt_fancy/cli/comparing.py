@@ -1,0 +1,128 @@
+"""compare."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from trt_fancy.cli.flags import (
+    ExecutionPath,
+    Inputs,
+    Json,
+    Model,
+    ModelFlags,
+    PathFlag,
+    Seed,
+)
+from trt_fancy.cli.output import say, say_notes, show_json, show_table
+from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
+
+_MAX_SITE_ROWS = 24
+
+
+def _tolerances(values: list[str] | None) -> dict[str, float]:
+    parsed = {}
+    for value in values or ():
+        name, _, number = value.rpartition(":")
+        try:
+            parsed[name] = float(number)
+        except ValueError as error:
+            raise FancyError(
+                f"Cannot read the tolerance {value!r}. Write 1e-3, or OUTPUT:1e-3."
+            ) from error
+    return parsed
+
+
+def compare(
+    model: Model,
+    flags: ModelFlags,
+    engine: Annotated[
+        Path | None, Option(help="Check this engine instead of building one.")
+    ] = None,
+    inputs: Inputs = None,
+    batches: Annotated[
+        int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")
+    ] = 3,
+    seed: Seed = 0,
+    atol: Annotated[
+        list[str] | None, Option(metavar="[OUTPUT:]X", help="Absolute tolerance.")
+    ] = None,
+    rtol: Annotated[
+        list[str] | None, Option(metavar="[OUTPUT:]X", help="Relative tolerance.")
+    ] = None,
+    per_site: Annotated[
+        bool, Option("--per-site", help="Check each plugin, and find where the error grows.")
+    ] = False,
+    cpu: Annotated[
+        bool, Option("--cpu", help="Check the rewritten model in ONNX Runtime, even with a GPU.")
+    ] = False,
+    path: PathFlag = ExecutionPath.auto,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a self-contained report.")
+    ] = None,
+    save_outputs: Annotated[
+        Path | None, Option(metavar="FILE", help="Save all outputs for Polygraphy.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compare with the original model in ONNX Runtime. Exits with 1 on a mismatch."""
+    from trt_fancy.comparison import rows
+    from trt_fancy.comparison.compare import compare
+    from trt_fancy.comparison.page import render_page
+    from trt_fancy.graph.filetypes import refuse_overwriting
+    from trt_fancy.graph.io import data_files, load_model
+    from trt_fancy.inputs import feeds
+    from trt_fancy.inputs.shapes import model_inputs
+    from trt_fancy.options import with_shapes_of
+
+    options, graph = flags.options(), load_model(model)
+    if html and save_outputs and html.resolve() == save_outputs.resolve():
+        raise FancyError("--html and --save-outputs name the same file. Give each its own.")
+    for target in filter(None, (html, save_outputs)):
+        refuse_overwriting(
+            target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())]
+        )
+    given = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
+    result = compare(
+        graph,
+        flags.options_for(model, with_shapes_of(options, graph, given)),
+        engine=engine,
+        inputs=given,
+        batches=batches,
+        seed=seed,
+        atol=_tolerances(atol),
+        rtol=_tolerances(rtol),
+        per_site=per_site,
+        path=path.value,
+        cpu=cpu,
+    )
+    if html:
+        files.write_file(html, render_page(result, model.name).encode(errors="replace"))
+    if save_outputs:
+        result.save_results(save_outputs)
+    if json:
+        show_json(result)
+    else:
+        say(rows.summary(result))
+        for output in result.outputs:
+            show_table(rows.OUTPUT_HEADER, rows.output_rows(output), f"Output {output.name}")
+        if result.sites:
+            centre = next(
+                (i for i, site in enumerate(result.sites) if site.name == result.suspect), 0
+            )
+            start = max(0, centre - _MAX_SITE_ROWS // 2)
+            shown = result.sites[start : start + _MAX_SITE_ROWS]
+            show_table(
+                rows.SITE_HEADER,
+                map(rows.site_row, shown),
+                f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}",
+            )
+        say_notes(result.notes)
+        say_notes(result.warnings, "warning", "yellow")
+        say_notes(result.findings, "finding", "red")
+        caveat = ", but see the warning" * bool(result.warnings)
+        say(*((f"PASSED{caveat}", "bold green") if result.passed else ("FAILED", "bold red")))
+    if not result.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,35 @@
+"""Reads an engine file, with the checks that need no GPU."""
+
+from pathlib import Path
+
+from trt_fancy.engine.manifest import Manifest, manifest_path, read_manifest
+from trt_fancy.graph.filetypes import ENGINE, read_input, sniff
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.trt.flavour import flavour, rtx_plan_header
+
+_AGAIN = "Convert the ONNX model again"
+
+
+def read_engine(path: Path, for_this_machine: bool = True) -> tuple[bytes, Manifest | None]:
+    if (kind := sniff(path)) is not ENGINE:
+        raise FancyError(
+            f"{path} is {f'{kind.name},' if kind else 'damaged, or'} not a TensorRT engine. "
+            f"{_AGAIN}."
+        )
+    plan = read_input(path)
+    header, manifest = rtx_plan_header(plan), read_manifest(path, plan)
+    if len(plan) < 32 or (header and header.size != len(plan)):
+        raise FancyError(f"The engine {path} is truncated or damaged. Copy it again. Or: {_AGAIN}.")
+    if not manifest and read_manifest(path, None):
+        raise FancyError(
+            f"{path} is not the engine that {manifest_path(path).name} describes, so it is "
+            "damaged. "
+            f"{_AGAIN}, or delete that file if you replaced the engine."
+        )
+    built_by = manifest.tensorrt if manifest else header.label if header else None
+    if for_this_machine and built_by and not flavour().loads_plans_of(built_by):
+        raise FancyError(
+            f"{path} was built by {built_by}, and this is {flavour().label}. "
+            f"{_AGAIN} on this machine."
+        )
+    return plan, manifest

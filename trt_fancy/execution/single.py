@@ -1,0 +1,48 @@
+"""Runs one TensorRT engine, with or without plugin layers, at any shapes in its profile."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from trt_fancy.execution.context import Context
+from trt_fancy.execution.gpu import GpuRunner, Program, Tensor
+from trt_fancy_plugins.gpu.view import Shape
+
+
+class EngineRunner(GpuRunner):
+    path = "one engine"
+
+    def __init__(self, plan: bytes, device: int | None = None) -> None:
+        super().__init__(device)
+        self._shapes: dict[str, Shape] | None = None
+        with self.on_device(), ExitStack() as unless_loaded:
+            unless_loaded.callback(self.close)
+            self._context = Context(plan, self._resources)
+            self.interface = self._context.interface
+            self._inputs, self._outputs = (
+                {name: Tensor.mirrored(self._resources, spec.dtype) for name, spec in side.items()}
+                for side in (self.interface.inputs, self.interface.outputs)
+            )
+            self._graphs = self._resources.enter_context(ExitStack())
+            unless_loaded.pop_all()
+
+    def _program_for(self, shapes: dict[str, Shape]) -> Program:
+        if shapes == self._shapes and self.program:
+            return self.program
+        # A graph holds the context's state for its shapes, so it does not outlive a change.
+        self._shapes = None
+        self._graphs.close()
+        self._context.set_shapes(shapes)
+        for name, tensor in self._inputs.items():
+            tensor.resize(shapes[name])
+            self._context.bind(name, tensor.buffer.address)
+        capturable = True
+        for name, tensor in self._outputs.items():
+            if -1 in (shape := self._context.output_shape(name)):
+                capturable = False
+                self._context.bind_growing(name, tensor.buffer, partial(setattr, tensor, "shape"))
+            else:
+                tensor.resize(shape)
+                self._context.bind(name, tensor.buffer.address)
+        self._shapes = shapes
+        enqueue = partial(self._context.enqueue, self.stream.handle)
+        return Program(self.stream, enqueue, self._inputs, self._outputs, self._graphs, capturable)

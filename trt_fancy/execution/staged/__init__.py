@@ -1,0 +1,1 @@
+"""Plain engines with the plugins between them."""

@@ -1,0 +1,60 @@
+"""Takes a plugin through the life cycle that TensorRT would, without an engine around it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from trt_fancy_plugins import register
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
+from trt_fancy_plugins.ops import fields
+from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt.formats import DTYPES
+
+_DATA_TYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def describe(dtype: str, shape: Shape, format_name: str = "LINEAR") -> Any:
+    trt = flavour().module
+    desc = trt.PluginTensorDesc()
+    desc.dims = trt.Dims(shape)
+    desc.type = getattr(trt.DataType, _DATA_TYPES[dtype])
+    desc.format = getattr(trt.TensorFormat, format_name)
+    desc.scale = 1.0
+    return desc
+
+
+def host_plugin(
+    plugin_name: str, op: Operator, descs: Sequence[Any], addresses: Sequence[int], stream: int
+) -> Callable[[], None]:
+    """The plugin's `enqueue`, ready to call. The last description and address are the output's."""
+    from trt_fancy_plugins.trt.plugin import FieldCollection, owned_by_python
+
+    register()
+    trt = flavour().module
+    creator = trt.get_plugin_registry().get_creator(
+        plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE
+    )
+    dynamic = [trt.DynamicPluginTensorDesc() for _ in descs]
+    for tensor, desc in zip(dynamic, descs, strict=True):
+        tensor.desc = desc
+        tensor.min = tensor.opt = tensor.max = desc.dims
+    given = FieldCollection(fields.encode(op))
+    with owned_by_python():
+        built = creator.create_plugin(plugin_name, given.collection, trt.TensorRTPhase.BUILD)
+        built.get_output_data_types([desc.type for desc in descs[:-1]])
+        if not all(
+            built.supports_format_combination(i, dynamic, len(descs) - 1) for i in range(len(descs))
+        ):
+            raise FancyError(f"{plugin_name} does not take this combination of formats.")
+        built.configure_plugin(dynamic[:-1], dynamic[-1:])
+        loaded = creator.create_plugin(
+            plugin_name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME
+        )
+        plugin = loaded.attach_to_context(None)
+    inputs, outputs = list(descs[:-1]), list(descs[-1:])
+    plugin.on_shape_change(inputs, outputs)
+    return partial(
+        plugin.enqueue, inputs, outputs, list(addresses[:-1]), list(addresses[-1:]), 0, stream
+    )

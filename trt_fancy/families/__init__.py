@@ -1,0 +1,1 @@
+"""The tool's side of each operator family, one folder for each."""

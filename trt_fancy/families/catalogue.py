@@ -1,0 +1,27 @@
+"""The operator families."""
+
+from typing import Any
+
+from trt_fancy.families.family import Family
+from trt_fancy.families.pointwise.family import Pointwise
+from trt_fancy.families.site import Site
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy_plugins.ops.operator import Operator
+
+FAMILIES: tuple[Family[Any], ...] = (Pointwise(),)
+"""Larger blocks come first, or their pieces would be claimed one by one."""
+
+
+def family_of(op: Operator | None) -> Family[Any]:
+    return next(family for family in FAMILIES if isinstance(op, family.operator))
+
+
+def find_sites(root: Scope) -> list[Site]:
+    """In graph order within each scope."""
+    sites: list[Site] = []
+    claimed: set[Node] = set()
+    for family in FAMILIES:
+        sites += family.find_sites(root, claimed)
+        claimed.update(node for site in sites if not site.refusal for node in site.nodes)
+    order = {scope: index for index, scope in enumerate(root.walk())}
+    return sorted(sites, key=lambda site: (order[site.scope], site.nodes[-1].index))

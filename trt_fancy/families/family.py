@@ -1,0 +1,65 @@
+"""What an operator family provides to the tool."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from trt_fancy.families.site import Site
+from trt_fancy.graph.emitter import Emitter
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy_plugins.ops.operator import Operator
+
+OpT = TypeVar("OpT", bound=Operator)
+
+
+class Worth(NamedTuple):
+    """Whether `--sites auto` takes a site, and why."""
+
+    taken: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the cast must know of a plugin node, to decide what stays FP32.
+
+    power: the exponent, if it raises x to a power.
+    keeps_counts: whole numbers stay whole.
+    squashes: its result is small however large x is.
+    factors, bounds: the numbers that it multiplies by, and those that it compares with.
+    """
+
+    power: float | None = None
+    keeps_counts: bool = False
+    squashes: bool = False
+    factors: tuple[float, ...] = ()
+    bounds: tuple[float, ...] = ()
+
+
+class Family(ABC, Generic[OpT]):
+    operator: type[OpT]
+    """The family's run-time side."""
+
+    @abstractmethod
+    def find_sites(self, root: Scope, claimed: Set[Node]) -> Iterable[Site]:
+        """Those in `root` and its subgraphs that hold none of the `claimed` nodes."""
+
+    @abstractmethod
+    def worth(self, site: Site, dtype: str) -> Worth:
+        """Whether a plugin beats TensorRT at `site`, when that runs in `dtype`."""
+
+    @abstractmethod
+    def emit_body(self, op: OpT, out: Emitter, rank: int | None) -> str:
+        """Writes `op` in standard FP32 operators, and names the result. `rank` is that of x."""
+
+    def body_variant(self, op: OpT, rank: int | None) -> object:
+        """What shapes the body besides the fields that are not floats. Equal nodes share one."""
+        return op, rank
+
+    def traits(self, op: OpT) -> Traits:
+        return Traits()
+
+    @abstractmethod
+    def terms(self, op: OpT) -> list[str]:
+        """What `op` fuses besides its activation, for reports."""

@@ -1,0 +1,1 @@
+"""Finds activations and the terms around them."""

@@ -1,0 +1,180 @@
+"""A pointwise subgraph with one input, as a float64 function that can be probed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trt_fancy.graph import elementwise
+from trt_fancy.graph.dtypes import float_info, is_float, ulp
+from trt_fancy.graph.scope import Node, Scope
+
+_SIZES = np.concatenate(
+    [np.geomspace(1e-8, 0.1, 15), np.arange(0.13, 12, 0.23), np.geomspace(13, 1e30, 60)]
+)
+_GRID = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
+_LINE = np.array([0.0, 1.0, -2.5, 700.0])
+
+
+def _typed_to(constant: np.ndarray) -> float:
+    """Half a unit in the last digit of a number typed to four digits or more, such as 0.7979."""
+    if constant.size != 1 or constant.dtype != np.float32 or not np.isfinite(constant).all():
+        return 0.0
+    _, digits, exponent = Decimal(str(constant.ravel()[0])).as_tuple()
+    return 0.5 * 10.0 ** int(exponent) if len(digits) >= 4 else 0.0
+
+
+class Curve:
+    """Values have one row for each probe, and one column for each channel of the constants."""
+
+    def __init__(self, nodes: Sequence[Node], entry: str, scope: Scope) -> None:
+        self.nodes, self.entry = nodes, entry
+        self.dtype = scope.info(entry).dtype
+        names = dict.fromkeys(name for node in nodes for name in node.sources)
+        self._given = {n: value for n in names if (value := scope.constant(n)) is not None}
+        wide = [v.shape for n, v in self._given.items() if scope.scalar(n, entry) is None]
+        self.per_channel = bool(wide)
+        self.shape = np.broadcast_shapes(*wide)
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for curves that differ only in their names."""
+        ids: dict[str, Any] = {
+            n: (v.dtype.name, v.shape, v.tobytes()) for n, v in self._given.items()
+        }
+        ids |= {self.entry: -1, "": None} | {node.output: i for i, node in enumerate(self.nodes)}
+        steps = (
+            (node.op, *map(ids.get, node.proto.input), *node.attributes.items())
+            for node in self.nodes
+        )
+        return (self.dtype, self.per_channel, *steps)
+
+    @cached_property
+    def constants(self) -> dict[str, np.ndarray]:
+        return {
+            name: (value if value.size == 1 else np.broadcast_to(value, self.shape))
+            .reshape(1, -1)
+            .astype(np.float64)
+            for name, value in self._given.items()
+        }
+
+    def trace(self, x: Any, changed: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
+        """Every value in the subgraph. `x` is a list of probes, or already has rows and columns."""
+        x = np.asarray(x, np.float64)
+        values = {
+            **self.constants,
+            **(changed or {}),
+            self.entry: x if x.ndim == 2 else x.reshape(-1, 1),
+        }
+        for node in self.nodes:
+            values[node.output] = elementwise.evaluate(
+                node, [values[name] for name in node.sources]
+            )
+        return values
+
+    def __call__(self, x: Any, changed: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
+        return self.trace(x, changed)[self.nodes[-1].output] * 1.0
+
+    def _switches(self, x: np.ndarray) -> list[np.ndarray]:
+        values = self.trace(x)
+        return [
+            switch
+            for node in self.nodes
+            for switch in elementwise.switches(node, [values[name] for name in node.sources])
+        ]
+
+    @cached_property
+    def lines(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The slope and intercept of each inner value that is an affine function of x."""
+        values, found = self.trace(_LINE), [(np.ones(1), np.zeros(1))]
+        for node in self.nodes:
+            y = values[node.output] * 1.0
+            slope = y[1] - y[0]
+            if (
+                slope.any()
+                and (np.abs(y[0] + slope * _LINE[:, None] - y) <= 1e-9 * np.abs(y)).all()
+            ):
+                found.append((slope, y[0]))
+        return found
+
+    @cached_property
+    def breakpoints(self) -> list[float] | None:
+        """Where any node changes formula. None if that differs between channels."""
+        switches = self._switches(_GRID)
+        if not switches:
+            return []
+        if any((np.sign(s) != np.sign(s[:, :1])).any() for s in switches if s.shape[1] > 1):
+            return None
+        table = np.stack([switch[:, 0] for switch in switches])
+        signs = np.sign(table)
+        points = [0.0] if (table[:, len(_SIZES)] == 0).any() else []
+        which, index = np.nonzero(signs[:, :-1] * signs[:, 1:] < 0)
+        a, b, fa, fb = _GRID[index], _GRID[index + 1], table[which, index], table[which, index + 1]
+        root = a
+        for _ in range(4 if len(index) else 0):  # false position: exact at once for a straight line
+            root = a - fa * (b - a) / (fb - fa)
+            found = self._switches(root)
+            if any(s.shape[1] > 1 for s in found):
+                return None
+            value = np.stack([s[:, 0] for s in found])[which, np.arange(len(root))]
+            left = np.sign(value) == np.sign(fa)
+            a, fa = np.where(left, root, a), np.where(left, value, fa)
+            b, fb = np.where(left, b, root), np.where(left, fb, value)
+        # Dropping the last bits recovers a threshold that is an FP32 number exactly.
+        near = root.astype(np.float32).astype(np.float64)
+        root = np.where(np.abs(near - root) <= 1e-12 * np.abs(root), near, root)
+        return sorted({*points, *root[np.isfinite(root)].tolist()})
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        """The finite scalar constants."""
+        found = {float(value[0, 0]) for value in self.constants.values() if value.size == 1}
+        return sorted(filter(math.isfinite, found))
+
+    @cached_property
+    def probes(self) -> np.ndarray:
+        """A wide grid, and points at, beside and between the places that the constants
+        single out."""
+        zeros = [-intercept[0] / slope[0] for slope, intercept in self.lines]
+        marks = np.unique(
+            [*self.numbers, *(-n for n in self.numbers), *zeros, *(self.breakpoints or [])]
+        )
+        marks = marks[np.abs(marks) < 1e39]
+        beside = np.outer(marks, [1, 1 - 1e-7, 1 + 1e-7, 0.999, 1.001, 3]).ravel()
+        return np.concatenate([_GRID, beside, (marks[1:] + marks[:-1]) / 2])
+
+    @cached_property
+    def samples(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values at the probes, and where the spelling merely overflowed, as log(1
+        + e^x) does."""
+        values = self.trace(self.probes)
+        y = values[self.nodes[-1].output] * 1.0
+        overflowed = np.zeros(y.shape, bool)
+        for node in self.nodes:
+            if node.op in ("Exp", "Expm1"):
+                overflowed |= (values[node.output] > 1e100) | (values[node.output] < 1e-100)
+        return y, overflowed & ~np.isfinite(y)
+
+    @cached_property
+    def doubt(self) -> np.ndarray:
+        """How far the values could move if each rounded constant, such as 1.4141, were exact.
+
+        Bounds and thresholds are taken at their word, and so are short numbers such as 0.5 and 6.
+        """
+        y = self.samples[0]
+        selecting = (*elementwise.CLAMPS, *elementwise.COMPARISONS)
+        exact = {name for node in self.nodes if node.op in selecting for name in node.sources}
+        total = np.zeros(y.shape)
+        for name, value in self.constants.items():
+            if name in exact or not is_float(self._given[name].dtype.name):
+                continue
+            rounded = np.frexp(value)[0] * 64 % 1 > 0
+            if rounded.any():
+                step = np.maximum(ulp(value, self.dtype), 1e-6 * np.abs(value))
+                step = np.maximum(step, _typed_to(self._given[name])) * rounded
+                total += np.nan_to_num(np.abs(self(self.probes, {name: value + step}) - y))
+        cap = 8 * max(float(float_info(self.dtype).eps), 1e-6) * (np.abs(y) + 1)
+        return np.fmin(total, cap)

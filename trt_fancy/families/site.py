@@ -1,0 +1,61 @@
+"""A place in a graph where a plugin could stand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trt_fancy.graph import walk
+from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.inference import TensorInfo
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.ops.operator import Operator
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """`nodes` can become one plugin node, unless `refusal` says why not.
+
+    anchor: the node that lends its name. required: TensorRT cannot run the nodes as they are.
+    block: what the site is besides an activation, for reports. A refused site may have no `op`.
+    """
+
+    scope: Scope
+    nodes: Sequence[Node]
+    anchor: Node
+    activation: str
+    op: Operator | None = None
+    op_type: str = ""
+    inputs: Sequence[Operand] = ()
+    refusal: str | None = None
+    required: bool = False
+    block: str = ""
+
+    @property
+    def output(self) -> str:
+        return self.nodes[-1].output
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.scope.info(self.output)
+
+    @property
+    def producer(self) -> str:
+        """The operator whose result the site reads."""
+        source = self.scope.producer(str(self.inputs[0])) if self.inputs else None
+        return source.proto.op_type if source else ""
+
+
+def check_inputs(node: Node, op: Operator, infos: Sequence[TensorInfo]) -> None:
+    """Checks a node that the user wrote, as far as its types and shapes are known."""
+    try:
+        if not infos[0].dtype:
+            raise FancyError("The type of its input is not known. Add a value_info for it.")
+        if infos[0].dtype == "float64":
+            raise FancyError("TensorRT has no float64. Cast its inputs to float32.")
+        op.check_types([info.dtype or infos[0].dtype for info in infos])
+        if all(info.shape is not None for info in infos):
+            op.check_shapes([info.sizes for info in infos])
+        elif infos[0].shape is None and op.needs_rank:
+            raise FancyError("The rank of its input is not known. Add a value_info for it.")
+    except FancyError as error:
+        raise FancyError(f"{walk.label(node.proto)}: {error}") from error

@@ -1,0 +1,65 @@
+"""Tells what a user's file is from its first bytes, and guards inputs against being overwritten."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas import registry
+
+
+class Kind(NamedTuple):
+    name: str
+    advice: str
+
+
+ENGINE = Kind("a TensorRT engine", "")
+_ONNX_START = b"\x08"  # the tag of ir_version
+_EXPORT = "Export the model with torch.onnx.export."
+_SIGNATURES = {
+    b"ftrt": ENGINE,
+    b"ptrt": ENGINE,
+    b"vtrt": ENGINE,
+    b"version https://git-lfs": Kind("a Git LFS pointer", "Fetch the real file: git lfs pull"),
+    b"PK\x03\x04": Kind("a zip archive, such as a PyTorch checkpoint", _EXPORT),
+    **{
+        bytes([0x80, protocol]): Kind("a pickle, such as a PyTorch checkpoint", _EXPORT)
+        for protocol in range(2, 6)
+    },
+    b"\x89HDF": Kind("an HDF5 file, such as a Keras model", "Convert it with tf2onnx."),
+    b"\x1f\x8b": Kind("a gzip archive", "Unpack it."),
+    b"\x93NUMPY": Kind("a numpy array", "Pass it with --inputs."),
+    b"<": Kind("a web page", "Download the raw file."),
+}
+
+
+def read_input(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise FancyError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def sniff(path: Path) -> Kind | None:
+    """What the file is, if it is something that people mistake for an ONNX model."""
+    head = read_input(path, 64)
+    if not head:
+        raise FancyError(f"{path} is empty. Download or export it again.")
+    if head[8:10] == b'{"':
+        return Kind("a safetensors checkpoint", _EXPORT)
+    return next((kind for magic, kind in _SIGNATURES.items() if head.startswith(magic)), None)
+
+
+def is_engine(path: Path) -> bool:
+    """By its contents; or by its name, so that a damaged engine is reported as one."""
+    named = path.suffix in (".engine", ".plan", ".trt") and read_input(path, 1) != _ONNX_START
+    return sniff(path) is ENGINE or named
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[Path]) -> None:
+    if output.is_dir():
+        raise FancyError(f"The output {output} is a folder. Give a file name.")
+    for path in (*inputs, *registry.loaded_files):
+        if output.exists() and path.exists() and output.samefile(path):
+            raise FancyError(f"The output {output} is also an input. Choose another name.")

@@ -1,0 +1,1 @@
+"""What a model takes: shapes, types and data."""

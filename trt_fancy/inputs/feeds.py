@@ -1,0 +1,140 @@
+"""Input data: seeded random arrays, or the user's files."""
+
+import io
+import runpy
+import sys
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from trt_fancy.graph.dtypes import is_float, numpy_type
+from trt_fancy.graph.filetypes import read_input
+from trt_fancy.graph.scope import Scope
+from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.shapes import model_inputs
+from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
+
+_PASS_THROUGH = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
+
+
+def index_limits(model: ModelProto) -> dict[str, int]:
+    """For each integer input that looks up a table, the number of rows."""
+    integers = [name for name, info in model_inputs(model).items() if "int" in info.dtype]
+    limits: dict[str, int] = {}
+    scope = Scope.of(model) if integers else None
+    for name in integers:
+        pending = [name]
+        while pending and scope:
+            value = pending.pop()
+            for reader in scope.readers(value):
+                if reader.op in _PASS_THROUGH and reader.sources[0] == value:
+                    pending.append(reader.output)
+                elif reader.op == "Gather" and reader.sources[1] == value:
+                    sizes, axis = (
+                        scope.info(reader.sources[0]).sizes,
+                        reader.attributes.get("axis", 0),
+                    )
+                    if -len(sizes) <= axis < len(sizes) and sizes[axis] > 0:
+                        limits[name] = min(limits.get(name, sizes[axis]), sizes[axis])
+    return limits
+
+
+def random_feeds(
+    interface: Interface, seed: int = 0, limits: Mapping[str, int] | None = None, at: str = "opt"
+) -> Feeds:
+    """Normal floats; indices within their tables; masks that pad the end of some rows;
+    full lengths."""
+    rng = np.random.default_rng(seed)
+    shapes = {name: getattr(spec.shapes, at) for name, spec in interface.inputs.items()}
+    longest = min((shape[-1] for shape in shapes.values() if len(shape) > 1), default=1)
+    feeds = {}
+    for name, spec in interface.inputs.items():
+        shape = shapes[name]
+        value: Any
+        if "mask" in name.lower() and shape:
+            value = np.arange(shape[-1]) < rng.integers(
+                (shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1)
+            )
+        elif is_float(spec.dtype):
+            value = rng.standard_normal(shape, np.float32)
+        elif "length" in name.lower():
+            value = np.full(shape, longest)
+        else:
+            value = rng.integers(
+                0, (limits or {}).get(name, 256 if spec.dtype == "uint8" else 2), shape
+            )
+        feeds[name] = np.asarray(value).astype(numpy_type(spec.dtype))
+    return feeds
+
+
+def _from_polygraphy(text: bytes) -> Any:
+    from polygraphy.json import from_json
+
+    if b"torch.Tensor" in text:  # Polygraphy would unpickle these
+        raise ValueError("it holds torch tensors; save numpy arrays instead")
+    data = from_json(text.decode("utf-8-sig"))
+    return [data] if isinstance(data, Mapping) else data
+
+
+def _read(path: Path, names: Sequence[str]) -> list[Any]:
+    content = read_input(path)
+    if path.suffix == ".py":
+        with redirect_stdout(sys.stderr):  # stdout belongs to the report
+            return list(runpy.run_path(str(path))["load_data"]())
+    if path.suffix == ".json":
+        return list(_from_polygraphy(content))
+    if not content.startswith((b"PK", b"\x93NUMPY")):
+        raise ValueError("it is neither a numpy file nor named .json or .py")
+    loaded = np.load(io.BytesIO(content), allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        if len(names) != 1:
+            raise ValueError(
+                f"it holds one array, and the model needs {', '.join(map(repr, names))}"
+            )
+        return [{names[0]: loaded}]
+    arrays = dict(loaded)
+    return [
+        {names[0]: arrays["arr_0"]} if list(arrays) == ["arr_0"] and len(names) == 1 else arrays
+    ]
+
+
+def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
+    """The batches in .npz, .npy and Polygraphy JSON files, and from scripts with a
+    `load_data()`."""
+    batches = []
+    for path in paths:
+        try:
+            found = [{k: np.asarray(v) for k, v in batch.items()} for batch in _read(path, names)]
+            if not found:
+                raise ValueError("it holds no batch")
+        except FancyError:
+            raise
+        except (Exception, SystemExit) as error:  # a user's script can raise anything
+            reason = (
+                "it holds Python objects, which are never unpickled"
+                if "allow_pickle" in str(error)
+                else error
+            )
+            reason = "it defines no load_data()" if error.args == ("load_data",) else reason
+            reason = "the script exited" if isinstance(error, SystemExit) else reason
+            raise FancyError(
+                f"Cannot read inputs from {path}: {reason}. Give arrays by input name, "
+                "for example with numpy.savez."
+            ) from error
+        batches += found
+    return batches
+
+
+def save_arrays(path: Path, arrays: Feeds) -> None:
+    """An .npz file. numpy.savez would take a tensor named `file` for its own argument."""
+    with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                np.lib.format.write_array(member, portable, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""From a model to the same model with plugin nodes, in the chosen precision."""

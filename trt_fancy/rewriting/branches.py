@@ -1,0 +1,69 @@
+"""Opens `If` nodes whose condition is a constant, where one interrupts a decomposed activation."""
+
+from collections import defaultdict
+from collections.abc import Set
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph.scope import Node, Scope
+
+
+def _taken_branch(node: Node, scope: Scope) -> Scope | None:
+    condition = scope.constant(node.sources[0]) if node.op == "If" and node.sources else None
+    if condition is None or condition.size != 1:
+        return None
+    wanted = "then_branch" if condition.item() else "else_branch"
+    names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
+    branch = dict(zip(names, scope.children.get(node.index, ()), strict=False)).get(wanted)
+    fits = branch and len(branch.graph.output) == len(node.proto.output) and not branch.children
+    if not (branch and fits):
+        return None
+    plain = all(
+        branch.is_static(n.output) or elementwise.is_pointwise(n, branch) for n in branch.nodes
+    )
+    return branch if plain else None
+
+
+def _moved_out(
+    branch: GraphProto, node: NodeProto, into: GraphProto, namer: walk.Namer
+) -> list[NodeProto]:
+    own = [tensor.name for tensor in branch.initializer] + [
+        n for inner in branch.node for n in inner.output
+    ]
+    names = {name: namer(name) for name in own}
+    for tensor in branch.initializer:
+        into.initializer.append(tensor)
+        into.initializer[-1].name = names[tensor.name]
+    for inner in branch.node:
+        inner.input[:] = [names.get(name, name) for name in inner.input]
+        inner.output[:] = [names[name] for name in inner.output]
+    results = zip(branch.output, node.output, strict=True)
+    return [
+        *branch.node,
+        *(helper.make_node("Identity", [names.get(v.name, v.name)], [n]) for v, n in results),
+    ]
+
+
+def open_decided_branches(model: ModelProto, except_paths: Set[str]) -> set[str]:
+    """Edits `model`, and returns the values that moved out.
+
+    `except_paths` holds scopes to leave.
+    """
+    moved: set[str] = set()
+    namer = walk.Namer(model)
+    loose: dict[Scope | None, set[str]] = defaultdict(set)
+    for scope in Scope.of(model).walk():
+        body: list[NodeProto] = []
+        for node in scope.nodes:
+            branch = _taken_branch(node, scope)
+            if branch and branch.path not in except_paths:
+                opened = _moved_out(branch.graph, node.proto, scope.graph, namer)
+                moved.update(name for inner in opened for name in inner.output)
+                loose[scope].update(node.sources)
+                body += opened
+            else:
+                body.append(node.proto)
+        walk.replace_nodes(scope.graph, body)
+        loose[scope.parent] |= walk.prune(scope.graph, loose[scope])
+    return moved

@@ -1,0 +1,71 @@
+"""The ONNX functions that keep a rewritten model portable."""
+
+from onnx import FunctionProto, ModelProto, NodeProto, helper
+
+from trt_fancy.families.catalogue import family_of
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.emitter import REFERENCES_FROM_OPSET, Emitter
+from trt_fancy_plugins import files
+from trt_fancy_plugins.ops import fields
+from trt_fancy_plugins.ops.operator import Operator
+
+_IR_WITH_OVERLOADS = 10
+
+
+def _function(
+    op_type: str, op: Operator, dtype: str, rank: int | None, opset: int
+) -> FunctionProto:
+    """Like the kernel, the body computes in FP32 and rounds once, to `dtype`."""
+    written = fields.encode(op)
+    out = Emitter(opset, written)
+    result = family_of(op).emit_body(op, out, rank)
+    function = helper.make_function(
+        domain=fields.NAMESPACE,
+        fname=op_type,
+        inputs=out.inputs,
+        outputs=["y"],
+        nodes=[*out.nodes, helper.make_node("Cast", [result], ["y"], to=onnx_type(dtype))],
+        opset_imports=[helper.make_opsetid("", opset)],
+        attributes=sorted([*written, "plugin_namespace", "plugin_version"]),
+    )
+    function.overload = f"{op.activation}_{dtype}_{files.digest(function.SerializeToString())[:8]}"
+    return function
+
+
+class FunctionLibrary:
+    """Gives plugin nodes their functions: one overload for each variant."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._model = model
+        self._opset = walk.opset_of(model)
+        self._made: dict[str, FunctionProto] = {}
+
+    def attach(self, node: NodeProto, op: Operator, dtype: str, rank: int | None) -> None:
+        by_name = self._opset >= REFERENCES_FROM_OPSET
+        variant = [
+            (key, None if by_name and isinstance(value, float) else value)
+            for key, value in fields.encode(op).items()
+        ]
+        key = repr((node.op_type, variant, dtype, family_of(op).body_variant(op, rank)))
+        if key not in self._made:
+            self._made[key] = _function(node.op_type, op, dtype, rank, self._opset)
+        node.overload = self._made[key].overload
+
+    def commit(self) -> None:
+        """Adds the new functions to the model, and drops those of ours that nothing calls."""
+        model = self._model
+        bodies = (model.graph, *model.functions)
+        called = {
+            (n.op_type, n.overload) for b in bodies for n in walk.all_nodes(b) if walk.is_plugin(n)
+        }
+        ours = [f for f in (*model.functions, *self._made.values()) if f.domain == fields.NAMESPACE]
+        needed = {(f.name, f.overload): f for f in ours if (f.name, f.overload) in called}
+        functions = [f for f in model.functions if f.domain != fields.NAMESPACE]
+        functions += [needed[key] for key in sorted(needed)]
+        del model.functions[:]
+        model.functions.extend(functions)
+        if needed:
+            walk.raise_ir_version(model, _IR_WITH_OVERLOADS)
+            if all(entry.domain != fields.NAMESPACE for entry in model.opset_import):
+                model.opset_import.add(domain=fields.NAMESPACE, version=1)

@@ -1,0 +1,1 @@
+"""The cast to FP16 or BF16."""

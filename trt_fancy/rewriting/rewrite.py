@@ -1,0 +1,188 @@
+"""Find sites, choose, splice, set the precision."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trt_fancy.families.catalogue import family_of
+from trt_fancy.families.site import Site
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import PRECISIONS, Precision
+from trt_fancy.graph.filetypes import refuse_overwriting
+from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.io import Source, data_files, load_model, save_model
+from trt_fancy.graph.scope import Scope
+from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
+from trt_fancy.options import Options
+from trt_fancy.rewriting import policy
+from trt_fancy.rewriting.precision.cast import cast_model, upgrade_for_bf16
+from trt_fancy.rewriting.splice import splice
+from trt_fancy.rewriting.survey import survey
+from trt_fancy_plugins.errors import FancyError
+
+
+@dataclass(frozen=True)
+class SiteReport:
+    name: str
+    output: str
+    scope: str
+    activation: str
+    plugin: str
+    terms: list[str]
+    nodes: list[str]
+    producer: str
+    shape: list[int | str | None] | None
+    rewritten: bool
+    reason: str
+    optional: bool
+    inexact: bool
+    """It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off."""
+    block: str = ""
+    """What it is besides an activation, such as "batch norm"."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    model: ModelProto = field(repr=False)
+    precision: Precision
+    """The narrowest float type that the result computes in."""
+    sites: list[SiteReport]
+    plugin_nodes: int
+    kept_fp32: dict[str, list[str]]
+    notes: list[str]
+    narrowed: dict[str, str] = field(repr=False)
+    """Each value that the cast made 16-bit, with the node that makes it."""
+
+
+def _report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
+    half = policy.running_type(site, options) == "float16"
+    return SiteReport(
+        name=site.anchor.name,
+        output=site.output,
+        scope=site.scope.path,
+        activation=site.activation,
+        plugin=site.op_type,
+        terms=family_of(site.op).terms(site.op) if site.op else [],
+        nodes=[node.name for node in site.nodes],
+        producer=site.producer,
+        shape=None if site.info.shape is None else list(site.info.shape),
+        rewritten=decision.rewritten,
+        reason=decision.reason,
+        optional=decision.optional,
+        inexact=decision.optional and half and site.activation in policy.INEXACT_IN_TENSORRT,
+        block=site.block,
+    )
+
+
+def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list[str]:
+    notes = []
+    if left := Counter(site.reason for site in sites if site.optional):
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
+        notes.append(
+            f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
+        )
+    if inexact := sorted({site.activation for site in sites if site.inexact}):
+        flags = " ".join(f"--include {name}" for name in inexact)
+        notes.append(
+            f"TensorRT's own FP16 {', '.join(inexact)} is inexact. For results within 1 ULP, "
+            f"add {flags} (or --sites all)."
+        )
+    if patterns := [*options.include, *options.exclude]:
+        used = policy.matches(
+            patterns, (name for site in found for name in policy.site_names(site))
+        )
+        notes += [f"No site matches {pattern!r}." for pattern in patterns if pattern not in used]
+    return notes
+
+
+def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[str]:
+    """The first outputs of the nodes, and of the sites around them, that --keep-fp32 names."""
+    if not patterns:
+        return set()
+    outputs, used = set(), set()
+    for node in (node for scope in root.walk() for node in scope.nodes):
+        if hits := policy.matches(patterns, (node.name, node.output)):
+            outputs.add(node.output)
+            used.update(hits)
+    if unused := [pattern for pattern in patterns if pattern not in used]:
+        raise FancyError(
+            f"--keep-fp32 {unused[0]!r} matches no node. Give a node's name or its output's; "
+            "* matches any text."
+        )
+    return outputs | {s.output for s in sites if any(node.output in outputs for node in s.nodes)}
+
+
+def _own_precision(root: Scope) -> Precision:
+    types = {
+        scope.info(name).dtype
+        for scope in root.walk()
+        for node in scope.nodes
+        for name in node.sources
+    }
+    return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
+
+
+def rewrite(source: Source, options: Options | None = None) -> Rewrite:
+    """The model with plugin nodes at the chosen sites, in the chosen precision.
+
+    `source` is not changed.
+    """
+    model = load_model(source)
+    return _rewrite(walk.copy_of(model) if model is source else model, options or Options())
+
+
+def _rewrite(model: ModelProto, options: Options) -> Rewrite:
+    """`model` is checked, and is ours to edit."""
+    shapes = (
+        usual_shapes(resolve_profile(model, options.shapes, complete=False))
+        if options.shapes
+        else {}
+    )
+    if options.precision == "bf16":
+        upgrade_for_bf16(model)
+
+    whole, edited = survey(model, options, shapes)
+    sites = list(whole.decisions)
+    reports = [_report(site, decision, options) for site, decision in whole.decisions.items()]
+    notes = _notes(reports, sites, options)
+    kept = _kept_outputs(whole.root, sites, list(options.keep_fp32))
+    precision, model = _own_precision(whole.root), edited.model
+    splice(model, edited.root, edited.chosen)
+
+    kept_fp32: dict[str, list[str]] = {}
+    narrowed: dict[str, str] = {}
+    if options.precision != "fp32":
+        cast = cast_model(model, PRECISIONS[options.precision], kept, options.cast_io)
+        kept_fp32, narrowed = cast.held, cast.narrowed
+        if not narrowed and precision == "fp32":
+            notes.append(
+                f"Nothing in this model can run in {options.precision.upper()}; it stays FP32."
+            )
+        elif narrowed and precision != "bf16":
+            precision = options.precision
+    if precision not in ("fp32", options.precision):
+        notes.append(
+            f"The file already computes in {precision.upper()}, and those parts keep that type."
+        )
+    return Rewrite(
+        model, precision, reports, len(walk.plugin_nodes(model)), kept_fp32, notes, narrowed
+    )
+
+
+def rewrite_file(
+    source: str | os.PathLike[str], output: str | os.PathLike[str], options: Options | None = None
+) -> Rewrite:
+    model = load_model(source)
+    refuse_overwriting(Path(output), [Path(source), *data_files(model)])
+    result = _rewrite(model, options or Options())
+    save_model(result.model, Path(output))
+    return result
+
+
+def plain_model(source: Source, options: Options) -> ModelProto:
+    """What TensorRT gets without our kernels: the same cast, and standard operators throughout."""
+    bare = replace(options, tuned=frozenset(), include=(), exclude=())
+    return without_plugins(rewrite(source, bare).model)
