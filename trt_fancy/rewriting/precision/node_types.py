@@ -1,0 +1,81 @@
+"""Chooses the type in which each node takes its inputs and gives its outputs."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx
+
+from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.precision.holds import Holds
+
+FULL = "float32"
+
+
+@dataclass(frozen=True)
+class NodeTypes:
+    inputs: list[str | None]
+    """The type that each input must have; None takes what comes."""
+    low_outputs: list[str] = field(default_factory=list)
+
+
+@cache
+def _signature(op: str, opset: int, low: str) -> tuple[list[str], list[str], set[str]]:
+    """The type variables of an operator's inputs and outputs, and those that admit `low`."""
+    try:
+        schema = onnx.defs.get_schema(op, opset)
+    except onnx.defs.SchemaError:
+        return [], [], set()
+    admit = {
+        c.type_param_str for c in schema.type_constraints if f"tensor({low})" in c.allowed_type_strs
+    }
+    if op == "Resize":
+        admit.discard("T2")  # the region of interest holds coordinates
+    return [i.type_str for i in schema.inputs], [o.type_str for o in schema.outputs], admit
+
+
+def _unchanged(node: Node, scope: Scope) -> NodeTypes:
+    return NodeTypes([FULL if scope.info(n).dtype == FULL else None for n in node.proto.input])
+
+
+def _of_plugin(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
+    """Parameters stay in FP32, and so does any other operand that needs it."""
+    op, own = nodes.op_of(node.proto), _unchanged(node, scope)
+    if not own.inputs[0]:
+        return own
+    inputs: list[str | None] = [low]
+    for position, name in enumerate(node.proto.input[1:], 1):
+        is_data = op.may_be_full_size(position) and not scope.is_static(name)
+        inputs.append(low if own.inputs[position] and is_data and name not in holds.wide else None)
+    return NodeTypes(inputs, [node.output])
+
+
+def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
+    own = _unchanged(node, scope)
+    takes, gives, admit = _signature(node.op, scope.opset, low)
+    if not takes or node.index in scope.children:
+        return own
+    variables = [takes[min(index, len(takes) - 1)] for index in range(len(own.inputs))]
+    bound = {v for v, full in zip(variables, own.inputs, strict=True) if full and v in admit}
+    if not bound or (scope.info(node.output).dtype == FULL and gives[0] not in bound):
+        return own
+    inputs = [
+        low if full and v in bound else full for v, full in zip(variables, own.inputs, strict=True)
+    ]
+    outputs = enumerate(node.proto.output)
+    return NodeTypes(
+        inputs, [n for i, n in outputs if n and gives[min(i, len(gives) - 1)] in bound]
+    )
+
+
+def choose_types(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
+    held = (scope, node.index) in holds.nodes
+    if node.op in ("Shape", "Size") or (node.op == "Cast" and not held):
+        return NodeTypes([None])
+    known = all(scope.info(name).dtype for name in (*node.proto.input, *node.proto.output) if name)
+    # Arithmetic on weights and shapes stays exact; its result is narrowed where it is used.
+    if held or scope.is_static(node.output) or not known:
+        return _unchanged(node, scope)
+    if walk.is_plugin(node.proto):
+        return _of_plugin(node, scope, low, holds)
+    return _by_schema(node, scope, low)
