@@ -10,7 +10,7 @@ from trt_fancy_plugins.ops.magnitude import typical_size
 
 DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
     "cpu": {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1.6e-1},
-    # Plain TensorRT itself needs these: docs/accuracy.md has its errors.
+    # Plain TensorRT itself needs these: docs/comparing.md has its errors.
     "gpu": {"fp32": 1e-3, "fp16": 4e-2, "bf16": 3.2e-1},
 }
 HISTOGRAM_DECADES = range(-9, 2)
