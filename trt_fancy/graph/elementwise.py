@@ -18,6 +18,7 @@ Operand = str | np.ndarray
 """A run-time tensor by name, or a constant."""
 
 CLAMPS = ("Relu", "Clip", "Min", "Max")
+CLIPS = ("relu", "relu6", "hard_tanh", "clip")
 _ROW_OF = {row.onnx_op: row.name for row in reversed(BUILT_IN) if row.onnx_op}
 
 
@@ -43,7 +44,7 @@ def clip_match(lo: float, hi: float) -> Match:
 
 def clip_bounds(match: Match) -> tuple[float, float] | None:
     """The bounds of a match that is a clip by numbers, under any of its names."""
-    if match.activation not in ("relu", "relu6", "hard_tanh", "clip"):
+    if match.activation not in CLIPS:
         return None
     if not all(isinstance(value, float) for value in match.params.values()):
         return None

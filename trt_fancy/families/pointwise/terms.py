@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_fancy.graph.elementwise import Match, Operand, clip_bounds, clip_match
+from trt_fancy.graph.elementwise import CLIPS, Match, Operand, clip_bounds, clip_match
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import STATISTICS, Op
 
@@ -72,6 +72,15 @@ class Terms:
         absent = self.scale is None and self.addend is None and not self.statistics
         neutral = _near(self.factor, 1) and _is_zero(self.bias) and _is_zero(self.offset)
         return absent and neutral and self.clamp == _UNBOUNDED
+
+    @property
+    def line(self) -> tuple[float, float] | None:
+        """The factor and the bias, if both are numbers and nothing else is added to x."""
+        if self.addend is not None or self.statistics:
+            return None
+        if isinstance(self.factor, float) and isinstance(self.bias, float):
+            return self.factor, self.bias
+        return None
 
     # Before the activation, x is the result of the absorbed operation.
 
@@ -176,43 +185,9 @@ class Terms:
 
     def _canonical(self) -> "Terms":
         """Uses the table's own name where the terms around one row make up another."""
-        name, params = self.match.activation, self.match.params
-        gain, offset = self.gain, self.offset
-        only_numbers = isinstance(self.factor, float) and isinstance(self.bias, float)
-        bare = only_numbers and self.addend is None and not self.statistics
-        bounds = clip_bounds(self.match)
-        if bounds and self.gate is None and _near(gain, 1) and _near(offset, 0):
-            lo, hi = max(bounds[0], self.clamp[0]), min(bounds[1], self.clamp[1])
-            if lo <= hi and self.clamp != _UNBOUNDED:
-                return replace(
-                    self, match=clip_match(lo, hi), clamp=_UNBOUNDED, offset=0.0
-                )._canonical()
-        if bounds and isinstance(offset, float) and (self.gate is None or not offset) and bare:
-            line = {"alpha": gain * float(self.factor), "beta": gain * float(self.bias) + offset}
-            if _near(gain * bounds[0], -offset) and _near(gain * bounds[1] + offset, 1):
-                if line != {"alpha": 1, "beta": 0} and not self.scale:
-                    match = Match("hard_sigmoid", dict(line))
-                    return replace(self, match=match, factor=1.0, bias=0.0, gain=1.0, offset=0.0)
-        if bare and self.gate is None:
-            for old, new, a, b, s in (
-                ("sigmoid", "tanh", 2, -1, 0.5),
-                ("tanh", "sigmoid", 0.5, 0.5, 2),
-            ):
-                if name == old and _near(gain, a) and _near(offset, b):
-                    inner = {"factor": self.factor * s, "bias": self.bias * s}  # type: ignore[operator]
-                    return replace(self, match=Match(new), gain=1.0, offset=0.0, **inner)  # type: ignore[arg-type]
-        if name == "elu" and bare and _is_zero(self.bias) and _near(params.get("alpha", 1.0), 1):
-            if gain > 0 and gain != 1 and _near(float(self.factor) * gain, 1):
-                return replace(self, match=Match("celu", {"alpha": gain}), factor=1.0, gain=1.0)
-        if name == "swish" and bare and _is_zero(self.bias) and not self.scale and self.factor != 1:
-            beta = params.get("beta", 1.0)
-            if isinstance(beta, float):
-                match = Match("swish", {"beta": beta * float(self.factor)})
-                return replace(self, match=match, factor=1.0, gain=gain * float(self.factor))
-        selu = get_activation("selu").params
-        if name == "elu" and abs(gain / selu["gamma"] - 1) < 1e-3:
-            match = Match("selu", {"alpha": params.get("alpha", 1.0), "gamma": gain})
-            return replace(self, match=match, gain=1.0)
+        for rows, rule in _RULES:
+            if self.match.activation in rows and (renamed := rule(self)):
+                return renamed
         return self
 
     def build(self) -> tuple[Op, list[Operand]]:
@@ -245,3 +220,89 @@ class Terms:
         )
         inputs = [*operands.values(), *tensors.values()]
         return op, [v if isinstance(v, str) else np.asarray(v).astype(np.float32) for v in inputs]
+
+
+# Each rule's docstring is its pattern. It checks the terms, and rewrites them or gives None.
+
+
+def _merge_clips(terms: Terms) -> Terms | None:
+    """clamp(clip(x)) is one clip, to which the other rules may apply in turn."""
+    bounds = clip_bounds(terms.match)
+    adjacent = terms.gate is None and _near(terms.gain, 1) and _near(terms.offset, 0)
+    if not bounds or not adjacent or terms.clamp == _UNBOUNDED:
+        return None
+    lo, hi = max(bounds[0], terms.clamp[0]), min(bounds[1], terms.clamp[1])
+    if not lo <= hi:
+        return None
+    return replace(terms, match=clip_match(lo, hi), clamp=_UNBOUNDED, offset=0.0)._canonical()
+
+
+def _hard_sigmoid_from_clip(terms: Terms) -> Terms | None:
+    """gain * clip(a * x + b) + offset is hard_sigmoid(x), if it runs from 0 to 1."""
+    bounds, gain, offset = clip_bounds(terms.match), terms.gain, terms.offset
+    if not bounds or not terms.line or terms.scale or not isinstance(offset, float):
+        return None
+    unit_range = _near(gain * bounds[0], -offset) and _near(gain * bounds[1] + offset, 1)
+    alpha, beta = gain * terms.line[0], gain * terms.line[1] + offset
+    if not unit_range or (terms.gate is not None and offset) or (alpha, beta) == (1, 0):
+        return None
+    match = Match("hard_sigmoid", {"alpha": alpha, "beta": beta})
+    return replace(terms, match=match, factor=1.0, bias=0.0, gain=1.0, offset=0.0)
+
+
+def _tanh_from_sigmoid(terms: Terms) -> Terms | None:
+    """2 * sigmoid(x) - 1 is tanh(x / 2)."""
+    if not (terms.line and terms.gate is None and _near(terms.gain, 2) and _near(terms.offset, -1)):
+        return None
+    factor, bias = (value * 0.5 for value in terms.line)
+    return replace(terms, match=Match("tanh"), factor=factor, bias=bias, gain=1.0, offset=0.0)
+
+
+def _sigmoid_from_tanh(terms: Terms) -> Terms | None:
+    """tanh(x) / 2 + 1 / 2 is sigmoid(2 * x)."""
+    halved = _near(terms.gain, 0.5) and _near(terms.offset, 0.5)
+    if not (terms.line and terms.gate is None and halved):
+        return None
+    factor, bias = (value * 2 for value in terms.line)
+    return replace(terms, match=Match("sigmoid"), factor=factor, bias=bias, gain=1.0, offset=0.0)
+
+
+def _celu_from_elu(terms: Terms) -> Terms | None:
+    """alpha * elu(x / alpha) is celu(x)."""
+    gain, unit_alpha = terms.gain, _near(terms.match.params.get("alpha", 1.0), 1)
+    if not terms.line or terms.bias or not unit_alpha:
+        return None
+    if not (gain > 0 and gain != 1 and _near(terms.line[0] * gain, 1)):
+        return None
+    return replace(terms, match=Match("celu", {"alpha": gain}), factor=1.0, gain=1.0)
+
+
+def _selu_from_elu(terms: Terms) -> Terms | None:
+    """gamma * elu(x) is selu(x), if gamma is close to selu's own."""
+    if not abs(terms.gain / get_activation("selu").params["gamma"] - 1) < 1e-3:
+        return None
+    match = Match("selu", {"alpha": terms.match.params.get("alpha", 1.0), "gamma": terms.gain})
+    return replace(terms, match=match, gain=1.0)
+
+
+def _factor_into_swish(terms: Terms) -> Terms | None:
+    """swish(a * x) is a * swish(x), with a times the beta."""
+    beta = terms.match.params.get("beta", 1.0)
+    if not terms.line or terms.bias or terms.scale or not isinstance(beta, float):
+        return None
+    if (factor := terms.line[0]) == 1:
+        return None
+    match = Match("swish", {"beta": beta * factor})
+    return replace(terms, match=match, factor=1.0, gain=terms.gain * factor)
+
+
+_RULES = (
+    (CLIPS, _merge_clips),
+    (CLIPS, _hard_sigmoid_from_clip),
+    (("sigmoid",), _tanh_from_sigmoid),
+    (("tanh",), _sigmoid_from_tanh),
+    (("elu",), _celu_from_elu),
+    (("elu",), _selu_from_elu),
+    (("swish",), _factor_into_swish),
+)
+"""The rows that each rule starts from. The first that applies wins."""
