@@ -18,6 +18,7 @@ _INFERENCE_ERRORS = (
     ValueError,
     RuntimeError,
 )
+_NORMS_WITHOUT_INFERENCE = ("GroupNormalization", "MeanVarianceNormalization")
 
 Dim = int | str | None
 SHAPE_DATA_LIMIT = 256
@@ -75,6 +76,8 @@ def _stand_in(node: NodeProto) -> NodeProto:
         return helper.make_node("Sum", [node.input[i] for i in positions], node.output)
     if is_imported_bias_act(node):
         return helper.make_node("Identity", node.input[:1], node.output[:1])
+    if walk.standard_op(node) in _NORMS_WITHOUT_INFERENCE:
+        return helper.make_node("Identity", node.input[:1], node.output)
     if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
         return helper.make_node("Constant", [], node.output, value=_strip(node.attribute[0].t))
     return node
@@ -134,6 +137,7 @@ def infer_node(
 ) -> dict[str, TensorInfo]:
     """The outputs of one standard node, as far as they can be told."""
     try:
+        node = _stand_in(node)
         types = {name: infos[name].to_proto() for name in walk.reads(node)}
         schema = onnx.defs.get_schema(walk.standard_op(node), opset)
         imports = [helper.make_opsetid("", opset)]
