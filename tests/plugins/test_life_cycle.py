@@ -4,6 +4,7 @@ import pytest
 
 from trt_fancy.execution.staged import hosting
 from trt_fancy_plugins import Op, flavour, register
+from trt_fancy_plugins.ops.catalogue import PLUGINS
 
 pytestmark = pytest.mark.tensorrt
 
@@ -12,9 +13,7 @@ def test_register_is_idempotent():
     register()
     register()
     creators = flavour().module.get_plugin_registry().all_creators
-    assert sorted(c.name for c in creators if c.plugin_namespace == "trt_fancy") == sorted(
-        Op.PLUGINS
-    )
+    assert sorted(c.name for c in creators if c.plugin_namespace == "trt_fancy") == sorted(PLUGINS)
 
 
 def test_fields_survive_serialization_and_enqueue_only_launches(monkeypatch):

@@ -1,0 +1,1 @@
+"""Filtered activations: FIR resampling on either side of an activation, in one kernel."""

@@ -1,0 +1,242 @@
+"""What one filtered plugin node computes.
+
+u = up(x * pre_scale + pre_bias)
+v = clamp(gain * f(u * scale + bias + addend_gain * addend))
+y = down(v) * post_scale + residual
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas.expression import Formula
+from trt_fancy_plugins.formulas.registry import activations
+from trt_fancy_plugins.gpu.launch import Plan
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
+from trt_fancy_plugins.ops.filtered.fir import Fir, Length
+from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
+from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.pointwise.op import Op
+from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.sizes import Size
+
+FILTERED = "FancyFilteredActivation"
+
+OPERANDS = ("pre_scale", "pre_bias", "scale", "bias", "addend", "post_scale", "residual")
+MAX_LENGTH = 2**28
+
+_AROUND_F = ("scale", "bias", "addend")
+_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
+_NAME_LISTS = ("operands", "tensor_params")
+_FILTERS = {"up_filter": "up", "down_filter": "down"}
+_FIELDS: dict[str, type] = {
+    **dict.fromkeys(("activation", *_NAME_LISTS, *_FILTERS), str),
+    **dict.fromkeys(_SCALARS, float),
+}
+
+
+@dataclass(frozen=True)
+class FilteredOp(Operator):
+    """The attributes of a filtered activation. Its inputs: x, `operands`, then `tensor_params`.
+
+    x is [N, C, L] for 1-D filters, and [N, C, H, W] for 2-D ones.
+
+    Args:
+        activation: The name of f in the table.
+        params: Those parameters of f that are numbers. The rest take their defaults.
+        operands: The terms that are tensors, in the order of the inputs. pre_scale, pre_bias,
+            scale, bias and post_scale are per-channel: [C] or [N, C], where 1 may stand for either.
+            addend and residual broadcast to the output as in numpy. An addend needs no `down`.
+        tensor_params: Those parameters of f that are inputs. They are per-channel.
+        up: The resampling before f, if any.
+        down: The resampling after f, if any.
+        addend_gain: The factor on the addend.
+        gain: The factor on f.
+        clamp_min: The least value that reaches `down`.
+        clamp_max: The greatest.
+    """
+
+    PLUGINS = (FILTERED,)
+
+    activation: str = "linear"
+    params: Mapping[str, float] = field(default_factory=dict)
+    operands: tuple[str, ...] = ()
+    tensor_params: tuple[str, ...] = ()
+    up: Fir | None = None
+    down: Fir | None = None
+    addend_gain: float = 1.0
+    gain: float = 1.0
+    clamp_min: float = -math.inf
+    clamp_max: float = math.inf
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.operands) - set(OPERANDS):
+            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
+        if len(set(self.operands)) < len(self.operands):
+            raise FancyError(f"{list(self.operands)} holds a duplicate. Name each once.")
+        object.__setattr__(self, "params", self.pointwise.params)
+        filters = [fir for fir in (self.up, self.down) if fir is not None]
+        if not filters or not all(isinstance(fir, Fir) for fir in filters):
+            raise FancyError("A filtered activation needs a Fir as `up`, as `down` or as both.")
+        if filters[0].axes != filters[-1].axes:
+            raise FancyError("One filter is 1-D and the other 2-D. Give both the same axes.")
+        if self.down and "addend" in self.operands:
+            raise FancyError("An addend cannot come before `down`. Add it in a node of its own.")
+        if self.down and self.down.mode == "edge":
+            if any(max(p) >= n for p, n in zip(self.down.pads, self.down.sizes, strict=True)):
+                raise FancyError("The edge padding of `down` must be shorter than its filter.")
+
+    @classmethod
+    def field_kinds(cls) -> dict[str, type]:
+        return {name: float for row in activations().values() for name in row.params} | _FIELDS
+
+    def to_fields(self) -> dict[str, Value]:
+        """Activation parameters are always written; other defaults are not."""
+        fields = self.pointwise.to_fields()
+        if self.operands:
+            fields["operands"] = ",".join(self.operands)
+        filters = {name: getattr(self, attribute) for name, attribute in _FILTERS.items()}
+        return fields | {name: fir.to_text() for name, fir in filters.items() if fir}
+
+    @classmethod
+    def from_fields(cls, values: Mapping[str, Any]) -> Self:
+        own = {name: value for name, value in values.items() if name in _FIELDS}
+        for name in own.keys() & _NAME_LISTS:
+            own[name] = tuple(filter(None, own[name].split(",")))
+        for name in own.keys() & _FILTERS:
+            own[_FILTERS[name]] = Fir.from_text(own.pop(name))
+        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
+
+    @property
+    def plugin_name(self) -> str:
+        return FILTERED
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("x", *self.operands, *self.tensor_params)
+
+    def may_be_full_size(self, position: int) -> bool:
+        return position == 0 or position in self._full_size
+
+    @property
+    def _full_size(self) -> dict[int, str]:
+        return {i: name for i, name in enumerate(self.operands, 1) if name in FULL_SIZE}
+
+    @property
+    def axes(self) -> int:
+        """How many axes of x are resampled."""
+        return next(fir.axes for fir in (self.up, self.down) if fir)
+
+    @cached_property
+    def pointwise(self) -> Op:
+        """What happens between the two filters."""
+        return Op(
+            self.activation,
+            self.params,
+            tuple(name for name in self.operands if name in _AROUND_F),
+            self.tensor_params,
+            **{name: getattr(self, name) for name in _SCALARS},
+        )
+
+    @cached_property
+    def stages(self) -> Stages:
+        position = {name: i for i, name in enumerate(self.operands, 1)}
+
+        def affine(scale: str, shift: str) -> tuple[Step, ...]:
+            tensors = {name: position[name] for name in (scale, shift) if name in position}
+            terms = [f"{sign} {n}" for sign, n in (("*", scale), ("+", shift)) if n in tensors]
+            return (Step(Formula(" ".join(["x", *terms])), tensors, {}),) if tensors else ()
+
+        inputs = [0, *map(position.__getitem__, self.pointwise.operands)]
+        inputs += range(1 + len(self.operands), len(self.input_names))
+        middle = tuple(
+            replace(step, tensors={name: inputs[i] for name, i in step.tensors.items()})
+            for step in self.pointwise.steps
+        )
+        identity = Fir.identity(self.axes)
+        return Stages(
+            pre=affine("pre_scale", "pre_bias"),
+            up=self.up or identity,
+            middle=middle,
+            down=self.down or identity,
+            post=affine("post_scale", "residual"),
+            full_size=self._full_size,
+        )
+
+    def check_types(self, dtypes: Sequence[str]) -> None:
+        if len(dtypes) != len(self.input_names):
+            raise FancyError(
+                f"It has {len(dtypes)} inputs, but its attributes call for "
+                f"{len(self.input_names)}: {', '.join(self.input_names)}."
+            )
+        for name, dtype in zip(self.input_names, dtypes, strict=True):
+            if dtype not in FLOAT_TYPES:
+                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(FLOAT_TYPES)}.")
+
+    @property
+    def shaped_by(self) -> tuple[int, ...]:
+        return ()
+
+    def output_sizes(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+        batch, channels, *lengths = shapes[0]
+        return [batch, channels, *self._lengths(lengths)]
+
+    def _lengths(self, lengths: Sequence[Length]) -> list[Length]:
+        return self.stages.down.down_lengths(self.stages.up.up_lengths(lengths))
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        x = shapes[0]
+        if len(x) != 2 + self.axes:
+            raise FancyError(
+                f"x has rank {len(x)}, but {self.axes}-D filters need rank {2 + self.axes}: "
+                "a batch, channels, and the filtered axes."
+            )
+        output = list(x[:2])
+        for n, *derived in zip(
+            x[2:], self.stages.up.up_lengths(x[2:]), self._lengths(x[2:]), strict=True
+        ):
+            if n >= 0 and min(n, *derived) < 1:
+                raise FancyError(f"x, of shape {list(x)}, is too short for the filters. Pad it.")
+            if n > MAX_LENGTH:
+                raise FancyError(f"x has an axis of {n}, and the limit is {MAX_LENGTH}. Split it.")
+            output.append(derived[-1] if n >= 0 else -1)
+        for position, shape in enumerate(shapes[1:], 1):
+            whole = output if self.may_be_full_size(position) else output[:2]
+            pairs = zip(reversed(shape), reversed(whole), strict=False)
+            if len(shape) > len(whole) or any(a not in (1, b) and min(a, b) >= 0 for a, b in pairs):
+                raise FancyError(
+                    f"Input {self.input_names[position]} has shape {list(shape)}, which does not "
+                    f"broadcast to {whole}."
+                )
+
+    def sources(self, dtypes: Sequence[str]) -> list[Source]:
+        raise FancyError("This build has no kernel for filtered activations.")
+
+    def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
+        raise FancyError("This build has no kernel for filtered activations.")
+
+    def _arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """The inputs in float64, shaped to broadcast."""
+        arrays = [np.asarray(array).astype(np.float64) for array in inputs]
+        self.check_shapes([array.shape for array in arrays])
+        return [
+            array if self.may_be_full_size(position) else array[(..., *[None] * self.axes)]
+            for position, array in enumerate(arrays)
+        ]
+
+    def reference(self, *inputs: Any) -> np.ndarray:
+        return self.stages.reference(self._arrays(inputs))
+
+    def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+        """Half an ULP of the output, plus a few FP32 ULPs of the sum of the terms' sizes."""
+        info = ml_dtypes.finfo(inputs[0].dtype)
+        arithmetic = self.stages.arithmetic_error(self._arrays(inputs))
+        _, exponent = np.frexp(np.maximum(np.abs(expected) + arithmetic, float(info.tiny)))
+        return arithmetic + np.ldexp(float(info.eps), exponent - 2)

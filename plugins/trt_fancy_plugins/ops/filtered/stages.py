@@ -1,0 +1,79 @@
+"""A filtered activation as the stages that the kernel, the reference and the ONNX body all read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trt_fancy_plugins.formulas.registry import get_activation
+from trt_fancy_plugins.ops.filtered.fir import Fir
+from trt_fancy_plugins.ops.pointwise.step import Step
+
+FULL_SIZE = ("addend", "residual")
+
+ULPS = 4
+"""The error that each filter and each step may add, in FP32 ULPs of the sum of its terms' sizes."""
+
+_SLACK = ULPS * float(np.finfo(np.float32).eps)
+_FLOOR = float(np.finfo(np.float32).tiny)
+
+Signal = tuple[np.ndarray, np.ndarray]
+"""Exact values, and how far FP32 arithmetic may be from them."""
+
+
+def _values(step: Step, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray | float]:
+    return {**step.scalars, **{name: inputs[i] for name, i in step.tensors.items()}}
+
+
+def _run(steps: Sequence[Step], x: np.ndarray, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    for step in steps:
+        x = step.formula.reference(x, _values(step, inputs))
+    return x
+
+
+def _run_inexactly(steps: Sequence[Step], signal: Signal, inputs: Sequence[np.ndarray]) -> Signal:
+    """A step's error is how far its result moves when its argument does, so a jump counts whole."""
+    x, error = signal
+    for step in steps:
+        if step.formula.text == "x":
+            continue
+        values = _values(step, inputs)
+        y, reach = step.formula.reference(x, values), error + _SLACK * np.abs(x)
+        moved = [np.abs(step.formula.reference(x + d, values) - y) for d in (reach, -reach)]
+        size = np.abs(y)
+        if step.formula.ill_conditioned:
+            size = size + np.abs(x)
+        if step.formula == get_activation("snake").formula():  # the sine's error is absolute
+            size = size + 2 * np.abs(values["c"] * np.sin(values["a"] * x))
+        x, error = y, np.fmax(*moved) + _SLACK * size + _FLOOR
+    return x, error
+
+
+@dataclass(frozen=True)
+class Stages:
+    """y = post(down(middle(up(pre(x))))). A filter that is absent is the identity.
+
+    full_size: the name of each input that varies over the output's positions, by its position.
+    """
+
+    pre: tuple[Step, ...]
+    up: Fir
+    middle: tuple[Step, ...]
+    down: Fir
+    post: tuple[Step, ...]
+    full_size: Mapping[int, str]
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """The result, for float64 `inputs` that are shaped to broadcast."""
+        u = self.up.upsample(_run(self.pre, inputs[0], inputs))
+        return _run(self.post, self.down.downsample(_run(self.middle, u, inputs)), inputs)
+
+    def arithmetic_error(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """How far FP32 arithmetic may be from the reference."""
+        with np.errstate(all="ignore"):
+            x, error = _run_inexactly(self.pre, (inputs[0], np.zeros(())), inputs)
+            signal = self.up.upsample(x), self.up.absolute.upsample(error + _SLACK * np.abs(x))
+            x, error = _run_inexactly(self.middle, signal, inputs)
+            error = self.down.absolute.downsample(error + _SLACK * np.abs(x))
+            _, error = _run_inexactly(self.post, (self.down.downsample(x), error), inputs)
+        return np.where(np.isfinite(error), error, 0) + _FLOOR
