@@ -25,6 +25,14 @@ FANCY_FN To bit_cast(const From& from) {
   return to;
 }
 
+// Division of any 32-bit number by a constant, as a multiplication and a shift.
+// divisor.py fills it.
+struct Divisor {
+  u32 value, magic, shift;
+  FANCY_FN u32 quotient(u32 n) const { return (u64(__umulhi(n, magic)) + n) >> shift; }
+  FANCY_FN u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
 // N 32-bit words that move in accesses of up to 16 bytes.
 template <int N>
 struct alignas(N < 4 ? 4 * N : 16) Words {

@@ -11,13 +11,6 @@ namespace fancy {
 
 constexpr int kLanes = 16 / sizeof(Out);
 
-// Division of any 32-bit number by a constant, as a multiplication and a shift.
-struct Divisor {
-  u32 value, magic, shift;
-  FANCY_FN u32 quotient(u32 n) const { return (u64(__umulhi(n, magic)) + n) >> shift; }
-  FANCY_FN u32 remainder(u32 n) const { return n - quotient(n) * value; }
-};
-
 // Adjacent axes along which an input advances evenly: (i / step) % extent * stride.
 struct Run {
   Divisor step, extent;
