@@ -23,7 +23,9 @@ def _launcher(
     return decode(plugin, dict(fields)).launcher(views[:-1], views[-1])
 
 
-def _check_output(out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, ...]) -> None:
+def _check_output(
+    op: Operator, out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, ...]
+) -> None:
     dtype = inputs[0].view.dtype
     if (out.view.shape, out.view.dtype) != (shape, dtype):
         raise FancyError(
@@ -36,6 +38,8 @@ def _check_output(out: Borrowed, inputs: Sequence[Borrowed], shape: tuple[int, .
     for other in inputs:
         a, b = out.extent, other.extent
         overlaps = max(a.start, b.start) < min(a.stop, b.stop)
+        if overlaps and not op.IN_PLACE:
+            raise FancyError("This operator cannot work in place. Pass a separate array as out.")
         if overlaps and (other.address, other.view) != (out.address, out.view):
             raise FancyError(
                 "out overlaps an input without being that input. Pass a separate array."
@@ -52,7 +56,7 @@ def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> An
     shape = op.output_shape([array.view.shape for array in borrowed])
     out = empty_like(inputs[0], shape) if out is None else out
     result = borrow("out", out, handle)
-    _check_output(result, borrowed, shape)
+    _check_output(op, result, borrowed, shape)
     if math.prod(shape) == 0:
         return out
     borrowed.append(result)

@@ -25,6 +25,9 @@ class Operator(ABC):
     PLUGINS: ClassVar[tuple[str, ...]]
     """The names of the family's plugins, which are also the op types of their ONNX nodes."""
 
+    IN_PLACE: ClassVar[bool] = True
+    """Whether the output may be one of the inputs."""
+
     activation: str
     """A row of the table."""
 

@@ -64,6 +64,7 @@ class FilteredOp(Operator):
     """
 
     PLUGINS = (FILTERED,)
+    IN_PLACE = False
 
     activation: str = "linear"
     params: Mapping[str, float] = field(default_factory=dict)
