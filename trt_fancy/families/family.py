@@ -28,6 +28,7 @@ class Traits:
     keeps_counts: whole numbers stay whole.
     squashes: its result is small however large x is.
     factors, bounds: the numbers that it multiplies by, and those that it compares with.
+    like: if it is pointwise, the ONNX operator at its heart; "?" if none. Otherwise it is a layer.
     """
 
     power: float | None = None
@@ -35,6 +36,7 @@ class Traits:
     squashes: bool = False
     factors: tuple[float, ...] = ()
     bounds: tuple[float, ...] = ()
+    like: str = ""
 
 
 class Family(ABC, Generic[OpT]):

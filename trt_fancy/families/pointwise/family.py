@@ -9,9 +9,11 @@ from trt_fancy.families.pointwise.worth import worth
 from trt_fancy.families.site import Site
 from trt_fancy.graph.emitter import Emitter
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import Op
 
 _SQUASHING = ("hard_sigmoid", "log", "sigmoid", "softsign", "tanh")
+_LIKE = {"linear": "Identity", "hard_tanh": "Clip", "relu6": "Clip"}
 _KEEP_COUNTS = ("abs", "ceil", "clip", "floor", "relu")
 
 
@@ -37,6 +39,7 @@ class Pointwise(Family[Op]):
             squashes=op.activation in _SQUASHING and len(op.steps) == 1,
             factors=(op.pre_gain, op.addend_gain, op.gain),
             bounds=(op.clamp_min, op.clamp_max, *op.params.values()),
+            like=_LIKE.get(op.activation) or get_activation(op.activation).onnx_op or "?",
         )
 
     def terms(self, op: Op) -> list[str]:
