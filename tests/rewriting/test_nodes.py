@@ -123,3 +123,10 @@ def test_an_imported_node_may_have_no_bias():
 def test_a_wrong_imported_node_is_named(arguments, message):
     with pytest.raises(FancyError, match=f"'culprit'.*{message}"):
         rewrite(imported(**arguments))
+
+
+@pytest.mark.parametrize("opset", [7, 8, 9, 10])
+def test_a_batch_norm_of_unknown_rank_at_old_opsets(opset):
+    body = "s = Shape(x); r = Reshape(x, s); y = BatchNormalization(r, gamma, beta, mean, var)"
+    original = model(body, "T[2,4,N] x", "T[2,4,N] y", opset, **graphs.statistics())
+    assert graphs.rewritten(original).plugin_nodes == 1

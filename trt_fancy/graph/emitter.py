@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
+from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import Tree, fold, parse
 
@@ -50,6 +51,10 @@ class Emitter:
         return self._made[key]
 
     def constant(self, value: Any, dtype: type = np.float32) -> str:
+        if self.opset < 9 and np.dtype(dtype).kind != "f":  # Constant holds only floats yet
+            return self.emit(
+                "Cast", self.constant(value, np.float64), to=onnx_type(np.dtype(dtype).name)
+            )
         with np.errstate(over="ignore"):
             return self.emit("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
