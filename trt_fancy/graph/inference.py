@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 import onnx
@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import onnx_type, type_name
+from trt_fancy.graph.signatures import implied_types
 
 _log = logging.getLogger(__name__)
 _INFERENCE_ERRORS = (
@@ -19,6 +20,8 @@ _INFERENCE_ERRORS = (
     RuntimeError,
 )
 _NORMS_WITHOUT_INFERENCE = ("GroupNormalization", "MeanVarianceNormalization")
+
+_VARIES = "trt_fancy.varies"
 
 Dim = int | str | None
 SHAPE_DATA_LIMIT = 256
@@ -104,22 +107,116 @@ def _skeleton(graph: GraphProto, into: GraphProto, trust_shapes: bool) -> None:
             _skeleton(source, copy, trust_shapes)
 
 
-def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> GraphProto:
-    """A graph of the same structure whose value_info is filled in, for the given input shapes."""
+def _skeleton_of(model: ModelProto, trust_shapes: bool = True) -> ModelProto:
     skeleton = ModelProto(
         ir_version=max(model.ir_version, 4),
         opset_import=model.opset_import,
         functions=model.functions,
     )
-    _skeleton(model.graph, skeleton.graph, trust_shapes=not shapes)
+    _skeleton(model.graph, skeleton.graph, trust_shapes)
+    return skeleton
+
+
+def _inferred(skeleton: ModelProto) -> ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(skeleton)
+    except _INFERENCE_ERRORS as error:  # sites that need what stays unknown are declined
+        _log.info("Shape inference failed, so some types and shapes are not known: %s", error)
+        return skeleton
+
+
+def _untyped(graph: GraphProto) -> list[str]:
+    typed = {v.name for v in (*graph.value_info, *graph.output) if v.type.WhichOneof("value")}
+    return [name for node in graph.node for name in node.output if name and name not in typed]
+
+
+def _declare_implied(graph: GraphProto, opset: int, outer: Mapping[str, str]) -> bool:
+    """Types the values that inference could not. Returns whether it found any."""
+    if not any(map(_untyped, walk.all_graphs(graph))):
+        return False
+    own = {name: info.dtype for name, info in tensor_infos(graph).items() if info.dtype}
+    types = implied_types(graph, opset, {**outer, **own})
+    found = {name: TensorInfo(types[name]).to_proto() for name in _untyped(graph) if name in types}
+    walk.drop_named(graph.value_info, set(found))
+    graph.value_info.extend(helper.make_value_info(*item) for item in found.items())
+    inner = [_declare_implied(g, opset, types) for node in graph.node for g in walk.subgraphs(node)]
+    return bool(found) or any(inner)
+
+
+def _corrected(declared: TensorInfo, actual: TensorInfo) -> TensorInfo:
+    """`declared`, less what `actual` contradicts."""
+    dtype = declared.dtype and (actual.dtype or declared.dtype)
+    if declared.shape is None or actual.shape is None:
+        return TensorInfo(dtype, declared.shape)
+    if declared.rank != actual.rank:
+        return TensorInfo(dtype, (None,) * len(actual.shape))
+
+    def is_wrong(said: Dim, size: Dim) -> bool:
+        return isinstance(said, int) and (isinstance(size, int) or size == _VARIES) and size != said
+
+    pairs = zip(declared.shape, actual.shape, strict=True)
+    return TensorInfo(dtype, tuple(None if is_wrong(said, size) else said for said, size in pairs))
+
+
+def _forget(graph: GraphProto, functions: Set[tuple[str, str]]) -> None:
+    """Drops the value_info that inference can work out: all but that of foreign operators."""
+    foreign = {
+        name
+        for node in graph.node
+        if not (onnx.defs.has(walk.standard_op(node)) or walk.is_plugin(node))
+        and (node.domain, node.op_type) not in functions
+        for name in node.output
+    }
+    walk.drop_named(graph.value_info, {value.name for value in graph.value_info} - foreign)
+
+
+def stale_declarations(model: ModelProto) -> dict[str, TensorInfo]:
+    """The values whose declared type or shape contradicts their node, each with a correct one.
+
+    Editing a graph leaves these behind, as when a batch of 1 is made dynamic on the inputs alone.
+    """
+    bare, functions = _skeleton_of(model), {(f.domain, f.name) for f in model.functions}
+    for value in bare.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if not dim.HasField("dim_value"):
+                dim.dim_param = _VARIES
+    for graph in walk.all_graphs(bare.graph):
+        _forget(graph, functions)
+        for value in graph.output:
+            value.ClearField("type")
+    stale = {}
+    pairs = zip(walk.all_graphs(model.graph), walk.all_graphs(_inferred(bare).graph), strict=True)
+    for graph, inferred in pairs:
+        infos = tensor_infos(inferred)
+        for value in (*graph.value_info, *graph.output):
+            declared = TensorInfo.of(value.type)
+            if (right := _corrected(declared, infos.get(value.name, declared))) != declared:
+                stale[value.name] = right
+    return stale
+
+
+def drop_stale(model: ModelProto, stale: Mapping[str, TensorInfo]) -> None:
+    """Corrects the outputs among `stale`. Where one value_info is wrong, none is trusted."""
+    functions = {(f.domain, f.name) for f in model.functions}
+    for graph in walk.all_graphs(model.graph) if stale else ():
+        _forget(graph, functions)
+        for value in graph.output:
+            if value.name in stale and stale[value.name].dtype:
+                value.type.CopyFrom(stale[value.name].to_proto())
+
+
+def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> GraphProto:
+    """A graph of the same structure whose value_info is filled in, for the given input shapes."""
+    skeleton = _skeleton_of(model, trust_shapes=not shapes)
+    if any(graph.value_info for graph in walk.all_graphs(skeleton.graph)):
+        drop_stale(skeleton, stale_declarations(skeleton))
     for value in skeleton.graph.input:
         if shapes and value.name in shapes:
             element = value.type.tensor_type.elem_type
             value.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[value.name]))
-    try:
-        skeleton = onnx.shape_inference.infer_shapes(skeleton)
-    except _INFERENCE_ERRORS as error:  # sites that need what stays unknown are declined
-        _log.info("Shape inference failed, so some types and shapes are not known: %s", error)
+    skeleton = _inferred(skeleton)
+    while _declare_implied(skeleton.graph, walk.opset_of(model), {}):
+        skeleton = _inferred(skeleton)
     return skeleton.graph
 
 

@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.filetypes import ENGINE, read_input, sniff
+from trt_fancy.graph.inference import drop_stale, stale_declarations
 from trt_fancy.graph.validate import validate
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
@@ -114,8 +115,13 @@ def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def handed_over(model: ModelProto) -> Iterator[bytes | str]:
-    """The model as other libraries take it: bytes, or a temporary file's path if it has
-    external data."""
+    """The model as other libraries take it, with no stale declarations.
+
+    That is bytes, or a temporary file's path if it has external data.
+    """
+    if stale := stale_declarations(model):
+        model = walk.copy_of(model)
+        drop_stale(model, stale)
     if not _needs_data_file(model):
         yield model.SerializeToString()
         return
