@@ -82,6 +82,8 @@ def _check_node(node: NodeProto, context: onnx.checker.C.CheckerContext) -> None
     elif node.op_type == "Constant" and not node.domain:
         if len(node.attribute) != 1 or len(node.output) != 1:
             raise FancyError(f"{walk.label(node)} must have one value and one output. {_AGAIN}")
+    elif node.op_type == "LayerNormalization" and context.opset_imports[""] < 17:
+        pass  # ONNX Runtime's optimiser writes it at any opset
     elif not node.domain and onnx.defs.has(node.op_type) and not walk.subgraphs(node):
         try:
             onnx.checker.check_node(node, context)

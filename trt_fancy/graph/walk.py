@@ -1,6 +1,6 @@
 """Small readers of ONNX protos, shared by every pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnx import (
@@ -14,8 +14,11 @@ from onnx import (
     helper,
 )
 
+from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.fields import NAMESPACE
+
+_KINDS = {int: "int", float: "float", bytes: "string"}
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -70,6 +73,21 @@ def reads(node: NodeProto) -> list[str]:
 
 def attributes(node: NodeProto) -> dict[str, Any]:
     return {a.name: helper.get_attribute_value(a) for a in node.attribute}
+
+
+def known_attributes(node: NodeProto, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a foreign node over their `defaults`. Any other could change its result."""
+    given = attributes(node)
+    for name, value in given.items():
+        if name not in defaults:
+            raise FancyError(
+                f"trt-fancy does not know its attribute {name!r}, and will not ignore it. "
+                f"Known: {', '.join(defaults) or 'none'}. Remove it if it has no effect."
+            )
+        kind = type(defaults[name])
+        if kind in _KINDS and not (isinstance(value, kind) or (kind, type(value)) == (float, int)):
+            raise FancyError(f"Its attribute {name} must be a single {_KINDS[kind]}.")
+    return {**defaults, **given}
 
 
 def standard_op(node: NodeProto) -> str:

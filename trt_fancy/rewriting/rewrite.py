@@ -19,6 +19,7 @@ from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.precision.cast import cast_model, upgrade_for_bf16
+from trt_fancy.rewriting.prepare import prepare
 from trt_fancy.rewriting.splice import splice
 from trt_fancy.rewriting.survey import survey
 from trt_fancy_plugins.errors import FancyError
@@ -136,6 +137,7 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
 
 def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     """`model` is checked, and is ours to edit."""
+    prepared = prepare(model)
     shapes = (
         usual_shapes(resolve_profile(model, options.shapes, complete=False))
         if options.shapes
@@ -147,7 +149,7 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     whole, edited = survey(model, options, shapes)
     sites = list(whole.decisions)
     reports = [_report(site, decision, options) for site, decision in whole.decisions.items()]
-    notes = _notes(reports, sites, options)
+    notes = prepared + _notes(reports, sites, options)
     kept = _kept_outputs(whole.root, sites, list(options.keep_fp32))
     precision, model = _own_precision(whole.root), edited.model
     splice(model, edited.root, edited.chosen)

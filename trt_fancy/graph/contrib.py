@@ -1,0 +1,217 @@
+"""ONNX Runtime's fused operators, spelled in standard ones.
+
+Its optimisers write them into files, and TensorRT lacks them. Once spelled out they need no
+plugin, and their activations and norms are sites like any other.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx import NodeProto, TensorProto
+
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.emitter import Emitter
+from trt_fancy.graph.inference import TensorInfo
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas.expression import parse
+
+_GELU = {
+    "none": "x * (erf(x / 1.4142135623730951) + 1) * 0.5",
+    "tanh": "0.5 * (x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * (x * (x * x))))))",
+}
+# The activations that FusedConv and FusedGemm can end in, with their parameters in order.
+_EPILOGUES = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+class RankUnknown(FancyError):
+    """The spelling depends on a rank that inference has not found."""
+
+
+class Speller(Emitter):
+    """Spells one node. Its inputs are named in0, in1 and so on, and an absent one is ""."""
+
+    def __init__(self, opset: int, given: Mapping[str, Any], infos: Sequence[TensorInfo]) -> None:
+        super().__init__(opset, ())
+        self.given, self._infos = given, infos
+
+    def rank(self, position: int) -> int:
+        if (rank := self._infos[position].rank) is None:
+            raise RankUnknown("The rank of its input is not known. Add a value_info for it.")
+        return rank
+
+    def wide(self, value: str) -> str:
+        """16-bit values are computed on in FP32, as ONNX Runtime's kernels do."""
+        exact = self._infos[0].dtype == "float32"
+        return value if exact else self.emit("Cast", value, to=TensorProto.FLOAT)
+
+    def narrow(self, value: str) -> str:
+        dtype = self._infos[0].dtype
+        return value if dtype == "float32" else self.emit("Cast", value, to=onnx_type(dtype))
+
+    def sum(self, first: str, *others: str) -> str:
+        for other in filter(None, others):
+            first = self.emit("Add", first, other)
+        return first
+
+    def mean(self, x: str, axes: list[int]) -> str:
+        if self.opset < 18:
+            return self.emit("ReduceMean", x, axes=axes)
+        return self.emit("ReduceMean", x, self.constant(axes, int))
+
+    def gelu(self, x: str, approximate: str = "none") -> str:
+        if self.opset >= 20:
+            return self.emit("Gelu", x, approximate=approximate)
+        return self.narrow(self.lower(parse(_GELU[approximate]), lambda _: self.wide(x)))
+
+    def epilogue(self, x: str, params: Mapping[str, float]) -> str:
+        name = self.given["activation"].decode(errors="replace")
+        if name and name not in _EPILOGUES:
+            raise FancyError(f"Its activation {name!r} is not one of {', '.join(_EPILOGUES)}.")
+        if name == "Clip" and self.opset >= 11:
+            return self.emit(name, x, *(self.narrow(self.constant(v)) for v in params.values()))
+        return self.emit(name, x, **params) if name else x
+
+
+def _gelu(out: Speller, x: str, bias: str = "") -> list[str]:
+    return [out.gelu(out.sum(x, bias))]
+
+
+def _fast_gelu(out: Speller, x: str, bias: str = "") -> list[str]:
+    return [out.gelu(out.sum(x, bias), "tanh")]
+
+
+def _gemm_fast_gelu(out: Speller, x: str, weight: str, bias: str = "") -> list[str]:
+    return _fast_gelu(out, out.emit("MatMul", x, weight), bias)
+
+
+def _quick_gelu(out: Speller, x: str) -> list[str]:
+    x, alpha = out.wide(x), out.given["alpha"]
+    scaled = x if alpha == 1 else out.emit("Mul", x, out.constant(alpha))
+    return [out.narrow(out.emit("Mul", x, out.emit("Sigmoid", scaled)))]
+
+
+def _bias_split_gelu(out: Speller, x: str, bias: str) -> list[str]:
+    count = {"num_outputs": 2} if out.opset >= 18 else {}
+    left = out.emit("Split", out.sum(x, bias), axis=2, **count)
+    out.nodes[-1].output.append("right")
+    return [out.emit("Mul", left, out.gelu("right"))]
+
+
+def _bias_add(out: Speller, x: str, bias: str, skip: str) -> list[str]:
+    return [out.sum(x, bias, skip)]
+
+
+def _normalised(out: Speller, x: str, gamma: str, axes: list[int]) -> tuple[str, str]:
+    """An FP32 `x` over its root mean square and times gamma, and the inverse of that root."""
+    square = out.mean(out.emit("Pow", x, out.constant(2)), axes)
+    root = out.emit("Sqrt", out.sum(square, out.constant(out.given["epsilon"])))
+    y = out.emit("Mul", out.emit("Div", x, root), out.wide(gamma))
+    return y, out.emit("Reciprocal", root)
+
+
+def _axes(out: Speller) -> list[int]:
+    axis = out.given.get("axis", -1)
+    return list(range(axis, 0 if axis < 0 else out.rank(0)))
+
+
+def _rms_norm(out: Speller, x: str, gamma: str) -> list[str]:
+    y, inverse = _normalised(out, out.wide(x), gamma, _axes(out))
+    return [out.narrow(y), inverse]
+
+
+def _layer_norm(out: Speller, x: str, gamma: str, beta: str = "") -> list[str]:
+    axes = _axes(out)
+    mean = out.mean(out.wide(x), axes)
+    y, inverse = _normalised(out, out.emit("Sub", out.wide(x), mean), gamma, axes)
+    if out.opset < 17:
+        return [out.narrow(out.sum(y, beta and out.wide(beta))), mean, inverse]
+    inputs = filter(None, (x, gamma, beta))
+    return [out.emit("LayerNormalization", *inputs, epsilon=out.given["epsilon"]), mean, inverse]
+
+
+def _skip_layer_norm(
+    out: Speller, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
+) -> list[str]:
+    total = out.sum(x, bias, skip)
+    return [*_layer_norm(out, total, gamma, beta), total]
+
+
+def _skip_rms_norm(out: Speller, x: str, skip: str, gamma: str, bias: str = "") -> list[str]:
+    total = out.sum(x, bias, skip)
+    y, inverse = _rms_norm(out, total, gamma)
+    return [y, out.emit("Mul", inverse, out.constant(0)), inverse, total]
+
+
+def _fused_matmul(out: Speller, a: str, b: str) -> list[str]:
+    operands = []
+    for position, (value, side) in enumerate(((a, "A"), (b, "B"))):
+        swapped, rotated = out.given[f"trans{side}"], out.given[f"transBatch{side}"]
+        if (swapped or rotated) and out.rank(position) > 1:
+            order = list(range(out.rank(position)))
+            if rotated:  # the rows come first, before the batch dimensions
+                order = [*order[1:-1], 0, order[-1]]
+            if swapped:
+                order[-2:] = order[-1], order[-2]
+            value = out.emit("Transpose", value, perm=order)
+        operands.append(value)
+    y, alpha = out.emit("MatMul", *operands), out.given["alpha"]
+    return [y if alpha == 1 else out.emit("Mul", y, out.narrow(out.constant(alpha)))]
+
+
+def _fused_gemm(out: Speller, a: str, b: str, c: str = "") -> list[str]:
+    own = {k: v for k, v in out.given.items() if not k.startswith("activation")}
+    params = {k: out.given[f"activation_{k}"] for k in ("alpha", "beta", "gamma")}
+    y = out.emit("Gemm", *filter(None, (a, b, c)), **own)
+    return [out.epilogue(y, {k: v for k, v in params.items() if v is not None})]
+
+
+def _fused_conv(out: Speller, x: str, weight: str, bias: str = "", addend: str = "") -> list[str]:
+    own = {k: v for k, v in out.given.items() if not k.startswith("activation")}
+    y = out.sum(out.emit("Conv", *filter(None, (x, weight, bias)), **own), addend)
+    names = _EPILOGUES.get(out.given["activation"].decode(errors="replace"), ())
+    return [out.epilogue(y, dict(zip(names, out.given["activation_params"], strict=False)))]
+
+
+class Fused(NamedTuple):
+    """spell: gives the outputs. defaults: every attribute that the operator has."""
+
+    spell: Callable[..., list[str]]
+    defaults: Mapping[str, Any] = {}
+
+
+_NORM = {"axis": -1, "epsilon": 1e-5, "stash_type": 1}
+_TRANSPOSES = dict.fromkeys(("transA", "transB", "transBatchA", "transBatchB"), 0)
+_GEMM = "alpha beta transA transB activation_alpha activation_beta activation_gamma".split()
+_CONV = "auto_pad dilations group kernel_shape pads strides".split()
+_MICROSOFT = {
+    "Gelu": Fused(_gelu),
+    "BiasGelu": Fused(_gelu),
+    "FastGelu": Fused(_fast_gelu),
+    "GemmFastGelu": Fused(_gemm_fast_gelu),
+    "QuickGelu": Fused(_quick_gelu, {"alpha": 1.702}),
+    "BiasSplitGelu": Fused(_bias_split_gelu),
+    "BiasAdd": Fused(_bias_add),
+    "SkipLayerNormalization": Fused(_skip_layer_norm, {"epsilon": 1e-12}),
+    "SkipSimplifiedLayerNormalization": Fused(_skip_rms_norm, {"epsilon": 1e-12}),
+    "FusedMatMul": Fused(_fused_matmul, {"alpha": 1.0, **_TRANSPOSES}),
+    "FusedGemm": Fused(_fused_gemm, {"activation": b"", **dict.fromkeys(_GEMM)}),
+    "FusedConv": Fused(
+        _fused_conv, {"activation": b"", "activation_params": (), **dict.fromkeys(_CONV)}
+    ),
+}
+
+
+def fused(node: NodeProto, opset: int) -> Fused | None:
+    """ONNX Runtime puts two of its operators in ONNX's own domain."""
+    if walk.standard_op(node) == "SimplifiedLayerNormalization":
+        return Fused(_rms_norm, _NORM)
+    if walk.standard_op(node) == "LayerNormalization" and opset < 17:
+        return Fused(_layer_norm, _NORM)
+    return _MICROSOFT.get(node.op_type) if node.domain == "com.microsoft" else None
