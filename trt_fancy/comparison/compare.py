@@ -4,9 +4,9 @@ Polygraphy."""
 import os
 import shlex
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from polygraphy.comparator import Comparator
 
 from trt_fancy.comparison import locate, metrics
 from trt_fancy.comparison.adapter import PolygraphyRunner, quiet
+from trt_fancy.comparison.case import Batches, Case, prepare
 from trt_fancy.comparison.metrics import Metrics, Tolerance
+from trt_fancy.comparison.report import Comparison, OutputReport
 from trt_fancy.engine.build import build_engine
 from trt_fancy.engine.manifest import read_manifest
 from trt_fancy.execution.load import ExecutionPath, load_engine, load_rewritten
@@ -26,49 +28,13 @@ from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.io import Source, load_model
-from trt_fancy.inputs.feeds import index_limits, random_feeds
-from trt_fancy.inputs.interface import Interface
-from trt_fancy.inputs.shapes import Profile, resolve_profile
-from trt_fancy.options import Options, with_shapes_of
-from trt_fancy.rewriting.rewrite import plain_model, rewrite
-from trt_fancy_plugins import files
+from trt_fancy.options import Options
+from trt_fancy.rewriting.rewrite import Rewrite, rewrite
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
 
 ORIGINAL, OURS, PLAIN = "original", "trt-fancy", "plain TensorRT"
 _RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
-
-
-@dataclass(frozen=True)
-class OutputReport:
-    name: str
-    tolerance: Tolerance
-    ours: Metrics
-    plain: Metrics | None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    passed: bool
-    path: str
-    precision: Precision
-    plugin_nodes: int | None
-    """None for a ready-made engine."""
-    batches: int
-    outputs: list[OutputReport]
-    sites: list[locate.SiteError]
-    suspect: str | None
-    overflow: locate.Overflow | None
-    findings: list[str]
-    warnings: list[str]
-    notes: list[str]
-    results: Any = field(repr=False)
-    """Polygraphy's RunResults."""
-
-    def save_results(self, path: str | os.PathLike[str]) -> None:
-        """In Polygraphy's format, for `polygraphy run --load-outputs`."""
-        with quiet():
-            files.write_file(Path(path), self.results.to_json().encode())
 
 
 def _tolerances(
@@ -137,8 +103,117 @@ def _blame(outputs: list[OutputReport], precision: Precision) -> list[str]:
     return findings
 
 
-def _plain_runner(model: ModelProto, options: Options, profile: Profile) -> Runner:
-    return EngineRunner(build_engine(plain_model(model, options), profile).plan)
+def _check_tolerances(model: ModelProto, *given: Mapping[str, float]) -> None:
+    known = [value.name for value in model.graph.output]
+    if unknown := [name for values in given for name in values if name and name not in known]:
+        raise FancyError(
+            f"There is no output {unknown[0]!r} to set a tolerance for. "
+            f"Outputs: {', '.join(map(repr, known))}."
+        )
+    if not all(0 <= value < np.inf for values in given for value in values.values()):
+        raise FancyError("A tolerance must be a finite number, 0 or more.")
+
+
+def _why_on_cpu(cpu: bool, path: ExecutionPath) -> str | None:
+    reason = "--cpu was given" if cpu else driver.why_no_gpu() and "There is no GPU"
+    if reason and path != "auto":
+        error = FancyError if cpu else MachineError
+        raise error(f"{reason}, and --path {path} needs one. Leave it out.")
+    return reason
+
+
+def _as_built(options: Options, engine: Path, runner: Runner) -> Options:
+    """`options` with the engine's own precision and shapes."""
+    if manifest := read_manifest(engine, None):
+        options = replace(options, precision=manifest.precision)
+        if manifest.tf32:
+            runner.notes.append(
+                "The engine was built with TF32, which FP32 tolerances do not allow for."
+            )
+    return replace(options, shapes=runner.interface.profile)
+
+
+def _load_ours(case: Case, result: Rewrite, on_cpu: str | None, path: ExecutionPath) -> Runner:
+    if not on_cpu:
+        return load_rewritten(result, case.profile, path=path)
+    if result.precision == "bf16":
+        raise FancyError(
+            f"{on_cpu}, and ONNX Runtime has no BF16 on the CPU. Compare on a GPU, or in fp16."
+        )
+    runner = PortableRunner(result.model, case.profile)
+    runner.notes += [
+        f"{on_cpu}: this tests the graph surgery and the cast, not the kernels.",
+        *result.notes,
+    ]
+    return runner
+
+
+def _run(case: Case, result: Rewrite, ours: Runner, on_gpu: bool) -> Any:
+    """Polygraphy's RunResults."""
+    if missing := [name for name in case.interface.outputs if name not in ours.interface.outputs]:
+        raise FancyError(
+            f"The engine has no output {missing[0]!r}, so it was not built from this model."
+        )
+    loaders: dict[str, Callable[[], Runner]] = {
+        ORIGINAL: lambda: PortableRunner(case.original, case.profile),
+        OURS: lambda: ours,
+    }
+    if on_gpu:
+        loaders[PLAIN] = lambda: EngineRunner(
+            build_engine(case.baseline(result), case.profile).plan
+        )
+    runners = [PolygraphyRunner(load, name, case.interface) for name, load in loaders.items()]
+    with quiet():
+        return Comparator.run(runners, case.feeds)
+
+
+def _arrays(results: Any, who: str) -> dict[str, list[np.ndarray]]:
+    return {name: [run[name] for run in results[who]] for name, _ in results[who][0].items()}
+
+
+def _judge(results: Any, tolerances: Mapping[str, Tolerance]) -> tuple[bool, list[OutputReport]]:
+    arrays = {who: _arrays(results, who) for who, _ in results}
+
+    def measured(who: str, name: str) -> Metrics:
+        return metrics.measure(arrays[who][name], arrays[ORIGINAL][name], tolerances[name])
+
+    def verdicts(got: Any, true: Any) -> dict[str, bool]:
+        return OrderedDict(
+            (n, metrics.measure([got[n]], [true[n]], own).passed) for n, own in tolerances.items()
+        )
+
+    with quiet(), np.errstate(all="ignore"):
+        passed = Comparator.compare_accuracy(results, comparisons=[(1, 0)], compare_func=verdicts)
+    return bool(passed), [
+        OutputReport(n, own, measured(OURS, n), measured(PLAIN, n) if PLAIN in arrays else None)
+        for n, own in tolerances.items()
+    ]
+
+
+def _with_sites(report: Comparison, case: Case, result: Rewrite, on_gpu: bool) -> Comparison:
+    sites = locate.check_sites(case.original, result, case.profile, case.feeds, on_gpu)
+    if not sites:
+        note = "There are no plugin sites to check. Add --sites all."
+        return replace(report, notes=[*report.notes, note])
+    wrong = any(site.kernel_error and site.kernel_error > 1 for site in sites)
+    report = replace(report, sites=sites, passed=report.passed and not wrong)
+    if suspect := locate.first_suspect(sites, result):
+        findings = [finding for finding in report.findings if "--per-site" not in finding]
+        return replace(report, suspect=suspect[0], findings=[*findings, suspect[1]])
+    return report
+
+
+def _with_overflow(report: Comparison, case: Case, result: Rewrite, on_gpu: bool) -> Comparison:
+    overflow = locate.find_overflow(case.original, result, case.profile, case.feeds)
+    if not overflow:
+        return report
+    flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in overflow.keep)
+    finding = (
+        f"{result.precision.upper()} overflows at {overflow.node!r}, "
+        f"where values reach {overflow.magnitude:.3g}. Add: {flags}"
+    )
+    passed = report.passed and on_gpu
+    return replace(report, passed=passed, overflow=overflow, findings=[*report.findings, finding])
 
 
 def compare(
@@ -146,7 +221,7 @@ def compare(
     options: Options | None = None,
     *,
     engine: str | os.PathLike[str] | None = None,
-    inputs: Sequence[Mapping[str, np.ndarray]] = (),
+    inputs: Batches = (),
     batches: int = 2,
     seed: int = 0,
     atol: Mapping[str, float] | None = None,
@@ -159,136 +234,43 @@ def compare(
 
     Without `inputs`, `batches` are drawn at random, at the opt, min and max shapes in turn.
     """
-    options, model = replace(options or Options(), tf32=False), load_model(source)
+    options, model = options or Options(), load_model(source)
     atol, rtol = atol or {}, rtol or {}
-    known = [value.name for value in model.graph.output]
-    if unknown := [name for name in (*atol, *rtol) if name and name not in known]:
-        raise FancyError(
-            f"There is no output {unknown[0]!r} to set a tolerance for. Outputs: "
-            f"{', '.join(map(repr, known))}."
-        )
-    if not all(0 <= value < np.inf for value in (*atol.values(), *rtol.values())):
-        raise FancyError("A tolerance must be a finite number, 0 or more.")
-    given = [{name: np.asarray(array) for name, array in batch.items()} for batch in inputs]
-    notes: list[str] = []
-
-    ours: Runner | None = None
-    if engine is not None:
-        if cpu:
-            raise FancyError("An engine runs only on the GPU. Leave out --cpu or --engine.")
-        ours = load_engine(Path(engine))
-        if manifest := read_manifest(Path(engine), None):
-            options = replace(options, precision=manifest.precision)
-            notes += [
-                "The engine was built with TF32, which FP32 tolerances do not allow for."
-            ] * manifest.tf32
-        options = replace(options, shapes=ours.interface.profile)
-    try:
-        options = with_shapes_of(options, model, given)
-        profile = resolve_profile(model, options.shapes)
-        result = rewrite(model, options)
-        # ONNX Runtime cannot run imported or bare plugin nodes until they have their functions.
-        original = rewrite(model, Options(tuned=frozenset())).model
-        interface = Interface.of(original, profile)
-        if not given:
-            limits = index_limits(model)
-            given = [
-                random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3])
-                for i in range(batches)
-            ]
-        conformed = [interface.conform(batch) for batch in given]
-        feeds = [batch for batch, _ in conformed]
-        notes += dict.fromkeys(note for _, own in conformed for note in own)
-
-        no_gpu = "--cpu was given" if cpu else driver.why_no_gpu() and "There is no GPU"
-        if no_gpu and path != "auto":
-            raise (FancyError if cpu else MachineError)(
-                f"{no_gpu}, and --path {path} needs one. Leave it out."
-            )
-        if no_gpu:
-            if result.precision == "bf16":
-                raise FancyError(
-                    f"{no_gpu}, and ONNX Runtime has no BF16 on the CPU. "
-                    "Compare on a GPU, or in fp16."
-                )
-            ours = PortableRunner(result.model, profile)
-            ours.notes += [
-                f"{no_gpu}: this tests the graph surgery and the cast, not the kernels.",
-                *result.notes,
-            ]
-        elif ours is None:
-            ours = load_rewritten(result, profile, path=path)
-        if missing := [name for name in known if name not in ours.interface.outputs]:
-            raise FancyError(
-                f"The engine has no output {missing[0]!r}, so it was not built from this model."
-            )
-        loaders: dict[str, Callable[[], Runner]] = {
-            ORIGINAL: partial(PortableRunner, original, profile),
-            OURS: partial(lambda runner: runner, ours),
-        }
-        if not no_gpu:
-            loaders[PLAIN] = partial(_plain_runner, model, options, profile)
-        with quiet():
-            results = Comparator.run(
-                [PolygraphyRunner(load, name, interface) for name, load in loaders.items()], feeds
-            )
-    finally:
-        if ours:
-            ours.close()
-
-    arrays = {who: {name: [run[name] for run in results[who]] for name in known} for who in loaders}
-    tolerances = _tolerances(arrays[ORIGINAL], result.precision, not no_gpu, atol, rtol)
-
-    def measured(who: str, name: str) -> Metrics:
-        return metrics.measure(arrays[who][name], arrays[ORIGINAL][name], tolerances[name])
-
-    def verdicts(got: Any, true: Any) -> dict[str, bool]:
-        return OrderedDict(
-            (n, metrics.measure([got[n]], [true[n]], tolerances[n]).passed) for n in known
-        )
-
-    with quiet(), np.errstate(all="ignore"):
-        passed = bool(
-            Comparator.compare_accuracy(results, comparisons=[(1, 0)], compare_func=verdicts)
-        )
-    outputs = [
-        OutputReport(n, tolerances[n], measured(OURS, n), None if no_gpu else measured(PLAIN, n))
-        for n in known
-    ]
-
-    findings = _blame(outputs, result.precision)
-    sites = locate.check_sites(original, result, profile, feeds, not no_gpu) if per_site else []
-    suspect = locate.first_suspect(sites, result)
-    if suspect:
-        findings = [*(f for f in findings if "--per-site" not in f), suspect[1]]
-    if any(site.kernel_error and site.kernel_error > 1 for site in sites):
-        passed = False
-    if per_site and not sites:
-        notes.append("There are no plugin sites to check. Add --sites all.")
+    _check_tolerances(model, atol, rtol)
+    if engine is not None and cpu:
+        raise FancyError("An engine runs only on the GPU. Leave out --cpu or --engine.")
+    with ExitStack() as runners:
+        ours: Runner | None = None
+        if engine is not None:
+            ours = runners.enter_context(load_engine(Path(engine)))
+            options = _as_built(options, Path(engine), ours)
+        case = prepare(model, options, inputs, batches, seed)
+        result = rewrite(model, case.options)
+        on_cpu = _why_on_cpu(cpu, path)
+        ours = ours or runners.enter_context(_load_ours(case, result, on_cpu, path))
+        results = _run(case, result, ours, not on_cpu)
+    reference = _arrays(results, ORIGINAL)
+    tolerances = _tolerances(reference, result.precision, not on_cpu, atol, rtol)
+    passed, outputs = _judge(results, tolerances)
+    report = Comparison(
+        passed=passed,
+        path=ours.path,
+        precision=result.precision,
+        plugin_nodes=None if engine else result.plugin_nodes,
+        batches=len(case.feeds),
+        outputs=outputs,
+        sites=[],
+        suspect=None,
+        overflow=None,
+        findings=_blame(outputs, result.precision),
+        warnings=_weak_oracles(model, reference) + _worse_than_plain(outputs),
+        notes=[*ours.notes, *case.notes],
+        results=results,
+    )
+    if per_site:
+        report = _with_sites(report, case, result, not on_cpu)
     # ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so there an overflow must
     # be looked for.
-    overflow = None
-    if result.narrowed and (per_site or no_gpu or not passed):
-        overflow = locate.find_overflow(original, result, profile, feeds)
-    if overflow:
-        flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in overflow.keep)
-        findings.append(
-            f"{result.precision.upper()} overflows at {overflow.node!r}, where values reach "
-            f"{overflow.magnitude:.3g}. Add: {flags}"
-        )
-        passed = passed and not no_gpu
-    return Comparison(
-        passed,
-        ours.path,
-        result.precision,
-        None if engine else result.plugin_nodes,
-        len(feeds),
-        outputs,
-        sites,
-        suspect[0] if suspect else None,
-        overflow,
-        findings,
-        _weak_oracles(model, arrays[ORIGINAL]) + _worse_than_plain(outputs),
-        [*ours.notes, *notes],
-        results,
-    )
+    if result.narrowed and (per_site or on_cpu or not report.passed):
+        report = _with_overflow(report, case, result, not on_cpu)
+    return report

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from trt_fancy.comparison import rows
-from trt_fancy.comparison.compare import Comparison, OutputReport
 from trt_fancy.comparison.metrics import HISTOGRAM_DECADES
+from trt_fancy.comparison.report import Comparison, OutputReport
 
 _STYLE = """
 :root { color-scheme: light dark; --ours: #2f7ed8; --plain: #e08a1e }

@@ -1,8 +1,8 @@
 """The comparison's tables as text, for the terminal and the HTML page alike."""
 
-from trt_fancy.comparison.compare import Comparison, OutputReport
 from trt_fancy.comparison.locate import SiteError
 from trt_fancy.comparison.metrics import Metrics
+from trt_fancy.comparison.report import Comparison, OutputReport
 
 OUTPUT_HEADER = ("", "plain TensorRT", "ours", "tolerance")
 SITE_HEADER = (
