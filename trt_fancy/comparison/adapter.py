@@ -12,7 +12,7 @@ from polygraphy.logger import G_LOGGER
 
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.dtypes import numpy_type
-from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
 
 
 class PolygraphyRunner(BaseRunner):  # type: ignore[misc]
@@ -37,18 +37,15 @@ class PolygraphyRunner(BaseRunner):  # type: ignore[misc]
         for name, spec in (self._fed_as or self._runner.interface).inputs.items():
             low, _, high = spec.shapes
             shape = [a if a == b else -1 for a, b in zip(low, high, strict=True)]
-            metadata.add(name, numpy_type(spec.dtype), shape, low, high)
+            dtype = "float32" if spec.dtype == "bfloat16" else spec.dtype
+            metadata.add(name, numpy_type(dtype), shape, low, high)
         return metadata
 
     def infer_impl(self, feed_dict: Mapping[str, Any]) -> Feeds:
         start = time.perf_counter()
         outputs = self._runner.infer(self._runner.interface.conform(feed_dict)[0])
         self.inference_time = time.perf_counter() - start
-        # Polygraphy's arithmetic and files have no BF16.
-        return OrderedDict(
-            (n, a.astype("float32") if a.dtype.name == "bfloat16" else a)
-            for n, a in outputs.items()
-        )
+        return OrderedDict((name, without_bf16(array)) for name, array in outputs.items())
 
     def deactivate_impl(self) -> None:
         self._runner.close()

@@ -23,11 +23,13 @@ from trt_fancy.engine.build import build_engine
 from trt_fancy.engine.manifest import read_manifest
 from trt_fancy.execution.load import ExecutionPath, load_engine, load_rewritten
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.runner import Runner
 from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.io import Source, load_model
+from trt_fancy.inputs.interface import without_bf16
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, rewrite
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -136,11 +138,7 @@ def _as_built(options: Options, engine: Path, runner: Runner) -> Options:
 def _load_ours(case: Case, result: Rewrite, on_cpu: str | None, path: ExecutionPath) -> Runner:
     if not on_cpu:
         return load_rewritten(result, case.profile, path=path)
-    if result.precision == "bf16":
-        raise FancyError(
-            f"{on_cpu}, and ONNX Runtime has no BF16 on the CPU. Compare on a GPU, or in fp16."
-        )
-    runner = PortableRunner(result.model, case.profile)
+    runner = PortableRunner(result.model, case.profile, NARROW)
     runner.notes += [
         f"{on_cpu}: this tests the graph surgery and the cast, not the kernels.",
         *result.notes,
@@ -155,7 +153,7 @@ def _run(case: Case, result: Rewrite, ours: Runner, on_gpu: bool) -> Any:
             f"The engine has no output {missing[0]!r}, so it was not built from this model."
         )
     loaders: dict[str, Callable[[], Runner]] = {
-        ORIGINAL: lambda: PortableRunner(case.original, case.profile),
+        ORIGINAL: lambda: PortableRunner(case.original, case.profile, ["bfloat16"]),
         OURS: lambda: ours,
     }
     if on_gpu:
@@ -164,7 +162,9 @@ def _run(case: Case, result: Rewrite, ours: Runner, on_gpu: bool) -> Any:
         )
     runners = [PolygraphyRunner(load, name, case.interface) for name, load in loaders.items()]
     with quiet():
-        return Comparator.run(runners, case.feeds)
+        return Comparator.run(
+            runners, [{n: without_bf16(a) for n, a in batch.items()} for batch in case.feeds]
+        )
 
 
 def _arrays(results: Any, who: str) -> dict[str, list[np.ndarray]]:
@@ -203,7 +203,7 @@ def _with_sites(report: Comparison, case: Case, result: Rewrite, on_gpu: bool) -
     return report
 
 
-def _with_overflow(report: Comparison, case: Case, result: Rewrite, on_gpu: bool) -> Comparison:
+def _with_overflow(report: Comparison, case: Case, result: Rewrite) -> Comparison:
     overflow = locate.find_overflow(case.original, result, case.profile, case.feeds)
     if not overflow:
         return report
@@ -212,8 +212,7 @@ def _with_overflow(report: Comparison, case: Case, result: Rewrite, on_gpu: bool
         f"{result.precision.upper()} overflows at {overflow.node!r}, "
         f"where values reach {overflow.magnitude:.3g}. Add: {flags}"
     )
-    passed = report.passed and on_gpu
-    return replace(report, passed=passed, overflow=overflow, findings=[*report.findings, finding])
+    return replace(report, overflow=overflow, findings=[*report.findings, finding])
 
 
 def compare(
@@ -269,8 +268,6 @@ def compare(
     )
     if per_site:
         report = _with_sites(report, case, result, not on_cpu)
-    # ONNX Runtime's CPU kernels compute FP16 graphs in FP32, so there an overflow must
-    # be looked for.
-    if result.narrowed and (per_site or on_cpu or not report.passed):
-        report = _with_overflow(report, case, result, not on_cpu)
+    if result.narrowed and not report.passed:
+        report = _with_overflow(report, case, result)
     return report

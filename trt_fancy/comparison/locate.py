@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.staged.runner import StagedProgram, StagedRunner
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import PRECISIONS, float_info
@@ -53,7 +54,7 @@ def _run(model: ModelProto, profile: Profile, batches: Sequence[Feeds]) -> Itera
     if not model.graph.output:
         yield from ({} for _ in batches)
         return
-    with PortableRunner(model, profile) as runner:
+    with PortableRunner(model, profile, NARROW) as runner:
         yield from (runner.infer(runner.interface.conform(batch)[0]) for batch in batches)
 
 

@@ -1,14 +1,16 @@
 """Runs a model in ONNX Runtime on the CPU, where plugin nodes run as their ONNX functions."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import onnxruntime
 from onnx import ModelProto
 
+from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.execution.runner import Runner
+from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.graph.io import handed_over
-from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
 from trt_fancy.inputs.shapes import Profile
 from trt_fancy_plugins.errors import FancyError
 
@@ -25,17 +27,24 @@ def _explained(what: str) -> Iterator[None]:
 
 
 class PortableRunner(Runner):
+    """Every value of the 16-bit types in `rounded` is really rounded, as on a GPU."""
+
     path = "ONNX Runtime on the CPU"
 
-    def __init__(self, model: ModelProto, profile: Profile) -> None:
+    def __init__(self, model: ModelProto, profile: Profile, rounded: Collection[str] = ()) -> None:
         super().__init__()
         self.interface = Interface.of(model, profile)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        # Higher levels swap in fused approximations, and this is also the reference.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        runnable = with_rounding(model, rounded) if rounded else model
+        # Higher levels swap in fused approximations, and this is also the reference. Even the basic
+        # one merges casts, and then loses values that subgraphs capture.
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_BASIC if runnable is model else levels.ORT_DISABLE_ALL
+        )
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        handle = self._resources.enter_context(handed_over(model))
+        handle = self._resources.enter_context(handed_over(runnable))
         with _explained("load the model"):
             self._session = onnxruntime.InferenceSession(
                 handle, options, ["CPUExecutionProvider"], enable_fallback=0
@@ -44,7 +53,11 @@ class PortableRunner(Runner):
     def _infer(self, feeds: Feeds) -> Feeds:
         names = list(self.interface.outputs)
         with _explained("run the model on these inputs"):
-            return dict(zip(names, self._session.run(names, feeds), strict=True))
+            arrays = self._session.run(names, {n: without_bf16(a) for n, a in feeds.items()})
+        return {
+            name: array.astype(numpy_type(info.dtype)) if info.dtype == "bfloat16" else array
+            for (name, info), array in zip(self.interface.outputs.items(), arrays, strict=True)
+        }
 
     def _release(self) -> None:
         self._session = None

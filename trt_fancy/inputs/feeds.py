@@ -15,7 +15,7 @@ from onnx import ModelProto
 from trt_fancy.graph.dtypes import is_float, numpy_type
 from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.scope import Scope
-from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
@@ -136,5 +136,4 @@ def save_arrays(path: Path, arrays: Feeds) -> None:
     with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-                np.lib.format.write_array(member, portable, allow_pickle=False)
+                np.lib.format.write_array(member, without_bf16(array), allow_pickle=False)

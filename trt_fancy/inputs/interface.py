@@ -15,6 +15,11 @@ from trt_fancy_plugins.errors import FancyError
 Feeds = dict[str, np.ndarray]
 
 
+def without_bf16(array: np.ndarray) -> np.ndarray:
+    """The same values in a type that ONNX Runtime, Polygraphy and .npz files know."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 @dataclass(frozen=True)
 class Input:
     dtype: str

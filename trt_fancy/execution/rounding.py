@@ -1,0 +1,109 @@
+"""Makes ONNX Runtime compute in real FP16 and BF16.
+
+On the CPU it runs a chain of FP16 nodes in FP32 and rounds only at the end, and it has hardly any
+BF16 kernels. Here each node computes in FP32, as a GPU's accumulators do, and rounds its results.
+"""
+
+from collections.abc import Collection
+
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Node, Scope
+
+NARROW = ("float16", "bfloat16")
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
+_AS_THEY_ARE = ("BitCast", "Cast", "Constant")
+
+
+def _cast(source: str, target: str, dtype: str = "float32") -> NodeProto:
+    return helper.make_node("Cast", [source], [target], to=onnx_type(dtype))
+
+
+def _widen_attributes(node: NodeProto, dtypes: Collection[str]) -> None:
+    codes = [onnx_type(dtype) for dtype in dtypes]
+    for attribute in node.attribute:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in codes:
+            attribute.i = TensorProto.FLOAT
+        elif attribute.HasField("t") and attribute.t.data_type in codes:
+            wide = numpy_helper.to_array(attribute.t).astype("float32")
+            attribute.t.CopyFrom(numpy_helper.from_array(wide))
+
+
+def _computes(node: Node, scope: Scope) -> bool:
+    """Whether it is arithmetic on tensors of known types, and not control flow or a container."""
+    names = filter(None, (*node.proto.input, *node.proto.output))
+    return (
+        node.op not in _AS_THEY_ARE
+        and node.index not in scope.children
+        and all(scope.info(name).dtype for name in names)
+    )
+
+
+def _round_results(scope: Scope, dtypes: Collection[str], namer: walk.Namer) -> None:
+    made: list[NodeProto] = []
+    wide: dict[str, str] = {}
+    for node in scope.nodes:
+        proto, after = node.proto, []
+        if _computes(node, scope):
+            _widen_attributes(proto, dtypes)
+            for index, name in enumerate(list(proto.input)):
+                if name and scope.info(name).dtype in dtypes:
+                    if name not in wide:
+                        wide[name] = namer(f"{name}.wide")
+                        made.append(_cast(name, wide[name]))
+                    proto.input[index] = wide[name]
+            for index, name in enumerate(list(proto.output)):
+                if name and scope.info(name).dtype in dtypes:
+                    proto.output[index] = namer(f"{name}.exact")
+                    after.append(_cast(proto.output[index], name, scope.info(name).dtype))
+        made += [proto, *after]
+    walk.replace_nodes(scope.graph, made)
+
+
+def _widen_ends(model: ModelProto, namer: walk.Namer) -> None:
+    """Gives BF16 inputs and outputs the type FP32, since ONNX Runtime's numpy API has no BF16."""
+    graph = model.graph
+    ends = [
+        value
+        for value in (*walk.required_inputs(graph), *graph.output)
+        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16
+    ]
+    inner = {value.name: namer(f"{value.name}.narrow") for value in ends}
+    fed = {value.name for value in walk.required_inputs(graph)}
+    for body in walk.all_graphs(graph):
+        for node in body.node:
+            node.input[:] = [inner.get(name, name) for name in node.input]
+            node.output[:] = [inner.get(name, name) for name in node.output]
+        for value in (*body.initializer, *body.value_info, *(() if body is graph else body.output)):
+            value.name = inner.get(value.name, value.name)
+    for value in ends:
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
+    first = [_cast(name, own, "bfloat16") for name, own in inner.items() if name in fed]
+    last = [_cast(own, name) for name, own in inner.items() if name not in fed]
+    walk.replace_nodes(graph, [*first, *graph.node, *last])
+
+
+def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelProto:
+    """A model that rounds every value of the `dtypes`, or `model` itself if it has none.
+
+    A plugin node rounds once, as its kernel does. BF16 inputs and outputs become FP32.
+    """
+    opened = walk.copy_of(model)
+    Inliner(opened, lambda node: True)
+    scopes = list(Scope.of(opened).walk())
+    if not any(
+        scope.info(name).dtype in dtypes
+        for scope in scopes
+        for node in scope.nodes
+        for name in (*node.sources, *node.proto.output)
+    ):
+        return model
+    del opened.functions[:]
+    namer = walk.Namer(opened)
+    for scope in scopes:
+        _round_results(scope, dtypes, namer)
+    _widen_ends(opened, namer)
+    return opened
