@@ -4,7 +4,7 @@ graphsurgeon's export loses metadata, overloads and inputs with defaults, so eac
 its proto, and edits are spliced into the original model.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,8 @@ class Scope:
         self._tensors: dict[str, gs.Variable] = {}
         self._values: dict[str, np.ndarray | None] = {}
         self._budget = constants.MAX_TOTAL_ELEMENTS
+        self.symbols: Any = None
+        """What `symbolic.resolve` found, once it has run."""
         self._own = walk.declared_names(graph).union(*(node.output for node in graph.node))
         overridable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
         self._stored: dict[str, TensorProto | SparseTensorProto] = {
@@ -95,9 +97,26 @@ class Scope:
             op and not op.startswith("Random") and all(map(self.is_static, sources))
         ):
             self._static.update(proto.output)
-            if op in constants.FOLDABLE and all(n in self._home(n)._foldable for n in sources):
-                self._foldable.update(proto.output)
-        return Node(index, proto, sources, self)
+        node = Node(index, proto, sources, self)
+        self.learn_constant(node)
+        return node
+
+    def learn_constant(self, node: Node, value: np.ndarray | None = None) -> None:
+        """Records the node's `value`, or else that it can be folded if its inputs now can."""
+        if value is not None:
+            self._values[node.output] = value
+        if value is not None or (
+            node.op in constants.FOLDABLE
+            and all(name in self._home(name)._foldable for name in node.sources)
+        ):
+            self._foldable.update(node.proto.output)
+
+    def learn_shape(self, name: str, sizes: Sequence[int | None]) -> None:
+        """Fills in what ONNX's own inference left unknown."""
+        info = self.info(name)
+        known = info.shape if info.rank == len(sizes) else None
+        pairs = zip(sizes, known or [None] * len(sizes), strict=True)
+        self._infos[name] = TensorInfo(info.dtype, tuple(b if a is None else a for a, b in pairs))
 
     def _home(self, name: str) -> "Scope":
         return self if name in self._own or not self.parent else self.parent._home(name)
