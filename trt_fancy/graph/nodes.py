@@ -9,6 +9,7 @@ from trt_fancy.graph import walk
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.trt.order import Order
 
 _MARKERS = {"plugin_namespace": fields.NAMESPACE, "plugin_version": fields.PLUGIN_VERSION}
 
@@ -45,10 +46,15 @@ def op_of(node: NodeProto) -> Operator:
     try:
         if values.get("plugin_version", b"1") != fields.PLUGIN_VERSION.encode():
             raise FancyError("Its plugin version is newer than this trt-fancy. Upgrade trt-fancy.")
-        own = {key: value for key, value in values.items() if key not in _MARKERS}
+        own = {key: value for key, value in values.items() if key not in _MARKERS | Order.FIELDS}
         op = fields.decode(node.op_type, own)
         if len(node.input) != len(op.input_names) or not all(node.input) or len(node.output) != 1:
             raise FancyError(f"It needs one output, and these inputs: {', '.join(op.input_names)}.")
     except FancyError as error:
         raise FancyError(f"{walk.label(node)}: {error}") from error
     return op
+
+
+def order_of(node: NodeProto) -> Order:
+    """Only the copy of a model that goes to TensorRT has plugin nodes in another order."""
+    return Order.from_fields(walk.attributes(node))

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -15,10 +15,11 @@ from trt_fancy_plugins.gpu.launch import Launcher
 from trt_fancy_plugins.gpu.view import View
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
-from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.operator import Operator
 from trt_fancy_plugins.ops.sizes import Size
 from trt_fancy_plugins.trt.flavour import flavour
 from trt_fancy_plugins.trt.formats import DTYPES, supported_formats, view_of
+from trt_fancy_plugins.trt.order import UNCHANGED, Order
 
 trt = flavour().module
 
@@ -72,10 +73,6 @@ def _dtype(data_type: Any) -> str:
     return DTYPES.get(data_type.name, data_type.name)
 
 
-def _view(desc: Any) -> View:
-    return view_of(_dtype(desc.type), tuple(desc.dims), desc.format.name)
-
-
 def _field_type(kind: type) -> Any:
     types = trt.PluginFieldType
     return {str: types.CHAR, float: types.FLOAT32}.get(kind, types.INT32)
@@ -84,7 +81,8 @@ def _field_type(kind: type) -> Any:
 class FieldCollection:
     """A PluginFieldCollection and the memory that it points into, which TensorRT does not hold."""
 
-    def __init__(self, values: Mapping[str, Value]) -> None:
+    def __init__(self, op: Operator, order: Order = UNCHANGED) -> None:
+        values = fields.encode(op) | order.to_fields()
         self._arrays = [
             np.frombuffer(value.encode() + b"\0", np.uint8)
             if isinstance(value, str)
@@ -120,7 +118,7 @@ class FancyPlugin(
 ):
     """Runs one operator. It owns no device memory: parameter tensors arrive as inputs."""
 
-    def __init__(self, name: str, op: Operator) -> None:
+    def __init__(self, name: str, op: Operator, order: Order = UNCHANGED) -> None:
         trt.IPluginV3.__init__(self)
         trt.IPluginV3OneCore.__init__(self)
         trt.IPluginV3OneBuild.__init__(self)
@@ -129,7 +127,7 @@ class FancyPlugin(
         self.plugin_namespace = fields.NAMESPACE
         self.plugin_version = fields.PLUGIN_VERSION
         self.num_outputs = 1
-        self.op = op
+        self.op, self._order = op, order
         self._serialized: FieldCollection | None = None
         self._views: list[View] = []
         self._launch: Launcher | None = None
@@ -138,11 +136,17 @@ class FancyPlugin(
         return self
 
     def clone(self) -> Self:
-        return _given_away(type(self)(self._name, self.op))
+        return _given_away(type(self)(self._name, self.op, self._order))
 
     def destroy(self) -> None:
         """TensorRT is done with this plugin. Leave as little as possible behind."""
         self.__dict__.clear()
+
+    def _view(self, desc: Any, position: int) -> View:
+        dtype, dims = _dtype(desc.type), tuple(desc.dims)
+        if position in self._order.transposed:
+            return self._order.view(dtype, dims)
+        return view_of(dtype, dims, desc.format.name)
 
     # Building
 
@@ -156,8 +160,13 @@ class FancyPlugin(
         self, inputs: Sequence[Any], shape_inputs: Any, builder: Any
     ) -> list[Any]:
         self.op.check_shapes([(-1,) * len(shape) for shape in inputs])
-        shapes = [[_Expression(shape[i], builder) for i in range(len(shape))] for shape in inputs]
-        sizes: list[Any] = self.op.output_sizes(shapes)
+        given = [[_Expression(shape[i], builder) for i in range(len(shape))] for shape in inputs]
+
+        def constant(size: int) -> _Expression:
+            return _Expression(builder.constant(size), builder)
+
+        shapes = [self._order.for_operator(dims, i, constant) for i, dims in enumerate(given)]
+        sizes: list[Any] = self._order.for_tensorrt(self.op.output_sizes(shapes), given[0])
         result = trt.DimsExprs(len(sizes))
         for axis, size in enumerate(sizes):
             result[axis] = size.handle
@@ -173,7 +182,8 @@ class FancyPlugin(
         if _dtype(this.type) not in ("float32", "float16", "bfloat16", "int8"):
             return False
         if pos == 0:
-            if self.op.takes_channels_last([len(own.desc.dims) for own in in_out[:num_inputs]]):
+            ranks = [len(own.desc.dims) for own in in_out[:num_inputs]]
+            if self.op.takes_channels_last(ranks) and not self._order.transposed:
                 return this.format.name in supported_formats(_dtype(x.type), tuple(x.dims))
             return bool(this.format == trt.TensorFormat.LINEAR)
         like_x = this.type == x.type and tuple(this.dims) == tuple(x.dims)
@@ -181,14 +191,14 @@ class FancyPlugin(
 
     @_remembered
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.op.check_shapes([tuple(tensor.desc.dims) for tensor in inputs])
+        self.op.check_shapes(self._order.shapes(tensor.desc.dims for tensor in inputs))
 
     @_remembered
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        return self.op.workspace([tuple(tensor.max) for tensor in inputs])
+        return self.op.workspace(self._order.shapes(tensor.max for tensor in inputs))
 
     def get_fields_to_serialize(self) -> Any:
-        self._serialized = self._serialized or FieldCollection(fields.encode(self.op))
+        self._serialized = self._serialized or FieldCollection(self.op, self._order)
         return self._serialized.collection
 
     # Running
@@ -202,7 +212,7 @@ class FancyPlugin(
     @_remembered
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Compiles and plans here, so that `enqueue` only launches."""
-        views = [_view(desc) for desc in (*inputs, *outputs)]
+        views = [*map(self._view, inputs, range(len(inputs))), self._view(outputs[0], 0)]
         if views != self._views:
             self._views, self._launch = [], None
             self.op.check_shapes([view.shape for view in views[:-1]])
@@ -238,7 +248,7 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
         """The parser drops attributes not declared here, so this follows the table as it grows."""
         self._declared = [
             trt.PluginField(name, np.array([]), _field_type(kind))
-            for name, kind in fields.field_kinds(self._plugin).items()
+            for name, kind in (fields.field_kinds(self._plugin) | Order.FIELDS).items()
         ]
         self.field_names = trt.PluginFieldCollection(self._declared)
 
@@ -246,20 +256,25 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
     def create_plugin(self, name: str, collection: Any, phase: Any) -> FancyPlugin:
         try:
             given = (collection[index] for index in range(len(collection)))
-            op = fields.decode(self._plugin, {field.name: field.data for field in given})
+            values = {field.name: field.data for field in given}
+            op = fields.decode(
+                self._plugin, {n: v for n, v in values.items() if n not in Order.FIELDS}
+            )
         except FancyError as error:
             raise FancyError(f"Plugin {name!r}: {error}") from error
-        return _given_away(FancyPlugin(self._plugin, op))
+        return _given_away(FancyPlugin(self._plugin, op, Order.from_fields(values)))
 
 
 CREATORS = {name: Creator(name) for name in PLUGINS}
 registry.listeners.extend(creator.declare_fields for creator in CREATORS.values())
-_registering = threading.Lock()
+
+registry_lock = threading.RLock()
+"""TensorRT's registry crashes when one thread reads it while the ONNX parser runs on another."""
 
 
 def register_creators() -> None:
-    plugins = trt.get_plugin_registry()
-    with _registering:
+    with registry_lock:
+        plugins = trt.get_plugin_registry()
         for name, creator in CREATORS.items():
             if not any(known is creator for known in plugins.all_creators):
                 if not plugins.register_creator(creator, fields.NAMESPACE):
