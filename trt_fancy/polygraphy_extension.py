@@ -13,7 +13,13 @@ from trt_fancy_plugins.errors import FancyError
 
 
 def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | None = None) -> Any:
-    """A Polygraphy runner for an engine, or for an ONNX model exactly as it was rewritten."""
+    """A Polygraphy runner for an engine, or for an ONNX model exactly as it was rewritten.
+
+    Args:
+        model: The path of either.
+        device: With "cpu", plugin nodes run as their ONNX functions.
+        shapes: The shapes of an ONNX model's dynamic inputs, by name.
+    """
     from trt_fancy.comparison.adapter import PolygraphyRunner
     from trt_fancy.execution.load import load
     from trt_fancy.execution.portable import PortableRunner
@@ -38,12 +44,23 @@ def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | 
 
 
 def network_from_onnx(path: str) -> Any:
-    """For `polygraphy convert`: the (builder, network, parser) of a rewritten model."""
+    """For `polygraphy convert`: the (builder, network, parser) of a rewritten model.
+
+    Args:
+        path: The ONNX file.
+    """
     trt_fancy_plugins.register()
     trt_fancy_plugins.flavour().require_plugins()
-    from polygraphy.backend.trt import network_from_onnx_path
+    from polygraphy.backend.trt import network_from_onnx_bytes, network_from_onnx_path
 
-    return network_from_onnx_path(path, strongly_typed=True)
+    from trt_fancy.engine.build import for_parser
+    from trt_fancy.graph.io import handed_over, load_model
+    from trt_fancy.inputs.shapes import resolve_profile
+
+    model = load_model(path)
+    with handed_over(for_parser(model, resolve_profile(model, None, complete=False))) as handle:
+        parse = network_from_onnx_path if isinstance(handle, str) else network_from_onnx_bytes
+        return parse(handle, strongly_typed=True)
 
 
 class FancyRunnerArgs(BaseRunnerArgs):  # type: ignore[misc]

@@ -1,20 +1,22 @@
 """ONNX model to TensorRT plan."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.engine import log
+from trt_fancy.engine import layers, log
+from trt_fancy.engine.layers import Layer
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.io import handed_over
-from trt_fancy.inputs.shapes import Profile
+from trt_fancy.inputs.shapes import Profile, usual_shapes
+from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins import files, register
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -33,6 +35,10 @@ class Built:
     layer_types: dict[str, int]
     """How many layers give each float type."""
     outputs: dict[str, TensorInfo]
+    layers: list[Layer] = field(default_factory=list)
+    """What it launches."""
+    gpus: str = ""
+    """Those that it runs on, in words."""
 
 
 def _monitor(progress: Progress) -> Any:
@@ -104,9 +110,9 @@ def _unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
                 dim.Clear()
 
 
-def _for_parser(model: ModelProto) -> ModelProto:
-    """With a name of its own for every node and local functions opened, so plugins can
-    be counted."""
+def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
+    """A copy in the layout that this TensorRT needs. Every node has a name of its own, and local
+    functions are opened, so that plugins can be counted."""
     model = walk.copy_of(model)
     inline_own_functions(model)
     namer = walk.Namer(model)
@@ -115,6 +121,8 @@ def _for_parser(model: ModelProto) -> ModelProto:
         name = walk.node_name(node)
         node.name = namer(name) if name in seen else name
         seen.add(node.name)
+    if flavour().is_rtx:
+        transpose_plugins(model, usual_shapes(profile))
     # The parser would use a function in place of a plugin that it cannot find, and not say so.
     del model.functions[:]
     return model
@@ -126,8 +134,7 @@ def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> N
         if tensor.is_shape_tensor:
             raise FancyError(
                 f"The values of input {tensor.name!r} decide a shape, which trt-fancy cannot put "
-                "in "
-                "a profile. Export the model with that input as a constant."
+                "in a profile. Export the model with that input as a constant."
             )
         ranges.set_shape(tensor.name, *profile[tensor.name])
     config.add_optimization_profile(ranges)
@@ -145,6 +152,59 @@ def _build(builder: Any, network: Any, config: Any) -> Any:
     return plan
 
 
+def _parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
+    """The network, and the parser that holds its weights."""
+    from trt_fancy_plugins.trt.plugin import registry_lock
+
+    network = flavour().new_network(builder)
+    with handed_over(model) as handle, registry_lock:
+        parser = flavour().module.OnnxParser(network, log.logger())
+        parse = parser.parse_from_file if isinstance(handle, str) else parser.parse
+        if not parse(handle):
+            raise _parse_failure(parser)
+    return network, parser
+
+
+def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
+    """The number of our plugin layers, and how many layers give each float type."""
+    kinds = flavour().module.LayerType
+    made = [network.get_layer(index) for index in range(network.num_layers)]
+    # The parser has plugins of its own for some standard operators.
+    ours = {node.name for node in walk.plugin_nodes(model)}
+    plugins = sum(layer.type == kinds.PLUGIN_V3 and layer.name in ours for layer in made)
+    if plugins != len(ours):
+        raise FancyError(
+            f"The model has {len(ours)} plugin nodes, but TensorRT made {plugins} plugin layers of "
+            "them. Build with --sites none, and report this."
+        )
+    types = Counter(
+        DTYPES.get(layer.get_output(0).dtype.name, "")
+        for layer in made
+        if layer.num_outputs and layer.type not in (kinds.CONSTANT, kinds.CAST)
+    )
+    return plugins, {dtype: count for dtype, count in types.items() if "float" in dtype}
+
+
+def _layers_of(plan: Any) -> list[Layer]:
+    trt = flavour().module
+    if flavour().logs_layers:
+        return layers.from_log(log.take_listing())
+    runtime = trt.Runtime(log.logger())
+    engine = runtime.deserialize_cuda_engine(plan)
+    if engine is None:
+        raise log.failure("TensorRT cannot load the engine that it has just built")
+    return layers.of_engine(engine)
+
+
+def _target() -> driver.Gpu | None:
+    no_gpu = driver.why_no_gpu()
+    if no_gpu and not flavour().builds_without_gpu:
+        raise MachineError(
+            f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
+        )
+    return None if no_gpu else driver.current_gpu()
+
+
 def build_engine(
     model: ModelProto,
     profile: Profile,
@@ -153,43 +213,18 @@ def build_engine(
     progress: Progress | None = None,
 ) -> Built:
     """A strongly typed engine. `formats` gives inputs or outputs a layout other than LINEAR."""
-    trt, model = flavour().module, _for_parser(model)
+    trt, model = flavour().module, for_parser(model, profile)
     _unname_unequal_dimensions(model, profile)
-    expected = len(walk.plugin_nodes(model))
-    if expected:
+    if walk.plugin_nodes(model):
         flavour().require_plugins()
-    no_gpu = driver.why_no_gpu()
-    if no_gpu and not flavour().builds_without_gpu:
-        raise MachineError(
-            f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
-        )
-    architecture = None if no_gpu else driver.current_gpu().architecture
+    gpu = _target()
+    architecture = gpu.architecture if gpu else None
     flavour().pin_tf32(architecture, override=not tf32, wants_exact=not tf32)
     register()
     log.begin()
     builder = trt.Builder(log.logger())
-    network = flavour().new_network(builder)
-    parser = trt.OnnxParser(network, log.logger())
-    with handed_over(model) as handle:
-        if not (
-            parser.parse_from_file(handle) if isinstance(handle, str) else parser.parse(handle)
-        ):
-            raise _parse_failure(parser)
-
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    # The parser has plugins of its own for some standard operators.
-    ours = {node.name for node in walk.plugin_nodes(model)}
-    plugins = sum(layer.type == trt.LayerType.PLUGIN_V3 and layer.name in ours for layer in layers)
-    if plugins != expected:
-        raise FancyError(
-            f"The model has {expected} plugin nodes, but TensorRT made {plugins} plugin layers of "
-            "them. Build with --sites none, and report this."
-        )
-    layer_types: dict[str, int] = {}
-    for layer in layers:
-        dtype = DTYPES.get(layer.get_output(0).dtype.name, "") if layer.num_outputs else ""
-        if "float" in dtype and layer.type not in (trt.LayerType.CONSTANT, trt.LayerType.CAST):
-            layer_types[dtype] = layer_types.get(dtype, 0) + 1
+    network, _parser = _parse(model, builder)
+    plugins, layer_types = _census(model, network)
 
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
@@ -198,6 +233,7 @@ def build_engine(
             tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
     config = builder.create_builder_config()
     (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     flavour().target_gpu(config, architecture)
     _add_profile(builder, network, config, profile)
     monitor = _monitor(progress) if progress else None
@@ -207,9 +243,8 @@ def build_engine(
     if monitor and monitor.interrupted:
         raise KeyboardInterrupt
     if plan is None:
-        advice = "Check that the shapes suit the model" + (
-            ", or try --sites none." if expected else "."
-        )
+        otherwise = ", or try --sites none" if plugins else ""
+        advice = f"Check that the shapes suit the model{otherwise}."
         raise log.failure("TensorRT could not build the engine", advice)
     infos = {
         t.name: TensorInfo(
@@ -217,7 +252,14 @@ def build_engine(
         )
         for t in outputs
     }
-    return Built(bytes(plan), plugins, layer_types, infos)
+    return Built(
+        plan=bytes(plan),
+        plugin_layers=plugins,
+        layer_types=layer_types,
+        outputs=infos,
+        layers=_layers_of(plan),
+        gpus=flavour().serves(gpu),
+    )
 
 
 def build_checked(

@@ -25,6 +25,8 @@ def logger() -> Any:
                 errors[:] = [*errors, message][-8:]
             if int(severity) <= int(trt.ILogger.INFO):
                 _log.info("%s", message)
+            elif message.startswith("Layers:"):
+                _thread.listing = message
 
     return Logger()
 
@@ -35,6 +37,11 @@ def begin() -> None:
 
     vars(_thread).pop("errors", None)
     take_error()
+
+
+def take_listing() -> str:
+    """The layer list that this thread's last build logged, if it logged one."""
+    return vars(_thread).pop("listing", "")
 
 
 def failure(what: str, advice: str = "") -> BaseException:

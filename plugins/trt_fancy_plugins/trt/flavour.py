@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.gpu.driver import Gpu
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 _FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7)}
@@ -56,6 +57,19 @@ class Flavour:
     def caches_at_build(self) -> bool:
         """TensorRT times kernels as it builds; RTX compiles them as it loads."""
         return not self.is_rtx
+
+    @property
+    def logs_layers(self) -> bool:
+        """RTX lists an engine's kernels as it builds, so reading them needs no GPU."""
+        return self.is_rtx
+
+    def serves(self, gpu: Gpu | None) -> str:
+        """The GPUs that run an engine built beside `gpu`, in words."""
+        if gpu and not self.is_rtx:
+            return f"{gpu.name} (compute capability {gpu.architecture / 10})"
+        if gpu and gpu.architecture == 75:
+            return "Turing GPUs (compute capability 7.5)"
+        return "Ampere and later GPUs that TensorRT-RTX supports, not Turing"
 
     def loads_plans_of(self, label: str) -> bool:
         """Plans are tied to the release that built them; the build number does not matter."""

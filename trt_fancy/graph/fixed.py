@@ -1,0 +1,79 @@
+"""A model at one set of input shapes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+
+from trt_fancy.graph import constants, nodes, walk, weights
+from trt_fancy.graph.dtypes import type_name
+from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, TensorInfo, infer_node
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
+
+
+class FixedGraph:
+    """The main graph with its shape arithmetic evaluated.
+
+    nodes: those that are left. stored: the constants. infos: each value's type and shape, as far
+    as they follow from the inputs'.
+    """
+
+    def __init__(self, model: ModelProto, shapes: Mapping[str, Shape]) -> None:
+        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.infos = {
+            n: TensorInfo(type_name(t.data_type), tuple(t.dims)) for n, t in self.stored.items()
+        }
+        for given in walk.required_inputs(model.graph):
+            declared = TensorInfo.of(given.type)
+            self.infos[given.name] = replace(declared, shape=shapes.get(given.name, declared.shape))
+        self.nodes: list[NodeProto] = []
+        opset = walk.opset_of(model)
+        for node in model.graph.node:
+            small = {n: self.stored[n] for n in node.input if self._is_small(n)}
+            if (value := self._value(node, small, opset)) is not None:
+                self.stored[node.output[0]] = numpy_helper.from_array(value, node.output[0])
+                self.infos[node.output[0]] = TensorInfo(value.dtype.name, value.shape)
+                continue
+            self.nodes.append(node)
+            if walk.is_plugin(node):
+                self._infer_plugin(node)
+            else:
+                self.infos |= infer_node(node, opset, self.infos, small)
+
+    def _infer_plugin(self, node: NodeProto) -> None:
+        inputs = [self.infos.get(name, TensorInfo()) for name in node.input]
+        if all(info.shape is not None for info in inputs):
+            try:
+                shape = nodes.order_of(node).output_shape(
+                    nodes.op_of(node), [info.sizes for info in inputs]
+                )
+            except FancyError as error:
+                raise FancyError(f"{walk.label(node)}: {error}") from error
+            sizes = tuple(size if size >= 0 else None for size in shape)
+            self.infos[node.output[0]] = TensorInfo(inputs[0].dtype, sizes)
+
+    def _is_small(self, name: str) -> bool:
+        return name in self.stored and weights.element_count(self.stored[name]) <= SHAPE_DATA_LIMIT
+
+    def _value(
+        self, node: NodeProto, small: Mapping[str, TensorProto], opset: int
+    ) -> np.ndarray | None:
+        op, names = walk.standard_op(node), [name for name in node.input if name]
+        if (
+            op in ("Shape", "Size")
+            and (info := self.infos.get(names[0]))
+            and info.count is not None
+        ):
+            given = walk.attributes(node)
+            sizes = info.sizes[given.get("start", 0) : given.get("end")]
+            return np.array(sizes if op == "Shape" else info.count, np.int64)
+        if op not in constants.FOLDABLE or not all(name in small for name in names):
+            return None
+        value = constants.evaluate(node, [weights.to_array(small[name]) for name in names], opset)
+        return (
+            value
+            if value is not None and (op == "Constant" or value.size <= SHAPE_DATA_LIMIT)
+            else None
+        )

@@ -1,0 +1,1 @@
+"""Keeps plugins in the memory layout of the layers around them."""

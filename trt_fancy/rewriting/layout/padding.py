@@ -1,0 +1,76 @@
+"""Pads odd channel counts between convolutions.
+
+A 16-bit convolution needs an even number of input channels. TensorRT pads inside the pointwise
+kernel before it, but after a plugin that would take a copy. So the convolution before the plugin
+gets more filters, the plugin writes zeros there, and the one after it reads them.
+"""
+
+import numpy as np
+
+from trt_fancy.graph import weights
+from trt_fancy.graph.scope import Node
+from trt_fancy.rewriting.layout.editor import Editor
+from trt_fancy.rewriting.layout.regions import CONVOLUTIONS, data_of
+from trt_fancy_plugins.trt.order import PADDED_TO
+
+
+def _is_dense(node: Node | None) -> bool:
+    return bool(node and node.op in CONVOLUTIONS and node.attributes.get("group", 1) == 1)
+
+
+def padded_plugins(plugins: set[Node], graph: Editor) -> set[Node]:
+    """Those whose data, in and out, only dense convolutions and other such plugins touch."""
+    scope = graph.scope
+
+    def is_odd(node: Node) -> bool:
+        infos = [graph.info(name) for name in node.sources]
+        data = [
+            i.sizes[1]
+            for n, i in zip(node.sources, infos, strict=True)
+            if n in data_of(node, graph)
+        ]
+        return (
+            infos[0].dtype != "float32"
+            and node.sources[0] in data_of(node, graph)
+            and data[0] % 2 == 1
+            and data[0] > 0
+        )
+
+    def is_enclosed(name: str) -> bool:
+        source = scope.producer(name)
+        return (
+            name not in scope.outputs
+            and (source in padded or _is_dense(source))
+            and all(
+                reader in padded or (_is_dense(reader) and name not in reader.sources[1:])
+                for reader in scope.readers(name)
+            )
+        )
+
+    padded = set(filter(is_odd, plugins))
+    while exposed := {
+        node for node in padded if not all(map(is_enclosed, [node.output, *data_of(node, graph)]))
+    }:
+        padded -= exposed
+    return padded
+
+
+def pad_convolution(node: Node, graph: Editor, padded: set[str]) -> None:
+    """Gives it zero weights for the extra channels of whichever of its ends are `padded`."""
+
+    def widen(position: int, extra: dict[int, int], rank: int) -> None:
+        name, after = node.proto.input[position], [extra.get(axis, 0) for axis in range(rank)]
+        if stored := graph.scope.stored(name):  # TensorRT would run a Pad of it every time
+            value = np.pad(weights.to_array(stored), [(0, count) for count in after])
+            node.proto.input[position] = graph.constant(value, value.dtype.type)
+        else:
+            pads = [0] * rank + after
+            node.proto.input[position] = graph.emit_with("Pad", name, "pads", pads, since=11)
+
+    reads, makes = (1, 0) if node.op == "Conv" else (0, 1)
+    ends = {reads: node.sources[0], makes: node.output}
+    extra = {a: -graph.info(n).sizes[1] % PADDED_TO for a, n in ends.items() if n in padded}
+    if extra:
+        widen(1, extra, graph.info(node.output).rank or 0)
+    if makes in extra and len(node.sources) > 2:
+        widen(2, {0: extra[makes]}, 1)
