@@ -151,6 +151,43 @@ def test_outputs_that_are_inputs_constants_or_read_again(way):
             np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 
 
+ALIASES = {
+    "a reshape": "r = Reshape(x, same); s = Softplus(r); y = Add(x, s)",
+    "a shared sum": "n = Neg(x); a = Add(n, x); b = Add(n, x); c = Mul(n, n); d = Reshape(c, same); s = Softplus(d); t = Add(s, c); y = Sum(t, a, b)",
+}
+
+
+@pytest.mark.parametrize("body", ALIASES.values(), ids=ALIASES)
+def test_boundary_tensors_that_hold_the_same_values(way, body):
+    model = graphs.model(body, "T[2,8,40] x", "T[2,8,40] y", same=graphs.ints(2, 8, -1))
+    with load(way, "fp16", model, {}) as runner:
+        for spread in (1, 2, 3):
+            feeds = graphs.random_inputs(model, spread)
+            expected = graphs.run(model, feeds)[0]
+            np.testing.assert_allclose(runner.infer(feeds)["y"], expected, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.runs_engines
+def test_a_boundary_tensor_that_nothing_writes_is_an_error(monkeypatch):
+    monkeypatch.setattr(launch.Launcher, "__call__", lambda *arguments: None)
+    with load(("all", "staged")) as runner, pytest.raises(MachineError, match="nothing wrote 'm"):
+        check(runner, 2)
+
+
+@pytest.mark.runs_engines
+def test_staged_models_are_built_one_after_another():
+    """Each has parsers and plugin creators at work on several threads."""
+    script = """
+import trt_fancy
+from tests.support import graphs
+for batch in range(1, 7):
+    model = graphs.small_network(batch)
+    with trt_fancy.load(model, graphs.ALL, "staged") as runner:
+        print(len(runner.infer(graphs.random_inputs(model))["y"]), end="")
+"""
+    assert python(script).stdout == "123456"
+
+
 def test_an_empty_batch(way):
     model = graphs.model("y = Mish(x)", "T[N,4] x", "T[N,4] y")
     with load(way, model=model, shapes={"x": [(0, 4), (2, 4), (4, 4)]}) as runner:

@@ -9,7 +9,8 @@ from onnx import ModelProto, NodeProto, helper
 from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.rounding import NARROW
-from trt_fancy.execution.staged.runner import StagedProgram, StagedRunner
+from trt_fancy.execution.staged.program import StagedProgram
+from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import PRECISIONS, float_info
 from trt_fancy.graph.inline import inline_own_functions

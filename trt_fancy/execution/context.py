@@ -1,10 +1,12 @@
 """A deserialized engine with its execution context."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from trt_fancy.engine import log
+from trt_fancy.engine import layers, log
+from trt_fancy.engine.layers import Layer
 from trt_fancy.execution.memory import Buffer
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.inputs.interface import Input, Interface
@@ -73,6 +75,22 @@ class Context:
                 shapes = engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
                 inputs[name] = Input(dtype, ShapeRange(*map(tuple, shapes)))
         return Interface(inputs, outputs)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return layers.of_engine(self._engine)
+
+    def time_layers(self, stream: int) -> dict[str, float]:
+        """Runs once, and gives each layer's milliseconds. The context then stays slower."""
+        trt, times = flavour().module, defaultdict[str, float](float)
+
+        class Profiler(trt.IProfiler):  # type: ignore[name-defined,misc]
+            def report_layer_time(self, layer: str, milliseconds: float) -> None:
+                times[layer] += milliseconds
+
+        self._context.profiler = self._profiler = Profiler()
+        self.enqueue(stream)
+        return dict(times)
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
         log.begin()

@@ -16,8 +16,8 @@ class EngineRunner(GpuRunner):
         self._shapes: dict[str, Shape] | None = None
         with self.on_device(), ExitStack() as unless_loaded:
             unless_loaded.callback(self.close)
-            self._context = Context(plan, self._resources)
-            self.interface = self._context.interface
+            self.context = Context(plan, self._resources)
+            self.interface = self.context.interface
             self._inputs, self._outputs = (
                 {name: Tensor.mirrored(self._resources, spec.dtype) for name, spec in side.items()}
                 for side in (self.interface.inputs, self.interface.outputs)
@@ -31,18 +31,18 @@ class EngineRunner(GpuRunner):
         # A graph holds the context's state for its shapes, so it does not outlive a change.
         self._shapes = None
         self._graphs.close()
-        self._context.set_shapes(shapes)
+        self.context.set_shapes(shapes)
         for name, tensor in self._inputs.items():
             tensor.resize(shapes[name])
-            self._context.bind(name, tensor.buffer.address)
+            self.context.bind(name, tensor.buffer.address)
         capturable = True
         for name, tensor in self._outputs.items():
-            if -1 in (shape := self._context.output_shape(name)):
+            if -1 in (shape := self.context.output_shape(name)):
                 capturable = False
-                self._context.bind_growing(name, tensor.buffer, partial(setattr, tensor, "shape"))
+                self.context.bind_growing(name, tensor.buffer, partial(setattr, tensor, "shape"))
             else:
                 tensor.resize(shape)
-                self._context.bind(name, tensor.buffer.address)
+                self.context.bind(name, tensor.buffer.address)
         self._shapes = shapes
-        enqueue = partial(self._context.enqueue, self.stream.handle)
+        enqueue = partial(self.context.enqueue, self.stream.handle)
         return Program(self.stream, enqueue, self._inputs, self._outputs, self._graphs, capturable)

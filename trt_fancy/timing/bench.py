@@ -1,32 +1,37 @@
 """Times a model with our plugins beside plain TensorRT, at the same shapes and precision."""
 
 import math
+import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 from onnx import NodeProto
 
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.gpu import GpuRunner
-from trt_fancy.execution.load import ExecutionPath, load_rewritten
+from trt_fancy.execution.load import ExecutionPath, load_engine, load_rewritten
 from trt_fancy.execution.single import EngineRunner
-from trt_fancy.execution.staged.runner import StagedProgram, StagedRunner
+from trt_fancy.execution.staged.program import StagedProgram
+from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds
-from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy.inputs.shapes import ShapeRange, resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import plain_model, rewrite
+from trt_fancy.timing.layers import LayerTiming, time_alone, time_layers
+from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.trt.flavour import flavour
 
 _ROUNDS = 5
-_LAUNCHES_IN_A_GRAPH = 10
 NOISE = 0.01
 """Differences in speed below this fraction are not told apart."""
 
@@ -70,6 +75,17 @@ class Benchmark:
     verdict: str
     notes: list[str]
     sites: list[SiteTiming] = field(default_factory=list)
+    layers: list[LayerTiming] = field(default_factory=list)
+    plain_layers: list[LayerTiming] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class EngineBenchmark:
+    gpu: str
+    tensorrt: str
+    shapes: dict[str, Shape]
+    timing: Timing
+    layers: list[LayerTiming]
 
 
 def time_together(runners: Sequence[GpuRunner], feeds: Feeds, repeats: int) -> list[list[float]]:
@@ -85,26 +101,20 @@ def _time_sites(runner: StagedRunner, feeds: Feeds) -> list[SiteTiming]:
     runner.infer(feeds)
     program, timings = runner.program, []
     assert isinstance(program, StagedProgram)
-    for stage, step in zip(program.cut.stages, program.steps, strict=True):
-        if isinstance(stage.work, NodeProto):
-
-            def repeated(step=step) -> None:  # type: ignore[no-untyped-def]
-                for _ in range(_LAUNCHES_IN_A_GRAPH):
-                    step()
-
-            with runner.on_device(), ExitStack() as resources:
-                replay = runner.stream.capture(repeated, resources)
-                microseconds = 1000 * runner.stream.median_time(replay, 10) / _LAUNCHES_IN_A_GRAPH
-            infos = [program.cut.infos[name] for name in (*stage.inputs, *stage.outputs)]
+    for step in program.steps:
+        if isinstance(node := step.stage.work, NodeProto):
+            microseconds = time_alone(runner, step.enqueue)
+            infos = [program.cut.infos[name] for name in (*node.input, *node.output)]
             moved = sum(math.prod(i.sizes) * numpy_type(i.dtype).itemsize for i in infos)
+            order = nodes.order_of(node)
             timings.append(
                 SiteTiming(
-                    walk.node_name(stage.work),
-                    nodes.op_of(stage.work).activation,
-                    list(infos[-1].sizes),
-                    program.cut.formats.get(stage.outputs[0], "LINEAR"),
-                    microseconds,
-                    moved / microseconds / 1000,
+                    name=walk.node_name(node),
+                    activation=nodes.op_of(node).activation,
+                    shape=order.for_operator(infos[-1].sizes, 0, int),
+                    format="channels-last" if order.transposed else "LINEAR",
+                    microseconds=microseconds,
+                    gigabytes_per_second=moved / microseconds / 1000,
                 )
             )
     return timings
@@ -123,18 +133,32 @@ def _verdict(speedup: float, plugins: int) -> str:
     return "Ours is as fast as plain TensorRT."
 
 
+def _batch_size(feeds: Feeds) -> int:
+    return next((array.shape[0] for array in feeds.values() if array.ndim), 1)
+
+
 def bench(
     source: Source,
     options: Options | None = None,
     repeats: int = 200,
     per_site: bool = False,
     path: ExecutionPath = "auto",
+    per_layer: bool = False,
 ) -> Benchmark:
-    """GPU time under graph replay at the opt shapes, without copies to and from the host."""
+    """GPU time under graph replay at the opt shapes, without copies to and from the host.
+
+    Args:
+        source: An ONNX model, or its path. For an engine, call `bench_engine`.
+        options: How to rewrite it.
+        repeats: How many runs of each side are timed.
+        per_site: Also time each plugin alone.
+        path: Whether ours runs as one "engine" or "staged". "auto" takes the first where it can.
+        per_layer: Also time each layer of both sides.
+    """
     options, model = options or Options(), load_model(source)
     profile = resolve_profile(model, options.shapes)
     # Both sides get the one shape: a range would handicap the engine against the staged path.
-    profile = resolve_profile(model, {name: shapes.opt for name, shapes in profile.items()})
+    profile = resolve_profile(model, usual_shapes(profile))
     result = rewrite(model, options)
     with ExitStack() as stack:
         ours = stack.enter_context(load_rewritten(result, profile, options.tf32, path))
@@ -142,27 +166,58 @@ def bench(
             EngineRunner(build_engine(plain_model(model, options), profile, options.tf32).plan)
         )
         feeds = random_feeds(ours.interface, limits=index_limits(model))
-        batch = next((array.shape[0] for array in feeds.values() if array.ndim), 1)
-        theirs, own = (
-            Timing.of(times, batch) for times in time_together([plain, ours], feeds, repeats)
-        )
+        times = time_together([plain, ours], feeds, repeats)
+        theirs, own = (Timing.of(side, _batch_size(feeds)) for side in times)
         sites = []
         if per_site and result.plugin_nodes:
-            staged = stack.enter_context(
-                StagedRunner(result.model, profile, options.tf32, keep_all=True)
-            )
-            sites = _time_sites(staged, feeds)
-    speedup = theirs.median_ms / own.median_ms
-    return Benchmark(
-        driver.current_gpu().name,
-        flavour().label,
-        result.precision,
-        ours.path,
-        result.plugin_nodes,
-        theirs,
-        own,
-        speedup,
-        _verdict(speedup, result.plugin_nodes),
-        ours.notes,
-        sites,
-    )
+            staged = StagedRunner(result.model, profile, options.tf32, keep_all=True)
+            sites = _time_sites(stack.enter_context(staged), feeds)
+        speedup = theirs.median_ms / own.median_ms
+        return Benchmark(
+            gpu=driver.current_gpu().name,
+            tensorrt=flavour().label,
+            precision=result.precision,
+            path=ours.path,
+            plugin_nodes=result.plugin_nodes,
+            plain=theirs,
+            ours=own,
+            speedup=speedup,
+            verdict=_verdict(speedup, result.plugin_nodes),
+            notes=ours.notes,
+            sites=sites,
+            layers=time_layers(ours, feeds) if per_layer else [],
+            plain_layers=time_layers(plain, feeds) if per_layer else [],
+        )
+
+
+def bench_engine(
+    engine: str | os.PathLike[str],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    repeats: int = 200,
+    per_layer: bool = False,
+) -> EngineBenchmark:
+    """An engine's GPU time under graph replay, without copies to and from the host.
+
+    Args:
+        engine: Its path.
+        shapes: The shapes of its inputs, by name. By default, the opt shapes that it was built for.
+        repeats: How many runs are timed.
+        per_layer: Also time each layer.
+    """
+    with load_engine(Path(engine)) as runner:
+        inputs = dict(runner.interface.inputs)
+        for name, shape in (shapes or {}).items():
+            if name not in inputs:
+                raise FancyError(
+                    f"The engine has no input {name!r}. Its inputs: {', '.join(inputs)}."
+                )
+            inputs[name] = replace(inputs[name], shapes=ShapeRange(*[tuple(shape)] * 3))
+        feeds = random_feeds(replace(runner.interface, inputs=inputs))
+        (times,) = time_together([runner], feeds, repeats)
+        return EngineBenchmark(
+            gpu=driver.current_gpu().name,
+            tensorrt=flavour().label,
+            shapes={name: array.shape for name, array in feeds.items()},
+            timing=Timing.of(times, _batch_size(feeds)),
+            layers=time_layers(runner, feeds) if per_layer else [],
+        )

@@ -11,6 +11,7 @@ from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.operator import Operator
 from trt_fancy_plugins.trt.flavour import flavour
 from trt_fancy_plugins.trt.formats import DTYPES
+from trt_fancy_plugins.trt.order import UNCHANGED, Order
 
 _DATA_TYPES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -26,21 +27,31 @@ def describe(dtype: str, shape: Shape, format_name: str = "LINEAR") -> Any:
 
 
 def host_plugin(
-    plugin_name: str, op: Operator, descs: Sequence[Any], addresses: Sequence[int], stream: int
+    plugin_name: str,
+    op: Operator,
+    descs: Sequence[Any],
+    addresses: Sequence[int],
+    stream: int,
+    *,
+    order: Order = UNCHANGED,
+    workspace: Callable[[int], int] = lambda nbytes: 0,
 ) -> Callable[[], None]:
-    """The plugin's `enqueue`, ready to call. The last description and address are the output's."""
-    from trt_fancy_plugins.trt.plugin import FieldCollection, owned_by_python
+    """The plugin's `enqueue`, ready to call. The last description and address are the output's.
+
+    `workspace` gives the address of that many bytes of scratch memory.
+    """
+    from trt_fancy_plugins.trt.plugin import FieldCollection, owned_by_python, registry_lock
 
     register()
     trt = flavour().module
-    creator = trt.get_plugin_registry().get_creator(
-        plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE
-    )
+    with registry_lock:
+        registry = trt.get_plugin_registry()
+        creator = registry.get_creator(plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE)
     dynamic = [trt.DynamicPluginTensorDesc() for _ in descs]
     for tensor, desc in zip(dynamic, descs, strict=True):
         tensor.desc = desc
         tensor.min = tensor.opt = tensor.max = desc.dims
-    given = FieldCollection(fields.encode(op))
+    given = FieldCollection(op, order)
     with owned_by_python():
         built = creator.create_plugin(plugin_name, given.collection, trt.TensorRTPhase.BUILD)
         built.get_output_data_types([desc.type for desc in descs[:-1]])
@@ -49,6 +60,7 @@ def host_plugin(
         ):
             raise FancyError(f"{plugin_name} does not take this combination of formats.")
         built.configure_plugin(dynamic[:-1], dynamic[-1:])
+        scratch = workspace(built.get_workspace_size(dynamic[:-1], dynamic[-1:]))
         loaded = creator.create_plugin(
             plugin_name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME
         )
@@ -56,5 +68,5 @@ def host_plugin(
     inputs, outputs = list(descs[:-1]), list(descs[-1:])
     plugin.on_shape_change(inputs, outputs)
     return partial(
-        plugin.enqueue, inputs, outputs, list(addresses[:-1]), list(addresses[-1:]), 0, stream
+        plugin.enqueue, inputs, outputs, list(addresses[:-1]), list(addresses[-1:]), scratch, stream
     )

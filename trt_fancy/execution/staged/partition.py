@@ -4,17 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from trt_fancy.execution.staged.boundaries import choose_formats
-from trt_fancy.graph import constants, nodes, walk, weights
-from trt_fancy.graph.dtypes import type_name
-from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, TensorInfo, infer_node
+from trt_fancy.execution.staged.boundaries import Boundaries
+from trt_fancy.graph import walk
+from trt_fancy.graph.fixed import FixedGraph
+from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.inline import Inliner
-from trt_fancy.inputs.shapes import model_inputs
+from trt_fancy.rewriting.layout.transposing import Layout, transpose_plugins
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.gpu.view import Shape
+from trt_fancy_plugins.gpu.view import Shape, View
 
 
 @dataclass(frozen=True)
@@ -30,95 +29,20 @@ class Stage:
 class Partition:
     stages: list[Stage]
     infos: dict[str, TensorInfo]
+    """Of the boundary tensors: what the stages, and the model, take and give."""
     formats: dict[str, str]
-    """The boundary tensors that are not LINEAR."""
+    """Those that are not LINEAR."""
+    homes: dict[str, str]
+    """For each, the one whose memory it is. That is itself, unless it is another's transpose."""
     constants: dict[str, TensorProto]
     """Those that plugins read or that the model gives out."""
+    layout: Layout
 
-
-class _Fixed:
-    """The graph with its shape arithmetic evaluated, so that no shape has to cross a cut."""
-
-    def __init__(self, model: ModelProto, shapes: Mapping[str, Shape]) -> None:
-        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.infos = {
-            n: TensorInfo(type_name(t.data_type), tuple(t.dims)) for n, t in self.stored.items()
-        }
-        self.infos |= {
-            n: TensorInfo(info.dtype, shapes[n]) for n, info in model_inputs(model).items()
-        }
-        self.nodes: list[NodeProto] = []
-        opset = walk.opset_of(model)
-        for node in model.graph.node:
-            small = {n: self.stored[n] for n in node.input if self._is_small(n)}
-            if (value := self._value(node, small, opset)) is not None:
-                self.stored[node.output[0]] = numpy_helper.from_array(value, node.output[0])
-                self.infos[node.output[0]] = TensorInfo(value.dtype.name, value.shape)
-                continue
-            self.nodes.append(node)
-            if walk.is_plugin(node):
-                inputs = [self.known(name) for name in node.input]
-                try:
-                    shape = nodes.op_of(node).output_shape([info.sizes for info in inputs])
-                except FancyError as error:
-                    raise FancyError(f"{walk.label(node)}: {error}") from error
-                self.infos[node.output[0]] = TensorInfo(inputs[0].dtype, shape)
-            else:
-                self.infos |= infer_node(node, opset, self.infos, small)
-
-    def _is_small(self, name: str) -> bool:
-        return name in self.stored and weights.element_count(self.stored[name]) <= SHAPE_DATA_LIMIT
-
-    def _value(
-        self, node: NodeProto, small: Mapping[str, TensorProto], opset: int
-    ) -> np.ndarray | None:
-        op, names = walk.standard_op(node), [name for name in node.input if name]
-        if (
-            op in ("Shape", "Size")
-            and (info := self.infos.get(names[0]))
-            and info.count is not None
-        ):
-            given = walk.attributes(node)
-            sizes = info.sizes[given.get("start", 0) : given.get("end")]
-            return np.array(sizes if op == "Shape" else info.count, np.int64)
-        if op not in constants.FOLDABLE or not all(name in small for name in names):
-            return None
-        value = constants.evaluate(node, [weights.to_array(small[name]) for name in names], opset)
-        return (
-            value
-            if value is not None and (op == "Constant" or value.size <= SHAPE_DATA_LIMIT)
-            else None
-        )
-
-    def known(self, name: str) -> TensorInfo:
-        info = self.infos.get(name)
-        if not info or not info.dtype or info.count is None:
-            raise FancyError(
-                f"The staged path needs the shape of {name!r}, which does not follow from the "
-                "input "
-                "shapes. Check that they suit the model. If they do, use --sites none, or a "
-                "TensorRT that hosts plugins."
-            )
-        return info
-
-
-def _levels(dynamic: list[NodeProto]) -> list[int]:
-    """Plugins run as early as they can, at odd levels. Other nodes run as late as they can, at even
-    ones, which keeps side branches with the layers that TensorRT can fuse them into."""
-    ready: dict[str, int] = defaultdict(int)
-    levels = []
-    for node in dynamic:
-        start = max((ready[name] for name in walk.reads(node)), default=0)
-        levels.append(start + walk.is_plugin(node))
-        ready.update(dict.fromkeys(node.output, start + 2 * walk.is_plugin(node)))
-    last = max(ready.values(), default=0)
-    due: dict[str, int] = defaultdict(lambda: last)
-    for index, node in reversed(list(enumerate(dynamic))):
-        if not walk.is_plugin(node):
-            levels[index] = min(due[name] for name in node.output)
-        for name in walk.reads(node):
-            due[name] = min(due[name], levels[index] // 2 * 2)
-    return levels
+    def view(self, name: str) -> View:
+        info = self.infos[name]
+        if name in self.formats:
+            return View.channels_last(info.dtype, info.sizes, axis=1, multiple=1)
+        return View.linear(info.dtype, info.sizes)
 
 
 def _needed(candidates: list[NodeProto], names: Iterable[str]) -> list[NodeProto]:
@@ -131,70 +55,135 @@ def _needed(candidates: list[NodeProto], names: Iterable[str]) -> list[NodeProto
     return found[::-1]
 
 
-def _piece(model: ModelProto, fixed: _Fixed, body: list[NodeProto], outputs: list[str]) -> Stage:
-    made = {name for node in body for name in node.output}
-    read = [
-        n
-        for n in dict.fromkeys(name for node in body for name in walk.reads(node))
-        if n not in made
-    ]
-    inputs = [name for name in read if name not in fixed.stored]
-
-    def declared(names: list[str]) -> list[ValueInfoProto]:
-        return [helper.make_value_info(name, fixed.known(name).to_proto()) for name in names]
-
-    stored = [fixed.stored[name] for name in read if name in fixed.stored]
-    graph = helper.make_graph(body, "piece", declared(inputs), declared(outputs), stored)
-    piece = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    return Stage(piece, inputs, outputs)
+def only_for(stage: Stage, output: str) -> Stage:
+    """The part of a piece that gives one of its outputs."""
+    assert isinstance(stage.work, ModelProto)
+    piece, others = walk.copy_of(stage.work), set(stage.outputs) - {output}
+    walk.drop_named(piece.graph.output, others)
+    walk.replace_nodes(piece.graph, _needed(list(piece.graph.node), [output]))
+    read = {name for node in piece.graph.node for name in walk.reads(node)}
+    walk.drop_named(piece.graph.input, set(stage.inputs) - read)
+    return Stage(piece, [name for name in stage.inputs if name in read], [output])
 
 
-def partition(model: ModelProto, shapes: Mapping[str, Shape]) -> Partition:
-    """Plugin nodes inside a loop or branch cannot be cut out; TensorRT runs their functions."""
+class _Cutter:
+    def __init__(self, model: ModelProto, shapes: Mapping[str, Shape], half_hwc: bool) -> None:
+        self._model, self._layout = model, transpose_plugins(model, shapes)
+        self._fixed = FixedGraph(model, shapes)
+        self._results = [value.name for value in model.graph.output]
+        self._ends = [*shapes, *self._results]
+        self._constant = set(self._fixed.stored)
+        self._static: list[NodeProto] = []
+        """Nodes that read only weights. They are repeated in every piece that needs them."""
+        dynamic = []
+        for node in _needed(self._fixed.nodes, self._results):
+            is_static = self._constant.issuperset(walk.reads(node)) and not walk.is_plugin(node)
+            if is_static and not node.op_type.startswith("Random"):
+                self._constant.update(node.output)
+                self._static.append(node)
+            else:
+                dynamic.append(node)
+        # Plugins take only LINEAR tensors.
+        seen = [name for n in dynamic if walk.is_plugin(n) for name in (*n.input, *n.output)]
+        linear = {*self._ends, *self._constant, *seen}
+        self._boundaries = Boundaries(self._layout, dynamic, self._fixed.infos, linear, half_hwc)
+        self._dynamic = [node for node in dynamic if node.output[0] not in self._boundaries.twins]
+
+    def _known(self, name: str) -> TensorInfo:
+        info = self._fixed.infos.get(name)
+        if not info or not info.dtype or info.count is None:
+            raise FancyError(
+                f"The staged path needs the shape of {name!r}, which does not follow from the "
+                "input shapes. Check that they suit the model. If they do, use --sites none, or a "
+                "TensorRT that hosts plugins."
+            )
+        return info
+
+    def _reads(self, node: NodeProto) -> list[str]:
+        return [self._boundaries.home(name) for name in walk.reads(node)]
+
+    def _levels(self) -> list[int]:
+        """Plugins run as early as they can, at odd levels. Other nodes run as late as they can, at
+        even ones, which keeps side branches with the layers that TensorRT can fuse them into."""
+        ready: dict[str, int] = defaultdict(int)
+        levels = []
+        for node in self._dynamic:
+            start = max((ready[name] for name in self._reads(node)), default=0)
+            level, done = (start + 1, start + 2) if walk.is_plugin(node) else (start, start)
+            levels.append(level)
+            ready.update(dict.fromkeys(node.output, done))
+        last = max(ready.values(), default=0)
+        due: dict[str, int] = defaultdict(lambda: last)
+        for index, node in reversed(list(enumerate(self._dynamic))):
+            if not walk.is_plugin(node):
+                levels[index] = min(due[name] for name in node.output)
+            for name in self._reads(node):
+                due[name] = min(due[name], levels[index] // 2 * 2)
+        return levels
+
+    def _piece(self, members: list[NodeProto], outputs: list[str]) -> Stage:
+        body: list[NodeProto] = []
+        made: set[str] = set()
+        for node in [*_needed(self._static, (n for m in members for n in walk.reads(m))), *members]:
+            if made.isdisjoint(node.output):
+                for name in dict.fromkeys(walk.reads(node)):
+                    if name not in made and self._boundaries.home(name) in made:
+                        body.append(self._boundaries.twins[name])
+                        made.add(name)
+                body.append(node)
+                made.update(filter(None, node.output))
+        read = dict.fromkeys(n for node in body for n in walk.reads(node) if n not in made)
+        inputs = [name for name in read if name not in self._fixed.stored]
+        stored = [self._fixed.stored[name] for name in read if name in self._fixed.stored]
+
+        def declared(names: list[str]) -> list[ValueInfoProto]:
+            return [helper.make_value_info(name, self._known(name).to_proto()) for name in names]
+
+        piece = helper.make_model(
+            helper.make_graph(body, "piece", declared(inputs), declared(outputs), stored),
+            opset_imports=self._model.opset_import,
+            ir_version=self._model.ir_version,
+        )
+        return Stage(piece, inputs, outputs)
+
+    def _stages(self) -> Iterable[Stage]:
+        by_level = defaultdict(list)
+        last_read = dict.fromkeys(self._results, 2 * len(self._dynamic) + 1)
+        for node, level in zip(self._dynamic, self._levels(), strict=True):
+            by_level[level].append(node)
+            for name in self._reads(node):
+                last_read[name] = max(last_read.get(name, 0), level)
+        for level, members in sorted(by_level.items()):
+            if level % 2:
+                yield from (Stage(node, list(node.input), list(node.output)) for node in members)
+            else:
+                made = [name for node in members for name in node.output if name]
+                yield self._piece(members, [n for n in made if last_read.get(n, 0) > level])
+
+    def cut(self) -> Partition:
+        plugins, stored = filter(walk.is_plugin, self._dynamic), self._fixed.stored
+        handed_out = dict.fromkeys([*(n for node in plugins for n in node.input), *self._results])
+        stages = list(self._stages())
+        if computed := [n for n in handed_out if n in self._constant and n not in stored]:
+            stages.insert(0, self._piece(_needed(self._static, computed), computed))
+        names = [*(n for stage in stages for n in (*stage.inputs, *stage.outputs)), *self._ends]
+        formats = self._boundaries.formats
+        return Partition(
+            stages=stages,
+            infos={name: self._known(name) for name in names},
+            formats={name: formats[name] for name in names if name in formats},
+            homes={name: self._boundaries.home(name) for name in names},
+            constants={name: stored[name] for name in handed_out if name in stored},
+            layout=self._layout,
+        )
+
+
+def partition(model: ModelProto, shapes: Mapping[str, Shape], half_hwc: bool = True) -> Partition:
+    """Plugin nodes inside a loop or branch cannot be cut out; TensorRT runs their functions.
+
+    `half_hwc` says that FP16 tensors may have the format HWC.
+    """
     model = walk.copy_of(model)
     outermost = {node.output[0] for node in model.graph.node if walk.is_plugin(node)}
     Inliner(model, lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
-    fixed = _Fixed(model, shapes)
-    results = [value.name for value in model.graph.output]
-
-    # Nodes that read only weights are repeated in every piece that needs them.
-    static: list[NodeProto] = []
-    dynamic: list[NodeProto] = []
-    constant = set(fixed.stored)
-    for node in _needed(fixed.nodes, results):
-        is_static = constant.issuperset(walk.reads(node)) and not walk.is_plugin(node)
-        if is_static and not node.op_type.startswith("Random"):
-            constant.update(node.output)
-            static.append(node)
-        else:
-            dynamic.append(node)
-    by_level = defaultdict(list)
-    last_read = dict.fromkeys(results, 2 * len(dynamic) + 1)
-    for node, level in zip(dynamic, _levels(dynamic), strict=True):
-        by_level[level].append(node)
-        for name in walk.reads(node):
-            last_read[name] = max(last_read.get(name, 0), level)
-
-    handed_out = dict.fromkeys(
-        [*(n for node in dynamic if walk.is_plugin(node) for n in node.input), *results]
-    )
-    stages = []
-    if computed := [name for name in handed_out if name in constant and name not in fixed.stored]:
-        stages.append(_piece(model, fixed, _needed(static, computed), computed))
-    for level, members in sorted(by_level.items()):
-        if level % 2:
-            stages += [Stage(node, list(node.input), list(node.output)) for node in members]
-        else:
-            outputs = [
-                n for node in members for n in node.output if n and last_read.get(n, 0) > level
-            ]
-            support = _needed(static, (name for node in members for name in walk.reads(node)))
-            stages.append(_piece(model, fixed, [*support, *members], outputs))
-    boundary = {
-        name: fixed.known(name) for stage in stages for name in (*stage.inputs, *stage.outputs)
-    }
-    boundary |= {name: fixed.known(name) for name in (*shapes, *results)}
-    formats = choose_formats(dynamic, fixed.infos, boundary.keys(), {*shapes, *results, *constant})
-    return Partition(
-        stages, boundary, formats, {n: fixed.stored[n] for n in handed_out if n in fixed.stored}
-    )
+    return _Cutter(model, shapes, half_hwc).cut()
