@@ -14,10 +14,15 @@ OpT = TypeVar("OpT", bound=Operator)
 
 
 class Worth(NamedTuple):
-    """Whether `--sites auto` takes a site, and why."""
+    """Whether `--sites auto` takes a site, and why.
+
+    saves: the time that the plugin gains, in copies of its output. With it, the site is taken only
+    if it is large enough and the whole model gains. Without it, the family vouches for that.
+    """
 
     taken: bool
     reason: str
+    saves: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,29 @@
 """Chooses which sites become plugins. docs/performance.md has the measurements behind `auto`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from onnx import ModelProto
 
 from trt_fancy.families.catalogue import family_of
 from trt_fancy.families.site import Site
 from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.options import Options
+from trt_fancy.rewriting.estimate import Estimate
+from trt_fancy_plugins.gpu.view import Shape
 
 INEXACT_IN_TENSORRT = frozenset(
     {"elu", "selu", "sigmoid", "hard_sigmoid", "hard_swish", "swish", "gelu", "gelu_tanh", "mish"}
 )
 """TensorRT's own FP16 kernel for these is more than 2 ULP off (docs/operators.md)."""
+
+
+MIN_ELEMENTS = 1 << 20
+"""Below this, a kernel's time is that of its launch."""
+
+MIN_EXPECTED_GAIN = 0.05
+"""Of the whole model's time. Less is not worth an engine that needs Python."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,8 @@ class Decision:
     reason: str
     optional: bool = False
     """It was left for speed, and `--sites all` would take it."""
+    saves: float | None = None
+    """What `auto` expects it to gain, in copies of its output."""
 
 
 def matches(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
@@ -42,11 +55,11 @@ def _auto(site: Site, options: Options) -> Decision:
     if site.scope.parent:
         reason = "a plugin would split a loop or branch that TensorRT compiles whole"
         return Decision(False, reason, optional=True)
-    taken, reason = family_of(site.op).worth(site, running_type(site, options))
-    return Decision(taken, reason, optional=not taken)
+    taken, reason, saves = family_of(site.op).worth(site, running_type(site, options))
+    return Decision(taken, reason, optional=not taken, saves=saves)
 
 
-def decide(site: Site, options: Options) -> Decision:
+def _decide(site: Site, options: Options) -> Decision:
     if site.refusal:
         return Decision(False, site.refusal)
     if options.exclude and matches(options.exclude, site_names(site)):
@@ -63,3 +76,35 @@ def decide(site: Site, options: Options) -> Decision:
             chosen, f"timed as {'faster' if chosen else 'no faster'}", optional=not chosen
         )
     return Decision(True, "--sites all") if options.sites == "all" else _auto(site, options)
+
+
+def _weighed(
+    chosen: Mapping[Site, float], estimate: Estimate, others_need_python: bool
+) -> dict[Site, str]:
+    """Of the sites that `auto` would take, with what each saves, those to leave after all."""
+    left = {
+        site: "the tensor is too small to repay a plugin"
+        for site in chosen
+        if (count := estimate.count(site.output)) is not None and count < MIN_ELEMENTS
+    }
+    large = [site for site in chosen if site not in left]
+    if others_need_python or any(estimate.count(site.output) is None for site in large):
+        return left
+    gain = sum(chosen[site] * estimate.copy_us(site.output) for site in large)
+    total = estimate.layers_us() + gain + sum(estimate.copy_us(site.output) for site in chosen)
+    if gain < MIN_EXPECTED_GAIN * total:
+        left |= dict.fromkeys(large, "the model would gain too little to be worth needing Python")
+    return left
+
+
+def decide(
+    model: ModelProto, sites: Iterable[Site], options: Options, shapes: Mapping[str, Shape]
+) -> dict[Site, Decision]:
+    """`shapes` are the usual ones of the model's inputs, as far as they are known."""
+    decisions = {site: _decide(site, options) for site in sites}
+    chosen = {site: d.saves for site, d in decisions.items() if d.rewritten and d.saves}
+    if chosen:
+        others = sum(decision.rewritten for decision in decisions.values()) > len(chosen)
+        left = _weighed(chosen, Estimate(model, shapes), others)
+        decisions |= {site: Decision(False, why, optional=True) for site, why in left.items()}
+    return decisions

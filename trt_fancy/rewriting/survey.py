@@ -40,9 +40,7 @@ def survey(
 
     def of(candidate: ModelProto) -> Survey:
         root = Scope.of(candidate, shapes)
-        return Survey(
-            candidate, root, {site: policy.decide(site, options) for site in find_sites(root)}
-        )
+        return Survey(candidate, root, policy.decide(candidate, find_sites(root), options, shapes))
 
     has_functions = any(function.domain != NAMESPACE for function in model.functions)
     opened = walk.copy_of(model) if has_functions else model

@@ -1,31 +1,38 @@
-"""Where a pointwise plugin beats TensorRT. docs/performance.md has the measurements."""
+"""Where a pointwise plugin beats TensorRT. docs/performance.md has the measurements.
 
-import math
+A plugin reads and writes its tensor once. That pays only where TensorRT would do the same in a
+kernel of its own, and take much longer over the maths.
+"""
 
 from trt_fancy.families.family import Worth
 from trt_fancy.families.pointwise.chains import LINEAR_LAYERS
 from trt_fancy.families.site import Site
 from trt_fancy_plugins.formulas.registry import get_activation
 
-MIN_ELEMENTS = {"heavy": 1 << 20, "moderate": 1 << 22}
-"""By cost class. Below this, the extra launch costs as much as the faster maths saves."""
+_LAYERS = (*LINEAR_LAYERS, "AveragePool", "MaxPool")
+"""TensorRT keeps what these read and make in memory."""
 
-ASSUMED_BATCH = 32
-"""Stands for a dimension that no shape was given for."""
+_NEVER_FUSED = frozenset({"cos", "log", "log1p", "sin", "softplus"})
+"""A convolution takes in any pointwise maths but these."""
+
+_SAVES = {"mish": 0.8}
+_SAVES_OTHERWISE = 0.4
 
 
 def worth(site: Site, dtype: str) -> Worth:
-    cost = get_activation(site.activation).cost
-    if cost == "cheap":
-        if site.producer in LINEAR_LAYERS:
-            return Worth(False, f"TensorRT fuses it into the {site.producer} for free")
-        return Worth(False, "TensorRT fuses cheap maths with its neighbours")
-    if site.producer in ("Gemm", "MatMul"):
-        return Worth(False, f"TensorRT hides its cost behind the {site.producer}")
+    row, scope = get_activation(site.activation), site.scope
+    if site.producer in LINEAR_LAYERS and row.formula().symbols.isdisjoint(_NEVER_FUSED):
+        return Worth(False, f"TensorRT fuses it into the {site.producer} for free")
+    if row.cost != "heavy":
+        return Worth(False, "TensorRT's own kernel runs it at memory speed")
     if dtype == "float32":
         return Worth(False, "in FP32, TensorRT's own kernels keep up")
-    sizes = site.info.sizes
-    count = math.prod(size if size >= 0 else ASSUMED_BATCH for size in sizes)
-    if site.info.shape is not None and sizes.count(-1) < 2 and count < MIN_ELEMENTS[cost]:
-        return Worth(False, "the tensor is too small to repay a separate kernel")
-    return Worth(True, "costly maths, which the plugin runs at memory speed")
+    x, readers = str(site.inputs[0]), scope.readers(site.output)
+    is_stored = not site.producer or not set(scope.readers(x)) <= set(site.nodes)
+    if site.producer not in _LAYERS and not is_stored:
+        return Worth(False, f"TensorRT runs it in one kernel with the {site.producer} before it")
+    kinds = [reader.op for reader in readers]
+    if "Concat" in kinds or (len(set(readers)) < 2 and set(kinds).isdisjoint(_LAYERS)):
+        return Worth(False, "TensorRT runs it in one kernel with what follows")
+    saves = _SAVES.get(site.activation, _SAVES_OTHERWISE)
+    return Worth(True, "TensorRT runs it as a costly kernel of its own", saves)
