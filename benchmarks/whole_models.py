@@ -1,21 +1,27 @@
-"""Times whole models: plain TensorRT, `--sites auto`, and every site of the main activation.
+"""Times whole models: plain TensorRT, the rule of `--sites auto`, and sites that it leaves.
 
-Processes build side by side, then take turns on the GPU.
+Processes build side by side, and take turns on the GPU.
 """
 
+import fcntl
 import multiprocessing
+import os
 import statistics
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from models import MODELS, model_path
+from models import TIMM, entry, model_path
+from trt_fancy import Options, rewrite
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.graph.io import load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
-from trt_fancy.inputs.shapes import resolve_profile
-from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import rewrite
+from trt_fancy.inputs.shapes import Profile, resolve_profile
+from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy.timing.bench import time_together
 
 ACTIVATIONS = {
@@ -27,75 +33,67 @@ ACTIVATIONS = {
     "convnext": "gelu",
     "bert": "gelu",
 }
+"""The example models, each with the activation whose sites `--forced` rewrites."""
 
 
-def choices(name: str, batch: int, precision: Any) -> dict[str, Options]:
-    shapes = MODELS[name].shapes(batch)
+@contextmanager
+def gpu_turn() -> Iterator[None]:
+    with Path(tempfile.gettempdir(), "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def time_variants(variants: Mapping[str, Rewrite], profile: Profile) -> dict[str, dict[str, Any]]:
+    """The median time and the plugins of each. Those with plugins run staged."""
+    with ExitStack() as stack:
+        runners, twins = {}, {}
+        for key, result in variants.items():
+            twins[key] = next(k for k, other in variants.items() if other.model == result.model)
+            if twins[key] == key:
+                path = "staged" if result.plugin_nodes else "engine"
+                runners[key] = stack.enter_context(load_rewritten(result, profile, path=path))
+                feeds = random_feeds(runners[key].interface, limits=index_limits(result.model))
+                runners[key].infer(feeds)
+        with gpu_turn():
+            times = dict(zip(runners, time_together([*runners.values()], feeds, 60), strict=True))
     return {
-        "plain": Options(precision, "none", shapes),
-        "auto": Options(precision, "auto", shapes),
-        "forced": Options(precision, "none", shapes, include=[ACTIVATIONS[name]]),
+        key: {"ms": round(statistics.median(times[twins[key]]), 4), "plugins": result.plugin_nodes}
+        for key, result in variants.items()
     }
 
 
-def measure(
-    name: str, batch: int, options: dict[str, Options], built: Any, gpu: Any
-) -> dict[str, Any]:
-    row: dict[str, Any] = {"model": name, "batch": batch}
-    with ExitStack() as stack:
-        try:
-            model = load_model(model_path(name))
-            profile = resolve_profile(model, MODELS[name].shapes(batch))
-            runners, chosen = {}, {}
-            for key, own in options.items():
-                result = rewrite(model, own)
-                chosen[key] = (
-                    own.precision,
-                    *(site.output for site in result.sites if site.rewritten),
-                )
-                if chosen[key] not in runners:  # the same sites make the same engines
-                    path = "staged" if result.plugin_nodes else "engine"
-                    runners[chosen[key]] = runner = stack.enter_context(
-                        load_rewritten(result, profile, path=path)
-                    )
-                    feeds = random_feeds(runner.interface, limits=index_limits(model))
-                    runner.infer(feeds)
-        finally:
-            built.wait()
-        with gpu:
-            times = dict(
-                zip(runners, time_together(list(runners.values()), feeds, 60), strict=True)
-            )
-        for key, sites in chosen.items():
-            row[key] = {"ms": round(statistics.median(times[sites]), 4), "plugins": len(sites) - 1}
-        print(row, flush=True)
-        built.wait()  # closing uses the GPU too
+def measure(job: tuple[str, int], precision: Any, forced: bool) -> dict[str, Any]:
+    name, batch = job
+    model, shapes = load_model(model_path(name)), entry(name).shapes(batch)
+    choices = {
+        "plain": Options(precision, "none", shapes),
+        "auto": Options(precision, "auto", shapes),
+    }
+    if forced and name in ACTIVATIONS:
+        choices["forced"] = Options(precision, "none", shapes, include=[ACTIVATIONS[name]])
+    variants = {key: rewrite(model, options) for key, options in choices.items()}
+    row = {"model": name, "batch": batch} | time_variants(variants, resolve_profile(model, shapes))
+    print(row, flush=True)
     return row
-
-
-def run(jobs: list[tuple[str, int, dict[str, Options]]]) -> list[dict[str, Any]]:
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(jobs)) as pool:
-        pool.map(model_path, dict.fromkeys(job[0] for job in jobs), chunksize=1)
-        built, gpu = manager.Barrier(len(jobs)), manager.Lock()
-        pending = [
-            pool.apply_async(measure, (*job, built, gpu), error_callback=lambda _: built.abort())
-            for job in jobs
-        ]
-        return [result.get() for result in pending]
 
 
 def main() -> None:
     parser = report.arguments(__doc__, "whole_models")
-    parser.add_argument("names", nargs="*", default=list(ACTIVATIONS))
+    parser.add_argument("names", nargs="*", default=[*ACTIVATIONS, *TIMM])
     parser.add_argument("--precision", default="fp16")
-    arguments = parser.parse_args()
-    jobs = [
-        (name, batch, choices(name, batch, arguments.precision))
-        for name in arguments.names
-        for batch in (1, 32)
-    ]
-    report.save(arguments.json, precision=arguments.precision, rows=run(jobs))
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
+    parser.add_argument(
+        "--forced", action="store_true", help="also time the sites that auto leaves"
+    )
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    given = parser.parse_args()
+    jobs = [(name, batch) for batch in sorted(given.batches, reverse=True) for name in given.names]
+    with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
+        pool.map(model_path, given.names, chunksize=1)
+        work = partial(measure, precision=given.precision, forced=given.forced)
+        rows = pool.map(work, jobs, chunksize=1)
+    rows.sort(key=lambda row: (given.names.index(row["model"]), row["batch"]))
+    report.save(given.json, precision=given.precision, rows=rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from models import darknet, downloads, exports, generator, light
+from models import darknet, downloads, exports, generator, light, zoo
 from trt_fancy_plugins import files
 
 
@@ -54,6 +54,16 @@ for _suffix, _dynamo in (("", False), ("-dynamo", True)):
             partial(exports.language, _name, _dynamo), {"input_ids": (128,)}
         )
 
+TIMM = {
+    name: Entry(partial(zoo.build, name), {"images": _IMAGE})
+    for name in (*zoo.FITTED, *zoo.HELD_OUT)
+}
+"""For benchmarks only."""
+
+
+def entry(name: str) -> Entry:
+    return (MODELS | TIMM)[name]
+
 
 def model_path(name: str, folder: Path | None = None) -> Path:
     """The model's file, made on first use.
@@ -65,5 +75,5 @@ def model_path(name: str, folder: Path | None = None) -> Path:
         folder = files.cache_dir() / "models" / files.digest(*map(Path.read_bytes, sources))[:8]
     path = folder / f"{name}.onnx"
     if not path.exists():
-        files.write_file(path, MODELS[name].make().SerializeToString())
+        files.write_file(path, entry(name).make().SerializeToString())
     return path

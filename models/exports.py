@@ -33,7 +33,13 @@ def vision(name: str, dynamo: bool) -> ModelProto:
     import torchvision
 
     torch.manual_seed(0)
-    module = torchvision.models.get_model(name)
+    return images(torchvision.models.get_model(name), dynamo)
+
+
+def images(module: Any, dynamo: bool) -> ModelProto:
+    """An untrained network for 224x224 images."""
+    import torch
+
     with torch.no_grad():
         for key, parameter in module.named_parameters():
             if key.endswith("layer_scale"):  # 1e-6 at first, which would hide every block
