@@ -19,9 +19,12 @@ from trt_fancy_plugins.formulas.expression import Formula
 from trt_fancy_plugins.formulas.registry import activations
 from trt_fancy_plugins.gpu.launch import Plan
 from trt_fancy_plugins.gpu.source import Source
-from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES, ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.filtered.fir import Fir, Length
+from trt_fancy_plugins.ops.filtered.plan import Problem
+from trt_fancy_plugins.ops.filtered.source import as_compiled, kernel_source
 from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
+from trt_fancy_plugins.ops.filtered.tiling import Tile, choose_tiles
 from trt_fancy_plugins.ops.operator import Operator, Value
 from trt_fancy_plugins.ops.pointwise.op import Op
 from trt_fancy_plugins.ops.pointwise.step import Step
@@ -217,11 +220,22 @@ class FilteredOp(Operator):
                     f"broadcast to {whole}."
                 )
 
+    def _tiles(self, stages: Stages, dtype: str) -> list[Tile]:
+        return choose_tiles(stages.up, stages.down, flat=self.axes == 1, itemsize=ITEMSIZE[dtype])
+
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
-        raise FancyError("This build has no kernel for filtered activations.")
+        self.check_types(dtypes)
+        stages = as_compiled(self.stages, dtypes[0])
+        return [kernel_source(stages, tile, dtypes) for tile in self._tiles(stages, dtypes[0])]
 
     def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
-        raise FancyError("This build has no kernel for filtered activations.")
+        self.check_types([view.dtype for view in inputs])
+        if 0 in output.shape:
+            return Plan()
+        problem = Problem(as_compiled(self.stages, output.dtype), [*inputs, output])
+        tiles = self._tiles(problem.stages, output.dtype)
+        tile = next(filter(problem.suits, tiles if aligned else tiles[-1:]))
+        return problem.plan(tile, problem.band_rows(tile))
 
     def _arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """The inputs in float64, shaped to broadcast."""

@@ -1,0 +1,96 @@
+"""Any size, padding, factor, layout and alignment, against the float64 reference."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.ops.filtered.blocks import BLOCKS, LAYOUTS, check, usual_views
+from trt_fancy_plugins import FancyError
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES, View
+from trt_fancy_plugins.ops.filtered.fir import Fir
+from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
+
+LENGTHS = {
+    1: [1, 1, 2, 3, 5, 6, 15, 16, 17, 32, 33, 64, 100, 700],
+    2: [1, 1, 2, 3, 8, 9, 17, 24, 35],
+}
+
+
+@st.composite
+def tensors(draw, op, dtype):
+    """The views for `op`, and how many elements each is shifted from an aligned address."""
+    channels = draw(st.sampled_from([1, 2, 3, 4, 5, 8, 12, 33]))
+    lengths = [draw(st.sampled_from(LENGTHS[op.axes])) for _ in range(op.axes)]
+    shape = (draw(st.integers(1, 2)), channels, *lengths)
+    layouts = st.sampled_from(["last", "last8", *LAYOUTS])
+    try:
+        views = usual_views(op, dtype, shape, draw(layouts))
+    except FancyError:  # too short for the filters
+        assume(False)
+    whole = views[-1].shape
+    if draw(st.integers(0, 4)) == 4:
+        views[-1] = LAYOUTS[draw(layouts)](dtype, whole)
+    for position in range(1, len(views) - 1):
+        if draw(st.integers(0, 2)) == 2:
+            own = whole if op.may_be_full_size(position) else whole[:2]
+            own = [draw(st.sampled_from([n, 1])) for n in own][draw(st.integers(0, len(own))) :]
+            views[position] = View.linear(views[position].dtype, own)
+    shifts = [0] * len(views)
+    if draw(st.integers(0, 3)) == 3:
+        shifts[draw(st.integers(0, len(views) - 1))] = draw(st.integers(1, 7))
+    return views, shifts
+
+
+def check_any_tensors(backend, op, dtype, examples):
+    @settings(max_examples=examples)
+    @given(tensors(op, dtype))
+    def run(drawn):
+        check(backend, op, *drawn)
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_real_blocks(backend, name, dtype):
+    check_any_tensors(backend, BLOCKS[name], dtype, examples=40)
+
+
+def random_op(seed):
+    """Each has kernels of its own, so there are only as many as can be compiled quickly."""
+    rng = np.random.default_rng(seed)
+    axes = 1 + (seed % 3 > 0)
+
+    def fir(longest_pad):
+        sizes = rng.integers(1, 8, axes)
+        full = axes == 2 and rng.random() < 0.5
+        return Fir(
+            rng.normal(size=sizes) if full else [rng.normal(size=n) for n in sizes],
+            rng.integers(1, 5, axes),
+            [rng.integers(-2, longest_pad(n) + 1, 2) for n in sizes],
+            str(rng.choice(["zero", "edge"])),
+            full,
+        )
+
+    up = fir(lambda taps: taps + 5) if seed % 5 != 4 else None
+    down = fir(lambda taps: taps - 1) if seed % 5 != 3 else None
+    operands = [name for name in OPERANDS if rng.random() < 0.5 and not (name == "addend" and down)]
+    activation, per_channel = [("mish", ()), ("prelu", ("alpha",)), ("sigmoid", ())][seed // 3 % 3]
+    return FilteredOp(
+        activation,
+        {},
+        tuple(rng.permutation(operands).tolist()),
+        per_channel,
+        up,
+        down,
+        0.5,
+        1.5,
+        -1,
+        2,
+    )
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_any_filters(backend, seed):
+    check_any_tensors(backend, random_op(seed), FLOAT_TYPES[seed % 2], examples=25)
