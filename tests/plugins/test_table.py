@@ -103,7 +103,7 @@ def test_an_entry_point_adds_an_activation(tmp_path):
         (lambda: Activation("a; b", "x"), "not a valid name"),
         (lambda: Activation("a", "x * k"), "Add it to params"),
         (lambda: Activation("a", "x * gain", {"gain": 1}), "rename the parameter"),
-        (lambda: Activation("a", "x ** 2"), "cannot hold"),
+        (lambda: Activation("a", "x % 2"), "cannot hold"),
         (lambda: Activation("a", "x +"), "not a Python expression"),
         (lambda: add_activation(Activation("relu", "x")), "exists"),
     ],

@@ -16,10 +16,13 @@ Saved = Literal["input", "output"]
 _RESERVED = set(FUNCTIONS) | set(
     """
     x activation operands tensor_params axes pre_gain addend_gain gain clamp_min clamp_max epsilon
-    order saved format plugin_namespace plugin_version neg auto bool case char const default do
+    order saved format plugin_namespace plugin_version neg pi auto bool case char const default do
     double float int long new short signed switch template this void
     """.split()
 )
+
+# Uneven, so that none falls on a kink.
+_POINTS = np.geomspace(0.0137, 31.7, 41) * np.array([[1], [-1]])
 
 
 def _formula(value: str | Formula) -> Formula:
@@ -30,16 +33,18 @@ def _formula(value: str | Formula) -> Formula:
 class Activation:
     """One row of the table. Kernels, ONNX bodies, matching, tests and docs all read it.
 
-    forward: f(x).
-    params: parameter names with their defaults.
-    derivatives: f'(x) and, optionally, f''(x).
-    derivatives_from_output: the same, written in terms of the saved output (still called `x`).
-    per_channel: the parameters are normally tensors rather than numbers.
-    cost: how far TensorRT's own kernels fall short of memory speed, which guides `--sites auto`.
-    onnx_op: the ONNX operator that computes it, if one does.
-    int8: it also runs on INT8 tensors.
-    brittle: it jumps, or its domain ends, so the rounding of its argument must not change.
-    samples: parameter values to test besides the defaults.
+    Args:
+        name: What options and plugin nodes call it: a-z, 0-9 and _.
+        forward: f(x).
+        params: Parameter names with their defaults.
+        derivatives: f'(x) and, optionally, f''(x).
+        derivatives_from_output: The same, in terms of the saved output (still called `x`).
+        per_channel: The parameters are normally tensors rather than numbers.
+        cost: How far TensorRT's own kernels fall short of memory speed. It guides `--sites auto`.
+        onnx_op: The ONNX operator that computes it, if one does.
+        int8: It also runs on INT8 tensors.
+        brittle: It jumps, or its domain ends, so the rounding of its argument must not change.
+        samples: Parameter values to test besides the defaults.
     """
 
     name: str
@@ -67,6 +72,12 @@ class Activation:
                 )
 
     def formula(self, order: int = 0, saved: Saved = "input") -> Formula:
+        """f or one of its derivatives.
+
+        Args:
+            order: 0 for f, 1 for f' and 2 for f''.
+            saved: Whether a derivative's `x` is the forward "input" or "output".
+        """
         if order == 0:
             return _formula(self.forward)
         declared = self.derivatives if saved == "input" else self.derivatives_from_output
@@ -78,5 +89,47 @@ class Activation:
         return _formula(declared[order - 1])
 
     def reference(self, x: Any, **params: Any) -> np.ndarray:
-        """f(x) in float64."""
+        """f(x) in float64.
+
+        Args:
+            x: An array, or anything that numpy makes one of.
+            **params: Values in place of the defaults.
+        """
         return self.formula().reference(np.asarray(x, np.float64), {**self.params, **params})
+
+
+def _check_derivative(
+    row: Activation, order: int, saved: Saved, params: Mapping[str, float]
+) -> None:
+    def value(order: int, x: np.ndarray) -> np.ndarray:
+        at = row.reference(x, **params) if order and saved == "output" else x
+        return row.formula(order, saved).reference(at, params)
+
+    x, step = _POINTS.ravel(), 1e-6
+    below, here, above = (value(order - 1, x + offset) for offset in (-step, 0, step))
+    slope, declared = (above - below) / (2 * step), value(order, x)
+    # The first term covers kinks and curvature, the second rounding, the last typed constants.
+    slack = (np.abs(above - 2 * here + below) + 1e-13 * (np.abs(here) + 1)) / step
+    slack += 1e-3 * (np.abs(slope) + 0.01 * np.median(np.nan_to_num(np.abs(slope))))
+    wrong = np.flatnonzero(np.isfinite(slack) & ~(np.abs(declared - slope) <= slack))
+    if wrong.size:
+        at = wrong[np.abs(np.abs(x[wrong]) - 1).argmin()]
+        field = "derivatives" if saved == "input" else "derivatives_from_output"
+        where = ", ".join(f"{name} = {v:.4g}" for name, v in {"x": x[at], **params}.items())
+        raise FancyError(
+            f"Activation {row.name}: {field}[{order - 1}], `{row.formula(order, saved).text}`, "
+            f"gives {declared[at]:.6g} at {where}, where the true value is {slope[at]:.6g}. "
+            "Correct it, or leave it out."
+        )
+
+
+def check_derivatives(row: Activation) -> None:
+    """Raises FancyError unless each declared derivative is the slope of the formula before it."""
+    # Defaults of 0 and 1 would hide a forgotten term or factor.
+    moved = {name: 1.25 * value or 0.25 for name, value in row.params.items()}
+    with np.errstate(all="ignore"):
+        for params in (row.params, moved):
+            for order in range(1, len(row.derivatives) + 1):
+                _check_derivative(row, order, "input", params)
+            for order in range(1, len(row.derivatives_from_output) + 1):
+                _check_derivative(row, order, "output", params)

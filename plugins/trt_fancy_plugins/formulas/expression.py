@@ -75,12 +75,21 @@ _FLOAT64 = {name: run for name, (_, run) in FUNCTIONS.items()} | dict(_OPERATORS
 Tree = float | str | tuple[Any, ...]
 
 
+def _power(base: Tree, exponent: Tree) -> Tree:
+    """Small whole powers are products, which are faster and closer than pow."""
+    square = ("square", base)
+    products: dict[Tree, Tree] = {2.0: square, 3.0: ("*", square, base), 4.0: ("square", square)}
+    return products.get(exponent, ("pow", base, exponent))
+
+
 def _tree(node: ast.expr) -> Tree:
     match node:
         case ast.Constant(int(value) | float(value)) if math.isfinite(value):
             return float(value)
         case ast.Name(name):
-            return name
+            return math.pi if name == "pi" else name
+        case ast.BinOp(left, ast.Pow(), right):
+            return _power(_tree(left), _tree(right))
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
             return (_OPERATORS[type(op)][0], _tree(left), _tree(right))
         case ast.UnaryOp(ast.USub(), operand):
@@ -93,15 +102,16 @@ def _tree(node: ast.expr) -> Tree:
             if len(arguments) == FUNCTIONS[name][0]:
                 return (name, *map(_tree, arguments))
     raise FancyError(
-        f"A formula cannot hold `{ast.unparse(node)}`. Use numbers, + - * /, < <= > >=, `and`, "
-        f"and these functions: {', '.join(FUNCTIONS)}."
+        f"A formula cannot hold `{ast.unparse(node)}`. Use numbers, pi, + - * / ^, < <= > >=, "
+        f"`and`, and these functions: {', '.join(FUNCTIONS)}."
     )
 
 
 @cache
 def parse(text: str) -> Tree:
     try:
-        return _tree(ast.parse(text.strip(), mode="eval").body)
+        # Python's own ^ binds more loosely than +.
+        return _tree(ast.parse(text.strip().replace("^", "**"), mode="eval").body)
     except SyntaxError as error:
         raise FancyError(f"The formula `{text}` is not a Python expression.") from error
 
@@ -132,11 +142,12 @@ def _cuda_call(name: str, *arguments: str) -> str:
 class Formula:
     """One pointwise function.
 
-    text: its definition, which is also the float64 reference and the ONNX body.
-    cuda: a faster or more accurate C++ expression for it, if printing `text` will not do.
-    keeps_nan: `cuda` gives NaN for NaN by itself, so the kernel need not test for it.
-    ill_conditioned: rounding the argument moves the result by many ULP in places, so accuracy
-        is judged relative to the conditioning.
+    Args:
+        text: Its definition, which is also the float64 reference and the ONNX body.
+        cuda: A faster or more accurate C++ expression for it, if printing `text` will not do.
+        keeps_nan: `cuda` gives NaN for NaN by itself, so the kernel need not test for it.
+        ill_conditioned: Rounding the argument moves the result by many ULP in places, so accuracy
+            is judged relative to the conditioning.
     """
 
     text: str
@@ -154,7 +165,11 @@ class Formula:
         return frozenset(name for name in self.symbols if name not in _FLOAT64)
 
     def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
-        """The text in float64, operation by operation."""
+        """The text in float64, operation by operation.
+
+        Args:
+            values: A number or an array for each variable, `x` included.
+        """
         with np.errstate(all="ignore"):
             result = fold(
                 parse(self.text),
@@ -164,7 +179,12 @@ class Formula:
         return np.asarray(result, np.float64)
 
     def reference(self, x: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
-        """The function in float64: NaN for NaN, and its limit, if it has one, at an infinity."""
+        """The function in float64: NaN for NaN, and its limit, if it has one, at an infinity.
+
+        Args:
+            x: The argument.
+            values: A number or an array for each parameter.
+        """
         y = np.where(np.isnan(x), np.nan, self.evaluate({**values, "x": x}))
         undecided = np.isinf(x) & np.isnan(y)
         if undecided.any():
@@ -176,6 +196,7 @@ class Formula:
         return y
 
     def to_cuda(self) -> str:
+        """The C++ expression that kernels use."""
         code = self.cuda or fold(
             parse(self.text),
             lambda leaf: leaf if isinstance(leaf, str) else f"Real({leaf!r})",

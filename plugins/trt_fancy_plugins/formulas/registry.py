@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.formulas.activation import Activation
+from trt_fancy_plugins.formulas.activation import Activation, check_derivatives
 from trt_fancy_plugins.formulas.table import BUILT_IN
 
 ENTRY_POINT_GROUP = "trt_fancy.activations"
@@ -28,7 +28,12 @@ loaded_files: list[Path] = []
 
 
 def add_activation(activation: Activation) -> Activation:
-    """Adds a user's activation. Declaring the very same one again is harmless."""
+    """Adds a user's activation. Declaring the very same one again is harmless.
+
+    Args:
+        activation: The new row. Its derivatives are checked against its formula.
+    """
+    check_derivatives(activation)
     with _lock:
         known = _table.setdefault(activation.name, activation)
         if vars(known) != vars(activation):
@@ -47,7 +52,11 @@ def _execute(source: str | Path) -> Path:
 
 
 def load_activations(source: str | Path) -> None:
-    """Runs a Python file, or imports a module, that calls `add_activation`."""
+    """Runs a Python file, or imports a module, that calls `add_activation`.
+
+    Args:
+        source: The path of a .py file, or a module's name.
+    """
     try:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
             path = _execute(source)
@@ -71,6 +80,11 @@ def activations() -> Mapping[str, Activation]:
 
 
 def get_activation(name: str) -> Activation:
+    """One row of the table.
+
+    Args:
+        name: The name of a built-in activation, or of one that was added.
+    """
     table = activations()
     if name not in table:
         raise FancyError(
