@@ -1,6 +1,7 @@
 """What ONNX's pointwise operators mean: as rows of the table, and as float64 functions."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -78,7 +79,7 @@ def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
             return None
         lo, hi = (max(numbers), math.inf) if node.op == "Max" else (-math.inf, min(numbers))
         return variables[0], clip_match(lo, hi)
-    if node.op not in _ROW_OF:
+    if node.op not in _ROW_OF or scope.is_static(inputs[0]):
         return None
     x = inputs[0]
     if node.op == "Clip":
@@ -174,11 +175,16 @@ def evaluate(node: Node, inputs: Sequence[Any]) -> Any:
     return row.formula().evaluate({**row.params, **match.params, "x": inputs[0]})
 
 
+_KINKED_AT_ZERO = ("Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign")
+KINKED = (*_KINKED_AT_ZERO, "HardSigmoid", "HardSwish", "ThresholdedRelu")
+"""These change formula where their first input passes a fixed number."""
+
+
 def switches(node: Node, inputs: Sequence[Any]) -> list[Any]:
     """Quantities at whose change of sign the node changes from one formula to another."""
     x = inputs[0] * 1.0
     if node.op in COMPARISONS or node.op in ("Min", "Max"):
-        return [x - other for other in inputs[1:]]
+        return [a * 1.0 - b for a, b in itertools.combinations(inputs, 2)]
     if node.op == "Clip":
         return [x - bound for bound in _bounds(node, inputs)]
     if node.op == "HardSigmoid":
@@ -188,5 +194,4 @@ def switches(node: Node, inputs: Sequence[Any]) -> list[Any]:
         return [x + 3, x - 3]
     if node.op == "ThresholdedRelu":
         return [x - node.attributes.get("alpha", 1.0)]
-    kinked = ("Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign")
-    return [x] if node.op in kinked else []
+    return [x] if node.op in _KINKED_AT_ZERO else []

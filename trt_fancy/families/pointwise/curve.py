@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from trt_fancy.families.pointwise import pieces
 from trt_fancy.graph import elementwise
 from trt_fancy.graph.dtypes import float_info, is_float, ulp
 from trt_fancy.graph.scope import Node, Scope
@@ -78,14 +79,6 @@ class Curve:
     def __call__(self, x: Any, changed: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
         return self.trace(x, changed)[self.nodes[-1].output] * 1.0
 
-    def _switches(self, x: np.ndarray) -> list[np.ndarray]:
-        values = self.trace(x)
-        return [
-            switch
-            for node in self.nodes
-            for switch in elementwise.switches(node, [values[name] for name in node.sources])
-        ]
-
     @cached_property
     def lines(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The slope and intercept of each inner value that is an affine function of x."""
@@ -100,33 +93,41 @@ class Curve:
                 found.append((slope, y[0]))
         return found
 
+    def _switch(self, node: Node, index: int, x: np.ndarray) -> np.ndarray:
+        values = self.trace(x.ravel())
+        switch = elementwise.switches(node, [values[name] for name in node.sources])[index]
+        return np.broadcast_to(switch, np.broadcast_shapes(np.shape(switch), (x.size, 1)))
+
     @cached_property
     def breakpoints(self) -> list[float] | None:
-        """Where any node changes formula. None if that differs between channels."""
-        switches = self._switches(_GRID)
-        if not switches:
-            return []
-        if any((np.sign(s) != np.sign(s[:, :1])).any() for s in switches if s.shape[1] > 1):
+        """Every x at which a node changes formula. None unless the list is sure to be whole, and
+        the same for all channels."""
+        if not pieces.switches_are_monotonic(self.nodes, self.entry):
             return None
-        table = np.stack([switch[:, 0] for switch in switches])
-        signs = np.sign(table)
-        points = [0.0] if (table[:, len(_SIZES)] == 0).any() else []
-        which, index = np.nonzero(signs[:, :-1] * signs[:, 1:] < 0)
-        a, b, fa, fb = _GRID[index], _GRID[index + 1], table[which, index], table[which, index + 1]
-        root = a
-        for _ in range(4 if len(index) else 0):  # false position: exact at once for a straight line
-            root = a - fa * (b - a) / (fb - fa)
-            found = self._switches(root)
-            if any(s.shape[1] > 1 for s in found):
-                return None
-            value = np.stack([s[:, 0] for s in found])[which, np.arange(len(root))]
-            left = np.sign(value) == np.sign(fa)
-            a, fa = np.where(left, root, a), np.where(left, value, fa)
-            b, fb = np.where(left, b, root), np.where(left, fb, value)
-        # Dropping the last bits recovers a threshold that is an FP32 number exactly.
-        near = root.astype(np.float32).astype(np.float64)
-        root = np.where(np.abs(near - root) <= 1e-12 * np.abs(root), near, root)
-        return sorted({*points, *root[np.isfinite(root)].tolist()})
+        values, found = self.trace([0.0]), list[float]()
+        for node in self.nodes:
+            for index, _ in enumerate(
+                elementwise.switches(node, [values[n] for n in node.sources])
+            ):
+                roots = pieces.roots(partial(self._switch, node, index), _GRID, found)
+                if roots is None:
+                    return None
+                found = sorted({*found, *roots})
+        return found
+
+    def _dips(self) -> list[float]:
+        """Where the argument of a bent function comes closest to 0. A steep one acts only there."""
+        names = {name for node in self.nodes for name in pieces.bent_arguments(node)}
+        values = {} if self.per_channel else self.trace(_GRID)
+
+        def size(name: str, x: np.ndarray) -> np.ndarray:
+            return np.abs(self.trace(x.ravel())[name][:, 0]).reshape(x.shape)
+
+        return [
+            point
+            for name in sorted(names & values.keys() - self._given.keys())
+            for point in pieces.minima(partial(size, name), _GRID, np.abs(values[name][:, 0]))
+        ]
 
     @cached_property
     def numbers(self) -> list[float]:
@@ -136,20 +137,18 @@ class Curve:
 
     @cached_property
     def probes(self) -> np.ndarray:
-        """A wide grid, and points at, beside and between the places that the constants
-        single out."""
+        """A wide grid, and points at, beside and between the places that the nodes single out."""
         zeros = [-intercept[0] / slope[0] for slope, intercept in self.lines]
         marks = np.unique(
             [*self.numbers, *(-n for n in self.numbers), *zeros, *(self.breakpoints or [])]
         )
         marks = marks[np.abs(marks) < 1e39]
         beside = np.outer(marks, [1, 1 - 1e-7, 1 + 1e-7, 0.999, 1.001, 3]).ravel()
-        return np.concatenate([_GRID, beside, (marks[1:] + marks[:-1]) / 2])
+        return np.concatenate([_GRID, beside, (marks[1:] + marks[:-1]) / 2, self._dips()])
 
     @cached_property
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values at the probes, and where the spelling merely overflowed, as log(1
-        + e^x) does."""
+        """The values at the probes, and where the spelling merely overflowed, as e^x can."""
         values = self.trace(self.probes)
         y = values[self.nodes[-1].output] * 1.0
         overflowed = np.zeros(y.shape, bool)
