@@ -118,6 +118,8 @@ def test_an_imported_node_may_have_no_bias():
         ({"act": 10}, "act is 10"),
         ({"grad": 3}, "grad is 3"),
         ({"gain": "x"}, "gain must be"),
+        ({"clip": 3.0}, "does not know its attribute 'clip'"),
+        ({"grad": 1, "ref": (2, 4, 3, 5), "clamp": 3.0}, "cannot take clamp"),
     ],
 )
 def test_a_wrong_imported_node_is_named(arguments, message):
@@ -130,3 +132,24 @@ def test_a_batch_norm_of_unknown_rank_at_old_opsets(opset):
     body = "s = Shape(x); r = Reshape(x, s); y = BatchNormalization(r, gamma, beta, mean, var)"
     original = model(body, "T[2,4,N] x", "T[2,4,N] y", opset, **graphs.statistics())
     assert graphs.rewritten(original).plugin_nodes == 1
+
+
+@pytest.mark.parametrize(
+    ("clamp", "expected"), [(256.0, [256, -200]), (0.0, [0, 0]), (-1.0, [1000, -200])]
+)
+@pytest.mark.parametrize("references", [1, 2])
+def test_an_imported_node_clamps(clamp, expected, references):
+    original = imported(b=(0,), act=3, alpha=0.2, clamp=clamp, T=1)
+    original.graph.node[0].input.extend(["ref"] * (references - 1))
+    x = np.resize(np.float32([1000, -1000]), (2, 4, 3, 5))
+    (got,) = graphs.run(rewrite(original).model, {"x": x, "ref": np.zeros(0, "f")})
+    np.testing.assert_allclose(got, np.resize(expected, x.shape))
+
+
+@pytest.mark.parametrize(("act", "saved"), [(4, "yref"), (9, "ref")])
+def test_an_imported_gradient_picks_its_reference(act, saved):
+    original = imported(ref=(2, 4, 3, 5), act=act, grad=1)
+    original.graph.input.add().CopyFrom(original.graph.input[1])
+    original.graph.input[2].name = "yref"
+    original.graph.node[0].input.append("yref")
+    assert rewrite(original).model.graph.node[0].input[0] == saved
