@@ -121,6 +121,15 @@ class Scope:
     def _home(self, name: str) -> "Scope":
         return self if name in self._own or not self.parent else self.parent._home(name)
 
+    def taken_branch(self, node: Node) -> "Scope | None":
+        """The branch that always runs, if `node` is an If whose condition is a constant."""
+        condition = self.constant(node.sources[0]) if node.op == "If" and node.sources else None
+        if condition is None or condition.size != 1:
+            return None
+        names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
+        branches = dict(zip(names, self.children.get(node.index, ()), strict=False))
+        return branches.get("then_branch" if condition.item() else "else_branch")
+
     def walk(self) -> Iterator["Scope"]:
         """This scope and those inside it, innermost first."""
         for children in self.children.values():

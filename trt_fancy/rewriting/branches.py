@@ -1,4 +1,4 @@
-"""Opens `If` nodes whose condition is a constant, where one interrupts a decomposed activation."""
+"""`If` nodes whose condition is a constant. One that interrupts an activation is opened."""
 
 from collections import defaultdict
 from collections.abc import Set
@@ -9,13 +9,21 @@ from trt_fancy.graph import elementwise, walk
 from trt_fancy.graph.scope import Node, Scope
 
 
-def _taken_branch(node: Node, scope: Scope) -> Scope | None:
-    condition = scope.constant(node.sources[0]) if node.op == "If" and node.sources else None
-    if condition is None or condition.size != 1:
-        return None
-    wanted = "then_branch" if condition.item() else "else_branch"
-    names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
-    branch = dict(zip(names, scope.children.get(node.index, ()), strict=False)).get(wanted)
+def dead_scopes(root: Scope) -> set[Scope]:
+    """The branches that a constant condition rules out, and everything inside them."""
+    return {
+        inner
+        for scope in root.walk()
+        for index, children in scope.children.items()
+        if (taken := scope.taken_branch(scope.nodes[index]))
+        for child in children
+        if child is not taken
+        for inner in child.walk()
+    }
+
+
+def _pointwise_branch(node: Node, scope: Scope) -> Scope | None:
+    branch = scope.taken_branch(node)
     fits = branch and len(branch.graph.output) == len(node.proto.output) and not branch.children
     if not (branch and fits):
         return None
@@ -56,7 +64,7 @@ def open_decided_branches(model: ModelProto, except_paths: Set[str]) -> set[str]
     for scope in Scope.of(model).walk():
         body: list[NodeProto] = []
         for node in scope.nodes:
-            branch = _taken_branch(node, scope)
+            branch = _pointwise_branch(node, scope)
             if branch and branch.path not in except_paths:
                 opened = _moved_out(branch.graph, node.proto, scope.graph, namer)
                 moved.update(name for inner in opened for name in inner.output)

@@ -1,7 +1,7 @@
 """Finds and chooses a model's sites, opening functions and branches only where a site needs it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
@@ -13,9 +13,11 @@ from trt_fancy.graph.scope import Scope
 from trt_fancy.graph.validate import validate
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
-from trt_fancy.rewriting.branches import open_decided_branches
+from trt_fancy.rewriting.branches import dead_scopes, open_decided_branches
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops.fields import NAMESPACE
+
+_NEVER_RUNS = "it is in a branch that never runs"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,12 @@ def survey(
 
     def of(candidate: ModelProto) -> Survey:
         root = Scope.of(candidate, shapes)
-        return Survey(candidate, root, policy.decide(candidate, find_sites(root), options, shapes))
+        dead = dead_scopes(root)
+        sites = [
+            replace(site, refusal=_NEVER_RUNS) if site.scope in dead and not site.required else site
+            for site in find_sites(root)
+        ]
+        return Survey(candidate, root, policy.decide(candidate, sites, options, shapes))
 
     has_functions = any(function.domain != NAMESPACE for function in model.functions)
     opened = walk.copy_of(model) if has_functions else model
