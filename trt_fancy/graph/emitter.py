@@ -42,8 +42,14 @@ class Emitter:
         self.inputs: list[str] = []
         self.nodes: list[NodeProto] = []
         self._made: dict[str, str] = {}
+        self._numbers: dict[str, bool] = {}
+        """The float constants, and whether each is known to be 1."""
 
     def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        if op_type == "Div" and inputs[0] in self._numbers:
+            # ONNX Runtime fuses (1 / a) * b wrongly if it then removes what makes b, and fails.
+            inverse = self.emit("Reciprocal", inputs[1])
+            return inverse if self._numbers[inputs[0]] else self.emit("Mul", inputs[0], inverse)
         key = repr((op_type, inputs, attributes))
         if key not in self._made:
             self._made[key] = f"t{len(self.nodes)}"
@@ -56,7 +62,11 @@ class Emitter:
                 "Cast", self.constant(value, np.float64), to=onnx_type(np.dtype(dtype).name)
             )
         with np.errstate(over="ignore"):
-            return self.emit("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+            array: np.ndarray = np.array(value, dtype)
+        name = self.emit("Constant", value=numpy_helper.from_array(array))
+        if array.dtype.kind == "f":
+            self._numbers[name] = array.shape == () and array.item() == 1
+        return name
 
     def input(self, name: str) -> str:
         """Declares the function's next input, and gives its value in FP32."""
@@ -74,6 +84,7 @@ class Emitter:
                 name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute
             )
             self.nodes.append(node)
+            self._numbers[node.output[0]] = False
         return self._made[attribute]
 
     def lower(self, tree: Tree, value_of: Callable[[str], str]) -> str:

@@ -1,5 +1,7 @@
 """The ONNX functions that keep a rewritten model portable."""
 
+from collections import Counter
+
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
 from trt_fancy.families.catalogue import family_of
@@ -33,6 +35,20 @@ def _function(
     return function
 
 
+def _guard(op_type: str, opset: int) -> FunctionProto:
+    """An overload that nothing calls, and that TensorRT cannot import.
+
+    Where a plugin is not registered, TensorRT builds the first function of that name, whatever
+    overload the node asks for. With this one first, it fails instead of computing something else.
+    """
+    reason = "these nodes need the trt_fancy plugins: call trt_fancy_plugins.register()"
+    node = helper.make_node("Det" if opset >= 11 else "Multinomial", ["x"], ["y"], reason)
+    imports = [helper.make_opsetid("", opset)]
+    return helper.make_function(
+        fields.NAMESPACE, op_type, ["x"], ["y"], [node], imports, overload="needs_plugins"
+    )
+
+
 class FunctionLibrary:
     """Gives plugin nodes their functions: one overload for each variant."""
 
@@ -62,6 +78,10 @@ class FunctionLibrary:
         ours = [f for f in (*model.functions, *self._made.values()) if f.domain == fields.NAMESPACE]
         needed = {(f.name, f.overload): f for f in ours if (f.name, f.overload) in called}
         functions = [f for f in model.functions if f.domain != fields.NAMESPACE]
+        overloads = Counter(name for name, _ in needed)
+        functions += [
+            _guard(name, self._opset) for name in sorted(overloads) if overloads[name] > 1
+        ]
         functions += [needed[key] for key in sorted(needed)]
         del model.functions[:]
         model.functions.extend(functions)

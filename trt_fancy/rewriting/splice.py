@@ -9,7 +9,6 @@ from trt_fancy.families.site import Site, check_inputs
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.graph.inline import callee
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy_plugins.ops.operator import Operator
@@ -34,7 +33,7 @@ def _plugin_node(site: Site, op: Operator, namer: walk.Namer) -> NodeProto:
 def _completed(
     proto: NodeProto, op: Operator, x: TensorInfo, library: FunctionLibrary
 ) -> NodeProto:
-    """A plugin node that the user placed, with every attribute and the function that it needs."""
+    """A plugin node that was already there, with every attribute and a function written afresh."""
     written = nodes.make_node(op, proto.input, proto.output[0]).attribute
     del proto.attribute[:]
     proto.attribute.extend(written)
@@ -56,7 +55,6 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
     by_scope = defaultdict(list)
     for site in sites:
         by_scope[site.scope].append(site)
-    defined = {(f.domain, f.name, f.overload) for f in model.functions}
     namer, library = walk.Namer(model), FunctionLibrary(model)
     loose: dict[Scope | None, set[str]] = defaultdict(set)
     changed = False
@@ -74,8 +72,7 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
             if walk.is_plugin(node.proto):
                 op, infos = nodes.op_of(node.proto), [scope.info(n) for n in node.proto.input]
                 check_inputs(node, op, infos)
-                if callee(node.proto) not in defined:
-                    replaced[node] = _completed(node.proto, op, infos[0], library)
+                replaced[node] = _completed(node.proto, op, infos[0], library)
             elif node.op == "CastLike" and node not in replaced and node.proto.input[1] in hidden:
                 _without_type_input(node, scope)
         if replaced:
