@@ -1,7 +1,7 @@
 """A place in a graph where a plugin could stand."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.elementwise import Operand
@@ -17,6 +17,7 @@ class Site:
 
     anchor: the node that lends its name. required: TensorRT cannot run the nodes as they are.
     block: what the site is besides an activation, for reports. A refused site may have no `op`.
+    reshapes: for inputs that must first pass through a Reshape, its target, by their position.
     """
 
     scope: Scope
@@ -29,6 +30,7 @@ class Site:
     refusal: str | None = None
     required: bool = False
     block: str = ""
+    reshapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def output(self) -> str:

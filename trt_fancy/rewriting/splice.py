@@ -1,9 +1,10 @@
 """Puts plugin nodes in the place of chosen sites, and changes nothing else."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from onnx import AttributeProto, ModelProto, NodeProto, numpy_helper
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 
 from trt_fancy.families.site import Site, check_inputs
 from trt_fancy.graph import nodes, walk
@@ -28,6 +29,16 @@ def _plugin_node(site: Site, op: Operator, namer: walk.Namer) -> NodeProto:
         node.doc_string = anchor.doc_string
     node.metadata_props.extend(anchor.metadata_props)
     return node
+
+
+def _reshapes(site: Site, plugin: NodeProto, namer: walk.Namer) -> Iterator[NodeProto]:
+    """The Reshape nodes that the site asks for. `plugin` then reads their results."""
+    for position, target in site.reshapes.items():
+        source = plugin.input[position]
+        shape = numpy_helper.from_array(np.array(target, np.int64), namer(f"{source}.shape"))
+        site.scope.graph.initializer.append(shape)
+        plugin.input[position] = result = namer(f"{source}.reshaped")
+        yield helper.make_node("Reshape", [source, shape.name], [result], namer(f"{result}.node"))
 
 
 def _completed(
@@ -60,10 +71,12 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
     changed = False
     for scope in root.walk():
         replaced: dict[Node, NodeProto | None] = {}
+        before: dict[Node, list[NodeProto]] = {}
         for site in by_scope[scope]:
             assert site.op, "a refused site is never chosen"
             replaced |= dict.fromkeys(site.nodes)
             replaced[site.nodes[-1]] = plugin = _plugin_node(site, site.op, namer)
+            before[site.nodes[-1]] = list(_reshapes(site, plugin, namer))
             x = scope.info(str(site.inputs[0]))
             library.attach(plugin, site.op, x.dtype, x.rank)
             loose[scope].update(name for node in site.nodes for name in node.proto.input)
@@ -77,7 +90,11 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
                 _without_type_input(node, scope)
         if replaced:
             changed = True
-            protos = (replaced.get(node, node.proto) for node in scope.nodes)
+            protos = (
+                proto
+                for node in scope.nodes
+                for proto in (*before.get(node, ()), replaced.get(node, node.proto))
+            )
             walk.replace_nodes(scope.graph, [proto for proto in protos if proto is not None])
         loose[scope.parent] |= walk.prune(scope.graph, loose[scope] | hidden)
     if changed:

@@ -30,8 +30,11 @@ class _Operation:
 
 
 class Chain:
-    def __init__(self, core: Core, scope: Scope, claimed: set[Node]) -> None:
-        self.core, self._scope, self._claimed = core, scope, claimed
+    def __init__(
+        self, core: Core, scope: Scope, claimed: set[Node], path: Set[str] = frozenset()
+    ) -> None:
+        """Where it could grow backwards along either of two values, it prefers one in `path`."""
+        self.core, self._scope, self._claimed, self._path = core, scope, claimed, path
         self.nodes = list(core.nodes)
         self._members = set(core.nodes)
         self.entry = core.entry
@@ -111,6 +114,8 @@ class Chain:
         """Of a node's inputs, the full-size one behind which the chain most likely goes on."""
 
         def promise(name: str) -> int:
+            if name in self._path:
+                return 3
             source = self._scope.producer(name)
             if not source or source in self._claimed or not self._scope.sole_reader(name):
                 return 0
