@@ -155,3 +155,9 @@ def test_true_declarations_stay():
     typed = onnx.shape_inference.infer_shapes(graphs.small_network())
     result = rewrite(typed, Options(sites="none"))
     assert result.model == typed and not result.notes
+
+
+def test_a_declared_initializer_keeps_its_shape_when_input_shapes_are_given():
+    proto = model("y = MatMul(x, w)", "T[N,4] x", "T[N,?] y", w=noise(4, 5))
+    proto.graph.value_info.append(helper.make_tensor_value_info("w", 1, [4, 5]))
+    assert Scope.of(proto, {"x": (3, 4)}).info("y").shape == (3, 5)

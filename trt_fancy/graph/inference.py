@@ -90,7 +90,8 @@ def _skeleton(graph: GraphProto, into: GraphProto, trust_shapes: bool) -> None:
     into.name = graph.name
     into.input.extend(graph.input)
     into.output.extend(graph.output)
-    into.value_info.extend(graph.value_info)
+    given = walk.declared_names(graph)  # some exporters declare their initializers too
+    into.value_info.extend(value for value in graph.value_info if value.name not in given)
     into.initializer.extend(map(_strip, graph.initializer))
     into.sparse_initializer.extend(graph.sparse_initializer)
     for value in (*into.input, *into.output, *into.value_info):
