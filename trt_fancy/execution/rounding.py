@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.ends import give_fp32_ends
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Node, Scope
 
@@ -63,29 +64,6 @@ def _round_results(scope: Scope, dtypes: Collection[str], namer: walk.Namer) -> 
     walk.replace_nodes(scope.graph, made)
 
 
-def _widen_ends(model: ModelProto, namer: walk.Namer) -> None:
-    """Gives BF16 inputs and outputs the type FP32, since ONNX Runtime's numpy API has no BF16."""
-    graph = model.graph
-    ends = [
-        value
-        for value in (*walk.required_inputs(graph), *graph.output)
-        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16
-    ]
-    inner = {value.name: namer(f"{value.name}.narrow") for value in ends}
-    fed = {value.name for value in walk.required_inputs(graph)}
-    for body in walk.all_graphs(graph):
-        for node in body.node:
-            node.input[:] = [inner.get(name, name) for name in node.input]
-            node.output[:] = [inner.get(name, name) for name in node.output]
-        for value in (*body.initializer, *body.value_info, *(() if body is graph else body.output)):
-            value.name = inner.get(value.name, value.name)
-    for value in ends:
-        value.type.tensor_type.elem_type = TensorProto.FLOAT
-    first = [_cast(name, own, "bfloat16") for name, own in inner.items() if name in fed]
-    last = [_cast(own, name) for name, own in inner.items() if name not in fed]
-    walk.replace_nodes(graph, [*first, *graph.node, *last])
-
-
 def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelProto:
     """A model that rounds every value of the `dtypes`, or `model` itself if it has none.
 
@@ -105,5 +83,5 @@ def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelP
     namer = walk.Namer(opened)
     for scope in scopes:
         _round_results(scope, dtypes, namer)
-    _widen_ends(opened, namer)
+    give_fp32_ends(opened, "bfloat16")  # ONNX Runtime's numpy API has no BF16
     return opened
