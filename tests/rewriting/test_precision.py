@@ -1,9 +1,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tests.rewriting.test_conformance import all_cases
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise, op_types, rewritten, statistics
 from trt_fancy import FancyError, Options, rewrite
@@ -191,3 +192,40 @@ def test_it_survives_real_fp16_arithmetic(body, x, sites):
     result = rewritten(original, Options("fp16", sites), feeds, 1e-2)
     (got,) = ReferenceEvaluator(without_plugins(result.model)).run(None, feeds)
     np.testing.assert_allclose(got, graphs.run(original, feeds)[0], rtol=2e-3, atol=1e-3)
+
+
+def test_weights_stored_in_bf16_do_not_make_a_bf16_model():
+    original = model("s = Cast <to = 1> (h); m = MatMul(x, k); y = Mul(m, s)", k=noise(5, 5))
+    original.graph.initializer.append(helper.make_tensor("h", TensorProto.BFLOAT16, [1], [1.5]))
+    assert rewrite(original).precision == "fp32"
+    assert cast(original).precision == "fp16"
+
+
+def test_nodes_of_unknown_type_are_announced():
+    result = rewrite(
+        model("a = local.Odd(x); r = Relu(a); b = local.Odd(r); y = Add(b, x)"), Options("fp16")
+    )
+    assert any("'r'" in note and "not known" in note for note in result.notes)
+
+
+def test_the_cast_goes_on_after_a_fused_operator():
+    original = model(
+        "a = MatMul(x, k); g = Identity(a); h = MatMul(g, k); y = Neg(h)", k=noise(5, 5)
+    )
+    original.graph.node[1].CopyFrom(helper.make_node("Gelu", ["a"], ["g"], domain="com.microsoft"))
+    original.opset_import.add(domain="com.microsoft", version=1)
+    assert {"a", "g", "h", "y"} <= set(rewrite(original, Options("fp16")).narrowed)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_node_cases_stay_valid(precision):
+    """The first case of every operator. At opset 8, a Scan cannot be upgraded for BF16."""
+    first = {}
+    for name, (original, *_) in all_cases().items():
+        if len(original.graph.node) == 1 and walk.opset_of(original) > 8:
+            if original.graph.input and original.graph.input[0].type.tensor_type.elem_type == 1:
+                first.setdefault(original.graph.node[0].op_type, name)
+    assert len(first) > 100
+    for name in first.values():
+        result = rewrite(all_cases()[name][0], Options(precision, "none"))
+        onnx.checker.check_model(result.model, full_check=True)

@@ -19,6 +19,7 @@ from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.precision.cast import cast_model, upgrade_for_bf16
+from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_ends
 from trt_fancy.rewriting.prepare import prepare
 from trt_fancy.rewriting.splice import splice
 from trt_fancy.rewriting.survey import survey
@@ -117,11 +118,13 @@ def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[st
 
 
 def _own_precision(root: Scope) -> Precision:
+    """Weights that are only stored in 16 bits do not count."""
     types = {
         scope.info(name).dtype
         for scope in root.walk()
         for node in scope.nodes
         for name in node.sources
+        if not scope.is_static(name)
     }
     return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
 
@@ -152,13 +155,17 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     notes = prepared + _notes(reports, sites, options)
     kept = _kept_outputs(whole.root, sites, list(options.keep_fp32))
     precision, model = _own_precision(whole.root), edited.model
+    notes += float64_notes(whole.root)
     splice(model, edited.root, edited.chosen)
 
     kept_fp32: dict[str, list[str]] = {}
     narrowed: dict[str, str] = {}
     if options.precision != "fp32":
-        cast = cast_model(model, PRECISIONS[options.precision], kept, options.cast_io)
+        recognised = {node.output for site in sites for node in site.nodes}
+        low = PRECISIONS[options.precision]
+        cast = cast_model(model, low, kept, cast_io=options.cast_io, recognised=recognised)
         kept_fp32, narrowed = cast.held, cast.narrowed
+        notes += cast.notes
         if not narrowed and precision == "fp32":
             notes.append(
                 f"Nothing in this model can run in {options.precision.upper()}; it stays FP32."
@@ -182,6 +189,11 @@ def rewrite_file(
     result = _rewrite(model, options or Options())
     save_model(result.model, Path(output))
     return result
+
+
+def as_built(result: Rewrite) -> Rewrite:
+    """With the inputs and outputs that its engine has, for whatever runs or describes it."""
+    return replace(result, model=without_float64_ends(result.model))
 
 
 def plain_model(source: Source, options: Options) -> ModelProto:

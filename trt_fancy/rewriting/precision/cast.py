@@ -4,7 +4,7 @@ TensorRT's engines take their types from the graph.
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,8 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import Holds, find_holds
-from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types
+from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types, is_typed
+from trt_fancy.rewriting.precision.operators import RECURRENT
 from trt_fancy_plugins.errors import FancyError
 
 _Forms = ChainMap[str, dict[str, str]]
@@ -31,6 +32,7 @@ class CastReport:
     """Each value that is now 16-bit, with the node that makes it."""
     held: dict[str, list[str]]
     """The names of the nodes kept in FP32, by reason."""
+    notes: list[str]
 
 
 class _Caster:
@@ -41,7 +43,7 @@ class _Caster:
         self.namer, self.library = walk.Namer(model), FunctionLibrary(model)
         self.types: dict[tuple[Scope, int], NodeTypes] = {}
         self.wanted: dict[str, set[str | None]] = defaultdict(set)
-        self.report = CastReport({}, {})
+        self.report = CastReport({}, {}, [])
         for scope in root.walk():
             for name in scope.outputs:
                 self.wanted[name].add(FULL)
@@ -118,6 +120,13 @@ class _GraphEditor:
         to.i = onnx_type(self._low)
         return True
 
+    def _plus_zero(self, name: str) -> str:
+        """TensorRT-RTX fails to build a recurrence straight after a Cast to FP32."""
+        zero, result = self._caster.namer(f"{name}.zero"), self._caster.namer(f"{name}.kept")
+        self._graph.initializer.append(weights.from_array(np.zeros((), FULL), zero, False))
+        self._made.append(helper.make_node("Add", [name, zero], [result], result))
+        return result
+
     def _declare_output(self, node: Node, index: int, dtype: str) -> None:
         name, scope = node.proto.output[index], self._scope
         wanted = self._low if self._cast_io else FULL
@@ -137,6 +146,8 @@ class _GraphEditor:
             self._loose |= _GraphEditor(self._caster, child, self._forms, cast_io=False).edit()
         outputs = [node.output] if self._retarget_cast(node, types) else types.low_outputs
         proto.input[:] = list(map(self._form, list(proto.input), types.inputs))
+        if node.op in RECURRENT and not outputs and proto.input[0] != node.sources[0]:
+            proto.input[0] = self._plus_zero(proto.input[0])
         if outputs and walk.is_plugin(proto):
             rank = self._scope.info(node.sources[0]).rank
             self._caster.library.attach(proto, nodes.op_of(proto), self._low, rank)
@@ -170,6 +181,8 @@ def upgrade_for_bf16(model: ModelProto) -> None:
             node.ClearField("overload")
         walk.raise_ir_version(model, 10)
         del model.functions[:]
+        if walk.opset_of(model) == 8 and any(n.op_type == "Scan" for n in model.graph.node):
+            raise ValueError("ONNX's converter drops the batch of a Scan at opset 8")
         upgraded = onnx.version_converter.convert_version(model, _BF16_OPSET)
     except Exception as error:  # the converter raises several types
         raise FancyError(
@@ -184,16 +197,40 @@ def upgrade_for_bf16(model: ModelProto) -> None:
     model.opset_import.extend(upgraded.opset_import)
 
 
+def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:
+    untyped = [
+        node.name
+        for scope in root.walk()
+        for node in scope.nodes
+        if node.op and not (is_typed(node, scope) or scope.is_static(node.output))
+        if "Sequence" not in node.op and "Optional" not in node.op
+    ]
+    if untyped:
+        yield (
+            f"{len(untyped)} node(s), such as {untyped[0]!r}, were not cast because the types of "
+            "their values are not known. Add a value_info for the outputs of custom operators."
+        )
+    for value in (*walk.required_inputs(root.graph), *root.graph.output) if cast_io else ():
+        if (reason := holds.exact.get(value.name)) and root.info(value.name).dtype == FULL:
+            yield f"--cast-io rounds {value.name!r}, which needs FP32 ({reason}). Leave it out."
+
+
 def cast_model(
-    model: ModelProto, low: str, asked: Set[str] = frozenset(), cast_io: bool = False
+    model: ModelProto,
+    low: str,
+    asked: Set[str] = frozenset(),
+    cast_io: bool = False,
+    recognised: Set[str] = frozenset(),
 ) -> CastReport:
-    """Edits `model` in place. `asked` names the first outputs of nodes to keep in FP32."""
+    """Edits `model` in place. `find_holds` explains `asked` and `recognised`."""
     inline_own_functions(model)  # one function may be called both from held nodes and from others
     walk.raise_ir_version(model, 4)
     asked = set(asked)
     fold_batch_norms(model, asked)
     root = Scope.of(model)
-    caster = _Caster(model, root, low, find_holds(root, low, asked))
+    holds = find_holds(root, low, asked, recognised)
+    caster = _Caster(model, root, low, holds)
+    caster.report.notes.extend(_notes(root, holds, cast_io))
     _GraphEditor(caster, root, ChainMap(), cast_io).edit()
     caster.library.commit()
     return caster.report

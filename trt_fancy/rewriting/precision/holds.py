@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_fancy.families.catalogue import family_of
-from trt_fancy.families.family import Traits
-from trt_fancy.graph import elementwise, nodes, walk, weights
+from trt_fancy.graph import elementwise, walk, weights
 from trt_fancy.graph.dtypes import float_info
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.precision import operators as ops
+from trt_fancy.rewriting.precision.demands import SQUARES, Demands
+from trt_fancy.rewriting.precision.roles import handovers
 
 ASKED = "asked for"
-SQUARES = "sum of squares, as in normalisation or demodulation"
 RANGE = "constant outside the 16-bit range, such as a mask or an epsilon"
 COUNTS = "arithmetic on whole numbers, such as positions"
 QUANTISED = "Q/DQ pattern"
@@ -23,32 +23,11 @@ UNSUPPORTED = "TensorRT cannot import it in this precision"
 _FP32_ONLY = {
     "float16": {"Celu", "MeanVarianceNormalization"},
     "bfloat16": {
-        *("Celu", "ConvTranspose", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool"),
-        *("MeanVarianceNormalization", "Mish"),
+        *("Celu", "ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalization"),
+        *("LpPool", "MeanVarianceNormalization", "Mish"),
     },
 }
-_MOVES = {
-    *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "ScatterND"),
-}
-_SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"}
-_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv"}
-_ARITHMETIC = {
-    "Abs",
-    "Add",
-    "Clip",
-    "Div",
-    "Max",
-    "Min",
-    "Mul",
-    "Neg",
-    "Relu",
-    "Sub",
-    "Sum",
-    "Where",
-}
-_CARRIERS = _MOVES | _SUMS | _ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
-_INTEGERS = ("int32", "int64")
+_CARRIERS = ops.MOVES | ops.SUMS | ops.ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
 _LOOK_BACK = 6
 
 
@@ -64,42 +43,34 @@ class Holds:
     nodes: dict[tuple[Scope, int], str]
     wide: Set[str]
     """Values that must not be narrowed."""
-
-
-def _traits(node: Node) -> Traits:
-    op = nodes.op_of(node.proto)
-    return family_of(op).traits(op)
-
-
-def _power(node: Node, scope: Scope) -> float | None:
-    """The exponent, if the node raises its input to a power."""
-    if walk.is_plugin(node.proto):
-        return _traits(node).power
-    if node.op == "Pow":
-        exponent = scope.constant(node.sources[1])
-        return float(exponent.item()) if exponent is not None and exponent.size == 1 else None
-    if node.op == "Mul" and node.sources[0] == node.sources[1]:
-        return 2
-    return {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op)
+    exact: dict[str, str]
+    """Values whose every bit counts, with the reason."""
 
 
 def _keeps_counts(node: Node) -> bool:
     if walk.is_plugin(node.proto):
-        return _traits(node).keeps_counts
+        return ops.traits(node).keeps_counts
     return node.op in _CARRIERS or node.op in ("Ceil", "CumSum", "Floor", "Mod", "Round")
 
 
 def _is_summed(node: Node, scope: Scope) -> bool:
-    """Whether a square goes into a reduction, or through a product into a root."""
+    """Whether a square goes into a reduction, or through a product into a root.
+
+    Snake's square of a sine is bounded, and a squared activation before a layer is no norm.
+    """
+    base = scope.producer(node.sources[0])
+    if base and base.op in ("Cos", "Sin"):
+        return False
     front = [(node, False)]
     for _ in range(6):
         following = []
         for current, multiplied in front[:16]:
             for reader in scope.readers(current.output):
-                if reader.op in _SUMS or (multiplied and _power(reader, scope) in (0.5, -0.5)):
+                is_root = ops.power(reader, scope) in (0.5, -0.5)
+                if is_root if multiplied else reader.op in ops.SUMS:
                     return True
-                if reader.op in _MOVES | _PRODUCTS | {"Add", "Mul"}:
-                    following.append((reader, multiplied or reader.op in _PRODUCTS))
+                if reader.op in ops.MOVES | ops.PRODUCTS | ops.SUMS | {"Add", "Mul"}:
+                    following.append((reader, multiplied or reader.op in ops.PRODUCTS))
         front = following
     return False
 
@@ -129,14 +100,21 @@ class _Analysis:
             self._extremes[scope, name] = float(max(ends))
         return self._extremes[scope, name]
 
+    def _is_in_range(self, name: str, scope: Scope) -> bool:
+        """Whether it is a constant that shows no trace of an epsilon, like 1 / (beta + 1e-9)."""
+        value = scope.constant(name)
+        return value is not None and bool(
+            np.all((self._smallest <= np.abs(value)) & (np.abs(value) <= self._largest))
+        )
+
     def _reads_out_of_range(self, node: Node, scope: Scope) -> bool:
         """A bound beyond the range does not count: as an infinity, it bounds 16-bit
         values as well."""
         is_bound = node.op in (*elementwise.CLAMPS, *elementwise.COMPARISONS)
-        names = node.proto.input[:2] if node.op in _PRODUCTS else node.proto.input
+        names = node.proto.input[:2] if node.op in ops.PRODUCTS else node.proto.input
         numbers = [(self._extreme(name, scope), is_bound) for name in names if name]
         if walk.is_plugin(node.proto):  # it holds its constants in FP32, but its result shows them
-            traits = _traits(node)
+            traits = ops.traits(node)
             numbers += [(value, False) for value in traits.factors]
             numbers += [(value, True) for value in traits.bounds]
         elif node.op in ("Clip", "Pad"):  # before opset 11
@@ -148,17 +126,18 @@ class _Analysis:
 
     def _onward(self, node: Node, scope: Scope, mark: _Mark) -> _Mark | None:
         """The mark on the output of a node that reads a marked value."""
-        power = _power(node, scope)
+        power = ops.power(node, scope)
         if power is not None:
             return _Mark(mark.reason, mark.rooted or power < 1)
-        if node.op == "Div" and node.sources[1] in self.marks:
+        divisor = self.marks.get(node.sources[1]) if node.op == "Div" else None
+        if divisor and divisor.reason != COUNTS:
             return _Mark(mark.reason, True) if scope.is_static(node.sources[0]) else None
-        if walk.is_plugin(node.proto) and _traits(node).squashes:
+        if walk.is_plugin(node.proto) and ops.traits(node).squashes:
             return None
         if mark.rooted and (node.op == "Mul" or walk.is_plugin(node.proto)):
             others = [name for name in node.sources if name not in self.marks]
             return mark if all(map(scope.is_static, others)) else None
-        carried = node.op in _CARRIERS or (mark == _Mark(SQUARES) and node.op in _PRODUCTS)
+        carried = node.op in _CARRIERS or (mark == _Mark(SQUARES) and node.op in ops.PRODUCTS)
         return mark if carried or walk.is_plugin(node.proto) else None
 
     def _judge(self, node: Node, scope: Scope) -> tuple[str | None, _Mark | None]:
@@ -172,21 +151,23 @@ class _Analysis:
         wide = [mark for mark in marks if mark.reason != COUNTS]
         if not wide and self._reads_out_of_range(node, scope):
             wide = [_Mark(RANGE)]
-        if (_power(node, scope) == 2 and _is_summed(node, scope)) or node.op == "ReduceSumSquare":
+        if (
+            ops.power(node, scope) == 2 and _is_summed(node, scope)
+        ) or node.op == "ReduceSumSquare":
             return SQUARES, _Mark(SQUARES)
         if node.op == "ReduceL2":
             return SQUARES, _Mark(SQUARES, rooted=True)
         if wide:
             return wide[0].reason, self._onward(node, scope, wide[0])
         from_integers = (
-            node.op in ("Cast", "CastLike") and scope.info(sources[0]).dtype in _INTEGERS
+            node.op in ("Cast", "CastLike") and scope.info(sources[0]).dtype in ops.INTEGERS
         )
         if from_integers or node.op == "Range":
             return COUNTS if node.op == "CastLike" else None, _Mark(COUNTS)
         if marks and all(name in self.marks or scope.is_static(name) for name in floats):
-            is_layer = node.op in _PRODUCTS and any(map(scope.stored, floats))
+            is_layer = node.op in ops.PRODUCTS and any(map(scope.stored, floats))
             if not is_layer:
-                return COUNTS, marks[0] if _keeps_counts(node) or node.op in _PRODUCTS else None
+                return COUNTS, marks[0] if _keeps_counts(node) or node.op in ops.PRODUCTS else None
         producers = filter(None, map(scope.producer, sources))
         if any(source.op == "DequantizeLinear" for source in producers) or any(
             other.op in ("QuantizeLinear", "DequantizeLinear")
@@ -195,12 +176,13 @@ class _Analysis:
             return QUANTISED, None
         if node.op == "BatchNormalization" and any(scope.constant(n) is None for n in sources[1:]):
             return STATISTICS, None
-        return UNSUPPORTED if node.op in self._unsupported else None, None
+        has_lengths = node.op in ops.RECURRENT and any(node.proto.input[4:5])
+        return UNSUPPORTED if has_lengths or node.op in self._unsupported else None, None
 
     def _hold_backwards(self, node: Node, scope: Scope) -> None:
         """A value that becomes an integer, or is divided by a count, was a count or a
         sum all along."""
-        to_integer = node.op == "Cast" and scope.info(node.output).dtype in _INTEGERS
+        to_integer = node.op == "Cast" and scope.info(node.output).dtype in ops.INTEGERS
         by_count = node.op == "Div" and self.marks.get(node.sources[1]) == _Mark(COUNTS)
         front = [node] if to_integer or by_count else []
         for _ in range(_LOOK_BACK):
@@ -220,27 +202,25 @@ class _Analysis:
 
     def visit(self, scope: Scope) -> None:
         for node in scope.nodes:
-            children = scope.children.get(node.index, ())
-            for child in children:
+            for child in scope.children.get(node.index, ()):
                 self.visit(child)
             reason, mark = self._judge(node, scope)
             if reason := ASKED if node.output in self._asked else reason:
                 self.held[scope, node.index] = reason
             self._hold_backwards(node, scope)
-            if mark:
+            if mark and not (mark.reason == RANGE and self._is_in_range(node.output, scope)):
                 self.marks.update(dict.fromkeys(node.proto.output, mark))
-            for (
-                child
-            ) in children:  # aligned at the end, because a Loop's body also gives its condition
-                for inner, outer in zip(
-                    child.graph.output[::-1], node.proto.output[::-1], strict=False
-                ):
-                    if inner.name in self.marks:
-                        self.marks[outer] = self.marks[inner.name]
+            for inner, outer in handovers(node, scope):
+                if inner in self.marks and outer in node.proto.output:
+                    self.marks[outer] = self.marks[inner]
 
 
-def find_holds(root: Scope, dtype: str, asked: Set[str]) -> Holds:
-    """`asked` names the first outputs of nodes to hold whatever they compute."""
+def find_holds(root: Scope, dtype: str, asked: Set[str], recognised: Set[str]) -> Holds:
+    """`asked` names the first outputs of nodes to hold whatever they compute.
+
+    `recognised` names the values inside sites, whether or not a plugin took their place.
+    """
     analysis = _Analysis(dtype, asked)
     analysis.visit(root)
-    return Holds(analysis.held, analysis.marks.keys() | asked)
+    exact = Demands(root, dtype, analysis.held, recognised).exact
+    return Holds(analysis.held, analysis.marks.keys() | asked, exact)

@@ -1,11 +1,12 @@
 """Chooses the type in which each node takes its inputs and gives its outputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import onnx
 
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.inference import infer_node
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision.holds import Holds
 
@@ -31,6 +32,8 @@ def _signature(op: str, opset: int, low: str) -> tuple[list[str], list[str], set
     }
     if op == "Resize":
         admit.discard("T2")  # the region of interest holds coordinates
+    if op == "BitCast":
+        admit.clear()  # it reads the bits of its input, not the value
     return [i.type_str for i in schema.inputs], [o.type_str for o in schema.outputs], admit
 
 
@@ -50,6 +53,16 @@ def _of_plugin(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
     return NodeTypes(inputs, [node.output])
 
 
+def _following(node: Node, scope: Scope, inputs: list[str | None], free: list[str]) -> list[str]:
+    """Those outputs with a type variable of their own that still take the type of the inputs."""
+    infos = {
+        name: replace(scope.info(name), dtype=dtype or scope.info(name).dtype)
+        for name, dtype in zip(node.proto.input, inputs, strict=True)
+    }
+    found = infer_node(node.proto, scope.opset, infos, {})
+    return [name for name in free if name in found and found[name].dtype not in ("", FULL)]
+
+
 def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
     own = _unchanged(node, scope)
     takes, gives, admit = _signature(node.op, scope.opset, low)
@@ -62,19 +75,22 @@ def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
     inputs = [
         low if full and v in bound else full for v, full in zip(variables, own.inputs, strict=True)
     ]
-    outputs = enumerate(node.proto.output)
-    return NodeTypes(
-        inputs, [n for i, n in outputs if n and gives[min(i, len(gives) - 1)] in bound]
-    )
+    outputs = {n: gives[min(i, len(gives) - 1)] for i, n in enumerate(node.proto.output) if n}
+    free = [n for n, v in outputs.items() if v not in bound and scope.info(n).dtype == FULL]
+    following = _following(node, scope, inputs, free) if free else []
+    return NodeTypes(inputs, [n for n, v in outputs.items() if v in bound or n in following])
+
+
+def is_typed(node: Node, scope: Scope) -> bool:
+    return all(scope.info(name).dtype for name in (*node.proto.input, *node.proto.output) if name)
 
 
 def choose_types(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
     held = (scope, node.index) in holds.nodes
     if node.op in ("Shape", "Size") or (node.op == "Cast" and not held):
         return NodeTypes([None])
-    known = all(scope.info(name).dtype for name in (*node.proto.input, *node.proto.output) if name)
     # Arithmetic on weights and shapes stays exact; its result is narrowed where it is used.
-    if held or scope.is_static(node.output) or not known:
+    if held or scope.is_static(node.output) or not is_typed(node, scope):
         return _unchanged(node, scope)
     if walk.is_plugin(node.proto):
         return _of_plugin(node, scope, low, holds)

@@ -1,0 +1,208 @@
+"""What the cast keeps in FP32 with no data, checked in real FP16."""
+
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.graphs import ints, model, noise
+from trt_fancy import Options, rewrite
+from trt_fancy.execution.rounding import with_rounding
+from trt_fancy.rewriting.precision import demands
+
+both_ways = pytest.mark.parametrize("sites", ["none", "all"])
+
+
+def held(result):
+    return " ".join(sorted(name for names in result.kept_fp32.values() for name in names))
+
+
+def checked(original, sites, atol, **feeds):
+    """Casts, and compares real FP16 with the original. A second cast must change nothing."""
+    feeds = {n: a.astype("f") if a.dtype.kind == "f" else a for n, a in feeds.items()}
+    result = rewrite(original, Options("fp16", sites))
+    (got,), (expected,) = (graphs.run(m, feeds) for m in (with_rounding(result.model), original))
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
+    assert rewrite(result.model, Options("fp16", sites)).model == result.model
+    return result
+
+
+MEAN = "m = ReduceMean(x, last)"
+CENTRED = f"{MEAN}; c = Sub(x, m); q = Mul(c, c); v = ReduceMean(q, last)"
+MOMENTS = f"{MEAN}; q = Pow(x, two); p = ReduceMean(q, last); n = Pow(m, two); v = Sub(p, n)"
+NORMALISE = "e = Add(v, eps); r = Sqrt(e); d = Sub(x, m); y = Div(d, r)"
+VARIANCES = {
+    "centred": f"{CENTRED}; r = Sqrt(v); y = Div(c, r)",
+    "moments": f"{MOMENTS}; {NORMALISE}",
+    "centred twice": f"""{MEAN}; a = Sub(x, m); b = Sub(x, m); q = Mul(a, b)
+        v = ReduceMean(q, last); {NORMALISE}""",
+    "unbiased": f"""{MEAN}; c = Sub(x, m); q = Mul(c, c); t = ReduceSum(q, last); s = Size(x)
+        f = Cast <to = 1> (s); v = Div(t, f); {NORMALISE}""",
+    "as a scale and a shift": f"""{CENTRED}; r = Sqrt(v); i = Reciprocal(r); a = Mul(x, i)
+        b = Mul(m, i); s = Sub(two, b); y = Add(a, s)""",
+    "covariance": f"""{MEAN}; z = Neg(x); q = Mul(x, z); p = ReduceMean(q, last)
+        k = ReduceMean(z, last); n = Mul(m, k); v = Sub(p, n); y = Add(v, zeros)""",
+    "under a blur": """m = Conv <pads = [0, 3]> (x, box); q = Mul(x, x); n = Mul(m, m)
+        p = Conv <pads = [0, 3]> (q, box); v = Sub(p, n); y = Min(v, two)""",
+}
+
+
+@both_ways
+@pytest.mark.parametrize("spelling", VARIANCES)
+def test_every_part_of_a_variance(spelling, sites):
+    constants = {"last": ints(-1), "two": 2, "eps": 1e-3, "zeros": np.zeros(64)}
+    shape = "T[2,1,64]"
+    original = model(
+        VARIANCES[spelling], f"{shape} x", f"{shape} y", box=np.full((1, 1, 4), 0.25), **constants
+    )
+    checked(original, sites, 5e-3, x=50 + 0.4 * noise(2, 1, 64))
+
+
+WIDTH = 2560
+GRIDS = {
+    "range": """r = Range(zero, width, one); n = Div(r, half); c = Sub(n, one); u = Reshape(c, row)
+        b = Mul(u, along); d = Div(f, half); g = Add(b, d)""",
+    "folded": "p = Add(pixels, f); n = Div(p, half); g = Sub(n, one)",
+    "refined in a loop": """p = Loop(two, true, pixels) <body = l (int64 i, bool go, T[1,1,2560,2] v)
+        => (bool on, T[1,1,2560,2] w) { on = Identity(go); w = Add(v, f) }>
+        n = Div(p, half); g = Sub(n, one)""",
+    "homography": "p = MatMul(pixels, turn); q = Add(p, flow); n = Div(q, half); g = Sub(n, one)",
+}
+
+
+@both_ways
+@pytest.mark.parametrize("spelling", GRIDS)
+def test_sampling_grids(spelling, sites):
+    original = model(
+        f"""t = Transpose <perm = [0, 3, 1, 2]> (flow); a = Conv(t, k)
+        f = Transpose <perm = [0, 2, 3, 1]> (a); {GRIDS[spelling]}
+        y = GridSample <align_corners = 1, padding_mode = "border"> (x, g)""",
+        f"T[1,1,1,{WIDTH}] x, T[1,1,{WIDTH},2] flow",
+        f"T[1,1,1,{WIDTH}] y",
+        **{"zero": 0, "one": 1, "width": WIDTH, "half": (WIDTH - 1) / 2, "along": [1, 0]},
+        **{"row": ints(1, 1, WIDTH, 1), "two": np.int64(2), "true": np.bool_(True)},
+        pixels=np.arange(WIDTH).reshape(1, 1, -1, 1) * [1.0, 0],
+        turn=[[0.999, 0], [0, 1]],
+        k=noise(2, 2, 1, 1) / 2,
+    )
+    result = checked(original, sites, 0.03, x=noise(1, 1, 1, WIDTH), flow=noise(1, 1, WIDTH, 2))
+    assert {"t", "a", "f"} <= set(result.narrowed)
+
+
+@both_ways
+def test_boxes_moved_apart_by_class_and_then_returned(sites):
+    original = model(
+        """p = Sigmoid(logits); c = ArgMax <axis = 2> (p); s = ReduceMax(p, two); f = Cast <to = 1> (c)
+        o = Mul(f, apart); moved = Add(boxes, o); t = Transpose <perm = [0, 2, 1]> (s)
+        kept = NonMaxSuppression(moved, t, ten, half); i = Gather <axis = 1> (kept, two)
+        y = Gather <axis = 1> (boxes, i)""",
+        "T[1,4,4] boxes, T[1,4,8] logits",
+        "T[1,K,1,4] y",
+        **{"two": ints(2), "ten": ints(10), "half": [0.5], "apart": 7680},
+    )
+    corners = np.array([[20, 20, 44, 44], [21, 21, 45, 45], [84, 84, 108, 108], [85, 84, 109, 108]])
+    logits = np.eye(8)[[[7, 7, 6, 6]]] * np.array([[8], [7], [6], [5]]) - 4
+    assert "p" in checked(original, sites, 0, boxes=corners[None] + 1000.3, logits=logits).narrowed
+
+
+@both_ways
+def test_regions_of_interest(sites):
+    original = model(
+        "s = Mul(rois, scale); r = Relu(s); y = RoiAlign <sampling_ratio = 1> (x, r, batch)",
+        "T[1,1,2,2000] x, T[1,4] rois",
+        "T[1,1,1,1] y",
+        scale=0.25,
+        batch=ints(0),
+    )
+    checked(original, sites, 1e-3, x=noise(1, 1, 2, 2000), rois=np.array([[7001.3, 0, 7009.9, 4]]))
+
+
+@both_ways
+def test_boxes_decoded_on_a_grid(sites):
+    original = model(
+        "m = MatMul(x, k); s = Sigmoid(m); a = Add(s, cells); y = Mul(a, stride)",
+        *("T[160,8] x", "T[160,2] y"),
+        **{"k": noise(8, 2) / 3, "cells": np.arange(160.0)[:, None] - 0.5, "stride": 8},
+    )
+    assert "m" in checked(original, sites, 0.02, x=noise(160, 8)).narrowed
+
+
+PHASES = {
+    "timestep": ("p = Mul(t, rates)", "p y"),
+    "outer product": ('p = Einsum <equation = "ij,k->ik"> (t, rates)', "p y"),
+    "projection": ("u = Unsqueeze(rates, first); p = MatMul(t, u)", "p y"),
+    "bounded, then scaled": (
+        "d = Div(t, big); h = Tanh(d); o = Mul(h, big); p = Mul(o, rates)",
+        "d h o p y",
+    ),
+    "running sum": ("e = Mul(t, rates); p = CumSum(e, one)", "e p y"),
+    "with a learnt shift": (
+        "m = MatMul(x, k); b = Div(t, big); f = Mul(rates, big); o = Mul(b, f); p = Add(o, m)",
+        "b o p y",
+    ),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("spelling", PHASES)
+def test_large_phases(spelling, sites):
+    body, expected = PHASES[spelling]
+    original = model(
+        f"{body}; y = Sin(p)",
+        *("T[2,1] t, T[2,8] x", "T[2,8] y"),
+        **{"rates": np.geomspace(1, 0.3, 8), "first": ints(0), "one": np.int64(1), "big": 1000},
+        k=noise(8, 8) / 3,
+    )
+    result = checked(original, sites, 3e-3, t=np.array([[981.3], [433.1]]), x=noise(2, 8))
+    assert sites == "all" or held(result) == expected
+
+
+EXPONENTIALS = {
+    "softplus": "e = Exp(x); p = Add(e, one); y = Log(p)",
+    "mish": "e = Exp(x); p = Add(e, one); s = Log(p); t = Tanh(s); y = Mul(x, t)",
+    "sigmoid": "e = Exp(x); p = Add(e, one); y = Div(e, p)",
+    "elu by masks": """g = Greater(x, zero); m = Cast <to = 1> (g); n = Sub(one, m); e = Exp(x)
+        d = Sub(e, one); a = Mul(m, x); b = Mul(n, d); y = Add(a, b)""",
+    "softmax": "e = Exp(x); s = ReduceSum(e); r = Reciprocal(s); y = Mul(e, r)",
+    "log of a sum": "e = Exp(x); s = ReduceSum(e); l = Log(s); y = Sub(x, l)",
+    "log of a softmax": "s = Softmax(x); y = Log(s)",
+}
+
+
+@both_ways
+@pytest.mark.parametrize("spelling", EXPONENTIALS)
+def test_exponentials_that_come_back_into_range(spelling, sites):
+    original = model(EXPONENTIALS[spelling], "T[6] x", "T[6] y", one=1, zero=0)
+    checked(original, sites, 0.01, x=np.array([-15.0, 0, 5, 11, 12, 20]))
+    assert not rewrite(original, Options("bf16", sites)).kept_fp32
+
+
+SNAKE = "p = Mul(a, alpha); s = Sin(p); q = Pow(s, two); r = Mul(q, inverse); z = Add(a, r)"
+HARMLESS = {
+    "snake": SNAKE,
+    "snake with an epsilon": f"b = Add(alpha, tiny); i = Reciprocal(b); {SNAKE.replace('inverse', 'i')}",
+    "a sine": "p = Mul(a, alpha); z = Sin(p)",
+    "squared relu": "r = Relu(a); z = Mul(r, r)",
+    "sigmoid": "n = Neg(a); e = Exp(n); p = Add(e, two); z = Reciprocal(p)",
+    "guarded softmax": "m = ReduceMax(a); d = Sub(a, m); e = Exp(d); s = ReduceSum(e); z = Div(e, s)",
+    "positions as a bias": "b = Add(a, cells); z = Softmax(b)",
+    "a mean taken away": "m = ReduceMean(a); z = Sub(a, m)",
+}
+
+
+@both_ways
+@pytest.mark.parametrize("spelling", HARMLESS)
+def test_no_more_is_held_than_needs_it(spelling, sites):
+    original = model(
+        f"a = Conv(x, w); {HARMLESS[spelling]}; c = Conv(z, w); y = GlobalAveragePool(c)",
+        *("T[1,8,32] x", "T[1,8,1] y"),
+        **{"alpha": np.linspace(0.5, 4, 8)[:, None], "inverse": np.full((8, 1), 0.5), "two": 2},
+        **{"tiny": 1e-9, "cells": np.arange(32.0), "w": noise(8, 8, 1) / 3},
+    )
+    assert held(checked(original, sites, 0.02, x=noise(1, 8, 32))) == ""
+
+
+def test_cast_io_says_what_it_spoils():
+    original = model("p = Mul(t, k); y = Sin(p)", "T[4] t", "T[4] y", k=noise(4))
+    note = rewrite(original, Options("fp16", "none", cast_io=True)).notes[0]
+    assert "'t'" in note and demands.PHASES in note

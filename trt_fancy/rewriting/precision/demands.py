@@ -1,0 +1,215 @@
+"""Finds the values whose every bit counts, and holds the arithmetic that makes them.
+
+A sine needs its phase to a fraction of a turn, however many turns there are, and a sampler its
+coordinates to a fraction of a pixel. Each such *demand* goes back from the node that makes it, for
+as long as the values have the role in question, and never through a layer.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
+
+from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph.dtypes import is_float
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.precision import operators as ops
+from trt_fancy.rewriting.precision.roles import Role, Roles, Tail, handovers, operands
+
+COORDINATES = "coordinates, such as a sampling grid or boxes"
+PHASES = "phase of a sine or cosine that can be large"
+EXPONENTIALS = "exponential that a logarithm or a division brings back into range"
+SQUARES = "sum of squares, as in normalisation or demodulation"
+
+_COORDINATE_INPUTS = {
+    "EfficientNMS_TRT": slice(0, 1),
+    "GridSample": slice(1, 2),
+    "MaxRoiPool": slice(1, 2),
+    "NonMaxSuppression": slice(0, 1),
+    "Range": slice(0, 3),
+    "Resize": slice(1, 3),
+    "RoiAlign": slice(1, 2),
+}
+_GEOMETRY = ops.SELECTIONS | ops.ARITHMETIC | ops.PRODUCTS | {"AffineGrid", "Exp", "Resize"}
+
+Key = tuple[Scope, int]
+
+
+@dataclass(frozen=True)
+class _Demand:
+    reason: str
+    passes: Callable[[str, Role], bool]
+    """Whether it goes on through a node, given the operator and the role of its result."""
+
+
+_ALL_GEOMETRY = _Demand(COORDINATES, lambda op, r: op in _GEOMETRY or r.given or r.position)
+_POSITIONS = _Demand(COORDINATES, lambda _, r: r.given or r.position or r.large)
+_PHASES = _Demand(PHASES, _POSITIONS.passes)
+_EXPONENTIALS = _Demand(EXPONENTIALS, lambda _, r: r.tail != Tail.NONE)
+_MOMENTS = _Demand(SQUARES, lambda _, r: r.given or r.moment > 0)
+
+
+def _in_order(scope: Scope) -> Iterator[tuple[Node, Scope]]:
+    for node in scope.nodes:
+        for child in scope.children.get(node.index, ()):
+            yield from _in_order(child)
+        yield node, scope
+
+
+def _is_mask(name: str, scope: Scope) -> bool:
+    """Whether it is a test of an activation, as a number. Times infinity, it gives NaN."""
+    source = scope.producer(name)
+    while source and source.op in ops.CASTS | {"Not", "Sub"}:
+        source = scope.producer(source.sources[-1])
+    if not source or source.op not in elementwise.COMPARISONS:
+        return False
+    return is_float(scope.info(source.sources[0]).dtype)
+
+
+class Demands:
+    """`held` is added to. `recognised` names the values inside activations and other sites."""
+
+    def __init__(self, root: Scope, low: str, held: dict[Key, str], recognised: Set[str]) -> None:
+        self._can_overflow = low == "float16"  # BF16 has the range of FP32
+        self._roles, self._held, self._recognised = Roles(root), held, recognised
+        self._nodes = [pair for pair in _in_order(root) if not pair[1].is_static(pair[0].output)]
+        self._makers: dict[str, list[tuple[Node, Scope]]] = defaultdict(list)
+        self._aliases: dict[str, list[str]] = defaultdict(list)
+        for node, scope in self._nodes:
+            for name in node.proto.output:
+                self._makers[name].append((node, scope))
+            for source, name in handovers(node, scope):
+                self._aliases[name].append(source)
+        self._seen: set[tuple[str, _Demand]] = set()
+        self._found: dict[Key, str] = {}
+        self.exact: dict[str, str] = {}
+        """The values that are demanded, with the reason."""
+        for node, scope in self._nodes:
+            self._start_at(node, scope)
+        for name in (value.name for value in root.graph.output):
+            if self._roles.of(name, root).coordinate or self._selects_coordinates(name):
+                self._demand([name], _POSITIONS if name not in self.exact else _ALL_GEOMETRY)
+        self._hold()
+
+    def _demand(self, names: list[str], demand: _Demand) -> None:
+        pending = list(names)
+        while pending:
+            if (name := pending.pop(), demand) in self._seen:
+                continue
+            self._seen.add((name, demand))
+            self.exact.setdefault(name, demand.reason)
+            pending += self._aliases[name]
+            for node, scope in self._makers[name]:
+                role = self._roles.of(name, scope)
+                is_layer = node.output in self._roles.layers and not (role.moment or role.tail)
+                if is_layer or node.index in scope.children or scope.info(name).dtype != "float32":
+                    continue
+                if demand.passes(ops.operator(node), role):
+                    self._found.setdefault((scope, node.index), demand.reason)
+                    if demand is _MOMENTS:
+                        self._hold_product(node, scope)
+                    pending += operands(node, scope)
+
+    def _hold_product(self, mean: Node, scope: Scope) -> None:
+        """The x * y of mean(x * y) - mean(x) * mean(y)."""
+        source = scope.producer(mean.sources[0])
+        if source and (source.op == "Mul" or ops.power(source, scope) == 2):
+            self._found.setdefault((scope, source.index), SQUARES)
+
+    def _selects_coordinates(self, output: str) -> bool:
+        """Whether an output is picked from coordinates, like the boxes that NMS has kept."""
+        pending, passed = [output], set()
+        while pending:
+            passed.add(name := pending.pop())
+            if (name, _ALL_GEOMETRY) in self._seen:
+                self.exact.setdefault(output, COORDINATES)
+                return True
+            for node, scope in self._makers[name]:
+                if node.op in ops.SELECTIONS:
+                    pending += set(operands(node, scope)) - passed
+        return False
+
+    def _start_at(self, node: Node, scope: Scope) -> None:
+        key = (scope, node.index)
+        if inputs := _COORDINATE_INPUTS.get(node.proto.op_type):
+            self._demand([name for name in node.proto.input[inputs] if name], _ALL_GEOMETRY)
+            if node.op != "Resize":  # its coordinates have a type of their own
+                self._found.setdefault(key, COORDINATES)
+        elif node.op == "ReduceLogSumExp" and self._can_overflow:
+            self._found.setdefault(key, EXPONENTIALS)
+        elif node.output not in self._roles.layers and (demand := self._needs(node, scope)):
+            self._found.setdefault(key, demand.reason)
+            self._demand(operands(node, scope), demand)
+
+    def _needs(self, node: Node, scope: Scope) -> _Demand | None:
+        """What a node demands of all its operands, if anything."""
+        op, names = ops.operator(node), operands(node, scope)
+        if not any(scope.info(name).dtype == "float32" for name in names):
+            return None
+        roles = [self._roles.of(name, scope) for name in names]
+        live = [role for name, role in zip(names, roles, strict=True) if not scope.is_static(name)]
+        if self._is_periodic(node):
+            is_shifted = (source := scope.producer(names[0])) and self._shifts_phase(source, scope)
+            return _PHASES if roles[0].given or roles[0].large or is_shifted else None
+        if self._shifts_phase(node, scope):
+            return _PHASES
+        if self._can_overflow and self._undoes_exponential(node, scope, live):
+            return _EXPONENTIALS
+        if self._cancels_mean(node, scope, live):
+            return _MOMENTS
+        to_integer = op in ops.CASTS and scope.info(node.output).dtype in ops.INTEGERS
+        if to_integer or op in ops.ROUNDINGS:
+            return _POSITIONS if roles[0].large else None
+        subtracts = op == "Sub" or op in elementwise.COMPARISONS
+        if subtracts and all(r.large for r in roles) and any(r.position for r in roles):
+            return _POSITIONS
+        return None
+
+    def _is_periodic(self, node: Node) -> bool:
+        """The sine in Snake does not count: it is a small ripple on x."""
+        return node.op in ops.PERIODIC and node.output not in self._recognised
+
+    def _shifts_phase(self, node: Node, scope: Scope) -> bool:
+        """As in sin(t * w + learnt), where t can be large."""
+        return (
+            ops.operator(node) in ("Add", "Identity", "Sub")
+            and any(map(self._is_periodic, scope.readers(node.output)))
+            and any(self._roles.of(n, scope).given for n in node.sources if not scope.is_static(n))
+        )
+
+    def _undoes_exponential(self, node: Node, scope: Scope, live: list[Role]) -> bool:
+        op, tails = ops.operator(node), [role.tail for role in live]
+        if op == "Log":
+            return any(tails)
+        if Tail.OVERFLOWS not in tails:
+            return False
+        if op == "Mul" and len(live) == 2:
+            is_masked = any(_is_mask(name, scope) for name in node.sources)
+            return Tail.INVERSE in tails or is_masked or node.output in self._recognised
+        return op == "Div" and tails == [Tail.OVERFLOWS] * 2
+
+    def _cancels_mean(self, node: Node, scope: Scope, live: list[Role]) -> bool:
+        """As x - mean does before a square or a norm, and mean(x²) - mean(x)² anywhere."""
+        adds = node.op in ("Add", "Sub") or walk.is_plugin(node.proto)
+        if not adds or len(live) < 2 or not any(role.moment for role in live):
+            return False
+        if node.op and any(role.moment == 2 for role in live):
+            return True
+        if ops.power(node, scope) == 2 and all(role.moment for role in live):  # a plugin does both
+            return True
+        readers = scope.readers(node.output)
+        onward = [r for r in readers if r.op in ops.MOVES or ops.operator(r) == "Abs"]
+        nearby = [node, *readers, *(last for r in onward for last in scope.readers(r.output))]
+        return node.op != "Add" and any(self._held.get((scope, n.index)) == SQUARES for n in nearby)
+
+    def _hold(self) -> None:
+        """Moving a value that is already 16-bit loses nothing, so such a move is not held."""
+        narrow: set[str] = set()
+        for node, scope in self._nodes:
+            key, names = (scope, node.index), operands(node, scope)
+            follows = node.op == "Cast"
+            is_narrow = node.op in ops.SELECTIONS and narrow.issuperset(names)
+            if key in self._found and not (follows or is_narrow):
+                self._held.setdefault(key, self._found[key])
+            if key not in self._held and node.index not in scope.children:
+                if is_narrow or not follows:
+                    narrow.update(n for n in node.proto.output if scope.info(n).dtype == "float32")

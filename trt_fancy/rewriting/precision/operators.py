@@ -1,0 +1,61 @@
+"""Operators by what they do to the values that pass through them."""
+
+from trt_fancy.families.catalogue import family_of
+from trt_fancy.families.family import Traits
+from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.scope import Node, Scope
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+CASTS = _ops("Cast CastLike")
+MOVES = CASTS | _ops(
+    "Concat Expand Flatten Gather Identity Pad Reshape ScatterND Slice Split Squeeze Tile "
+    "Transpose Trilu Unsqueeze"
+)
+SELECTIONS = MOVES | _ops(
+    "Compress DepthToSpace GatherElements GatherND ReduceMax ReduceMin ScatterElements "
+    "SpaceToDepth TopK Where"
+)
+"""Their results are among their operands' values, so they round nothing."""
+
+SUMS = _ops("AveragePool GlobalAveragePool ReduceMean ReduceSum")
+PRODUCTS = _ops("Conv Einsum Gemm MatMul")
+ARITHMETIC = _ops("Abs Add Clip Div Max Min Mul Neg Relu Sub Sum Where")
+ROUNDINGS = _ops("Ceil Floor Mod Round")
+PERIODIC = _ops("Cos Sin Tan")
+RECURRENT = _ops("GRU LSTM RNN")
+INTEGERS = ("int32", "int64")
+
+
+def traits(node: Node) -> Traits:
+    """Those of a plugin node."""
+    op = nodes.op_of(node.proto)
+    return family_of(op).traits(op)
+
+
+def operator(node: Node) -> str:
+    """A node's operator. A pointwise plugin goes by the one at its heart."""
+    return traits(node).like if walk.is_plugin(node.proto) else node.op
+
+
+def power(node: Node, scope: Scope) -> float | None:
+    """The exponent, if the node raises its input to a power."""
+    if walk.is_plugin(node.proto):
+        return traits(node).power
+    if node.op == "Pow":
+        exponent = scope.constant(node.sources[1])
+        return float(exponent.item()) if exponent is not None and exponent.size == 1 else None
+    if node.op == "Mul" and _are_equal(node.sources[0], node.sources[1], scope):
+        return 2
+    return {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op)
+
+
+def _are_equal(a: str, b: str, scope: Scope) -> bool:
+    """Also true of a difference that is written twice, as in (x - mean) * (x - mean)."""
+    first, second = scope.producer(a), scope.producer(b)
+    if first and second and first.op == second.op == "Sub":
+        return first.sources == second.sources
+    return a == b

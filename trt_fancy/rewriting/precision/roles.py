@@ -1,0 +1,274 @@
+"""Estimates, with no data, what each value of a model is: how large, and made of what.
+
+A *layer* mixes many values, as a convolution or a fused normalisation does. Its result is an
+ordinary activation, whose relative error is all that matters. Other operators pass roles on.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph.dtypes import is_float
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.precision import operators as ops
+
+LARGE = 16.0
+"""From here up, FP16 keeps less than two decimal places."""
+
+_EXTENT = 1024.0  # stands for a length that is not known
+_GEOMETRY = 4  # a product of vectors up to this long is a change of coordinates, not a layer
+_INDICES = {"ArgMax", "ArgMin", "CumSum", "NonMaxSuppression", "NonZero", "Range"}
+_LINEAR = ops.SELECTIONS | ops.ARITHMETIC | ops.SUMS | ops.ROUNDINGS | {"AffineGrid", "Resize"}
+_CURVES = {"Acos", "Asin", "Atan", "Cosh", "ReduceL2", "ReduceSumSquare", "Sinh", "Tan"}
+
+
+class Tail(IntEnum):
+    """How a value made of exponentials leaves the range of FP16."""
+
+    NONE = 0
+    VANISHES = 1
+    INVERSE = 2
+    """It is divided by one that overflows."""
+    OVERFLOWS = 3
+
+
+@dataclass(frozen=True)
+class Role:
+    """The default is an ordinary activation.
+
+    size: its magnitude, where that of an activation or an input is 1.
+    given: it comes from inputs and constants through no layer, so nothing has rounded it yet.
+    position: it is measured from an origin, like an index or a running sum.
+    moment: 1 for a mean and for what is made of means alone, and 2 for a product of those.
+    """
+
+    size: float = 1.0
+    given: bool = False
+    position: bool = False
+    moment: int = 0
+    tail: Tail = Tail.NONE
+
+    @property
+    def large(self) -> bool:
+        return self.size >= LARGE
+
+    @property
+    def coordinate(self) -> bool:
+        return self.position and self.large
+
+
+def _of_constant(value: np.ndarray) -> Role:
+    """Many different whole or half numbers are a grid that the exporter has folded."""
+    finite = value[np.isfinite(value)].astype(np.float64)
+    size = float(np.abs(finite).max(initial=0))
+    is_grid = size >= LARGE and not (finite % 0.5).any() and len(np.unique(finite)) >= 8
+    return Role(size, given=True, position=is_grid)
+
+
+def _is_mean(node: Node, scope: Scope) -> bool:
+    """A reduction, or a convolution that only blurs."""
+    if node.op != "Conv" or len(node.sources) > 2:
+        return node.op in ops.SUMS
+    if scope.info(node.sources[1]).sizes[1:2] != (1,):
+        return False
+    kernel = scope.constant(node.sources[1])
+    return kernel is not None and bool((kernel >= 0).all())
+
+
+def _depths(node: Node, scope: Scope) -> list[int]:
+    """How many terms a product sums, by the shape of each operand. Negative means not known."""
+    shapes = [scope.info(name).sizes for name in node.sources]
+    if node.op == "Gemm":
+        return list(shapes[1][1:] if node.attributes.get("transB") else shapes[1][:1])
+    if node.op == "MatMul":
+        return [*shapes[0][-1:], *shapes[1][-2:][:1]]
+    terms, arrow, result = node.attributes["equation"].decode().replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for term, shape in zip(terms.split(","), shapes, strict=False):
+        head, _, tail = term.partition("...")
+        sizes.update(zip(head, shape, strict=False))
+        sizes.update(zip(tail[::-1], shape[::-1], strict=False))
+    kept = result if arrow else [label for label in terms if terms.count(label) == 1]
+    summed = [sizes.get(label, -1) for label in set(filter(str.isalpha, terms)) - set(kept)]
+    return [] if -1 in summed else [math.prod(summed)]
+
+
+def _is_never_positive(name: str, scope: Scope) -> bool:
+    """The usual guards of an exponential: x - max(x), -|x|, and min(x, 0)."""
+
+    def made_by(value: str) -> str:
+        while (source := scope.producer(value)) and source.op in ops.MOVES - {"Concat"}:
+            value = source.sources[0]
+        return source.op if source else ""
+
+    node = scope.producer(name)
+    if node and node.op == "Sub":
+        return made_by(node.sources[1]) in ("Max", "ReduceMax")
+    if node and node.op == "Neg":
+        return made_by(node.sources[0]) in ("Abs", "Relu")
+    found = elementwise.native(node, scope) if node else None
+    bounds = elementwise.clip_bounds(found[1]) if found else None
+    return bounds is not None and bounds[1] <= 0
+
+
+def operands(node: Node, scope: Scope) -> list[str]:
+    """The inputs that a node's result is made of, without its indices, shapes and conditions."""
+    if node.op in ops.CASTS or node.op in ("Clip", "Pad", "Resize"):
+        return node.sources[:1]
+    if floats := [name for name in node.sources if is_float(scope.info(name).dtype)]:
+        return floats
+    return node.sources if node.op in ops.ARITHMETIC | {"Concat"} else node.sources[:1]
+
+
+def handovers(node: Node, scope: Scope) -> Iterator[tuple[str, str]]:
+    """Pairs of names for one value, as it enters, leaves or goes round a node's subgraphs."""
+    for child in scope.children.get(node.index, ()):
+        inputs, outputs = ([v.name for v in vs] for vs in (child.graph.input, child.graph.output))
+        yield from zip(node.proto.input[::-1], inputs[::-1], strict=False)
+        # Aligned at the end, because a Loop's body also gives its condition.
+        yield from zip(outputs[::-1], node.proto.output[::-1], strict=False)
+        if node.op == "Loop":
+            yield from zip(outputs, inputs[1:], strict=False)
+
+
+class Roles:
+    def __init__(self, root: Scope) -> None:
+        self._known: dict[str, Role] = {}
+        self.layers: set[str] = set()
+        """The first outputs of the layers."""
+        self._visit(root)
+
+    def of(self, name: str, scope: Scope) -> Role:
+        if name not in self._known:
+            value = scope.constant(name)
+            self._known[name] = Role(given=True) if value is None else _of_constant(value)
+        return self._known[name]
+
+    def _visit(self, scope: Scope) -> None:
+        for node in scope.nodes:
+            if children := scope.children.get(node.index):
+                self._enter(node, scope, children)
+            elif scope.constant(node.output) is None if node.sources else node.op != "Constant":
+                self._known.update(dict.fromkeys(node.proto.output, self._result(node, scope)))
+                if node.op == "TopK":
+                    self._known[node.proto.output[-1]] = Role(_EXTENT, position=True)
+
+    def _enter(self, node: Node, scope: Scope, children: list[Scope]) -> None:
+        pairs = list(handovers(node, scope))
+        for outer, inner in pairs:
+            if outer in node.proto.input:
+                self._known[inner] = self.of(outer, scope)
+        for child in children:
+            self._visit(child)
+        for inner, outer in pairs:
+            if outer in node.proto.output:
+                role = self._known.get(inner, Role())
+                self._known[outer] = role if outer not in self._known or role.large else Role()
+
+    def _is_geometry(self, node: Node, scope: Scope) -> bool:
+        """Whether a product is arithmetic on coordinates or exponentials, and not a layer."""
+        if node.op == "Conv":
+            return False
+        if any(0 < depth <= _GEOMETRY for depth in _depths(node, scope)):
+            return True
+        if any(scope.stored(name) and scope.info(name).rank != 1 for name in node.sources):
+            return False
+        roles = [self.of(name, scope) for name in node.sources]
+        return any(role.position or role.tail == Tail.OVERFLOWS for role in roles)
+
+    def _is_layer(self, node: Node, scope: Scope) -> bool:
+        if walk.is_plugin(node.proto):
+            return not ops.operator(node)
+        if node.op in ops.PRODUCTS:
+            return not self._is_geometry(node, scope)
+        return not (node.op in _LINEAR | _CURVES or elementwise.is_pointwise(node, scope))
+
+    def _result(self, node: Node, scope: Scope) -> Role:
+        op = ops.operator(node)
+        if op in _INDICES:
+            return Role(_EXTENT, self.of(node.sources[0], scope).given, position=True)
+        if op in ("Shape", "Size"):
+            return Role(_EXTENT, given=True)
+        if self._is_layer(node, scope):
+            self.layers.add(node.output)
+            return Role(
+                given=all(map(scope.is_static, node.sources)),
+                moment=1 if _is_mean(node, scope) else 0,
+                tail=Tail.VANISHES if op == "Softmax" else Tail.NONE,
+            )
+        names = operands(node, scope)
+        roles = [self.of(name, scope) for name in names]
+        live = [role for name, role in zip(names, roles, strict=True) if not scope.is_static(name)]
+        is_embedding = op == "Gather" and not live and not scope.is_static(node.output)
+        return Role(
+            size=_size(node, scope, roles),
+            given=all(role.given for role in roles) and not is_embedding,
+            position=_is_position(node, roles),
+            moment=_moment(node, scope, live),
+            tail=_tail(node, scope, roles) if live else Tail.NONE,
+        )
+
+
+def _size(node: Node, scope: Scope, roles: list[Role]) -> float:
+    op, sizes = ops.operator(node), [role.size for role in roles]
+    if walk.is_plugin(node.proto):
+        own = ops.traits(node)
+        return 1 if own.squashes else max(sizes) * max(map(abs, own.factors), default=1)
+    if op == "Mul" or op in ops.PRODUCTS:
+        return math.prod(sizes[:2])
+    if op == "Div":
+        divisor = scope.constant(node.sources[1])
+        if divisor is None or not divisor.any():
+            return sizes[0]
+        return sizes[0] / float(np.abs(divisor[divisor != 0]).min())
+    return max(sizes) if op in _LINEAR else 1
+
+
+def _is_position(node: Node, roles: list[Role]) -> bool:
+    op = ops.operator(node)
+    if walk.is_plugin(node.proto):  # any of its other inputs may be added to the result
+        return any(role.position for role in (roles if op in _LINEAR else roles[1:]))
+    if op == "Div":
+        return roles[0].position and roles[1].given
+    if op == "Mul":  # scaled by an activation, it is one
+        return any(role.position for role in roles) and any(
+            role.given and other.position for role, other in zip(roles, roles[::-1], strict=True)
+        )
+    if op in ops.ROUNDINGS and roles[0].large:
+        return True
+    return op in _LINEAR | ops.PRODUCTS and any(role.position for role in roles)
+
+
+def _moment(node: Node, scope: Scope, live: list[Role]) -> int:
+    if node.op in ops.SUMS:
+        return 1
+    if not live or not all(role.moment for role in live):
+        return 0
+    is_product = ops.power(node, scope) == 2 or (node.op in ("Div", "Mul") and len(live) == 2)
+    return 2 if is_product else max(role.moment for role in live)
+
+
+def _tail(node: Node, scope: Scope, roles: list[Role]) -> Tail:
+    op, tails = ops.operator(node), [role.tail for role in roles]
+    if op in ("Cosh", "Exp", "Sinh") or (op == "Pow" and scope.is_static(node.sources[0])):
+        is_guarded = op == "Exp" and _is_never_positive(node.sources[0], scope)
+        return Tail.VANISHES if is_guarded else Tail.OVERFLOWS
+    if op in ("Sigmoid", "Softplus"):
+        return Tail.VANISHES
+    power = ops.power(node, scope)
+    if (op == "Div" and tails[-1] == Tail.OVERFLOWS) or (power or 0) < 0:
+        return Tail.INVERSE if Tail.OVERFLOWS in tails else Tail.NONE
+    if op == "Mul" and {Tail.OVERFLOWS, Tail.INVERSE} == set(tails):
+        return Tail.VANISHES
+    if not (op in _LINEAR | ops.PRODUCTS or (power or 0) > 1):
+        return Tail.NONE
+    if Tail.OVERFLOWS in tails:
+        return Tail.OVERFLOWS
+    # What is small stays so when it is scaled, or when no more than an epsilon is added.
+    scales = op in ("Div", "Mul", "Pow")
+    stays = all(role.tail or (role.given and (scales or role.size < 1e-3)) for role in roles)
+    return max(tails) if stays else Tail.NONE
