@@ -13,7 +13,7 @@ from trt_fancy.graph.io import Source, data_files, load_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy_plugins import files
 from trt_fancy_plugins.trt.flavour import flavour, tf32_overridden
 
@@ -38,7 +38,7 @@ def convert(
     for path in (output, manifest_path(output)):
         refuse_overwriting(path, inputs)
     profile = resolve_profile(model, options.shapes)
-    result = rewrite(model, options)
+    result = as_built(rewrite(model, options))
     built = build_checked(result, profile, options.tf32, progress)
     interface = Interface(Interface.of(result.model, profile).inputs, built.outputs)
     manifest = Manifest(

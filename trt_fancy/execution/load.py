@@ -15,7 +15,7 @@ from trt_fancy.graph.filetypes import is_engine
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.shapes import Profile, resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import precompile
@@ -42,7 +42,7 @@ def load_rewritten(
     path: ExecutionPath = "auto",
     device: int | None = None,
 ) -> GpuRunner:
-    gpu = driver.current_gpu()
+    gpu, result = driver.current_gpu(), as_built(result)
     runner: GpuRunner
     if path == "staged" or (path == "auto" and result.plugin_nodes and not flavour().hosts_plugins):
         runner = StagedRunner(result.model, profile, tf32, device)

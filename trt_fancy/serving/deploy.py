@@ -18,7 +18,7 @@ from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.shapes import ShapeRange, model_inputs, resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import rewrite
+from trt_fancy.rewriting.rewrite import as_built, rewrite
 from trt_fancy.serving.config import contract, max_batch_size, render_config
 from trt_fancy.serving.packaging import TEMPLATES, write_packaging
 from trt_fancy.serving.settings import CHECK_MODEL, Device, Settings, read_settings, versions
@@ -98,7 +98,7 @@ def _from_onnx(path: Path, options: Options, device: Device) -> _Content:
     batches = _default_batches(model, options)
     options = replace(options, shapes={**batches, **options.shapes})
     profile = resolve_profile(model, options.shapes)
-    result = rewrite(model, options)
+    result = as_built(rewrite(model, options))
     if device == "cpu" and result.precision == "bf16":
         raise FancyError(
             "ONNX Runtime has no BF16 on the CPU. Use --precision fp32 with --device cpu."
