@@ -265,13 +265,12 @@ def build_engine(
 def build_checked(
     result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None
 ) -> Built:
-    """Builds, and makes sure that the network computes in the precision that the graph
-    was cast to."""
+    """Builds, and adds a note to `result` if no layer computes in the precision of the cast."""
     built = build_engine(result.model, profile, tf32, progress=progress)
     wanted = PRECISIONS[result.precision]
     if result.narrowed and built.layer_types and wanted not in built.layer_types:
-        raise FancyError(
-            f"The graph was cast to {wanted}, but no layer of TensorRT's network computes in it. "
-            "Use --precision fp32."
+        result.notes.append(
+            f"No layer computes in {result.precision.upper()}: TensorRT runs this model's "
+            "operators in FP32. --precision fp32 is as fast, and more exact."
         )
     return built
