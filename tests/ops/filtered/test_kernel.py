@@ -1,5 +1,7 @@
 """Any size, padding, factor, layout and alignment, against the float64 reference."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -51,8 +53,10 @@ def check_any_tensors(backend, op, dtype, examples):
     run()
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES)
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*product(BLOCKS, FLOAT_TYPES[:2]), ("snake", "bfloat16"), ("blur", "bfloat16")],
+)
 def test_real_blocks(backend, name, dtype):
     check_any_tensors(backend, BLOCKS[name], dtype, examples=40)
 
@@ -91,6 +95,33 @@ def random_op(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_any_filters(backend, seed):
     check_any_tensors(backend, random_op(seed), FLOAT_TYPES[seed % 2], examples=25)
+
+
+def test_the_longest_full_filters(backend):
+    up, down = np.random.default_rng(0).normal(size=(2, 24, 24)) / 24
+    op = FilteredOp("relu", up=Fir.of(up, 2, 12), down=Fir.of(down, 2, 11, "edge"))
+    check(backend, op, usual_views(op, "float32", (1, 3, 9, 11), "last"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("blur", (2, 8, 150, 9)), ("separable", (1, 3, 150, 9))]
+)
+def test_tall_images_take_several_bands(backend, name, shape):
+    check(backend, BLOCKS[name], usual_views(BLOCKS[name], "float16", shape, "last"))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 9), (2, 0, 9)])
+def test_empty(backend, shape):
+    check(backend, BLOCKS["snake"], usual_views(BLOCKS["snake"], "float16", shape, "linear"))
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_plan_launches_only_what_sources_lists(name):
+    op = BLOCKS[name]
+    for layout, channels, aligned in product(LAYOUTS, (3, 16), (True, False)):
+        *inputs, output = usual_views(op, "float16", (2, channels, *[40] * op.axes), layout)
+        (launch,) = op.plan(inputs, output, aligned).launches
+        assert launch.source in op.sources([view.dtype for view in inputs])

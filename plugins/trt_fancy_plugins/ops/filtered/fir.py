@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from operator import index
 from typing import Any, Literal, Self, TypeVar
 
@@ -122,8 +123,7 @@ class Fir:
         return cls(((1.0,),) * axes, (1,) * axes, ((0, 0),) * axes)
 
     def to_text(self) -> str:
-        taps = [[float(str(np.float32(tap))) for tap in row] for row in self.taps]
-        return json.dumps(asdict(self) | {"taps": taps}, separators=(",", ":"))
+        return _as_text(self)
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -148,6 +148,12 @@ class Fir:
             return [np.array(self.taps)]
         *vertical, horizontal = map(np.array, self.taps)
         return [*(row[:, None] for row in vertical), np.array(horizontal, ndmin=self.axes)]
+
+    @property
+    def flipped(self) -> Self:
+        """The filter that convolves with these taps."""
+        rows = self.taps[::-1] if self.full else self.taps
+        return replace(self, taps=tuple(row[::-1] for row in rows))
 
     @property
     def absolute(self) -> Self:
@@ -179,8 +185,14 @@ class Fir:
             x = np.where(np.expand_dims(kept, tuple(range(1, -axis))), x.take(nearest, axis), 0)
         # 2. Correlate.
         for kernel in self.kernels:
-            windows = sliding_window_view(x, (1,) * (x.ndim - self.axes) + kernel.shape)
-            windows = windows.reshape(windows.shape[: x.ndim] + kernel.shape)
+            axes: Any = tuple(range(-self.axes, 0))  # numpy's stubs allow only one
+            windows = sliding_window_view(x, kernel.shape, axes)
             x = np.einsum("...ij,ij" if self.axes == 2 else "...i,i", windows, kernel)
         # 3. Keep one sample in `down`.
         return x[(slice(None),) * (x.ndim - self.axes) + tuple(np.s_[::down] for down in downs)]
+
+
+@lru_cache(maxsize=256)  # the array API asks on every call
+def _as_text(fir: Fir) -> str:
+    taps = [[float(str(np.float32(tap))) for tap in row] for row in fir.taps]
+    return json.dumps(asdict(fir) | {"taps": taps}, separators=(",", ":"))

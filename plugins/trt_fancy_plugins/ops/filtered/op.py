@@ -223,6 +223,11 @@ class FilteredOp(Operator):
     def _tiles(self, stages: Stages, dtype: str) -> list[Tile]:
         return choose_tiles(stages.up, stages.down, flat=self.axes == 1, itemsize=ITEMSIZE[dtype])
 
+    @property
+    def fits_in_registers(self) -> bool:
+        """Otherwise the kernel keeps its rows in local memory, and is many times slower."""
+        return self._tiles(as_compiled(self.stages, "float32"), "float32")[-1].fits
+
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
         self.check_types(dtypes)
         stages = as_compiled(self.stages, dtypes[0])

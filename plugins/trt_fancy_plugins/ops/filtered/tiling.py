@@ -80,6 +80,10 @@ class Tile:
         return self.lanes * (rows + self.rows_in * self.sources)
 
     @property
+    def fits(self) -> bool:
+        return self.registers <= _REGISTER_BUDGET and self.unrolled
+
+    @property
     def multiplications(self) -> int:
         """Those of the filters in one pass."""
         up_y, up_x = (-(-n // f) for n, f in zip(self.up.sizes, self.up.factors, strict=True))
