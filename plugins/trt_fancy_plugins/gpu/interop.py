@@ -123,7 +123,11 @@ def empty_like(array: Any, shape: Shape) -> Any:
     """A new array from the library that owns `array`, in the same layout where the shape allows."""
     same = tuple(array.shape) == shape if hasattr(array, "shape") else False
     if _is(array, "torch", "Tensor"):
-        return sys.modules["torch"].empty_like(array) if same else array.new_empty(shape)
+        if same:
+            return sys.modules["torch"].empty_like(array)
+        if array.ndim == len(shape) > 2 and array.stride(1) == 1 < array.shape[1]:  # channels-last
+            return array.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+        return array.new_empty(shape)
     if _is(array, "cupy", "ndarray"):
         with array.device:
             return sys.modules["cupy"].empty_like(array, shape=shape)

@@ -1,0 +1,140 @@
+"""FIR resampling, alone or around an activation, on GPU arrays of [N, C, L] or [N, C, H, W]."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from trt_fancy_plugins.arrays.calling import apply
+from trt_fancy_plugins.ops.filtered.fir import Fir
+from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
+
+
+def filtered_activation(
+    x: Any,
+    act: str = "linear",
+    *,
+    up: Fir | None = None,
+    down: Fir | None = None,
+    pre_scale: Any = None,
+    pre_bias: Any = None,
+    scale: Any = None,
+    bias: Any = None,
+    addend: Any = None,
+    post_scale: Any = None,
+    residual: Any = None,
+    gain: float = 1.0,
+    clamp: float | tuple[float, float] = math.inf,
+    params: Mapping[str, Any] | None = None,
+    out: Any = None,
+    stream: Any = None,
+    **more: Any,
+) -> Any:
+    """Resamples, activates and resamples again, in one kernel.
+
+        u = up(x * pre_scale + pre_bias)
+        y = down(clamp(gain * f(u * scale + bias + addend))) * post_scale + residual
+
+    Per-channel arrays are [C] or [N, C].
+
+    Args:
+        x: The signal, in any layout. Channels-last is the fastest.
+        act: The name of f in the table.
+        up: The resampling before f, if any.
+        down: The resampling after f, if any.
+        pre_scale: Per-channel. It applies before any padding.
+        pre_bias: Likewise.
+        scale: Per-channel.
+        bias: Per-channel.
+        addend: Broadcasts to the result, as noise does. Not with `down`.
+        post_scale: Per-channel.
+        residual: Broadcasts to the result.
+        gain: The factor on f.
+        clamp: (least, greatest), or one number c for [-c, c].
+        params: Parameters of f whose names clash with an argument, such as hard_swish's `scale`.
+        out: Where to put the result. It must not overlap an input.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+        **more: The other parameters of f: numbers, or per-channel arrays.
+    """
+    lo, hi = clamp if isinstance(clamp, Sequence) else (-clamp, clamp)
+    terms = (pre_scale, pre_bias, scale, bias, addend, post_scale, residual)
+    operands = {name: t for name, t in zip(OPERANDS, terms, strict=True) if t is not None}
+    given = {**(params or {}), **more}
+    tensors = {name: value for name, value in given.items() if not isinstance(value, Real)}
+    op = FilteredOp(
+        act,
+        params={name: value for name, value in given.items() if name not in tensors},
+        operands=tuple(operands),
+        tensor_params=tuple(tensors),
+        up=up,
+        down=down,
+        gain=gain,
+        clamp_min=lo,
+        clamp_max=hi,
+    )
+    return apply(op, x, *operands.values(), *tensors.values(), out=out, stream=stream)
+
+
+def upfirdn(
+    x: Any,
+    taps: Any,
+    up: int | Sequence[int] = 1,
+    down: int | Sequence[int] = 1,
+    pads: Any = 0,
+    *,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Inserts zeros, pads with zeros, convolves with `taps`, and keeps one sample in `down`.
+
+    Args:
+        x: The signal.
+        taps: The filter, on the host, with any gain in it. A 1-D one filters every axis.
+        up: The factor, or one for each axis.
+        down: Likewise.
+        pads: One number, one (before, after), or such a pair for each axis. They count at the
+            higher rate, and a negative one crops.
+        out: Where to put the result. It must not overlap x.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+    """
+    axes = 1 if len(getattr(x, "shape", ())) == 3 else 2
+    fir, keep = Fir.of(taps, up, pads, axes=axes).flipped, Fir.of([1], down, axes=axes)
+    if max(fir.factors) == 1:
+        return apply(FilteredOp(down=replace(fir, factors=keep.factors)), x, out=out, stream=stream)
+    return apply(FilteredOp(up=fir, down=keep), x, out=out, stream=stream)
+
+
+def antialiased_activation(
+    x: Any,
+    taps: Any,
+    act: str = "snake",
+    *,
+    factor: int = 2,
+    out: Any = None,
+    stream: Any = None,
+    **params: Any,
+) -> Any:
+    """f at `factor` times the rate, between two low-pass filters, as in BigVGAN.
+
+    The result has the shape of x. Both filters repeat the edges of their input.
+
+    Args:
+        x: The signal, [N, C, L].
+        taps: The low-pass filter, on the host. Its taps sum to 1.
+        act: The name of f in the table.
+        factor: How much higher the rate is.
+        out: Where to put the result. It must not overlap an input.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+        **params: The parameters of f: numbers, or arrays of [C]. Snake is x + c * sin(a * x)^2.
+    """
+    low_pass = Fir.of(taps, factor, mode="edge", axes=1)
+    (size,) = low_pass.sizes
+    after = (size - factor) // 2
+    up = Fir.of(
+        [factor * tap for tap in low_pass.taps[0]], factor, (size - 1 - after, after), "edge"
+    )
+    down = replace(low_pass, pads=(((size - 1) // 2, size // 2),))
+    return filtered_activation(
+        x, act, up=up.flipped, down=down, params=params, out=out, stream=stream
+    )
