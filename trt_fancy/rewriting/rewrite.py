@@ -100,6 +100,16 @@ def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list
     return notes
 
 
+def _run_of_nodes(root: Scope, pattern: str) -> list[str]:
+    """The first outputs of the nodes that FIRST..LAST spans in one graph; none if it is no run."""
+    first, _, last = pattern.partition("..")
+    for scope in root.walk() if first and last else ():
+        places = {name: node.index for node in scope.nodes for name in (node.name, node.output)}
+        if first in places and last in places:
+            return [node.output for node in scope.nodes[places[first] : places[last] + 1]]
+    return []
+
+
 def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[str]:
     """The first outputs of the nodes, and of the sites around them, that --keep-fp32 names."""
     if not patterns:
@@ -109,11 +119,18 @@ def _kept_outputs(root: Scope, sites: list[Site], patterns: list[str]) -> set[st
         if hits := policy.matches(patterns, (node.name, node.output)):
             outputs.add(node.output)
             used.update(hits)
-    if unused := [pattern for pattern in patterns if pattern not in used]:
-        raise FancyError(
-            f"--keep-fp32 {unused[0]!r} matches no node. Give a node's name or its output's; "
-            "* matches any text."
-        )
+    for pattern in (pattern for pattern in patterns if pattern not in used):
+        if pattern == "auto":
+            raise FancyError(
+                "keep_fp32='auto' needs data. Call find_keep_fp32(model, options, inputs=...), "
+                "and give its result's `keep` as keep_fp32."
+            )
+        if not (run := _run_of_nodes(root, pattern)):
+            raise FancyError(
+                f"--keep-fp32 {pattern!r} matches no node. Give a node's name or its output's; "
+                "* matches any text, and FIRST..LAST a run of nodes."
+            )
+        outputs.update(run)
     return outputs | {s.output for s in sites if any(node.output in outputs for node in s.nodes)}
 
 
