@@ -8,6 +8,7 @@ from tests.rewriting.test_conformance import all_cases
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise, op_types, rewritten, statistics
 from trt_fancy import FancyError, Options, rewrite
+from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Scope
@@ -130,10 +131,36 @@ def test_shape_arithmetic_and_resize_scales_stay_exact():
     assert stored(result)["scales"].dtype == np.float32
 
 
-def test_quantisation_patterns_get_no_cast_inside():
-    body = "q = QuantizeLinear(x, s); d = DequantizeLinear(q, s); w = DequantizeLinear(k, s); m = MatMul(d, w); r = Relu(m); p = QuantizeLinear(r, s); y = DequantizeLinear(p, s)"
-    result = cast(model(body, s=0.1, k=np.eye(5, dtype=np.int8)), "all")
-    assert "Cast" not in op_types(result) and "stays FP32" in result.notes[-1]
+QUANTISED = """q = QuantizeLinear(x, s, zero); d = DequantizeLinear(q, s, zero)
+    w = DequantizeLinear(k, fine); t = Transpose(w); m = MatMul(d, t); r = Relu(m)
+    p = QuantizeLinear(r, s, zero); e = DequantizeLinear(p, s, zero); a = Softmax(e); y = Neg(a)"""
+
+
+def quantised(opset=13, stored="int8", fine=0.5):
+    zero, k = (np.array(v).astype(stored) for v in (0, np.eye(5)[::-1] * 2))
+    original = model(QUANTISED, opset=opset, s=0.125, fine=fine)
+    original.graph.initializer.extend(map(numpy_helper.from_array, (zero, k), ("zero", "k")))
+    return original
+
+
+@pytest.mark.parametrize(("opset", "stored"), [(13, "int8"), (19, "float8_e4m3fn"), (23, "int8")])
+def test_quantisation_patterns_go_to_fp16_with_no_cast_inside(opset, stored):
+    original = quantised(opset, stored)
+    feeds = {"x": np.round(noise(2, 4, 3, 5) * 8).astype("f") / 8}
+    result = rewrite(original, Options("fp16", "all"))
+    graphs.assert_same(original, with_rounding(result.model), feeds, 1e-3)
+    assert list(result.narrowed) == list("dwtmreay") and held(result) == []
+    assert "Cast" not in op_types(result)[1:-1]
+
+
+@pytest.mark.parametrize(("fine", "kept"), [(1e-7, []), (0.5, ["m"])])
+def test_a_quantised_layer_stays_in_fp32_as_a_whole(fine, kept):
+    result = rewrite(quantised(fine=fine), Options("fp16", keep_fp32=kept))
+    assert list(result.narrowed) == list("reay")
+
+
+def test_quantisation_patterns_stay_out_of_bf16():
+    assert list(rewrite(quantised(), Options("bf16")).narrowed) == ["y"]
 
 
 def test_named_nodes_can_be_kept():

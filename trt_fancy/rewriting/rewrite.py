@@ -18,8 +18,9 @@ from trt_fancy.graph.scope import Scope
 from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
-from trt_fancy.rewriting.precision.cast import cast_model, upgrade_for_bf16
+from trt_fancy.rewriting.precision.cast import cast_model
 from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_ends
+from trt_fancy.rewriting.precision.opsets import upgrade_for
 from trt_fancy.rewriting.prepare import prepare
 from trt_fancy.rewriting.splice import splice
 from trt_fancy.rewriting.survey import survey
@@ -163,8 +164,7 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
         if options.shapes
         else {}
     )
-    if options.precision == "bf16":
-        upgrade_for_bf16(model)
+    prepared += upgrade_for(model, options.precision)
 
     whole, edited = survey(model, options, shapes)
     sites = list(whole.decisions)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fancy.graph import nodes, walk, weights
@@ -20,10 +19,8 @@ from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import Holds, find_holds
 from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types, is_typed
 from trt_fancy.rewriting.precision.operators import RECURRENT
-from trt_fancy_plugins.errors import FancyError
 
 _Forms = ChainMap[str, dict[str, str]]
-_BF16_OPSET = 22  # the first at which Conv and the pooling operators take BF16
 
 
 @dataclass(frozen=True)
@@ -169,32 +166,6 @@ class _GraphEditor:
                 value.type.tensor_type.elem_type = onnx_type(self._low)
         walk.replace_nodes(graph, self._made)
         return walk.prune(graph, self._loose)
-
-
-def upgrade_for_bf16(model: ModelProto) -> None:
-    """Raises the opset, in place. It must come before plugin nodes get their functions."""
-    if walk.opset_of(model) >= _BF16_OPSET:
-        return
-    inline_own_functions(model)
-    try:
-        for node in walk.plugin_nodes(model):
-            node.ClearField("overload")
-        walk.raise_ir_version(model, 10)
-        del model.functions[:]
-        if walk.opset_of(model) == 8 and any(n.op_type == "Scan" for n in model.graph.node):
-            raise ValueError("ONNX's converter drops the batch of a Scan at opset 8")
-        upgraded = onnx.version_converter.convert_version(model, _BF16_OPSET)
-    except Exception as error:  # the converter raises several types
-        raise FancyError(
-            f"BF16 needs opset {_BF16_OPSET}, and the model could not be upgraded "
-            f"({str(error).splitlines()[0]}). Export it at that opset, or use fp16."
-        ) from error
-    del upgraded.graph.input[:], upgraded.graph.output[:]
-    upgraded.graph.input.extend(model.graph.input)
-    upgraded.graph.output.extend(model.graph.output)
-    model.graph.CopyFrom(upgraded.graph)
-    del model.opset_import[:]
-    model.opset_import.extend(upgraded.opset_import)
 
 
 def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:

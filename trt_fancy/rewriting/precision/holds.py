@@ -11,12 +11,12 @@ from trt_fancy.graph.dtypes import float_info
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, Demands
+from trt_fancy.rewriting.precision.quantised import DEQUANTISE, QUANTISE, hold_patterns
 from trt_fancy.rewriting.precision.roles import handovers
 
 ASKED = "asked for"
 RANGE = "constant outside the 16-bit range, such as a mask or an epsilon"
 COUNTS = "arithmetic on whole numbers, such as positions"
-QUANTISED = "Q/DQ pattern"
 STATISTICS = "batch norm whose statistics cannot be folded into 16 bits"
 UNSUPPORTED = "TensorRT cannot import it in this precision"
 
@@ -45,6 +45,8 @@ class Holds:
     """Values that must not be narrowed."""
     exact: dict[str, str]
     """Values whose every bit counts, with the reason."""
+    quantised: Set[str]
+    """Dequantised weights that must become 16-bit without a Cast."""
 
 
 def _keeps_counts(node: Node) -> bool:
@@ -142,6 +144,8 @@ class _Analysis:
 
     def _judge(self, node: Node, scope: Scope) -> tuple[str | None, _Mark | None]:
         """Why the node is held, if it is, and the mark on its outputs."""
+        if node.op in (QUANTISE, DEQUANTISE):
+            return None, None
         sources = node.sources
         if walk.is_plugin(node.proto):  # it can apply an FP32 norm to a 16-bit x
             rooted = [n for n in sources[1:] if n in self.marks and self.marks[n].rooted]
@@ -168,12 +172,6 @@ class _Analysis:
             is_layer = node.op in ops.PRODUCTS and any(map(scope.stored, floats))
             if not is_layer:
                 return COUNTS, marks[0] if _keeps_counts(node) or node.op in ops.PRODUCTS else None
-        producers = filter(None, map(scope.producer, sources))
-        if any(source.op == "DequantizeLinear" for source in producers) or any(
-            other.op in ("QuantizeLinear", "DequantizeLinear")
-            for other in (node, *scope.readers(node.output))
-        ):
-            return QUANTISED, None
         if node.op == "BatchNormalization" and any(scope.constant(n) is None for n in sources[1:]):
             return STATISTICS, None
         has_lengths = node.op in ops.RECURRENT and any(node.proto.input[4:5])
@@ -223,4 +221,5 @@ def find_holds(root: Scope, dtype: str, asked: Set[str], recognised: Set[str]) -
     analysis = _Analysis(dtype, asked)
     analysis.visit(root)
     exact = Demands(root, dtype, analysis.held, recognised).exact
-    return Holds(analysis.held, analysis.marks.keys() | asked, exact)
+    quantised = [hold_patterns(scope, dtype, analysis.held) for scope in root.walk()]
+    return Holds(analysis.held, analysis.marks.keys() | asked, exact, set().union(*quantised))

@@ -70,7 +70,7 @@ def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
         return own
     variables = [takes[min(index, len(takes) - 1)] for index in range(len(own.inputs))]
     bound = {v for v, full in zip(variables, own.inputs, strict=True) if full and v in admit}
-    if not bound or (scope.info(node.output).dtype == FULL and gives[0] not in bound):
+    if not bound:
         return own
     inputs = [
         low if full and v in bound else full for v, full in zip(variables, own.inputs, strict=True)
@@ -78,6 +78,8 @@ def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
     outputs = {n: gives[min(i, len(gives) - 1)] for i, n in enumerate(node.proto.output) if n}
     free = [n for n, v in outputs.items() if v not in bound and scope.info(n).dtype == FULL]
     following = _following(node, scope, inputs, free) if free else []
+    if node.output in free and node.output not in following:
+        return own
     return NodeTypes(inputs, [n for n, v in outputs.items() if v in bound or n in following])
 
 
@@ -90,7 +92,8 @@ def choose_types(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
     if node.op in ("Shape", "Size") or (node.op == "Cast" and not held):
         return NodeTypes([None])
     # Arithmetic on weights and shapes stays exact; its result is narrowed where it is used.
-    if held or scope.is_static(node.output) or not is_typed(node, scope):
+    is_exact = scope.is_static(node.output) and node.output not in holds.quantised
+    if held or is_exact or not is_typed(node, scope):
         return _unchanged(node, scope)
     if walk.is_plugin(node.proto):
         return _of_plugin(node, scope, low, holds)
