@@ -192,3 +192,28 @@ def test_a_new_version_may_widen_the_shapes_but_not_narrow_them(tmp_path):
     assert [deploy(16).version, deploy(64).version] == [1, 2]
     with pytest.raises(FancyError, match="another --name"):
         deploy(32)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMean(x, first); t = Mul(m, tiny); y = Add(x, t)",
+        "y = Slice(x, last, far, first, last)",
+        "s = Shape <end = 1> (x); n = Cast <to = 1> (s); y = Div(x, n)",
+        "s = Shape(x); t = Transpose(x); y = Reshape(t, s)",
+    ],
+)
+def test_the_probe_sees_slight_leaks_and_moved_rows(body):
+    ends = {"first": graphs.ints(0), "last": graphs.ints(-1), "far": graphs.ints(-99)}
+    proto = model(body, "T[N,4] x", "T[N,4] y", tiny=1e-6, **ends)
+    assert not Batcher(Counting(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, False).warm_up("fp16")
+
+
+def test_the_probe_does_not_take_rounding_for_interaction():
+    class Rounding(Counting):
+        def _infer(self, feeds):
+            y = super()._infer(feeds)["y"]
+            return {"y": y * (1 + 1e-4 * len(y)) + 1e-7 * np.arange(len(y))[:, None]}
+
+    proto = model("s = Sub(x, far); y = Sigmoid(s)", "T[N,4] x", "T[N,4] y", far=14)
+    assert Batcher(Rounding(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, False).warm_up("fp32")

@@ -39,8 +39,9 @@ class Backend:
             self._runner, settings.max_batch_size, padded=settings.device == "gpu"
         )
         name = arguments["model_name"]
+        rounds_like_fp16 = settings.tf32 and settings.precision == "fp32"
         tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
-        if not self._batcher.warm_up(settings.precision):
+        if not self._batcher.warm_up("fp16" if rounds_like_fp16 else settings.precision):
             tensors.log_warning(
                 f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one "
                 "by one."

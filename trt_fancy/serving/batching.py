@@ -1,22 +1,44 @@
 """Answers several requests with one inference, and lets a bad one fail alone."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
-from trt_fancy.comparison.metrics import default_tolerance, measure
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy.inputs.feeds import random_feeds
 from trt_fancy.inputs.interface import Feeds
 from trt_fancy_plugins.errors import FancyError
 
+_log = logging.getLogger(__name__)
+_ROUNDING = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 2e-1}
+"""The relative distance between two runs that other kernels' rounding can explain."""
+
+
+def _size(array: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(array)))) if array.size else 0.0
+
+
+def _values(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(array.astype(np.float64), nan=3e38, posinf=1e38, neginf=-1e38)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> float:
+    return _size(_values(a) - _values(b)) if a.shape == b.shape else np.inf
+
+
+def _louder(feeds: Feeds) -> Feeds:
+    """Far larger values, so that a maximum or a threshold across rows shows too."""
+    return {
+        name: a * a.dtype.type(30) if a.dtype.kind == "f" and "mask" not in name.lower() else a
+        for name, a in feeds.items()
+    }
+
 
 class Batcher:
-    """With `padded`, batches grow to a power of two, so that the GPU prepares few
-    distinct shapes."""
+    """With `padded`, batches grow to a power of two, so that the GPU prepares few shapes."""
 
     def __init__(self, runner: Runner, max_batch_size: int, padded: bool) -> None:
         self._runner, self._limit = runner, max_batch_size
@@ -27,33 +49,38 @@ class Batcher:
         feeds = random_feeds(self._runner.interface, seed)
         return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in feeds.items()}
 
-    def warm_up(self, precision: Precision) -> bool:
-        """Prepares every batch size.
+    def _rows_stay_apart(self, precision: Precision) -> bool:
+        """Whether a row's answer is the same beside any other row, and alone.
 
-        Returns False, and stops batching, if rows affect each other.
+        In one place of one batch size the same kernels compute it, so it must not move at all,
+        unless the model is not repeatable. Elsewhere it may round differently.
         """
+        own, other = self._sample(1, 0), self._sample(1, 1)
+        alone = self._runner.infer(own)
+        for place in range(2):
+            usual, again, loud = (
+                self._together([own, beside] if place == 0 else [beside, own])[place]
+                for beside in (other, other, _louder(other))
+            )
+            copied = self._together([own, own])[place]
+            for name, answer in usual.items():
+                moved = max(_distance(answer, loud[name]), _distance(answer, copied[name]))
+                noise = 4 * _distance(answer, again[name])
+                rounding = _ROUNDING[precision] * (_size(_values(answer)) + 0.01)
+                if moved > noise or _distance(answer, alone[name]) > rounding + noise:
+                    return False
+        return True
+
+    def warm_up(self, precision: Precision) -> bool:
+        """Prepares every batch size. Returns False, and stops batching, if rows interact."""
         if not self._limit:
             return True
-        # One row is far larger, so that a maximum or a threshold across rows shows too.
-        requests = [self._sample(1, seed) for seed in range(2)]
-        requests[1] = {
-            n: a * a.dtype.type(30) if a.dtype.kind == "f" and "mask" not in n.lower() else a
-            for n, a in requests[1].items()
-        }
         try:
-            alone = [self._runner.infer(request) for request in requests]
-            independent = all(
-                measure(
-                    [got[name]],
-                    [own[name]],
-                    default_tolerance([own[name]], precision, bool(self._sizes)),
-                ).passed
-                for got, own in zip(self._together(requests), alone, strict=True)
-                for name in own
-            )
+            independent = self._rows_stay_apart(precision)
         except FancyError as error:
             if error.exit_code != FancyError.exit_code:
                 raise
+            _log.info("The model failed on the rows that test batching: %s", error)
             independent = False
         if not independent:
             self._limit, self._sizes = 0, []
@@ -84,6 +111,14 @@ class Batcher:
         except FancyError as error:
             return error
 
+    def _group(self, requests: Sequence[Feeds]) -> Sequence[Feeds | FancyError]:
+        if len(requests) > 1:
+            try:
+                return self._together(requests)
+            except FancyError as error:
+                _log.info("A batch failed, so each of its requests is tried alone: %s", error)
+        return [self._alone(request) for request in requests]
+
     def answer(self, requests: Sequence[Feeds]) -> list[Feeds | FancyError]:
         answers: dict[int, Feeds | FancyError] = {}
         groups: dict[object, dict[int, Feeds]] = defaultdict(dict)
@@ -94,20 +129,10 @@ class Batcher:
                     raise FancyError(
                         "The inputs differ in batch size. Give each the same number of rows."
                     )
-                groups[tuple(a.shape[1:] for a in feeds.values()) if self._limit else index][
-                    index
-                ] = feeds
+                key = tuple(a.shape[1:] for a in feeds.values()) if self._limit else index
+                groups[key][index] = feeds
             except FancyError as error:
                 answers[index] = error
         for group in groups.values():
-            if len(group) > 1:
-                with suppress(FancyError):  # then each is tried alone, to find the one at fault
-                    answers.update(zip(group, self._together(list(group.values())), strict=True))
-            answers.update(
-                {
-                    index: self._alone(feeds)
-                    for index, feeds in group.items()
-                    if index not in answers
-                }
-            )
+            answers.update(zip(group, self._group(list(group.values())), strict=True))
         return [answers[index] for index in range(len(requests))]
