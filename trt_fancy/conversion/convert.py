@@ -11,6 +11,7 @@ from trt_fancy.engine.manifest import Manifest, kernels_of, manifest_path
 from trt_fancy.graph.filetypes import refuse_overwriting
 from trt_fancy.graph.io import Source, data_files, load_model
 from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.rows import why_not_batched
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
@@ -49,6 +50,7 @@ def convert(
         interface,
         kernels_of(result.model),
         tf32_overridden(),
+        why_not_batched=why_not_batched(result.model, profile),
     )
     files.write_file(output, built.plan)
     manifest.save(output)

@@ -58,6 +58,8 @@ class Manifest:
     kernels: list[Kernel]
     tf32_override: bool = False
     """It was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
+    why_not_batched: str = "the engine's description predates that check, so convert it again"
+    """Why requests must not be stacked into one batch. Empty if they may be."""
 
     def save(self, engine: Path) -> None:
         data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}

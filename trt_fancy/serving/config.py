@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from google.protobuf.text_encoding import CEscape
 
 from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.rows import batch_limit
 from trt_fancy.serving.settings import Settings
 from trt_fancy_plugins.errors import FancyError
 
@@ -21,13 +22,8 @@ DATA_TYPES = {
 
 def max_batch_size(interface: Interface) -> int:
     """Batching needs one shared, varying first dimension on every input and output."""
-    ranges = {(s.shapes.min[:1], s.shapes.max[:1]) for s in interface.inputs.values()}
-    if len(ranges) != 1 or not all(
-        i.shape and i.shape[0] is None for i in interface.outputs.values()
-    ):
-        return 0
-    ((low, high),) = ranges
-    return high[0] if low and low[0] <= 1 < high[0] else 0
+    varies = all(info.shape and info.shape[0] is None for info in interface.outputs.values())
+    return batch_limit(interface.profile) if varies else 0
 
 
 def _quoted(text: str) -> str:

@@ -16,6 +16,7 @@ from trt_fancy.engine.reading import read_engine
 from trt_fancy.graph.filetypes import is_engine
 from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.rows import why_not_batched
 from trt_fancy.inputs.shapes import ShapeRange, model_inputs, resolve_profile
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import as_built, rewrite
@@ -49,6 +50,7 @@ class _Content:
     kernel_sources: list[Source]
     write_model: Callable[[Path], None]
     notes: list[str]
+    why_not_batched: str
 
 
 def _from_engine(path: Path, options: Options, device: Device) -> _Content:
@@ -81,7 +83,8 @@ def _from_engine(path: Path, options: Options, device: Device) -> _Content:
         max_batch_size(interface),
         [],
     )
-    return _Content(settings, kernel_sources(manifest.kernels), write_model, [])
+    sources = kernel_sources(manifest.kernels)
+    return _Content(settings, sources, write_model, [], manifest.why_not_batched)
 
 
 def _default_batches(model: ModelProto, options: Options) -> dict[str, ShapeRange]:
@@ -115,12 +118,13 @@ def _from_onnx(path: Path, options: Options, device: Device) -> _Content:
         max_batch_size(interface),
         [],
     )
-    first_dimensions = {info.shape[0] for info in model_inputs(model).values() if info.shape}
-    if len(first_dimensions - {None}) > 1:  # different names, as in queries and documents
-        settings = replace(settings, max_batch_size=0)
     sources = kernel_sources(kernels_of(result.model)) if device == "gpu" else []
     return _Content(
-        settings, sources, lambda target: save_model(result.model, target), notes + result.notes
+        settings,
+        sources,
+        lambda target: save_model(result.model, target),
+        notes + result.notes,
+        why_not_batched(result.model, profile),
     )
 
 
@@ -190,7 +194,9 @@ def deploy(
     if device not in ("gpu", "cpu") or not architectures:
         raise FancyError("device must be gpu or cpu, with at least one architecture.")
     content = (_from_engine if is_engine(path) else _from_onnx)(path, options or Options(), device)
-    if not batching:
+    if batching and content.settings.max_batch_size and content.why_not_batched:
+        content.notes.append(f"Requests are not batched: {content.why_not_batched}.")
+    if not batching or content.why_not_batched:
         content = replace(content, settings=replace(content.settings, max_batch_size=0))
     config = render_config(name, content.settings, instances, queue_delay_us)
     folder, notes = repository / name, list(content.notes)

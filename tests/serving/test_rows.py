@@ -1,0 +1,100 @@
+"""Which models are batched: the proof from shapes, and the probe behind it."""
+
+import json
+
+import numpy as np
+import pytest
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.graphs import ALL, ints, model, noise
+from trt_fancy import Options
+from trt_fancy.inputs.rows import why_not_batched
+from trt_fancy.inputs.shapes import resolve_profile
+
+SHAPES = {"x": [(1, 4), (1, 4), (8, 4)]}
+CONSTANTS = {
+    "flat": ints(-1), "zero": ints(0), "one": ints(1), "three": ints(3), "first": np.int64(0),
+    "pairs": ints(-1, 2), "rows": ints(-1, 4), "far": 1e6, "w": noise(4, 4), "yes": np.bool_(True),
+}  # fmt: skip
+DETECTIONS = "k = Greater(x, far); a = Reshape(x, flat); b = Reshape(k, flat); y = Compress <axis = 0> (a, b)"
+SIZE = "s = Shape(x); n = Gather(s, zero)"
+
+
+def build(body, declared="T[N,?] y"):
+    return model(body, "T[N,4] x", declared, **CONSTANTS)
+
+
+def reason(proto, shapes=SHAPES):
+    return why_not_batched(trt_fancy.rewrite(proto, ALL).model, resolve_profile(proto, shapes))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = MatMul(x, w); y = Softmax(m)",
+        "t = Transpose(x); s = Softmax <axis = 0> (t); y = Transpose(s)",
+        f"{SIZE}; p = Reshape(x, pairs); e = Elu(p); t = Concat <axis = 0> (n, flat); y = Reshape(e, t)",
+        f"{SIZE}; d = Div(s, one); e = Equal(d, flat); t = Where(e, one, d); r = Expand(x, t); y = Tanh(r)",
+        "y, i = TopK(x, three)",
+        "y = If(yes) <then_branch = t () => (T[?,?] a) { s = Shape(x); a = Reshape(x, s) }, else_branch = e () => (T[?,?] b) { b = Transpose(x) }>",
+    ],
+)
+def test_rows_that_stay_apart_are_batched(body):
+    assert reason(build(body)) == ""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        DETECTIONS,
+        "m = ReduceMax <keepdims = 0> (x, one); k = Greater(m, far); y = Compress <axis = 0> (x, k)",
+        "m = ReduceMax <keepdims = 0> (x, zero); k = Greater(m, far); y = Compress <axis = 1> (x, k)",
+        "u = Unique(x); y = Unsqueeze(u, one)",
+        "y = Slice(x, zero, three, zero)",
+        "y = Reshape(x, pairs)",
+        "y = Concat <axis = 0> (x, x)",
+        "t = Transpose(x); y = MatMul(x, t)",
+    ],
+)
+def test_an_output_whose_rows_do_not_follow_is_not_batched_whatever_it_declares(body):
+    assert "output 'y'" in reason(build(body, "T[N] y" if body == DETECTIONS else "T[N,4] y"))
+
+
+@pytest.mark.parametrize(
+    ("body", "culprit"),
+    [
+        ("m = ReduceMax(x); g = Greater(m, far); y = Where(g, m, x)", "ReduceMax"),
+        ("r = Gather(x, first); y = Max(x, r)", "Gather"),
+        ("t = Transpose(x); a = MatMul(x, t); y = MatMul(a, x)", "MatMul"),
+        ("c = CumSum(x, first); g = Greater(c, far); y = Where(g, c, x)", "CumSum"),
+        ("t = Transpose(x); s = Softmax(t); y = Transpose(s)", "Softmax"),
+        (f"{SIZE}; y, i = TopK <axis = 0> (x, n)", "TopK"),
+    ],
+)
+def test_a_node_that_joins_rows_is_named(body, culprit):
+    assert reason(build(body)).startswith(culprit)
+
+
+def test_rows_must_follow_at_every_length():
+    proto = model("y = Reshape(x, rows)", "T[N,L] x", "T[N,4] y", **CONSTANTS)
+    assert reason(proto, {"x": [(1, 4), (1, 4), (8, 8)]})
+
+
+def test_deploy_says_why_it_does_not_batch(tmp_path):
+    source = graphs.save(build(DETECTIONS, "T[K] y"), tmp_path / "m.onnx")
+    done = trt_fancy.deploy(source, tmp_path / "r", device="cpu")
+    assert done.max_batch_size == 0 and "output 'y'" in " ".join(done.notes)
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize(("axis", "limit"), [(1, 8), (0, 0)])
+def test_the_proof_travels_with_an_engine(tmp_path, axis, limit):
+    engine, description = tmp_path / "m.engine", tmp_path / "m.engine.json"
+    trt_fancy.convert(build(f"y = Softmax <axis = {axis}> (x)"), engine, Options(shapes=SHAPES))
+    assert trt_fancy.deploy(engine, tmp_path / "r").max_batch_size == limit
+    older = json.loads(description.read_text())
+    del older["why_not_batched"]
+    description.write_text(json.dumps(older))
+    done = trt_fancy.deploy(engine, tmp_path / "other")
+    assert done.max_batch_size == 0 and "convert it again" in " ".join(done.notes)
