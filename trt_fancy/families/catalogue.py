@@ -3,12 +3,13 @@
 from typing import Any
 
 from trt_fancy.families.family import Family
+from trt_fancy.families.filtered.family import Filtered
 from trt_fancy.families.pointwise.family import Pointwise
 from trt_fancy.families.site import Site
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.operator import Operator
 
-FAMILIES: tuple[Family[Any], ...] = (Pointwise(),)
+FAMILIES: tuple[Family[Any], ...] = (Filtered(), Pointwise())
 """Larger blocks come first, or their pieces would be claimed one by one."""
 
 

@@ -279,3 +279,11 @@ def resolve(scope: Scope) -> Symbols:
     if scope.symbols is None:
         scope.symbols = Symbols(scope)
     return scope.symbols
+
+
+def keeps_shape(node: Node, scope: Scope) -> bool:
+    """Whether it is a Reshape that does nothing. Only a scope that was resolved can tell."""
+    if node.op != "Reshape" or scope.symbols is None:
+        return False
+    shape = resolve(scope).shape(node.output)
+    return shape is not None and shape == resolve(scope).shape(node.sources[0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from trt_fancy.families.pointwise.cores import Core
 from trt_fancy.families.pointwise.terms import Constant, Terms
-from trt_fancy.graph import batchnorm, elementwise
+from trt_fancy.graph import batchnorm, elementwise, symbolic
 from trt_fancy.graph.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.formulas.registry import get_activation
@@ -56,6 +56,8 @@ class Chain:
         if node.op in ("Identity", "Cast", "CastLike", "Sum") and node.sources == [x]:
             same_type = self._scope.info(x).dtype == self._scope.info(node.output).dtype
             return _Operation() if same_type else None
+        if node.op == "Reshape":
+            return _Operation() if symbolic.keeps_shape(node, self._scope) else None
         if node.op == "Dropout":  # with no training_mode input and no mask output, it does nothing
             return (
                 _Operation()

@@ -185,6 +185,10 @@ class FilteredOp(Operator):
                 raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(FLOAT_TYPES)}.")
 
     @property
+    def needs_rank(self) -> bool:
+        return False
+
+    @property
     def shaped_by(self) -> tuple[int, ...]:
         return ()
 

@@ -1,0 +1,1 @@
+"""Filtered activations: FIR resampling around an activation."""

@@ -1,0 +1,229 @@
+"""What each linear operator does to a trace."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from trt_fancy.families.filtered.resampling import NoMatchError
+from trt_fancy.families.filtered.trace import Trace
+from trt_fancy.graph import weights
+from trt_fancy.graph.lengths import exact_quotient
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shape_rules import (
+    Call,
+    Lengths,
+    NotKnownError,
+    Window,
+    fixed,
+    paddings,
+    slices,
+    windows,
+)
+from trt_fancy.graph.symbolic import Symbols
+from trt_fancy_plugins.ops.filtered.fir import Mode
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+_FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
+_CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
+
+
+def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
+    """The filters of a dense convolution in which no channel reads another."""
+    stored = scope.stored(node.sources[1])
+    if not stored or not 1 < stored.dims[0] == stored.dims[1] or weights.is_external(stored):
+        return None
+    dense = weights.to_array(stored)
+    if np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
+        return None
+    own = dense[np.diag_indices(len(dense))]
+    return own if np.count_nonzero(own) == np.count_nonzero(dense) else None
+
+
+def shared_filter(node: Node, scope: Scope) -> np.ndarray | None:
+    """The one filter that a convolution applies to each channel, if that is what it does."""
+    info, groups = scope.info(node.sources[1]), node.attributes.get("group", 1)
+    if info.sizes[:2] == (groups, 1):
+        filters = scope.constant(node.sources[1])
+        filters = None if filters is None else filters[:, 0]
+    else:
+        filters = _diagonal(node, scope) if groups == 1 and len(info.sizes) > 2 else None
+    if filters is None or not filters.size or not (filters == filters[0]).all():
+        return None
+    return filters[0].astype(np.float64)
+
+
+def bias_of(node: Node, scope: Scope) -> np.ndarray | None:
+    """What a convolution adds to each channel, unless that is nothing."""
+    if node.op not in CONVOLUTIONS or len(node.sources) < 3:
+        return None
+    if (bias := scope.constant(node.sources[2])) is None:
+        raise NoMatchError
+    return bias.astype(np.float64) if np.count_nonzero(bias) else None
+
+
+def is_zeros(name: str, scope: Scope) -> bool:
+    """Whether it holds only zeros, even if its shape is dynamic."""
+    node = scope.producer(name)
+    if node and node.op == "ConstantOfShape":
+        value = node.attributes.get("value")
+        return value is None or not weights.to_array(value).any()
+    if node and node.op in ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"):
+        return is_zeros(node.sources[0], scope)
+    value = scope.constant(name)
+    return value is not None and not np.count_nonzero(value)
+
+
+class Step:
+    """One node, which reads the signal as `source`."""
+
+    def __init__(self, node: Node, source: str, symbols: Symbols) -> None:
+        self.node, self.source, self._symbols = node, source, symbols
+        self._scope, self._call = symbols.scope, symbols.call(node)
+
+    def __call__(self, trace: Trace) -> Trace:
+        try:
+            return _RULES[self.node.op](self, trace).measured(self._shape(self.node.output))
+        except NotKnownError as error:
+            raise NoMatchError from error
+
+    def _shape(self, name: str) -> Lengths:
+        if (shape := self._symbols.shape(name)) is None:
+            raise NoMatchError
+        return shape
+
+    def _same(self, trace: Trace) -> Trace:
+        if self._scope.info(self.source).dtype != self._scope.info(self.node.output).dtype:
+            raise NoMatchError
+        return trace
+
+    def _reshape(self, trace: Trace) -> Trace:
+        shape = self._shape(self.node.output)
+        return trace if shape == self._shape(self.source) else trace.reshaped(shape)
+
+    def _transpose(self, trace: Trace) -> Trace:
+        return trace.transposed(
+            self.node.attributes.get("perm", range(len(trace.dimensions))[::-1])
+        )
+
+    def _scale(self, trace: Trace) -> Trace:
+        (other,) = (name for name in self.node.sources if name != self.source)
+        if not (factor := self._scope.scalar(other, self.source)) or not np.isfinite(factor):
+            raise NoMatchError
+        factor = 1 / factor if self.node.op == "Div" else factor
+        return replace(trace, resampling=trace.resampling.scaled(factor))
+
+    def _pad(self, trace: Trace) -> Trace:
+        fill = _FILLS.get(self.node.attributes.get("mode", b"constant"))
+        value = self._call.argument(2, default=[self.node.attributes.get("value", 0)])
+        for index, pair in paddings(self._call).items():
+            before, after = map(fixed, pair)
+            # Runtimes disagree on which edge is meant where a Pad also crops.
+            unclear = fill == "edge" and min(before, after) < 0
+            if (before or after) and (not fill or unclear or (fill == "zero" and any(value))):
+                raise NoMatchError
+            trace = trace.padded(index, before, after, fill or "zero")
+        return trace
+
+    def _concat(self, trace: Trace) -> Trace:
+        names, index = self.node.sources, self.node.attributes["axis"] % len(trace.dimensions)
+        if not all(name == self.source or is_zeros(name, self._scope) for name in names):
+            raise NoMatchError
+        sizes = [0 if name == self.source else fixed(self._shape(name)[index]) for name in names]
+        if names.count(self.source) == 1:
+            position = names.index(self.source)
+            return trace.padded(index, sum(sizes[:position]), sum(sizes[position:]))
+        parts = (
+            [1.0] if n == self.source else [0.0] * k for n, k in zip(names, sizes, strict=True)
+        )
+        return trace.copied(index, [weight for part in parts for weight in part])
+
+    def _repeat(self, trace: Trace) -> Trace:
+        old, new = self._shape(self.source), self._shape(self.node.output)
+        if len(old) != len(new):
+            raise NoMatchError
+        for index in (index for index in range(len(old)) if old[index] != new[index]):
+            if old[index] != 1 or fixed(new[index]) < 1:
+                raise NoMatchError
+            trace = trace.padded(index, 0, fixed(new[index]) - 1, "edge")
+        return trace
+
+    def _slice(self, trace: Trace) -> Trace:
+        shape = self._shape(self.source)
+        for index, bounds in slices(self._call).items():
+            if bounds is None:
+                raise NoMatchError
+            start, end, step = bounds
+            trace = trace.padded(index, -fixed(start), fixed(end - shape[index]))
+            trace = trace if shape[index] == 1 else trace.strided(index, step)
+        return trace
+
+    def _convolve(self, trace: Trace) -> Trace:
+        if (kernel := shared_filter(self.node, self._scope)) is None:
+            raise NoMatchError
+        apply = trace.convolved if self.node.op == "Conv" else trace.deconvolved
+        return apply(kernel, windows(self._call))
+
+    def _average(self, trace: Trace) -> Trace:
+        given, found = self.node.attributes, windows(self._call)
+        if any(w.before or w.after for w in found) and not given.get("count_include_pad"):
+            raise NoMatchError
+        box = np.ones(given["kernel_shape"])
+        return trace.convolved(box / box.size, found)
+
+    def _resize(self, trace: Trace) -> Trace:
+        old, new = self._shape(self.source), self._shape(self.node.output)
+        factors = [fixed(exact_quotient(b, a)) for a, b in zip(old, new, strict=True)]
+        if factors[:2] != [1, 1] or not all(1 <= factor <= 16 for factor in factors):
+            raise NoMatchError
+        if not any(self.node.proto.input[3:]) and self._call.argument(2) != factors:
+            raise NoMatchError
+        rows = [_interpolation(self._call, factor) for factor in factors[2:]]
+        found = []
+        for index, (row, factor) in enumerate(zip(rows, factors[2:], strict=True), 2):
+            reach = len(row) // factor // 2  # how many neighbours on each side
+            trace = trace.padded(index, reach, reach, "edge")
+            found.append(Window(len(row), factor, 1, 2 * reach * factor, 2 * reach * factor))
+        return trace.deconvolved(reduce(np.multiply.outer, rows), found)
+
+
+def _interpolation(call: Call, factor: int) -> np.ndarray:
+    """What one value adds to the outputs around it, in a Resize by a whole factor."""
+    given = call.node.attributes
+    mode, rounding = given.get("mode", b"nearest"), given.get("nearest_mode", b"round_prefer_floor")
+    placement = given.get("coordinate_transformation_mode", b"half_pixel")
+    if len(call.node.proto.input) < 3 or "axes" in given:
+        raise NoMatchError
+    centred = placement in _CENTRED
+    repeats = rounding.startswith(b"round") if centred else rounding == b"floor"
+    if mode == b"nearest" and repeats and (centred or placement == b"asymmetric"):
+        return np.ones(factor)
+    if mode == b"linear" and centred:
+        return np.maximum(1 - np.abs((np.arange(3 * factor) + 0.5) / factor - 1.5), 0)
+    raise NoMatchError
+
+
+_RULES: dict[str, Callable[[Step, Trace], Trace]] = {
+    **dict.fromkeys(("Cast", "CastLike", "Identity"), Step._same),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), Step._reshape),
+    **dict.fromkeys(("Div", "Mul"), Step._scale),
+    **dict.fromkeys(("Expand", "Tile"), Step._repeat),
+    **dict.fromkeys(CONVOLUTIONS, Step._convolve),
+    "AveragePool": Step._average,
+    "Concat": Step._concat,
+    "Pad": Step._pad,
+    "Resize": Step._resize,
+    "Slice": Step._slice,
+    "Transpose": Step._transpose,
+}
+
+
+def signal_of(node: Node, scope: Scope) -> str | None:
+    """The one live input of a node that may be linear in it."""
+    live = [name for name in node.sources if not scope.is_static(name)]
+    if node.op not in _RULES or len(set(live)) != 1 or (len(live) > 1 and node.op != "Concat"):
+        return None
+    if node.op in CONVOLUTIONS and shared_filter(node, scope) is None:
+        return None
+    return live[0] if node.op in ("Concat", "Mul") or live[0] == node.sources[0] else None

@@ -1,0 +1,154 @@
+"""The linear map that pads, crops, zero insertions, filters and strides add up to.
+
+On each axis it is kept in one form, whatever the length n of x:
+
+    y[m] = sum(taps[k] * z[m * down + k - before])
+    for (n * up + before + after - K) // down + 1 values of m
+
+z[i * up] is x[i], with zeros between, and `mode` says what x holds beyond its ends. A step that the
+form cannot follow, such as padding with zeros what was cropped, spoils the values at that end. The
+form is the graph's map, exactly, whenever a later crop has removed all that was spoiled.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.signal import convolve
+
+from trt_fancy_plugins.ops.filtered.fir import MAX_TAPS, Fir, Mode
+
+_LONGEST = 1024
+"""Far past the kernel's limit, so that a filter between the two is refused with a reason."""
+
+
+class NoMatchError(Exception):
+    """The nodes compute something else, or cannot be proved not to."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`spoiled` counts the values at each end that differ from the form's."""
+
+    up: int = 1
+    down: int = 1
+    before: int = 0
+    after: int = 0
+    spoiled: tuple[int, int] = (0, 0)
+
+
+def _dilated(taps: np.ndarray, axis: int, step: int) -> np.ndarray:
+    shape = list(taps.shape)
+    shape[axis] = (shape[axis] - 1) * step + 1
+    if shape[axis] > _LONGEST:
+        raise NoMatchError
+    spread = np.zeros(shape)
+    spread[(slice(None),) * axis + (slice(None, None, step),)] = taps
+    return spread
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling:
+    axes: tuple[Axis, ...]
+    taps: np.ndarray
+    mode: Mode
+
+    @classmethod
+    def identity(cls, rank: int, mode: Mode) -> Self:
+        return cls((Axis(),) * rank, np.ones((1,) * rank), mode)
+
+    @property
+    def is_exact(self) -> bool:
+        return not any(any(axis.spoiled) for axis in self.axes)
+
+    @property
+    def upsamples(self) -> bool:
+        return any(axis.up > 1 for axis in self.axes)
+
+    @property
+    def downsamples(self) -> bool:
+        return any(axis.down > 1 for axis in self.axes)
+
+    def _with(self, index: int, axis: Axis) -> Self:
+        return replace(self, axes=(*self.axes[:index], axis, *self.axes[index + 1 :]))
+
+    def _room(self, index: int, fill: Mode) -> tuple[float, float]:
+        """At each end, how many of the form's next values are those that `fill` would pad with."""
+        axis, size = self.axes[index], self.taps.shape[index]
+        plain = size == axis.down == 1
+        if fill == "edge":
+            same = self.mode == "edge" and plain and axis.up == 1
+            beyond, inserted = (same and axis.before >= 0, same and axis.after >= 0), (0, 0)
+        else:
+            zero = self.mode == "zero"
+            beyond = zero and axis.before >= size - axis.down, zero and axis.after >= size - axis.up
+            inserted = ((-1 - axis.before) % axis.up, -axis.after % axis.up) if plain else (0, 0)
+        return np.inf if beyond[0] else inserted[0], np.inf if beyond[1] else inserted[1]
+
+    def padded(self, index: int, before: int, after: int, fill: Mode = "zero") -> Self:
+        """A negative number crops."""
+        if not before and not after:
+            return self
+        axis = self.axes[index]
+        first, last = (
+            int(max(spoiled + added if spoiled else added - room, 0))
+            for spoiled, added, room in zip(
+                axis.spoiled, (before, after), self._room(index, fill), strict=True
+            )
+        )
+        pads = {"before": axis.before + before * axis.down, "after": axis.after + after * axis.down}
+        return self._with(index, replace(axis, spoiled=(first, last), **pads))
+
+    def spread(self, index: int, factor: int) -> Self:
+        """With `factor` - 1 zeros after each value."""
+        if factor == 1:
+            return self
+        axis = self.axes[index]
+        if axis.down > 1:
+            raise NoMatchError
+        spoiled = (axis.spoiled[0] * factor, axis.spoiled[1] * factor)
+        wider = Axis(axis.up * factor, 1, axis.before * factor, axis.after * factor, spoiled)
+        return replace(self, taps=_dilated(self.taps, index, factor))._with(index, wider)
+
+    def strided(self, index: int, step: int) -> Self:
+        if step == 1:
+            return self
+        axis = self.axes[index]
+        spoiled = (-(-axis.spoiled[0] // step), -(-axis.spoiled[1] // step))
+        return self._with(index, replace(axis, down=axis.down * step, spoiled=spoiled))
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, taps=self.taps * factor)
+
+    def filtered(self, kernel: np.ndarray, dilations: list[int]) -> Self:
+        """Correlated with `kernel`, which has a dimension for each axis, without padding."""
+        for index, (axis, dilation) in enumerate(zip(self.axes, dilations, strict=True)):
+            kernel = _dilated(kernel, index, axis.down * dilation)
+        pairs = zip(self.taps.shape, kernel.shape, strict=True)
+        if any(min(a, b) > 1 and a + b - 1 > MAX_TAPS for a, b in pairs):
+            raise NoMatchError  # each may fit the kernel by itself
+        return replace(self, taps=convolve(self.taps, kernel, method="direct"))._trimmed()
+
+    def _trimmed(self) -> Self:
+        """Without the taps of zero at its ends."""
+        if not self.taps.any() or not np.isfinite(self.taps).all():
+            raise NoMatchError
+        kept = [slice(int(at.min()), int(at.max()) + 1) for at in np.nonzero(self.taps)]
+        axes = tuple(
+            replace(axis, before=axis.before - part.start, after=axis.after - size + part.stop)
+            for axis, part, size in zip(self.axes, kept, self.taps.shape, strict=True)
+        )
+        return replace(self, axes=axes, taps=self.taps[tuple(kept)])
+
+    def _fir(self, factors: list[int]) -> Fir:
+        pads = [(axis.before, axis.after) for axis in self.axes]
+        return Fir.of(self.taps, factors, pads, self.mode)
+
+    def as_up(self) -> Fir:
+        """All but the final stride. Raises FancyError past the kernel's limits."""
+        return self._fir([axis.up for axis in self.axes])
+
+    def as_down(self) -> Fir:
+        """All of it, or only the final stride if it also upsamples."""
+        factors = [axis.down for axis in self.axes]
+        return Fir.of([1], factors, axes=len(factors)) if self.upsamples else self._fir(factors)

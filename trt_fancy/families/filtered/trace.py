@@ -1,0 +1,201 @@
+"""Follows a signal through linear nodes: what they do to it, and where they put its axes.
+
+Zeros are often inserted, and channels folded into the batch, by Reshape and Transpose. So each
+dimension of a tensor is held as the factors whose product it is.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
+from trt_fancy.graph.lengths import Length
+from trt_fancy.graph.shape_rules import Lengths, Window
+from trt_fancy_plugins.ops.filtered.fir import Mode
+
+
+@dataclass(frozen=True)
+class _Plane:
+    """A part of the batch and the channels, which are all treated alike."""
+
+    size: Length
+    order: int
+
+
+@dataclass(frozen=True)
+class _Signal:
+    size: Length
+    axis: int
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """A new dimension, along which each value is repeated with these weights."""
+
+    weights: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+
+_Factor = _Plane | _Signal | _Copies
+_Dimension = tuple[_Factor, ...]
+_MOST_COPIES = 64
+
+
+def _planes(sizes: Sequence[Length]) -> list[_Dimension]:
+    return [() if size == 1 else (_Plane(size, order),) for order, size in enumerate(sizes)]
+
+
+def _are_planes_in_order(factors: Sequence[_Factor]) -> bool:
+    orders = [factor.order for factor in factors if isinstance(factor, _Plane)]
+    return len(orders) == len(factors) and orders == sorted(orders)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Each method gives the trace after one more step, or raises NoMatchError."""
+
+    dimensions: tuple[_Dimension, ...]
+    resampling: Resampling
+
+    @classmethod
+    def of(cls, shape: Lengths, mode: Mode) -> Self:
+        """A tensor whose dimensions are a batch, channels, and the axes of a signal."""
+        signal = [(_Signal(size, axis),) for axis, size in enumerate(shape[2:])]
+        return cls((*_planes(shape[:2]), *signal), Resampling.identity(len(signal), mode))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tensor is the resampled signal, laid out as it began."""
+        axes = [self._axis(index) for index in range(2, len(self.dimensions))]
+        if axes != list(range(len(self.resampling.axes))):
+            return False
+        return self.resampling.is_exact and _are_planes_in_order(sum(self.dimensions[:2], ()))
+
+    def _axis(self, index: int) -> int | None:
+        """The axis of the signal that is all of this dimension."""
+        match self.dimensions[index]:
+            case (_Signal(axis=axis),):
+                return axis
+        return None
+
+    def along(self, index: int, step: Callable[[Resampling, int], Resampling]) -> Self:
+        """Takes `step` on the axis that a dimension holds. `measured` must follow."""
+        if (axis := self._axis(index)) is None:
+            raise NoMatchError
+        return replace(self, resampling=step(self.resampling, axis))
+
+    def measured(self, shape: Lengths) -> Self:
+        """With the lengths that the signal's axes now have."""
+        dimensions = (
+            factors if (axis := self._axis(index)) is None else (_Signal(size, axis),)
+            for index, (factors, size) in enumerate(zip(self.dimensions, shape, strict=True))
+        )
+        return replace(self, dimensions=tuple(dimensions))
+
+    def transposed(self, order: Sequence[int]) -> Self:
+        return replace(self, dimensions=tuple(self.dimensions[index] for index in order))
+
+    def copied(self, index: int, weights: Sequence[float]) -> Self:
+        """A dimension of 1 becomes one of len(weights)."""
+        if self.dimensions[index] or len(weights) > _MOST_COPIES:
+            raise NoMatchError
+        dimensions = list(self.dimensions)
+        dimensions[index] = (_Copies(tuple(weights)),)
+        return replace(self, dimensions=tuple(dimensions))
+
+    def padded(self, index: int, before: int, after: int, fill: Mode = "zero") -> Self:
+        if not before and not after:
+            return self
+        if self.dimensions[index]:
+            return self.along(index, lambda done, axis: done.padded(axis, before, after, fill))
+        if min(before, after) < 0 or before + after > _MOST_COPIES:
+            raise NoMatchError
+        weight = 1.0 if fill == "edge" else 0.0
+        return self.copied(index, [weight] * before + [1.0] + [weight] * after)
+
+    def strided(self, index: int, step: int) -> Self:
+        return self if step == 1 else self.along(index, lambda done, axis: done.strided(axis, step))
+
+    def _filtered(self, kernel: np.ndarray, windows: Sequence[Window]) -> Self:
+        """`kernel` has one dimension for each of the tensor's after the first two."""
+        rank = len(self.resampling.axes)
+        shape, dilations, axes = [1] * rank, [1] * rank, []
+        for index, (size, window) in enumerate(zip(kernel.shape, windows, strict=True), 2):
+            if size > 1:
+                if (axis := self._axis(index)) is None:
+                    raise NoMatchError
+                shape[axis], dilations[axis] = size, window.dilation
+                axes.append(axis)
+        placed = kernel.squeeze().transpose(np.argsort(axes)).reshape(shape)
+        return replace(self, resampling=self.resampling.filtered(placed, dilations))
+
+    def _check_windows(self, windows: Sequence[Window]) -> None:
+        for index, window in enumerate(windows, 2):
+            if self._axis(index) is None and (window.before or window.after or window.stride > 1):
+                raise NoMatchError
+
+    def convolved(self, kernel: np.ndarray, windows: Sequence[Window]) -> Self:
+        self._check_windows(windows)
+        trace = self
+        for index, window in enumerate(windows, 2):
+            trace = trace.padded(index, window.before, window.after)
+        trace = trace._filtered(kernel, windows)
+        for index, window in enumerate(windows, 2):
+            trace = trace.strided(index, window.stride)
+        return trace
+
+    def deconvolved(self, kernel: np.ndarray, windows: Sequence[Window]) -> Self:
+        """As by ConvTranspose."""
+        self._check_windows(windows)
+        trace = self
+        for index, (extent, stride, _, before, after) in enumerate(windows, 2):
+            if stride > 1:
+                trace = trace.along(index, lambda done, axis: done.spread(axis, stride))  # noqa: B023
+            trace = trace.padded(index, extent - 1 - before, extent - stride - after)
+        return trace._filtered(np.flip(kernel), windows)
+
+    def reshaped(self, shape: Lengths) -> Self:
+        """Deals the factors out to the new dimensions, the last first."""
+        left = list(sum(self.dimensions, ()))
+        resampling, dimensions = self.resampling, list[_Dimension]()
+        for index, size in reversed(list(enumerate(shape))):
+            if _are_planes_in_order(left) and not any(
+                isinstance(factor, _Plane) for factors in dimensions for factor in factors
+            ):
+                return type(self)((*_planes(shape[: index + 1]), *dimensions), resampling)
+            resampling, factors = _interleaved(resampling, _take(left, size))
+            dimensions.insert(0, factors)
+        if left:
+            raise NoMatchError
+        return type(self)(tuple(dimensions), resampling)
+
+
+def _take(left: list[_Factor], size: Length) -> list[_Factor]:
+    """Removes the last factors, whose product is `size`."""
+    taken: list[_Factor] = []
+    product: Length = 1
+    while product != size or (not taken and left and left[-1].size == 1):
+        if not left:
+            raise NoMatchError
+        taken.insert(0, left.pop())
+        product = product * taken[0].size
+    return taken
+
+
+def _interleaved(done: Resampling, factors: Sequence[_Factor]) -> tuple[Resampling, _Dimension]:
+    """Copies that come to lie just inside an axis of the signal upsample it."""
+    merged: list[_Factor] = []
+    for factor in factors:
+        if isinstance(factor, _Copies) and merged and isinstance(last := merged[-1], _Signal):
+            shape = [factor.size if axis == last.axis else 1 for axis in range(len(done.axes))]
+            done = done.spread(last.axis, factor.size).padded(last.axis, factor.size - 1, 0)
+            done = done.filtered(np.reshape(factor.weights[::-1], shape), [1] * len(shape))
+            merged[-1] = _Signal(last.size * factor.size, last.axis)
+        else:
+            merged.append(factor)
+    return done, tuple(merged)
