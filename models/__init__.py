@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from models import darknet, downloads, exports, generator, light, zoo
+from models import bigvgan, darknet, downloads, exports, generator, light, stylegan2, stylegan3, zoo
 from trt_fancy_plugins import files
 
 
@@ -29,6 +29,11 @@ _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 MODELS = {
     "darknet": Entry(darknet.build, {"images": (3, 256, 256)}),
     "generator": Entry(generator.build, {"latent": (512,)}),
+    "bigvgan": Entry(bigvgan.build, {"mel": (100, 512)}),
+    "stylegan2-nvlabs": Entry(stylegan2.nvlabs, {"latent": (512,)}),
+    "stylegan2-rosinality": Entry(stylegan2.rosinality, {}),
+    "stylegan3-t": Entry(partial(stylegan3.build, "t"), {}),
+    "stylegan3-r": Entry(partial(stylegan3.build, "r"), {}),
     "densenet121": Entry(partial(light.build, "densenet121"), {"data_0": _IMAGE}),
     "resnet50": Entry(partial(light.build, "resnet50"), {"gpu_0/data_0": _IMAGE}),
     "minilm": Entry(partial(_minilm, "onnx/model.onnx"), _TOKENS),
