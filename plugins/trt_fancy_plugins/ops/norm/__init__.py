@@ -1,0 +1,1 @@
+"""Normalisation by statistics taken at run time, then an activation."""

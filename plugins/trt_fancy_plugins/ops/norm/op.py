@@ -1,0 +1,265 @@
+"""What one normalisation node computes.
+
+z = before(x + shift)
+v = (normalised z * gamma + beta) * (scale + scale_offset) + bias
+y = clamp(gain * f(v + addend_gain * addend) * gate + offset)
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas.registry import activations, get_activation
+from trt_fancy_plugins.gpu.launch import Launch, Plan
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES, ITEMSIZE, Shape, View
+from trt_fancy_plugins.ops.norm import plan as planning
+from trt_fancy_plugins.ops.norm import source
+from trt_fancy_plugins.ops.norm.reference import error_bound, evaluate
+from trt_fancy_plugins.ops.norm.source import PER_CHANNEL, Access, kernel_source
+from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.pointwise.op import Op
+from trt_fancy_plugins.ops.pointwise.source import scalar_values
+from trt_fancy_plugins.ops.pointwise.step import Step
+
+NORM = "FancyNorm"
+RANKS = range(3, 6)
+FULL_SIZE = ("addend", "gate", "offset")
+Kind = Literal["group", "response", "layer", "rms", "l2"]
+
+_VECTORS = ("gamma", "beta")
+_NAME_LISTS = ("operands", "tensor_params")
+_TAIL_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
+_FIELDS: dict[str, type] = {
+    **dict.fromkeys(("kind", "activation", "before", *_NAME_LISTS), str),
+    **dict.fromkeys(("groups", "axis"), int),
+    **dict.fromkeys(("epsilon", "scale_offset", *_TAIL_SCALARS), float),
+}
+
+
+@dataclass(frozen=True)
+class Norm(Operator):
+    """The attributes of a normalisation node. Its inputs: x, `operands`, then `tensor_params`.
+
+    x has rank 3 to 5: samples first, channels on `axis`, and positions on the other axes.
+
+    Args:
+        kind: The statistic. "group": mean and variance over a group's channels and all positions.
+            "layer": the same over the channels of one position. "rms": their root mean square.
+            "l2": their L2 norm. "response": global response norm, z + gamma * z * n + beta, where
+            n is a channel's L2 norm over the mean of those of all channels.
+        activation: The name of f in the table.
+        params: Those parameters of f that are numbers. The rest take their defaults.
+        operands: The terms that are tensors, in the order of the inputs. gamma and beta are
+            vectors with a value for each channel. shift, scale and bias broadcast against x, and
+            vary by sample and channel only. addend, gate and offset have the shape of x.
+        tensor_params: Those parameters of f that are inputs, as vectors like gamma.
+        groups: For "group", their number. 0 gives each channel its own: instance norm.
+        axis: That of the channels: 1, or -1 for the last.
+        epsilon: What is added to the variance, the mean square or the mean norm. For "l2", the
+            least norm.
+        before: An activation without parameters, which comes before the statistics.
+        scale_offset: What is added to the scale, such as the 1 of AdaIN's 1 + s.
+        addend_gain: The factor on the addend.
+        gain: The factor on f.
+        clamp_min: The least result.
+        clamp_max: The greatest result.
+    """
+
+    PLUGINS = (NORM,)
+
+    kind: Kind = "group"
+    activation: str = "linear"
+    params: Mapping[str, float] = field(default_factory=dict)
+    operands: tuple[str, ...] = ()
+    tensor_params: tuple[str, ...] = ()
+    groups: int = 0
+    axis: int = 1
+    epsilon: float = 1e-5
+    before: str = "linear"
+    scale_offset: float = 0.0
+    addend_gain: float = 1.0
+    gain: float = 1.0
+    clamp_min: float = -math.inf
+    clamp_max: float = math.inf
+
+    def __post_init__(self) -> None:
+        known = (*PER_CHANNEL, *FULL_SIZE)
+        if self.kind not in get_args(Kind):
+            raise FancyError(f"Unknown kind {self.kind!r}. Known: {', '.join(get_args(Kind))}.")
+        if unknown := set(self.operands) - set(known):
+            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(known)}.")
+        if len(set(self.operands)) < len(self.operands):
+            raise FancyError(f"{list(self.operands)} holds a duplicate. Name each once.")
+        if self.axis not in (1, -1):
+            raise FancyError(f"The channels cannot be on axis {self.axis}. Give 1 or -1.")
+        if self.groups < 0 or (self.groups and self.kind != "group"):
+            raise FancyError("groups is for the kind 'group', and cannot be negative.")
+        if not (0 <= self.epsilon < math.inf and math.isfinite(self.scale_offset)):
+            raise FancyError("epsilon and scale_offset must be finite, and epsilon at least 0.")
+        if self.scale_offset and "scale" not in self.operands:
+            raise FancyError("scale_offset needs the operand 'scale'.")
+        if get_activation(self.before).params:
+            raise FancyError(
+                f"{self.before} has parameters, so it cannot come before the statistics. "
+                "Apply it separately."
+            )
+        object.__setattr__(self, "params", self._tail.params)
+
+    @cached_property
+    def _tail(self) -> Op:
+        return Op(
+            self.activation,
+            self.params,
+            tuple(name for name in self.operands if name in FULL_SIZE),
+            self.tensor_params,
+            **{name: getattr(self, name) for name in _TAIL_SCALARS},
+        )
+
+    @property
+    def first_step(self) -> Step:
+        return Step(get_activation(self.before).formula(), {}, {})
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """From v to y, with this node's positions for the inputs."""
+        moved = [0, *map(self.position, self._tail.operands)]
+        moved += range(1 + len(self.operands), len(self.input_names))
+        return tuple(
+            replace(step, tensors={name: moved[i] for name, i in step.tensors.items()})
+            for step in self._tail.steps
+        )
+
+    @property
+    def over_channels(self) -> bool:
+        return self.kind not in ("group", "response")
+
+    @property
+    def plugin_name(self) -> str:
+        return NORM
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("x", *self.operands, *self.tensor_params)
+
+    def position(self, operand: str) -> int:
+        """Its place among the inputs, or 0 if it is absent."""
+        return 1 + self.operands.index(operand) if operand in self.operands else 0
+
+    def may_be_full_size(self, position: int) -> bool:
+        return position in (0, *map(self.position, FULL_SIZE))
+
+    def is_vector(self, position: int) -> bool:
+        """Whether the input at `position` has one dimension, which lies along the channels."""
+        return position > len(self.operands) or self.input_names[position] in _VECTORS
+
+    @classmethod
+    def field_kinds(cls) -> dict[str, type]:
+        return _FIELDS | {name: float for row in activations().values() for name in row.params}
+
+    def to_fields(self) -> dict[str, Value]:
+        always = ("kind", "activation", "epsilon")
+        return {
+            name: ",".join(value) if name in _NAME_LISTS else kind(value)
+            for name, kind in _FIELDS.items()
+            if (value := getattr(self, name)) != getattr(Norm, name) or name in always
+        } | dict(self.params)
+
+    @classmethod
+    def from_fields(cls, values: Mapping[str, Any]) -> Self:
+        own = {name: value for name, value in values.items() if name in _FIELDS}
+        for name in own.keys() & _NAME_LISTS:
+            own[name] = tuple(filter(None, own[name].split(",")))
+        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
+
+    def check_types(self, dtypes: Sequence[str]) -> None:
+        if len(dtypes) != len(self.input_names):
+            raise FancyError(f"It needs these inputs: {', '.join(self.input_names)}.")
+        for name, dtype in zip(self.input_names, dtypes, strict=True):
+            if dtype not in FLOAT_TYPES:
+                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(FLOAT_TYPES)}.")
+
+    def takes_channels_last(self, ranks: Sequence[int]) -> bool:
+        return self.axis == 1
+
+    def _placement(self, position: int, own: int, rank: int) -> Shape:
+        """The axes of x on which the dimensions of an input of rank `own` lie."""
+        return (self.axis % rank,) if self.is_vector(position) else tuple(range(rank - own, rank))
+
+    def check_shapes(self, shapes: Sequence[Shape]) -> None:
+        x, rank = shapes[0], len(shapes[0])
+        if rank not in RANKS:
+            raise FancyError(f"x has rank {rank}, and a normalisation takes 3 to 5. Reshape it.")
+        if self.groups and x[self.axis] > 0 and x[self.axis] % self.groups:
+            raise FancyError(f"{x[self.axis]} channels do not divide into {self.groups} groups.")
+        for position, shape in enumerate(shapes):
+            axes = self._placement(position, len(shape), rank)
+            if self.is_vector(position):
+                wanted, stretches = [x[self.axis]], False
+            elif self.may_be_full_size(position):
+                wanted, axes, stretches = list(x), tuple(range(rank)), False
+            else:
+                wanted = [x[a] if a in (0, self.axis % rank) else 1 for a in axes if a >= 0]
+                stretches = True
+            if len(shape) != len(wanted) or not all(
+                size == needed or min(size, needed) < 0 or (stretches and size == 1)
+                for size, needed in zip(shape, wanted, strict=True)
+            ):
+                raise FancyError(
+                    f"Input {self.input_names[position]} has shape {list(shape)}, where x, of "
+                    f"shape {list(x)}, needs {wanted}."
+                )
+
+    def _width(self, channels: int) -> int:
+        return channels // self.groups if self.groups else 1
+
+    def workspace(self, shapes: Sequence[Shape]) -> int:
+        if self.over_channels or 0 in shapes[0]:
+            return 0
+        samples, channels = shapes[0][0], shapes[0][self.axis]
+        positions = math.prod(shapes[0]) // (samples * channels)
+        return planning.workspace_bytes(samples, channels, positions)
+
+    def sources(self, dtypes: Sequence[str]) -> list[Source]:
+        self.check_types(dtypes)
+        return [kernel_source(self, dtypes, access) for access in Access]
+
+    def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
+        dtypes = [view.dtype for view in inputs]
+        self.check_types(dtypes)
+        if 0 in output.shape:
+            return Plan()
+        views, rank = [*inputs, output], len(output.shape)
+        axis, positions = self.axis % rank, [*range(len(inputs)), 0]
+        strides = [
+            planning.strides_of(
+                name, view, self._placement(i, len(view.shape), rank), output.shape, axis
+            )
+            for name, view, i in zip((*self.input_names, "out"), views, positions, strict=True)
+        ]
+        data = [index for index, i in enumerate(positions) if self.may_be_full_size(i)]
+        layout = planning.Layout.of([(views[i], strides[i]) for i in data], axis, aligned)
+        if self.over_channels:
+            passes = planning.over_channels(layout)
+        else:
+            width = self._width(layout.channels)
+            passes = planning.over_positions(layout, width, independent=self.kind == "group")
+        kernel = kernel_source(self, dtypes, layout.access)
+        scalars = [self.epsilon, self.scale_offset, *scalar_values(self.steps)]
+        vectors = data if layout.access != Access.ONE_BY_ONE else []
+        alignments = [16 if i in vectors else ITEMSIZE[v.dtype] for i, v in enumerate(views)]
+        return Plan(
+            tuple(Launch(kernel, p.blocks, source.THREADS, p.pack(strides, scalars)) for p in passes),
+            (*alignments, planning.SUMS_BYTES) if len(passes) > 1 else tuple(alignments),
+        )
+
+    def reference(self, *inputs: Any) -> np.ndarray:
+        return evaluate(self, inputs)
+
+    def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+        return error_bound(self, inputs, expected)
