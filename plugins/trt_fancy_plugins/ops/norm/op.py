@@ -30,6 +30,7 @@ from trt_fancy_plugins.ops.pointwise.step import Step
 NORM = "FancyNorm"
 RANKS = range(3, 6)
 FULL_SIZE = ("addend", "gate", "offset")
+OPERANDS = (*PER_CHANNEL, *FULL_SIZE)
 Kind = Literal["group", "response", "layer", "rms", "l2"]
 
 _VECTORS = ("gamma", "beta")
@@ -89,11 +90,10 @@ class Norm(Operator):
     clamp_max: float = math.inf
 
     def __post_init__(self) -> None:
-        known = (*PER_CHANNEL, *FULL_SIZE)
         if self.kind not in get_args(Kind):
             raise FancyError(f"Unknown kind {self.kind!r}. Known: {', '.join(get_args(Kind))}.")
-        if unknown := set(self.operands) - set(known):
-            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(known)}.")
+        if unknown := set(self.operands) - set(OPERANDS):
+            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
         if len(set(self.operands)) < len(self.operands):
             raise FancyError(f"{list(self.operands)} holds a duplicate. Name each once.")
         if self.axis not in (1, -1):
@@ -134,6 +134,10 @@ class Norm(Operator):
             replace(step, tensors={name: moved[i] for name, i in step.tensors.items()})
             for step in self._tail.steps
         )
+
+    @property
+    def clamped(self) -> bool:
+        return self._tail.clamped
 
     @property
     def over_channels(self) -> bool:

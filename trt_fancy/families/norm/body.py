@@ -1,0 +1,80 @@
+"""The standard operators that mean the same as a normalisation node."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trt_fancy.graph.emitter import Emitter
+from trt_fancy_plugins.formulas.expression import parse
+from trt_fancy_plugins.ops.norm.op import Norm
+
+_AXES_AS_INPUT = 18
+
+
+def _reduce(out: Emitter, op_type: str, x: str, axes: Sequence[int]) -> str:
+    if out.opset < _AXES_AS_INPUT:
+        return out.emit(op_type, x, axes=list(axes))
+    return out.emit(op_type, x, out.constant(list(axes), np.int64))
+
+
+def _formula(out: Emitter, text: str, **values: str) -> str:
+    return out.lower(parse(text), values.__getitem__)
+
+
+def _standardised(op: Norm, out: Emitter, z: str, axes: Sequence[int]) -> str:
+    if op.kind != "rms":
+        z = out.emit("Sub", z, _reduce(out, "ReduceMean", z, axes))
+    squares = _reduce(out, "ReduceMean", out.emit("Mul", z, z), axes)
+    epsilon = out.number("epsilon", op.epsilon)
+    return _formula(out, "z / sqrt(squares + epsilon)", z=z, squares=squares, epsilon=epsilon)
+
+
+def _by_group(op: Norm, out: Emitter, z: str, rank: int) -> str:
+    if op.axis == -1:
+        z = out.emit("Transpose", z, perm=[0, rank - 1, *range(1, rank - 1)])
+    groups = out.emit("Reshape", z, out.constant([0, op.groups, -1], np.int64))
+    z = out.emit("Reshape", _standardised(op, out, groups, [2]), out.emit("Shape", z))
+    return out.emit("Transpose", z, perm=[0, *range(2, rank), 1]) if op.axis == -1 else z
+
+
+def _normalised(op: Norm, out: Emitter, z: str, rank: int) -> str:
+    """For "response", z * n."""
+    channels = [op.axis % rank]
+    positions = [axis for axis in range(1, rank) if axis not in channels]
+    if op.groups:
+        return _by_group(op, out, z, rank)
+    if op.kind not in ("l2", "response"):
+        return _standardised(op, out, z, channels if op.over_channels else positions)
+    norm = _reduce(out, "ReduceL2", z, channels if op.over_channels else positions)
+    values = {"z": z, "norm": norm, "epsilon": out.number("epsilon", op.epsilon)}
+    if op.kind == "l2":
+        return _formula(out, "z / max(norm, epsilon)", **values)
+    mean = _reduce(out, "ReduceMean", norm, channels)
+    return _formula(out, "z * (norm / (mean + epsilon))", mean=mean, **values)
+
+
+def emit_body(op: Norm, out: Emitter, rank: int) -> str:
+    names = ["x", *op.operands, *(f"param_{name}" for name in op.tensor_params)]
+    inputs = [out.input(name) for name in names]
+    inputs = [
+        out.lay_along(value, [op.axis], rank) if op.is_vector(position) else value
+        for position, value in enumerate(inputs)
+    ]
+    given = dict(zip(op.operands, inputs[1:], strict=False))
+    if op.scale_offset:
+        given["scale"] = out.emit("Add", given["scale"], out.number("scale_offset", op.scale_offset))
+
+    def combined(op_type: str, x: str, operand: str) -> str:
+        return out.emit(op_type, x, given[operand]) if operand in given else x
+
+    z = _formula(out, op.first_step.formula.text, x=combined("Add", inputs[0], "shift"))
+    x = combined("Add", combined("Mul", _normalised(op, out, z, rank), "gamma"), "beta")
+    if op.kind == "response":
+        x = out.emit("Add", x, z)
+    x = combined("Add", combined("Mul", x, "scale"), "bias")
+    for step in op.steps:
+        values = {name: inputs[position] for name, position in step.tensors.items()}
+        for name in sorted(step.scalars.keys() & step.formula.variables):
+            values[name] = out.number(name, step.scalars[name])
+        x = _formula(out, step.formula.text, x=x, **values)
+    return x
