@@ -1,0 +1,67 @@
+"""Normalisation and an activation on GPU arrays."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from trt_fancy_plugins.arrays.calling import apply
+from trt_fancy_plugins.ops.norm.op import Kind, Norm
+
+
+def normalise(
+    x: Any,
+    kind: Kind = "group",
+    gamma: Any = None,
+    beta: Any = None,
+    act: str = "linear",
+    *,
+    groups: int = 0,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    shift: Any = None,
+    before: str = "linear",
+    scale: Any = None,
+    bias: Any = None,
+    addend: Any = None,
+    offset: Any = None,
+    params: Mapping[str, Any] | None = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """f((norm(before(x + shift)) * gamma + beta) * scale + bias + addend) + offset
+
+    Args:
+        x: Samples, channels and one to three axes of positions, contiguous or channels-last.
+        kind: The statistic: "group", "layer", "rms", "l2" or "response". `Norm` defines them.
+        gamma: A vector with a factor for each channel.
+        beta: A vector with a term for each channel.
+        act: The name of f in the table.
+        groups: For "group", their number. 0 gives each channel its own: instance norm.
+        axis: That of the channels: 1, or -1 for the last.
+        epsilon: What is added to the variance. For "l2", the least norm.
+        shift: What is added first. It broadcasts against x, and varies by sample and channel only.
+        before: An activation without parameters, which comes before the statistics.
+        scale: A factor shaped like `shift`.
+        bias: A term shaped like `shift`.
+        addend: A residual shaped like x, which is added before f.
+        offset: The same, added after f.
+        params: The parameters of f: numbers, or vectors like `gamma`.
+        out: Where to write the result. It may be x. By default, a new array like x.
+        stream: Where to run. By default, on the current stream of the library that owns x.
+    """
+    operands = {"shift": shift, "gamma": gamma, "beta": beta, "scale": scale, "bias": bias}
+    operands |= {"addend": addend, "offset": offset}
+    present = {name: array for name, array in operands.items() if array is not None}
+    tensors = {name: value for name, value in (params or {}).items() if not isinstance(value, Real)}
+    op = Norm(
+        kind,
+        act,
+        params={name: value for name, value in (params or {}).items() if name not in tensors},
+        operands=tuple(present),
+        tensor_params=tuple(tensors),
+        groups=groups,
+        axis=axis,
+        epsilon=epsilon,
+        before=before,
+    )
+    return apply(op, x, *present.values(), *tensors.values(), out=out, stream=stream)
