@@ -1,4 +1,4 @@
-"""Times the normalisation kernels beside a copy, TensorRT and torch.compile, with each one's error."""
+"""Times the normalisation kernels beside a copy, TensorRT and torch.compile, and takes errors."""
 
 import fcntl
 import math
@@ -20,7 +20,6 @@ from models.layers import Layers, Value
 from trt_fancy import Options, rewrite
 from trt_fancy.execution.memory import Stream
 from trt_fancy.graph import nodes, walk
-
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.interop import borrow
 from trt_fancy_plugins.trt.formats import channels_last_format

@@ -7,7 +7,20 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from models import bigvgan, darknet, downloads, exports, generator, light, stylegan2, stylegan3, zoo
+from models import (
+    bigvgan,
+    darknet,
+    diffusion,
+    downloads,
+    exports,
+    generator,
+    light,
+    normalised,
+    stylegan2,
+    stylegan3,
+    zoo,
+)
+from models.layers import Layers
 from trt_fancy_plugins import files
 
 
@@ -47,6 +60,24 @@ MODELS = {
     ),
     "ocr-classifier": Entry(
         partial(downloads.from_rapidocr, "ch_ppocr_mobile_v2.0_cls_infer.onnx"), {"x": (3, 48, 192)}
+    ),
+    "convnext-v2": Entry(normalised.convnext_v2, {"images": _IMAGE}),
+    "style-transfer": Entry(normalised.style_transfer, {"images": (3, 720, 1280)}),
+    "resnet50-gn": Entry(normalised.resnet_gn, {"images": _IMAGE}),
+    "nnunet": Entry(normalised.nnunet, {"volume": (4, 128, 128, 128)}),
+    "unet-blocks": Entry(
+        partial(diffusion.decoder, (640, 320), size=32, embedding=1280),
+        {"latent": (4, 32, 32), "time": (1280,)},
+    ),
+    "wan-decoder": Entry(
+        partial(diffusion.decoder, (384, 384, 192, 96), norm=Layers.channel_l2_norm),
+        {"latent": (4, 64, 64)},
+    ),
+    "sd-vae-decoder": Entry(diffusion.decoder, {"latent": (4, 64, 64)}),
+    "sd-unet": Entry(diffusion.unet, {"latent": (4, 64, 64), "time": (320,), "text": (77, 768)}),
+    "kokoro": Entry(
+        partial(downloads.from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        {"input_ids": (40,)},
     ),
 }
 for _suffix, _dynamo in (("", False), ("-dynamo", True)):

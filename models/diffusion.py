@@ -43,13 +43,17 @@ def decoder(
 def _attention(net: Layers, x: Value, context: Value) -> Value:
     def heads(source: Value, *perm: int) -> str:
         split = net.ints(0, 0, _HEADS, x.channels // _HEADS)
-        return net.op("Transpose", net.op("Reshape", net.linear(source, x.channels).name, split), perm=perm)
+        return net.op(
+            "Transpose", net.op("Reshape", net.linear(source, x.channels).name, split), perm=perm
+        )
 
     scores = net.op("MatMul", heads(x, 0, 2, 1, 3), heads(context, 0, 2, 3, 1))
     scores = net.op("Mul", scores, net.constant((x.channels // _HEADS) ** -0.5))
     mixed = net.op("MatMul", net.op("Softmax", scores), heads(context, 0, 2, 1, 3))
     mixed = net.op("Transpose", mixed, perm=[0, 2, 1, 3])
-    return net.linear(Value(net.op("Reshape", mixed, net.ints(0, 0, x.channels)), x.channels), x.channels)
+    return net.linear(
+        Value(net.op("Reshape", mixed, net.ints(0, 0, x.channels)), x.channels), x.channels
+    )
 
 
 def _transformer(net: Layers, x: Value, context: Value, size: int) -> Value:

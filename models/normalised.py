@@ -24,7 +24,9 @@ def convnext_v2(
     return net.finished("convnext_v2", {"images": [3, size, size]}, net.linear(x, 1000))
 
 
-def style_transfer(width: int = 32, depth: int = 5, size: tuple[int, int] = (720, 1280)) -> ModelProto:
+def style_transfer(
+    width: int = 32, depth: int = 5, size: tuple[int, int] = (720, 1280)
+) -> ModelProto:
     """Johnson's feed-forward network, with instance norm and reflected padding."""
     net = Layers()
 
@@ -44,7 +46,9 @@ def style_transfer(width: int = 32, depth: int = 5, size: tuple[int, int] = (720
     return net.finished("style_transfer", {"images": [3, *size]}, conv(x, 3, 9), *size)
 
 
-def resnet_gn(width: int = 64, depths: tuple[int, ...] = (3, 4, 6, 3), size: int = 224) -> ModelProto:
+def resnet_gn(
+    width: int = 64, depths: tuple[int, ...] = (3, 4, 6, 3), size: int = 224
+) -> ModelProto:
     """ResNet-50 with group norm in place of batch norm."""
     net = Layers()
 

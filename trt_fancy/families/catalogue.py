@@ -4,12 +4,13 @@ from typing import Any
 
 from trt_fancy.families.family import Family
 from trt_fancy.families.filtered.family import Filtered
+from trt_fancy.families.norm.family import Normalisation
 from trt_fancy.families.pointwise.family import Pointwise
 from trt_fancy.families.site import Site
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.operator import Operator
 
-FAMILIES: tuple[Family[Any], ...] = (Filtered(), Pointwise())
+FAMILIES: tuple[Family[Any], ...] = (Filtered(), Normalisation(), Pointwise())
 """Larger blocks come first, or their pieces would be claimed one by one."""
 
 

@@ -11,6 +11,7 @@ from trt_fancy.graph.inference import drop_stale, stale_declarations
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Scope
 from trt_fancy.graph.validate import validate
+from trt_fancy.rewriting.standardisation import fold_standardised_weights
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
@@ -90,6 +91,8 @@ def prepare(model: ModelProto) -> list[str]:
     if done := _expand_fused(model):
         listed = ", ".join(f"{count} {name}" for name, count in done.most_common())
         notes.append(f"Spelled ONNX Runtime's fused operators in standard ones: {listed}.")
+    if count := fold_standardised_weights(model):
+        notes.append(f"Folded the standardisation of {count} weight(s) into constants.")
     if stale := stale_declarations(model):
         drop_stale(model, stale)
         notes.append(

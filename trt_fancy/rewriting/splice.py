@@ -41,6 +41,16 @@ def _reshapes(site: Site, plugin: NodeProto, namer: walk.Namer) -> Iterator[Node
         yield helper.make_node("Reshape", [source, shape.name], [result], namer(f"{result}.node"))
 
 
+def _declare_rank(name: str, scope: Scope) -> None:
+    """Symbolic shapes may have told a rank that ONNX's inference cannot, and later steps need."""
+    info, graph = scope.info(name), scope.graph
+    if scope.symbols and scope.producer(name) and info.rank and name not in scope.outputs:
+        declared = next((value for value in graph.value_info if value.name == name), None)
+        declared = declared or graph.value_info.add(name=name)
+        if TensorInfo.of(declared.type).shape is None:
+            declared.type.CopyFrom(TensorInfo(info.dtype, (None,) * info.rank).to_proto())
+
+
 def _completed(
     proto: NodeProto, op: Operator, x: TensorInfo, library: FunctionLibrary
 ) -> NodeProto:
@@ -79,6 +89,7 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
             before[site.nodes[-1]] = list(_reshapes(site, plugin, namer))
             x = scope.info(str(site.inputs[0]))
             library.attach(plugin, site.op, x.dtype, x.rank)
+            _declare_rank(str(site.inputs[0]), scope)
             loose[scope].update(name for node in site.nodes for name in node.proto.input)
         hidden = {node.output for node, plugin in replaced.items() if plugin is None}
         for node in scope.nodes:

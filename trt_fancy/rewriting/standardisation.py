@@ -22,7 +22,9 @@ def _weight(name: str, scope: Scope) -> np.ndarray | None:
 
 
 def _standardised(node: Node, scope: Scope) -> np.ndarray | None:
-    if any(name in scope.outputs or scope.readers(name) for name in filter(None, node.proto.output[1:])):
+    if any(
+        name in scope.outputs or scope.readers(name) for name in filter(None, node.proto.output[1:])
+    ):
         return None
     x, gamma, beta = (_weight(name, scope) for name in node.proto.input[:3])
     if x is None or gamma is None or beta is None or not gamma.shape == beta.shape == x.shape[1:2]:
@@ -35,7 +37,9 @@ def _standardised(node: Node, scope: Scope) -> np.ndarray | None:
 
 def fold_standardised_weights(model: ModelProto) -> int:
     """Edits `model`, and returns how many weights became constants."""
-    if not any(n.op_type == "BatchNormalization" and n.output[1:] for n in walk.all_nodes(model.graph)):
+    if not any(
+        n.op_type == "BatchNormalization" and n.output[1:] for n in walk.all_nodes(model.graph)
+    ):
         return 0
     count = 0
     loose: dict[Scope | None, set[str]] = defaultdict(set)

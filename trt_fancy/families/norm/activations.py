@@ -25,7 +25,9 @@ def _with_tail(block: Block, op: Op, inputs: list[Operand]) -> Block | None:
     """The block, finished by a pointwise Op."""
     given = dict(zip(op.operands, inputs, strict=False))
     for name, value in given.items():
-        if name not in ("gate", "offset") or not (isinstance(value, str) and block.is_full_size(value)):
+        if name not in ("gate", "offset") or not (
+            isinstance(value, str) and block.is_full_size(value)
+        ):
             return None
     params: dict[str, Any] = {
         name: None if isinstance(value, str) else block.vector(value)
@@ -55,7 +57,9 @@ class Activations:
         barred: set[Node] = set()
         while self._taken.isdisjoint(core.nodes):
             chain = Chain(core, self._scope, {*self._taken, *barred, *core.nodes})
-            free = {n: c for n, c in self._clamps.items() if n not in barred and n not in self._taken}
+            free = {
+                n: c for n, c in self._clamps.items() if n not in barred and n not in self._taken
+            }
             chain.grow_forwards(free)
             try:
                 yield chain, *chain.terms.build()

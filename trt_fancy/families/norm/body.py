@@ -62,7 +62,9 @@ def emit_body(op: Norm, out: Emitter, rank: int) -> str:
     ]
     given = dict(zip(op.operands, inputs[1:], strict=False))
     if op.scale_offset:
-        given["scale"] = out.emit("Add", given["scale"], out.number("scale_offset", op.scale_offset))
+        given["scale"] = out.emit(
+            "Add", given["scale"], out.number("scale_offset", op.scale_offset)
+        )
 
     def combined(op_type: str, x: str, operand: str) -> str:
         return out.emit(op_type, x, given[operand]) if operand in given else x

@@ -32,5 +32,9 @@ class Normalisation(Family[Norm]):
         )
 
     def terms(self, op: Norm) -> list[str]:
-        others = {f"{op.before} first": op.before != "linear", "gain": op.gain != 1, "clamp": op.clamped}
+        others = {
+            f"{op.before} first": op.before != "linear",
+            "gain": op.gain != 1,
+            "clamp": op.clamped,
+        }
         return [*op.operands, *(name for name, present in others.items() if present)]

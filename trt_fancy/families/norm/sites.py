@@ -135,7 +135,9 @@ def _label(block: Block) -> str:
 
 def _site(block: Block, members: list[Node], anchor: Node) -> Site:
     operands = _inputs(block)
-    op = Norm(operands=tuple(operands), tensor_params=tuple(block.tensor_params), **block.attributes)
+    op = Norm(
+        operands=tuple(operands), tensor_params=tuple(block.tensor_params), **block.attributes
+    )
     if op.groups == block.channels:
         op = replace(op, groups=0)
     inputs = [block.entry, *operands.values(), *block.tensor_params.values()]
@@ -166,7 +168,9 @@ def _best(
     if block.opening or block.lacks_x or _is_layer_norm_of_tokens(block, found):
         return None
     refusal = "fusing would hide a value that other nodes read"
-    return Site(block.symbols.scope, found.nodes, anchor, "linear", refusal=refusal, block=_label(block))
+    return Site(
+        block.symbols.scope, found.nodes, anchor, "linear", refusal=refusal, block=_label(block)
+    )
 
 
 def _sites_in(scope: Scope, claimed: Set[Node]) -> Iterator[Site]:
@@ -174,8 +178,7 @@ def _sites_in(scope: Scope, claimed: Set[Node]) -> Iterator[Site]:
     candidates = []
     for node in scope.nodes:
         if node.op in (*NATIVE, "Mul", "Div") and not scope.is_static(node.output):
-            lengths = symbols.shape(node.output)
-            found = statistics.read(node, scope, lengths) if lengths else None
+            found = statistics.read(node, symbols)
             if found and (blocks := list(blocks_of(found, symbols))):
                 candidates.append((found, blocks))
     if not candidates:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.symbolic import Symbols
 
 NATIVE = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool")
@@ -61,9 +62,9 @@ class _Spread:
 
 
 def reduced_axes(node: Node, scope: Scope) -> tuple[int, ...] | None:
-    """Those of a reduction that keeps its dimensions, counted from the front."""
+    """Those of a reduction, counted from the front."""
     rank = scope.info(node.sources[0]).rank
-    if not rank or not node.attributes.get("keepdims", 1):
+    if not rank:
         return None
     if node.op == "GlobalAveragePool":
         return tuple(range(2, rank))
@@ -80,9 +81,9 @@ def changes_nothing(node: Node, scope: Scope) -> bool:
 class _Reading:
     """One attempt. `nodes` gathers all that it looks at, so any failure must end it."""
 
-    def __init__(self, scope: Scope, lengths: Sequence[object]) -> None:
-        """`lengths` is the shape of the result. Its ints hold for every input."""
-        self.scope, self.lengths = scope, lengths
+    def __init__(self, symbols: Symbols, lengths: Sequence[object]) -> None:
+        """`lengths` is the shape of the result."""
+        self.symbols, self.scope, self.lengths = symbols, symbols.scope, lengths
         self.nodes: set[Node] = set()
 
     def _origin(self, name: str) -> str:
@@ -93,12 +94,26 @@ class _Reading:
             name = node.sources[0]
         return name
 
+    def _restored(self, node: Node) -> Node | None:
+        """The reduction whose dropped dimensions `node` puts back."""
+        source = self.scope.producer(node.sources[0])
+        axes = source and source.op in REDUCTIONS and reduced_axes(source, self.scope)
+        if not source or not axes:
+            return None
+        shape = self.symbols.shape(source.sources[0]) or ()
+        kept = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+        return source if self.symbols.shape(node.output) == kept else None
+
     def _made_by(self, name: str, *ops: str) -> Node | None:
         node = self.scope.producer(self._origin(name))
-        if node and node.op in ops:
-            self.nodes.add(node)
-            return node
-        return None
+        if node and node.op in ("Reshape", "Unsqueeze"):
+            source = self._restored(node)
+        else:
+            source = node if node and node.attributes.get("keepdims", 1) else None
+        if not node or not source or source.op not in ops:
+            return None
+        self.nodes |= {node, source}
+        return source
 
     def _number(self, name: str) -> float | None:
         value = self.scope.constant(name)
@@ -123,7 +138,7 @@ class _Reading:
 
     def _deviation(self, name: str) -> _Deviation:
         name = self._origin(name)
-        node, trial = self.scope.producer(name), _Reading(self.scope, self.lengths)
+        node, trial = self.scope.producer(name), _Reading(self.symbols, self.lengths)
         if node and node.op == "Sub" and (mean := trial._mean(node.sources[1])):
             if mean.entry == trial._origin(node.sources[0]):
                 self.nodes |= {node, *trial.nodes}
@@ -269,14 +284,16 @@ def _native(node: Node, rank: int) -> Statistic:
     return Statistic([node], node.sources[0], tuple(range(first, rank)), form, epsilon)
 
 
-def read(node: Node, scope: Scope, lengths: Sequence[object]) -> Statistic | None:
-    """The normalisation that `node` finishes. `lengths` is the shape of its result."""
+def read(node: Node, symbols: Symbols) -> Statistic | None:
+    """The normalisation that `node` finishes."""
+    if not (lengths := symbols.shape(node.output)):
+        return None
     if node.op in NATIVE:
         return _native(node, len(lengths))
     if node.op == "Div":
-        return _Reading(scope, lengths).normalisation(node, *node.sources)
+        return _Reading(symbols, lengths).normalisation(node, *node.sources)
     for data, by in (node.sources, node.sources[::-1]) if node.op == "Mul" else ():
         for attempt in (_Reading.normalisation, _Reading.response):
-            if found := attempt(_Reading(scope, lengths), node, data, by):
+            if found := attempt(_Reading(symbols, lengths), node, data, by):
                 return found
     return None

@@ -5,4 +5,4 @@ from trt_fancy.families.site import Site
 
 
 def worth(site: Site, dtype: str) -> Worth:
-    return Worth(False, "no gain was measured")
+    return Worth(True, "TensorRT takes more passes over the tensor")

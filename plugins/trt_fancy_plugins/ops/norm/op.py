@@ -258,7 +258,9 @@ class Norm(Operator):
         vectors = data if layout.access != Access.ONE_BY_ONE else []
         alignments = [16 if i in vectors else ITEMSIZE[v.dtype] for i, v in enumerate(views)]
         return Plan(
-            tuple(Launch(kernel, p.blocks, source.THREADS, p.pack(strides, scalars)) for p in passes),
+            tuple(
+                Launch(kernel, p.blocks, source.THREADS, p.pack(strides, scalars)) for p in passes
+            ),
             (*alignments, planning.SUMS_BYTES) if len(passes) > 1 else tuple(alignments),
         )
 

@@ -44,7 +44,7 @@ def _statistics(op: "Norm", z: np.ndarray) -> tuple[Any, np.ndarray]:
 
 def _affine(op: "Norm", arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """v, and the error that FP32 may leave in it."""
-    given = {"shift": 0.0, "gamma": 1.0, "beta": 0.0, "scale": 1.0, "bias": 0.0}
+    given: dict[str, Any] = {"shift": 0.0, "gamma": 1.0, "beta": 0.0, "scale": 1.0, "bias": 0.0}
     given |= dict(zip(op.operands, arrays[1:], strict=False))
     # 1. What comes before.
     z = op.first_step.formula.reference(arrays[0] + given["shift"], {})

@@ -50,11 +50,12 @@ def kernel_source(op: "Norm", dtypes: Sequence[str], access: Access) -> Source:
     def listed(positions: Sequence[int]) -> str:
         return " ".join(f"FANCY_EACH({i}, {dtypes[i]})" for i in positions)
 
+    data = [i for i in range(1, len(dtypes)) if op.may_be_full_size(i)]
     lines = [
         f"#define FANCY_BITS {8 * ITEMSIZE[dtypes[0]]}",
         f"#define FANCY_ACCESS {access.value}",
         f"#define FANCY_KIND k{op.kind.capitalize()}",
-        f"#define FANCY_DATA {listed([i for i in range(1, len(dtypes)) if op.may_be_full_size(i)])}",
+        f"#define FANCY_DATA {listed(data)}",
         f"#define FANCY_PARAMETERS {listed(range(1 + len(op.operands), len(dtypes)))}",
         "using Real = float;",
         '#include "types.cuh"',
