@@ -123,6 +123,8 @@ def slices(call: Call) -> dict[int, tuple[Length, Length, int] | None]:
 
 
 def _convolved(call: Call) -> _Result:
+    if call.node.op == "Conv" and call.shape_of(call.node.sources[0]) is None:
+        return [None, call.shape(1)[0], *[None] * (len(call.shape(1)) - 2)]
     batch, channels, *lengths = call.shape()
     pairs = zip(lengths, windows(call), strict=True)
     if call.node.op == "ConvTranspose":

@@ -152,17 +152,15 @@ class Block:
     # Taking in what comes before.
 
     def preceded_by(self, node: Node) -> "Block | None":
-        """With the node that makes the entry: a widening Cast, or the Add of an embedding."""
+        """With the node that makes the entry: a widening Cast, an embedding's or a bias's Add."""
         scope, block = self.symbols.scope, replace(self, nodes=[node, *self.nodes])
         if node.op == "Cast" and scope.info(node.output).dtype == "float32":
             narrow = scope.info(node.sources[0]).dtype in ("float16", "bfloat16", "float32")
             return replace(block, entry=node.sources[0]) if narrow else None
-        if node.op == "Add" and not self.lacks_x and "shift" not in self.operands:
+        if node.op == "Add" and "shift" not in self.operands:
             for x, shift in (node.sources, node.sources[::-1]):
-                # A constant is better left to the convolution before.
-                if self.is_full_size(x) and self.is_per_channel(shift):
-                    if not scope.is_static(shift) and not scope.is_static(x):
-                        return replace(block, entry=x).adding(shift=shift)
+                if self.is_full_size(x) and self.is_per_channel(shift) and not scope.is_static(x):
+                    return replace(block, entry=x).adding(shift=shift)
         return None
 
 

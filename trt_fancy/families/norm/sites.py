@@ -8,6 +8,7 @@ import numpy as np
 from trt_fancy.families.norm import statistics
 from trt_fancy.families.norm.activations import Activations
 from trt_fancy.families.norm.block import Block, blocks_of
+from trt_fancy.families.norm.neighbours import CONVOLUTIONS, is_among_convolutions
 from trt_fancy.families.norm.statistics import NATIVE, REDUCTIONS, Statistic
 from trt_fancy.families.site import Site
 from trt_fancy.graph import symbolic
@@ -16,7 +17,6 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.ops.norm.op import NORM, OPERANDS, Norm
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
 _NAMES = {
     "response": "response norm",
     "layer": "channel layer norm",
@@ -84,19 +84,27 @@ def _grown(block: Block, activations: Activations) -> Iterator[Block]:
         yield stage
 
 
-def _candidates(block: Block, activations: Activations) -> Iterator[Block]:
-    """The largest first."""
+def _starts(block: Block) -> list[Block]:
+    """`block` with ever less of what comes before it."""
     starts = [block]
-    while (source := block.symbols.scope.producer(starts[-1].entry)) and not block.lacks_x:
+    while source := block.symbols.scope.producer(starts[-1].entry):
         if not (longer := starts[-1].preceded_by(source)):
             break
         starts.append(longer)
-    for start in reversed(starts):
-        for grown in _grown(start, activations):
-            # TensorRT fuses an activation into the convolution before any other norm.
-            if block.lacks_x and (longer := activations.before(grown)):
-                yield longer
-            yield grown
+    return starts[::-1]
+
+
+def _candidates(block: Block, activations: Activations) -> Iterator[Block]:
+    """The largest first. Only a response norm takes the activation before it: before the others
+    stands a convolution, into which TensorRT fuses that."""
+    if not block.lacks_x:
+        for start in _starts(block):
+            yield from _grown(start, activations)
+        return
+    for grown in _grown(block, activations):
+        if longer := activations.before(grown):
+            yield from _starts(longer)
+        yield from _starts(grown)
 
 
 def _is_layer_norm_of_tokens(block: Block, found: Statistic) -> bool:
@@ -106,12 +114,11 @@ def _is_layer_norm_of_tokens(block: Block, found: Statistic) -> bool:
     if block.attributes["kind"] != "group" or block.attributes["groups"]:
         return False
     scope = block.symbols.scope
-    beside = [scope.producer(block.entry), *scope.readers(block.output)]
     by_channel = any(
         np.ptp(value) > 0 if isinstance(value, np.ndarray) else not block.is_full_size(value)
         for value in block.operands.values()
     )
-    return not by_channel and not any(node and node.op in CONVOLUTIONS for node in beside)
+    return not by_channel and not is_among_convolutions(block.entry, block.output, scope)
 
 
 def _refusal(block: Block, members: list[Node]) -> str | None:

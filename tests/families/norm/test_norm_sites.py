@@ -1,0 +1,127 @@
+"""What the recogniser must leave alone, and the ONNX body of what it takes."""
+
+import numpy as np
+import pytest
+
+from tests.ops.norm.test_norm_kernels import ADAIN, GROUP, RESPONSE, inputs_for
+from tests.support import graphs
+from tests.support.graphs import ints, model, noise
+from trt_fancy import Options, rewrite
+from trt_fancy_plugins.ops.norm.op import Norm
+
+CONSTANTS = {
+    "c": ints(1),
+    "hw": ints(2, 3),
+    "eps": 0.1,
+    "two": 2.0,
+    "one": np.ones(2),
+    "zero": np.zeros(2),
+    "groups": ints(0, 2, -1),
+    "gamma": noise(4),
+    "column": noise(4, 1, 1),
+    "row": noise(5),
+}
+CENTRED = "m = ReduceMean(x, c); d = Sub(x, m); q = Pow(d, two)"
+LAYER = f"{CENTRED}; v = ReduceMean(q, c); e = Add(v, eps); s = Sqrt(e); n = Div(d, s)"
+GROUPED = "r = Reshape(x, groups); i = InstanceNormalization(r, one, zero)"
+
+
+def norms(body, *signature, **more):
+    result = graphs.rewritten(model(body, *signature, **CONSTANTS, **more), tolerance=1e-4)
+    return [op for op in graphs.ops(result) if isinstance(op, Norm)]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(f"{CENTRED}; v = ReduceMean(q, hw); s = Sqrt(v); y = Div(d, s)", id="two sets of axes"),
+        pytest.param(f"{CENTRED}; v = ReduceMean(q, c); s = Sqrt(v); y = Div(x, s)", id="not centred"),
+        pytest.param(f"{CENTRED}; v = ReduceMean(q, c); y = Div(d, v)", id="no root"),
+        pytest.param(f"{CENTRED}; v = ReduceMean(q, c); s = Sqrt(v); e = Add(s, eps); y = Div(d, e)", id="epsilon outside"),
+        pytest.param("l = ReduceL2(x, c); k = Clip(l, eps, two); y = Div(x, k)", id="a ceiling"),
+        pytest.param("l = ReduceL2(x, c); t = Tanh(x); k = Max(l, eps); y = Div(t, k)", id="another tensor"),
+        pytest.param(f"{LAYER}; y = Add(n, m)", id="the mean is needed"),
+        pytest.param("g = ReduceL2(x, hw); m = ReduceMean(g, c); e = Add(m, eps); n = Div(g, e); y = Mul(x, n)", id="response without x"),
+    ],
+)  # fmt: skip
+def test_near_misses_are_left(body):
+    assert not norms(body)
+
+
+def test_a_reshape_that_does_not_go_back_is_left_outside():
+    (op,) = norms(f"{GROUPED}; y = Reshape(i, other)", "T[2,4,3,5] x", "T[2,2,6,5] y", other=ints(2, 2, 6, 5))  # fmt: skip
+    assert op.groups == 0
+
+
+def test_a_reshape_that_goes_back_only_at_the_given_shape_is_left_outside():
+    body = f"{GROUPED}; y = Reshape(i, fixed)"
+    original = model(body, "T[2,4,h,w] x", fixed=ints(2, 4, 3, 5), **CONSTANTS)
+    result = rewrite(original, Options(sites="all", shapes={"x": (2, 4, 3, 5)}))
+    graphs.assert_same(original, result.model, {"x": noise(2, 4, 5, 3).astype(np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("tail", "other", "operands"),
+    [
+        ("y = Mul(n, row)", "T[1] z", ()),
+        ("y = Mul(n, z)", "T[2,4,3,1] z", ()),
+        ("y = Add(n, z)", "T[1,4,3,5] z", ()),
+        ("y = Sub(z, n)", "T[2,4,3,5] z", ()),
+        ("y = Sub(column, n)", "T[1] z", ("gamma", "beta")),
+        ("a = Add(n, z); y = Mul(a, column)", "T[2,4,1,1] z", ("bias",)),
+        ("a = Relu(n); y = Mul(a, column)", "T[1] z", ()),
+        ("a = Relu(n); b = Mul(a, z); y = Min(b, two)", "T[2,4,3,5] z", ("gate",)),
+        ("a = Relu(n); y = Add(a, n)", "T[1] z", ()),
+    ],
+)
+def test_only_terms_that_fit_are_taken(tail, other, operands):
+    (op,) = norms(f"{LAYER}; {tail}", f"T[2,4,3,5] x, {other}")
+    assert op.operands == operands
+
+
+def test_an_operand_that_may_stretch_x_is_left():
+    (op,) = norms(f"{LAYER}; y = Mul(n, z)", "T[a,4,3,5] x, T[b,4,1,1] z", "T[k,4,3,5] y")
+    assert not op.operands
+
+
+def test_two_norms_share_a_sum():
+    body = """a = InstanceNormalization(x, gamma, gamma); t = Tanh(x)
+        b = InstanceNormalization(t, gamma, gamma); s = Add(a, b); y = Relu(s)"""
+    assert [op.activation for op in norms(body)] == ["linear", "relu"]
+
+
+def test_sums_and_an_unbiased_variance_fold_into_the_constants():
+    (op,) = norms(f"{CENTRED}; v = ReduceSum(q, c); u = Div(v, three); e = Add(u, eps); s = Sqrt(e); y = Div(d, s)", three=3.0)  # fmt: skip
+    assert (op.kind, op.epsilon) == ("layer", pytest.approx(0.075))
+
+
+def test_a_norm_widened_to_fp32_is_taken_whole():
+    body = """w = Cast <to = 1> (x); q = Mul(w, w); v = ReduceMean(q, c); k = Constant <value_float = 1e-6> ()
+        e = Add(v, k); s = Sqrt(e); n = Div(w, s); h = Cast <to = 10> (n); y = Mul(h, column)"""
+    result = graphs.rewritten(model(body, T="float16", **CONSTANTS), tolerance=4e-3)
+    assert graphs.op_types(result) == ["FancyNorm"]
+
+
+@pytest.mark.parametrize(("opset", "length"), [(18, 2), (21, 4)])
+def test_group_normalization_scales_by_group_until_opset_21(opset, length):
+    body = "y = GroupNormalization <num_groups = 2> (x, s, b)"
+    s, b = noise(2, length)
+    result = rewrite(model(body, opset=opset, s=s, b=b), graphs.ALL)
+    x = noise(2, 4, 3, 5).astype(np.float32)
+    expected = Norm(groups=2, operands=("gamma", "beta")).reference(
+        x, *(np.repeat(v, 4 // length) for v in (s, b))
+    )
+    assert graphs.op_types(result) == ["FancyNorm"]
+    np.testing.assert_allclose(graphs.run(result.model, {"x": x})[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize(
+    "op",
+    [GROUP, ADAIN, RESPONSE, Norm(groups=2, axis=-1), Norm("l2", axis=-1), Norm("rms", "prelu", tensor_params=("alpha",))],
+)  # fmt: skip
+def test_the_body_is_the_reference(op, opset):
+    inputs = inputs_for(op, (2, 4, 3, 6), np.float32)
+    result = rewrite(graphs.with_plugin(op, *inputs, opset=opset))
+    (got,) = graphs.run(result.model, {f"in{i}": array for i, array in enumerate(inputs)})
+    np.testing.assert_allclose(got, op.reference(*inputs), rtol=1e-4, atol=1e-4)
