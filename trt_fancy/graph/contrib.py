@@ -136,6 +136,13 @@ def _layer_norm(out: Speller, x: str, gamma: str, beta: str = "") -> list[str]:
     return [out.emit("LayerNormalization", *inputs, epsilon=out.given["epsilon"]), mean, inverse]
 
 
+def _group_norm(out: Speller, x: str, scale: str, bias: str) -> list[str]:
+    """Until opset 21 its scale and bias have a value for each group. ONNX has withdrawn that."""
+    groups = out.emit("Reshape", x, out.constant([0, out.given["num_groups"], -1], int))
+    y = out.emit("InstanceNormalization", groups, scale, bias, epsilon=out.given["epsilon"])
+    return [out.emit("Reshape", y, out.emit("Shape", x))]
+
+
 def _skip_layer_norm(
     out: Speller, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
 ) -> list[str]:
@@ -214,4 +221,6 @@ def fused(node: NodeProto, opset: int) -> Fused | None:
         return Fused(_rms_norm, _NORM)
     if walk.standard_op(node) == "LayerNormalization" and opset < 17:
         return Fused(_layer_norm, _NORM)
+    if walk.standard_op(node) == "GroupNormalization" and opset < 21:
+        return Fused(_group_norm, {"epsilon": 1e-5, "num_groups": 1})
     return _MICROSOFT.get(node.op_type) if node.domain == "com.microsoft" else None

@@ -84,6 +84,8 @@ def _check_node(node: NodeProto, context: onnx.checker.C.CheckerContext) -> None
             raise FancyError(f"{walk.label(node)} must have one value and one output. {_AGAIN}")
     elif node.op_type == "LayerNormalization" and context.opset_imports[""] < 17:
         pass  # ONNX Runtime's optimiser writes it at any opset
+    elif node.op_type == "GroupNormalization" and 18 <= context.opset_imports[""] < 21:
+        pass  # the checker refuses this withdrawn version, which is spelled out later
     elif not node.domain and onnx.defs.has(node.op_type) and not walk.subgraphs(node):
         try:
             onnx.checker.check_node(node, context)

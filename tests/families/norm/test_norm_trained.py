@@ -11,7 +11,7 @@ from tests.support import graphs
 from trt_fancy import Options, rewrite
 from trt_fancy.graph import nodes, walk
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.filterwarnings("ignore")]
 
 
 def agreeing_sites(model, feeds, backend):

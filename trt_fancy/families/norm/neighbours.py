@@ -21,6 +21,6 @@ def is_among_convolutions(entry: str, output: str, scope: Scope) -> bool:
             return True
         if before and (node := before.pop()) and _keeps_the_axes(node, scope):
             before[:0] = [scope.producer(n) for n in node.sources if not scope.is_static(n)]
-        if after and _keeps_the_axes(node := after.pop(), scope):
-            after[:0] = scope.readers(node.output)
+        if after and _keeps_the_axes(reader := after.pop(), scope):
+            after[:0] = scope.readers(reader.output)
     return False
