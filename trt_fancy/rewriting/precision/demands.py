@@ -86,8 +86,10 @@ class Demands:
         for node, scope in self._nodes:
             self._start_at(node, scope)
         for name in (value.name for value in root.graph.output):
-            if self._roles.of(name, root).coordinate or self._selects_coordinates(name):
-                self._demand([name], _POSITIONS if name not in self.exact else _ALL_GEOMETRY)
+            if self._selects_coordinates(name):
+                self._demand([name], _ALL_GEOMETRY)
+            elif self._roles.of(name, root).coordinate:
+                self._demand([name], _POSITIONS)
         self._hold()
 
     def _demand(self, names: list[str], demand: _Demand) -> None:
@@ -121,7 +123,6 @@ class Demands:
         while pending:
             passed.add(name := pending.pop())
             if (name, _ALL_GEOMETRY) in self._seen:
-                self.exact.setdefault(output, COORDINATES)
                 return True
             for node, scope in self._makers[name]:
                 if node.op in ops.SELECTIONS:
@@ -184,7 +185,8 @@ class Demands:
             return False
         if op == "Mul" and len(live) == 2:
             is_masked = any(_is_mask(name, scope) for name in node.sources)
-            return Tail.INVERSE in tails or is_masked or node.output in self._recognised
+            is_inside = all(name in self._recognised for name in (node.output, *node.sources))
+            return Tail.INVERSE in tails or is_masked or is_inside
         return op == "Div" and tails == [Tail.OVERFLOWS] * 2
 
     def _cancels_mean(self, node: Node, scope: Scope, live: list[Role]) -> bool:
