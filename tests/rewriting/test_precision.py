@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -157,6 +158,16 @@ def test_quantisation_patterns_go_to_fp16_with_no_cast_inside(opset, stored):
 def test_a_quantised_layer_stays_in_fp32_as_a_whole(fine, kept):
     result = rewrite(quantised(fine=fine), Options("fp16", keep_fp32=kept))
     assert list(result.narrowed) == list("reay")
+
+
+def test_a_quantised_layer_keeps_its_bias_when_onnx_runtime_optimises():
+    body = """q = QuantizeLinear(x, fine); d = DequantizeLinear(q, fine); w = DequantizeLinear(k, fine)
+        c = Conv(d, w, b); r = Relu(c); p = QuantizeLinear(r, s); y = DequantizeLinear(p, s)"""
+    kernel = np.ones((4, 4, 1, 1), np.int8)
+    original = model(body, fine=2**-10, s=0.125, k=kernel, b=[1, 2, 3, 4])
+    feeds = graphs.random_inputs(original)
+    session = onnxruntime.InferenceSession(cast(original).model.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, feeds), graphs.run(original, feeds))
 
 
 def test_quantisation_patterns_stay_out_of_bf16():

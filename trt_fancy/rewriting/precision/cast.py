@@ -19,6 +19,7 @@ from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import Holds, find_holds
 from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types, is_typed
 from trt_fancy.rewriting.precision.operators import RECURRENT
+from trt_fancy.rewriting.precision.quantised import detach_biases
 
 _Forms = ChainMap[str, dict[str, str]]
 
@@ -198,6 +199,8 @@ def cast_model(
     walk.raise_ir_version(model, 4)
     asked = set(asked)
     fold_batch_norms(model, asked)
+    if low == "float16":
+        detach_biases(model, asked)
     root = Scope.of(model)
     holds = find_holds(root, low, asked, recognised)
     caster = _Caster(model, root, low, holds)

@@ -43,13 +43,8 @@ def upgrade_for(model: ModelProto, precision: Precision) -> list[str]:
             f"BF16 needs opset {_BF16_OPSET}, and the model could not be upgraded ({problem}). "
             "Export it at that opset, or use fp16."
         )
-    bodies = (model.graph, *model.functions)
-    has_pairs = any(
-        walk.standard_op(node) == quantised.DEQUANTISE
-        for body in bodies
-        for node in walk.all_nodes(body)
-    )
-    if precision == "fp16" and has_pairs and (problem := _upgrade(model, quantised.OPSET)):
+    is_needed = precision == "fp16" and quantised.has_patterns(model)
+    if is_needed and (problem := _upgrade(model, quantised.OPSET)):
         return [
             f"Q/DQ patterns take FP16 from opset {quantised.OPSET} on, and the model could not be "
             f"upgraded ({problem}). They stay in FP32 unless you export it at that opset."

@@ -4,8 +4,9 @@ From opset 19 on, a pattern takes the type of its scales. So it goes to FP16 as 
 """
 
 import numpy as np
-from onnx import TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 
@@ -15,6 +16,50 @@ QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 
 _LAYERS = ops.PRODUCTS | {"ConvTranspose"}
 _SCALE_ERROR = 2.0**-8  # half a step of INT8, at its largest value
+
+
+def has_patterns(model: ModelProto) -> bool:
+    nodes = (node for body in (model.graph, *model.functions) for node in walk.all_nodes(body))
+    return any(walk.standard_op(node) == DEQUANTISE for node in nodes)
+
+
+def _bias_to_detach(node: Node, scope: Scope) -> np.ndarray | None:
+    """That of a layer between a DQ and a Q, shaped to be added to its result."""
+    if node.op not in ("Conv", "ConvTranspose", "Gemm") or len(node.sources) < 3:
+        return None
+    source, last = scope.producer(node.sources[0]), scope.sole_reader(node.output)
+    while last and last.op in ("Clip", "Relu"):
+        last = scope.sole_reader(last.output)
+    if not (source and source.op == DEQUANTISE and last and last.op == QUANTISE):
+        return None
+    bias, rank = scope.constant(node.sources[2]), scope.info(node.sources[1]).rank
+    if bias is None or bias.dtype != np.float32 or bias.ndim != 1 or not rank:
+        return None
+    return bias.reshape(-1, *[1] * (rank - 2)) * np.float32(node.attributes.get("beta", 1))
+
+
+def detach_biases(model: ModelProto, asked: set[str]) -> None:
+    """Gives each an Add of its own, which is held with its layer if that is in `asked`.
+
+    ONNX Runtime would quantise such a bias to INT32 in the layer's type, and overflow in FP16.
+    """
+    if walk.opset_of(model) < OPSET or not has_patterns(model):
+        return
+    namer, loose = walk.Namer(model), set[str]()
+    for scope in Scope.of(model).walk():
+        made: list[NodeProto] = []
+        for node in scope.nodes:
+            made.append(node.proto)
+            if (bias := _bias_to_detach(node, scope)) is not None:
+                product, name = namer(f"{node.output}.product"), namer(f"{node.output}.bias")
+                scope.graph.initializer.append(numpy_helper.from_array(bias, name))
+                made.append(helper.make_node("Add", [product, name], [node.output], namer(name)))
+                loose.add(node.proto.input.pop())
+                node.proto.output[0] = product
+                if node.output in asked:
+                    asked.add(product)
+        walk.replace_nodes(scope.graph, made)
+        walk.prune(scope.graph, loose)
 
 
 def _can_narrow(node: Node, scope: Scope, low: str) -> bool:
