@@ -29,6 +29,25 @@ from trt_fancy_plugins.errors import FancyError
 
 @dataclass(frozen=True)
 class SiteReport:
+    """A place where a plugin could stand, and what became of it.
+
+    Args:
+        name: The name of its main node.
+        output: The value that it makes.
+        scope: The path of the subgraph that holds it, or "" for the main graph.
+        activation: Its row of the table.
+        plugin: The plugin that takes its place, or would.
+        terms: What it fuses besides the activation.
+        nodes: The names of the nodes that it covers.
+        producer: The operator whose result it reads.
+        shape: That of its output, as far as it is known.
+        rewritten: Whether a plugin took its place.
+        reason: Why, or why not.
+        optional: It was left for speed, and `sites="all"` would take it.
+        inexact: It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off.
+        block: What it is besides an activation, such as "batch norm".
+    """
+
     name: str
     output: str
     scope: str
@@ -42,22 +61,30 @@ class SiteReport:
     reason: str
     optional: bool
     inexact: bool
-    """It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off."""
     block: str = ""
-    """What it is besides an activation, such as "batch norm"."""
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A rewritten model, and an account of what was done.
+
+    Args:
+        model: Valid ONNX, in which each plugin node has a function that says what it computes.
+        precision: The narrowest float type that it computes in.
+        sites: Every site that was found, rewritten or not.
+        plugin_nodes: How many plugin nodes it has.
+        kept_fp32: The names of the nodes that the cast kept in FP32, by reason.
+        notes: What the user should know.
+        narrowed: Each value that the cast made 16-bit, with the node that makes it.
+    """
+
     model: ModelProto = field(repr=False)
     precision: Precision
-    """The narrowest float type that the result computes in."""
     sites: list[SiteReport]
     plugin_nodes: int
     kept_fp32: dict[str, list[str]]
     notes: list[str]
     narrowed: dict[str, str] = field(repr=False)
-    """Each value that the cast made 16-bit, with the node that makes it."""
 
 
 def _report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
@@ -150,7 +177,9 @@ def _own_precision(root: Scope) -> Precision:
 def rewrite(source: Source, options: Options | None = None) -> Rewrite:
     """The model with plugin nodes at the chosen sites, in the chosen precision.
 
-    `source` is not changed.
+    Args:
+        source: An ONNX model, or the path of one. It is not changed.
+        options: The precision, the sites and the shapes. By default, FP32 and the sites that gain.
     """
     model = load_model(source)
     return _rewrite(walk.copy_of(model) if model is source else model, options or Options())

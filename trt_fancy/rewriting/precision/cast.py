@@ -19,7 +19,7 @@ from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import Holds, find_holds
 from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types, is_typed
 from trt_fancy.rewriting.precision.operators import RECURRENT
-from trt_fancy.rewriting.precision.quantised import detach_biases
+from trt_fancy.rewriting.precision.quantised import QUANTISE, detach_biases
 
 _Forms = ChainMap[str, dict[str, str]]
 
@@ -181,6 +181,11 @@ def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:
         yield (
             f"{len(untyped)} node(s), such as {untyped[0]!r}, were not cast because the types of "
             "their values are not known. Add a value_info for the outputs of custom operators."
+        )
+    if any(n.op == QUANTISE and (root, n.index) not in holds.nodes for n in root.nodes):
+        yield (
+            "FP16 before a QuantizeLinear moves some values to the next step, so compare this "
+            "model by cosine or by top-1, not element by element."
         )
     for value in (*walk.required_inputs(root.graph), *root.graph.output) if cast_io else ():
         if (reason := holds.exact.get(value.name)) and root.info(value.name).dtype == FULL:
