@@ -78,17 +78,38 @@ def _from_polygraphy(text: bytes) -> Any:
 
     if b"torch.Tensor" in text:  # Polygraphy would unpickle these
         raise ValueError("it holds torch tensors; save numpy arrays instead")
-    data = from_json(text.decode("utf-8-sig"))
-    return [data] if isinstance(data, Mapping) else data
+    return from_json(text.decode("utf-8-sig"))
 
 
-def _read(path: Path, names: Sequence[str]) -> list[Any]:
+def copied(batches: Iterable[Mapping[str, Any]]) -> list[Feeds]:
+    """Each batch is copied as it comes, because a loader may refill one buffer."""
+    found = []
+    for batch in [batches] if isinstance(batches, Mapping) else batches:
+        if not isinstance(batch, Mapping):
+            raise FancyError(
+                f"A batch is a {type(batch).__name__}. Give dicts from input names to arrays."
+            )
+        found.append({name: np.asarray(value).copy() for name, value in batch.items()})
+    return found
+
+
+def _from_script(path: Path) -> list[Feeds]:
+    """The script can import its neighbours, as it could if Python ran it."""
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        with redirect_stdout(sys.stderr):  # stdout belongs to the report
+            return copied(runpy.run_path(str(path))["load_data"]())
+    finally:
+        sys.path.remove(folder)
+
+
+def _read(path: Path, names: Sequence[str]) -> list[Feeds]:
     content = read_input(path)
     if path.suffix == ".py":
-        with redirect_stdout(sys.stderr):  # stdout belongs to the report
-            return list(runpy.run_path(str(path))["load_data"]())
+        return _from_script(path)
     if path.suffix == ".json":
-        return list(_from_polygraphy(content))
+        return copied(_from_polygraphy(content))
     if not content.startswith((b"PK", b"\x93NUMPY")):
         raise ValueError("it is neither a numpy file nor named .json or .py")
     loaded = np.load(io.BytesIO(content), allow_pickle=False)
@@ -110,8 +131,7 @@ def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
     batches = []
     for path in paths:
         try:
-            found = [{k: np.asarray(v) for k, v in batch.items()} for batch in _read(path, names)]
-            if not found:
+            if not (found := _read(path, names)):
                 raise ValueError("it holds no batch")
         except FancyError:
             raise

@@ -100,15 +100,21 @@ class Interface:
         return FancyError(f"{problem} The model expects {expected or 'no inputs'}.")
 
     def _converted(self, name: str, array: np.ndarray) -> np.ndarray:
+        """Floats may be rounded to other floats. Any other value must survive exactly."""
         target = numpy_type(self.inputs[name].dtype)
-        floats = is_float(array.dtype.name) and is_float(target.name)
-        if not floats and not (array.dtype.kind in "iub" and target.kind in "iub"):
+        if not is_float(array.dtype.name) and array.dtype.kind not in "iub":
             raise self._refuse(f"Input {name!r} is {array.dtype.name}.")
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             converted = array.astype(target)
-        lost = np.isfinite(array) != np.isfinite(converted) if floats else converted != array
+            if is_float(array.dtype.name) and is_float(target.name):
+                lost = np.isfinite(array) != np.isfinite(converted)
+            else:  # the way back shows rounding, and the comparison shows a sign that wrapped
+                lost = (converted.astype(array.dtype) != array) | (converted != array)
         if lost.any():
-            raise self._refuse(f"Input {name!r} holds values that {target.name} cannot.")
+            example = array[lost].flat[0]
+            raise self._refuse(
+                f"Input {name!r} holds values that {target.name} cannot, such as {example}."
+            )
         return converted
 
     def conform(self, feeds: Mapping[str, Any]) -> tuple[Feeds, list[str]]:
