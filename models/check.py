@@ -2,7 +2,7 @@
 their engines."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -23,6 +23,18 @@ class Outcome:
     """Either "built", "FAILED: ...", or why TensorRT cannot build the original either."""
 
 
+def rendered_text(height: int = 160, width: int = 320) -> np.ndarray:
+    """Black lines of text on white, scaled to [-1, 1] as PaddleOCR's models take them."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    page = Image.new("L", (width, height), 255)
+    words = "The quick brown fox jumps over 13 lazy dogs, and back again. " * (1 + width // 200)
+    for line, top in enumerate(range(16, height - 30, 44)):
+        font = ImageFont.load_default(18 + 4 * (line % 3))
+        ImageDraw.Draw(page).text((14, top), words[10 * (line % 6) :][: width // 15], 0, font)
+    return np.tile(np.asarray(page, np.float32) / 127.5 - 1, (1, 3, 1, 1))
+
+
 def _inputs(name: str) -> list[dict[str, np.ndarray]]:
     """Data for the models on which noise would prove nothing."""
     rng = np.random.default_rng(0)
@@ -31,14 +43,8 @@ def _inputs(name: str) -> list[dict[str, np.ndarray]]:
         return [
             {"input": tokens, "input_lengths": np.array([40]), "scales": np.array([0, 1, 0], "f")}
         ]
-    if name == "ocr-detector":  # rows of glyph-like marks on white
-        page = np.ones((160, 320), np.float32)
-        for top in range(20, 140, 40):
-            for left in range(20, 290, 14):
-                page[top : top + 15, left : left + 10] = np.kron(
-                    rng.choice([-1, 1], (5, 5)), np.ones((3, 2))
-                )
-        return [{"x": np.tile(page, (1, 3, 1, 1))}]
+    if name == "ocr-detector":
+        return [{"x": rendered_text()}]
     return []
 
 
@@ -54,11 +60,9 @@ def check(name: str, precision: str) -> Outcome:
     comparison = compare(model, options, inputs=_inputs(name), batches=1, cpu=True)
     agrees = comparison.passed and not any("constant" in warning for warning in comparison.warnings)
     verdict = "agrees" if agrees else "DIFFERS"
-    if not comparison.passed and precision != "fp32":
-        plain = compare(
-            model, replace(options, sites="none"), inputs=_inputs(name), batches=1, cpu=True
-        )
-        verdict = verdict if plain.passed else f"too sensitive for {precision}, without plugins too"
+    baseline_fails = any(output.plain and not output.plain.passed for output in comparison.outputs)
+    if not comparison.passed and precision != "fp32" and baseline_fails:
+        verdict = f"too sensitive for {precision}, without plugins too"
     try:
         build_engine(result.model, profile)
         engine = "built"

@@ -16,6 +16,7 @@ from trt_fancy_plugins import (
 
 if TYPE_CHECKING:
     from trt_fancy.comparison.compare import compare as compare
+    from trt_fancy.comparison.compare import find_keep_fp32 as find_keep_fp32
     from trt_fancy.comparison.sweep import sweep as sweep
     from trt_fancy.conversion.convert import convert as convert
     from trt_fancy.execution.load import load as load
@@ -38,6 +39,7 @@ _LAZY = {
     "compare": "comparison.compare",
     "convert": "conversion.convert",
     "deploy": "serving.deploy",
+    "find_keep_fp32": "comparison.compare",
     "load": "execution.load",
     "make_node": "graph.nodes",
     "rewrite": "rewriting.rewrite",

@@ -16,10 +16,19 @@ SiteMode = Literal["auto", "all", "none"]
 
 @dataclass(frozen=True)
 class Options:
-    """include, exclude, keep_fp32: shell-style patterns over activation and node names.
+    """How to rewrite a model. Patterns are shell-style.
 
-    cast_io: float inputs and outputs take the chosen precision too.
-    tuned: the outputs of the sites to rewrite, from `tune`. It takes the place of `sites`.
+    Args:
+        precision: "fp32", "fp16" or "bf16".
+        sites: Which sites become plugins: "auto" (those that gain), "all" or "none".
+        shapes: For each dynamic input, one shape or (min, opt, max).
+        include: Patterns over activation and node names, for sites to rewrite as well.
+        exclude: The same, for sites to leave.
+        keep_fp32: Patterns over node and output names, or runs "FIRST..LAST", to keep in FP32.
+            `compare` also takes "auto"; for the other steps, call `find_keep_fp32` first.
+        cast_io: Float inputs and outputs take the chosen precision too.
+        tf32: Allow TF32 in FP32 layers.
+        tuned: The outputs of the sites to rewrite, from `tune`. It takes the place of `sites`.
     """
 
     precision: Precision = "fp32"
@@ -41,6 +50,15 @@ class Options:
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
 
+    @property
+    def searches(self) -> bool:
+        """Whether the nodes to keep in FP32 have yet to be found."""
+        return "auto" in self.keep_fp32
+
+    def without_search(self) -> "Options":
+        """The same, but keeping in FP32 only the nodes that are named."""
+        return replace(self, keep_fp32=tuple(p for p in self.keep_fp32 if p != "auto"))
+
 
 def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]) -> Options:
     """Gives each dynamic input that has no shape the range that the batches span."""
@@ -48,12 +66,8 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
     expected = "; ".join(f"{n!r}: {i.dtype} {spell(i.shape or ())}" for n, i in inputs.items())
     for batch in batches:
         if odd := [name for name in {**batch, **inputs} if (name in batch) != (name in inputs)]:
-            problem = (
-                f"There is no input {odd[0]!r}"
-                if odd[0] in batch
-                else f"Input {odd[0]!r} is missing"
-            )
-            raise FancyError(f"{problem}. The model expects {expected}.")
+            problem = "There is no input {!r}" if odd[0] in batch else "Input {!r} is missing"
+            raise FancyError(f"{problem.format(odd[0])}. The model expects {expected}.")
     for name, info in inputs.items():
         seen = [batch[name].shape for batch in batches]
         if seen and name not in shapes and info.count is None:

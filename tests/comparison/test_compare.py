@@ -42,7 +42,9 @@ def test_metrics():
 
 
 def test_a_mask_value_does_not_widen_the_tolerance():
-    assert default_tolerance([np.array([2, -2, -1e9])], "fp16") == Tolerance(0.04, 0.02)
+    for mask in (-1e9, -1e4):
+        tolerance = default_tolerance([np.array([2, -2, mask])], "fp16")
+        assert (tolerance.atol, tolerance.rtol) == (0.04, 0.02)
 
 
 def test_a_pass_says_what_it_tested(network, tmp_path):
@@ -91,7 +93,8 @@ def test_a_weak_oracle_gets_a_warning(body, warning):
 
 
 def test_cast_io_and_imported_nodes():
-    assert trt_fancy.compare(imported(act=9), Options("fp16", cast_io=True), cpu=True).passed
+    result = trt_fancy.compare(imported(act=9), Options("fp16", cast_io=True), cpu=True)
+    assert result.passed and any("own reading" in note for note in result.notes)
 
 
 def test_every_kind_of_input_file(network, tmp_path):
@@ -109,6 +112,57 @@ def test_every_kind_of_input_file(network, tmp_path):
     )
     assert report["passed"] and report["batches"] == 5
     assert report["notes"].count("Converted input 'x' from float64 to float32.") == 1
+
+
+def test_a_loader_may_refill_one_buffer_and_import_its_neighbour(tmp_path):
+    (tmp_path / "next_door.py").write_text("import numpy\nBUFFER = numpy.zeros(2)\n")
+    (tmp_path / "load.py").write_text(
+        "def load_data():\n    from next_door import BUFFER\n"
+        "    for i in range(3):\n        BUFFER[:] = i\n        yield {'x': BUFFER}\n"
+    )
+    assert [batch["x"][0] for batch in read_feeds([tmp_path / "load.py"], ["x"])] == [0, 1, 2]
+
+
+def test_the_api_reaches_every_shape_and_copies_what_it_is_fed():
+    result = trt_fancy.compare(graphs.small_network(), Options(shapes=graphs.BATCHES), cpu=True)
+    assert result.shapes == [f"x:{n}x3x12x12" for n in (2, 1, 8)]
+    buffer = np.zeros((2, 4, 3, 5), np.float32)
+    refilled = ({"x": np.add(buffer, 1, out=buffer)} for _ in range(3))
+    result = trt_fancy.compare(model("y = Neg(x)"), inputs=refilled, cpu=True)
+    assert [run["y"].max() for run in result.results["original"]] == [-1, -2, -3]
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype", "taken"),
+    [
+        (np.int64([3, -(2**24)]), "float", True),
+        (np.uint8([0, 255]), "float16", True),
+        (np.float32([0, 1]), "int64", True),
+        (np.float64([0, 1]), "bool", True),
+        (np.array([True, False]), "float", True),
+        (np.int64([0, 2**24 + 1]), "float", False),
+        (np.int64([0, 2**53 + 1]), "double", False),
+        (np.int32([0, 70000]), "float16", False),
+        (np.float32([0, 0.5]), "bool", False),
+        (np.float32([0, np.nan]), "int64", False),
+        (np.int8([0, -1]), "uint8", False),
+    ],
+)
+def test_an_input_is_converted_unless_a_value_would_be_lost(given, dtype, taken):
+    proto = model("y = Identity(x)", f"{dtype}[2] x", f"{dtype}[2] y")
+    interface = Interface.of(proto, resolve_profile(proto, None))
+    if taken:
+        assert interface.conform({"x": given})[0]["x"].tolist() == given.tolist()
+    else:
+        with pytest.raises(FancyError, match="cannot, such as"):
+            interface.conform({"x": given})
+
+
+def test_the_page_records_the_run(network, tmp_path):
+    cli("compare", network, "--cpu", "--seed=7", graphs.BATCH_FLAG, "--html", tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    facts = ("--cpu --seed=7", "x:8x3x12x12", "seed 7", f"numpy {np.__version__}", "0 of 176")
+    assert all(fact in page for fact in (*facts, 'class="limit"'))
 
 
 def test_awkward_names_survive_an_npz_file(tmp_path):

@@ -63,7 +63,6 @@ def test_a_wrong_user_activation_is_caught_and_located(tmp_path):
         "compare",
         model,
         "--sites=all",
-        "--per-site",
         "--activations",
         tmp_path / "wrong.py",
         code=1,
@@ -71,6 +70,23 @@ def test_a_wrong_user_activation_is_caught_and_located(tmp_path):
     (output,) = report["outputs"]
     assert output["ours"]["mismatched"] and not output["plain"]["mismatched"]
     assert report["suspect"] == "culprit"
+
+
+def test_a_kernel_that_is_slightly_wrong_fails_although_the_outputs_pass(tmp_path):
+    body = "q = Mul(x, x); p = Add(q, one); r = Sqrt(p); d = Sub(r, one); h = Div(d, two); [culprit] y = Add(h, x)"
+    model = graphs.save(graphs.model(body, one=1, two=2), tmp_path / "m.onnx")
+    (tmp_path / "wrong.py").write_text(WRONG.replace("2.1f + x", "2 * 1.01f + x * 1.01f"))
+    flags = ["--fp16", "--sites=all", "--activations", tmp_path / "wrong.py"]
+    report = cli_json("compare", model, *flags, code=1)
+    assert not report["outputs"][0]["ours"]["mismatched"]
+    assert report["suspect"] == "culprit" and "own formula" in report["findings"][0]
+
+
+def test_the_search_is_confirmed_on_the_gpu():
+    body = "m = MatMul(x, w); [up] a = Add(m, far); b = MatMul(a, eye); [down] d = Sub(b, far); y = MatMul(d, w)"
+    model = graphs.model(body, w=graphs.noise(5, 5), eye=np.eye(5)[::-1], far=4096)
+    result = trt_fancy.compare(model, Options("fp16", keep_fp32="auto"))
+    assert result.passed and result.cure.on_gpu and result.cure.keep == ["up", "b", "down"]
 
 
 def test_the_example_activation_runs(tmp_path):

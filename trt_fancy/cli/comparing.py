@@ -1,7 +1,9 @@
 """compare."""
 
+import shlex
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -14,12 +16,20 @@ from trt_fancy.cli.flags import (
     ModelFlags,
     PathFlag,
     Seed,
+    search_progress,
 )
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 
+if TYPE_CHECKING:
+    from trt_fancy.comparison.report import Comparison
+
 _MAX_SITE_ROWS = 24
+
+
+def _by_output(help: str) -> Any:
+    return Option(metavar="[OUTPUT:]X", help=help, rich_help_panel="Tolerance")
 
 
 def _tolerances(values: list[str] | None) -> dict[str, float]:
@@ -35,6 +45,28 @@ def _tolerances(values: list[str] | None) -> dict[str, float]:
     return parsed
 
 
+def _show(result: "Comparison") -> None:
+    from trt_fancy.comparison import rows
+
+    say(rows.summary(result))
+    for output in result.outputs:
+        show_table(rows.output_header(result), rows.output_rows(output), f"Output {output.name}")
+    if result.sites:
+        centre = next((i for i, site in enumerate(result.sites) if site.name == result.suspect), 0)
+        start = max(0, centre - _MAX_SITE_ROWS // 2)
+        shown = result.sites[start : start + _MAX_SITE_ROWS]
+        title = f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}"
+        show_table(rows.SITE_HEADER, map(rows.site_row, shown), title)
+    say_notes(result.notes)
+    say_notes(result.warnings, "warning", "yellow")
+    say_notes(rows.cure_lines(result), "search", "")
+    say_notes(result.findings, "finding", "red")
+    if not result.passed:
+        say("FAILED", "bold red")
+    else:
+        say("PASSED, but see the warning" if result.warnings else "PASSED", "bold green")
+
+
 def compare(
     model: Model,
     flags: ModelFlags,
@@ -46,14 +78,17 @@ def compare(
         int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")
     ] = 3,
     seed: Seed = 0,
-    atol: Annotated[
-        list[str] | None, Option(metavar="[OUTPUT:]X", help="Absolute tolerance.")
+    atol: Annotated[list[str] | None, _by_output("Absolute tolerance.")] = None,
+    rtol: Annotated[list[str] | None, _by_output("Relative tolerance.")] = None,
+    min_cosine: Annotated[list[str] | None, _by_output("Accept by cosine similarity.")] = None,
+    min_top1: Annotated[
+        list[str] | None, _by_output("Accept by the share of rows with the same top class.")
     ] = None,
-    rtol: Annotated[
-        list[str] | None, Option(metavar="[OUTPUT:]X", help="Relative tolerance.")
+    min_share: Annotated[
+        list[str] | None, _by_output("Accept by the share of elements within tolerance.")
     ] = None,
     per_site: Annotated[
-        bool, Option("--per-site", help="Check each plugin, and find where the error grows.")
+        bool, Option("--per-site", help="Check and list every plugin, on every batch.")
     ] = False,
     cpu: Annotated[
         bool, Option("--cpu", help="Check the rewritten model in ONNX Runtime, even with a GPU.")
@@ -68,7 +103,6 @@ def compare(
     json: Json = False,
 ) -> None:
     """Compare with the original model in ONNX Runtime. Exits with 1 on a mismatch."""
-    from trt_fancy.comparison import rows
     from trt_fancy.comparison.compare import compare
     from trt_fancy.comparison.page import render_page
     from trt_fancy.graph.filetypes import refuse_overwriting
@@ -85,44 +119,30 @@ def compare(
             target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())]
         )
     given = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
-    result = compare(
-        graph,
-        flags.options_for(model, with_shapes_of(options, graph, given)),
-        engine=engine,
-        inputs=given,
-        batches=batches,
-        seed=seed,
-        atol=_tolerances(atol),
-        rtol=_tolerances(rtol),
-        per_site=per_site,
-        path=path.value,
-        cpu=cpu,
-    )
+    options = flags.tuned(model, with_shapes_of(options, graph, given))
+    with search_progress(options.searches) as progress:
+        result = compare(
+            graph,
+            options,
+            engine=engine,
+            inputs=given,
+            batches=batches,
+            seed=seed,
+            atol=_tolerances(atol),
+            rtol=_tolerances(rtol),
+            min_cosine=_tolerances(min_cosine),
+            min_top1=_tolerances(min_top1),
+            min_share=_tolerances(min_share),
+            per_site=per_site,
+            path=path.value,
+            cpu=cpu,
+            progress=progress,
+        )
     if html:
-        files.write_file(html, render_page(result, model.name).encode(errors="replace"))
+        page = render_page(result, model.name, shlex.join(["trt-fancy", *sys.argv[1:]]))
+        files.write_file(html, page.encode(errors="replace"))
     if save_outputs:
         result.save_results(save_outputs)
-    if json:
-        show_json(result)
-    else:
-        say(rows.summary(result))
-        for output in result.outputs:
-            show_table(rows.OUTPUT_HEADER, rows.output_rows(output), f"Output {output.name}")
-        if result.sites:
-            centre = next(
-                (i for i, site in enumerate(result.sites) if site.name == result.suspect), 0
-            )
-            start = max(0, centre - _MAX_SITE_ROWS // 2)
-            shown = result.sites[start : start + _MAX_SITE_ROWS]
-            show_table(
-                rows.SITE_HEADER,
-                map(rows.site_row, shown),
-                f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}",
-            )
-        say_notes(result.notes)
-        say_notes(result.warnings, "warning", "yellow")
-        say_notes(result.findings, "finding", "red")
-        caveat = ", but see the warning" * bool(result.warnings)
-        say(*((f"PASSED{caveat}", "bold green") if result.passed else ("FAILED", "bold red")))
+    (show_json if json else _show)(result)
     if not result.passed:
         raise typer.Exit(1)

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer import Option
 
-from trt_fancy.cli.output import say
+from trt_fancy.cli.output import progress_bar, say
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.registry import load_activations
 
@@ -99,7 +100,11 @@ class ModelFlags:
     ] = None
     keep_fp32: Annotated[
         list[str] | None,
-        _model_flag("--keep-fp32", metavar="PATTERN", help="Keep nodes of this name in FP32."),
+        _model_flag(
+            "--keep-fp32",
+            metavar="PATTERN",
+            help="Keep these nodes in FP32: a name, FIRST..LAST, or auto to search with --inputs.",
+        ),
     ] = None
     cast_io: Annotated[
         bool, _model_flag("--cast-io", help="Give float inputs and outputs the precision too.")
@@ -111,10 +116,13 @@ class ModelFlags:
         list[str] | None,
         _model_flag("--activations", metavar="FILE.py", help="Load your own activations."),
     ] = None
+    inputs: Annotated[
+        list[Path] | None,
+        _model_flag("--inputs", metavar="FILE", help="Real data for --keep-fp32 auto."),
+    ] = None
 
     def options(self) -> "Options":
-        """Everything but the choice of tuned sites, which `options_for` adds once
-        shapes are known."""
+        """Everything but what is searched for, which `options_for` adds once shapes are known."""
         from trt_fancy.inputs.shapes import parse_shapes
         from trt_fancy.options import Options
 
@@ -125,18 +133,44 @@ class ModelFlags:
         for source in self.activations or ():
             load_activations(source)
         return Options(
-            "fp16" if self.fp16 else (self.precision or Precision.fp32).value,
-            "none" if self.sites == Sites.tuned else cast("SiteMode", self.sites.value),
-            parse_shapes(self.shape or (), self.min_shapes, self.opt_shapes, self.max_shapes),
-            tuple(self.include or ()),
-            tuple(self.exclude or ()),
-            tuple(self.keep_fp32 or ()),
-            self.cast_io,
-            self.tf32,
+            precision="fp16" if self.fp16 else (self.precision or Precision.fp32).value,
+            sites="none" if self.sites == Sites.tuned else cast("SiteMode", self.sites.value),
+            shapes=parse_shapes(
+                self.shape or (), self.min_shapes, self.opt_shapes, self.max_shapes
+            ),
+            include=tuple(self.include or ()),
+            exclude=tuple(self.exclude or ()),
+            keep_fp32=tuple(self.keep_fp32 or ()),
+            cast_io=self.cast_io,
+            tf32=self.tf32,
         )
 
     def options_for(self, model: Path, options: "Options | None" = None) -> "Options":
+        """With the tuned sites, and the nodes that --keep-fp32 auto finds."""
         options = options or self.options()
+        return self._searched(model, options) if options.searches else self.tuned(model, options)
+
+    def _searched(self, model: Path, options: "Options") -> "Options":
+        from trt_fancy.comparison.compare import find_keep_fp32
+        from trt_fancy.comparison.rows import ON_RANDOM_DATA
+        from trt_fancy.graph.io import load_model
+        from trt_fancy.inputs.feeds import read_feeds
+        from trt_fancy.inputs.shapes import model_inputs
+        from trt_fancy.options import with_shapes_of
+
+        graph = load_model(model)
+        given = read_feeds(self.inputs or (), list(model_inputs(graph)))
+        options = self.tuned(model, with_shapes_of(options, graph, given))
+        with search_progress(shown=True) as progress:
+            cure = find_keep_fp32(graph, options, inputs=given, progress=progress)
+        if not cure.passed:
+            raise FancyError(f"{cure} Run compare with the same flags to see where it goes wrong.")
+        say(f"search: {cure}", stderr=True)
+        if not given:
+            say(f"warning: {ON_RANDOM_DATA}", "yellow", stderr=True)
+        return replace(options, keep_fp32=tuple(cure.keep))
+
+    def tuned(self, model: Path, options: "Options") -> "Options":
         if self.sites != Sites.tuned:
             return options
         from trt_fancy.timing.tuning import Trial, read_tuning, tune
@@ -150,25 +184,40 @@ class ModelFlags:
             )
 
         if self.tuning and self.tuning.exists():
-            tuning = read_tuning(self.tuning, model, options)
+            tuning = read_tuning(self.tuning, model, options.without_search())
         else:
-            tuning = tune(model, options, report)
+            tuning = tune(model, options.without_search(), report)
             if self.tuning:
                 tuning.save(self.tuning)
         return replace(options, tuned=frozenset(tuning.sites))
 
 
+@contextmanager
+def search_progress(shown: bool) -> Iterator[Callable[[int], None] | None]:
+    from trt_fancy.comparison.keeping import MAX_TRIALS
+
+    if not shown:
+        yield None
+        return
+    with progress_bar("Searching for the nodes that need FP32") as update:
+        yield lambda trials: update("search", trials % MAX_TRIALS, MAX_TRIALS)
+
+
 def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows the fields of a command's `flags` parameter to typer as flags of their own."""
     shared = inspect.signature(ModelFlags).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+    own = {n: p for n, p in inspect.signature(command).parameters.items() if n != "flags"}
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        flags = ModelFlags(**{name: given.pop(name) for name in shared})
-        command(flags=flags, **given)
+        flags = ModelFlags(**{name: given[name] for name in shared})
+        if flags.inputs and "inputs" not in own and "auto" not in (flags.keep_fp32 or ()):
+            raise FancyError("Here, --inputs goes with --keep-fp32 auto. Add that.")
+        command(flags=flags, **{name: given[name] for name in own})
 
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    # A command that reads --inputs itself declares it, and shares the value.
+    every = (*own.values(), *(p for name, p in shared.items() if name not in own))
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in every]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper

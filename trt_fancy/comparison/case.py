@@ -1,21 +1,39 @@
-"""What every run of a comparison shares: the model, its reference, and the data."""
+"""What every run of a comparison shares: the model, the data, and the reference's answers."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import ModelProto
 
+from trt_fancy.comparison.criteria import Outputs
+from trt_fancy.engine.build import build_engine
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.rounding import NARROW
+from trt_fancy.execution.runner import Runner
+from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import is_imported_bias_act
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.inputs.feeds import index_limits, random_feeds
-from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.feeds import copied, index_limits, random_feeds
+from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
 from trt_fancy.inputs.shapes import Profile, resolve_profile
 from trt_fancy.options import Options, with_shapes_of
+from trt_fancy.rewriting.precision.doubles import without_float64_ends
 from trt_fancy.rewriting.rewrite import Rewrite, plain_model, rewrite
+from trt_fancy_plugins.errors import FancyError
+
+_log = logging.getLogger(__name__)
+_NOT_IN_ONNX_RUNTIME = ("bfloat16",)
 
 Batches = Sequence[Mapping[str, np.ndarray]]
+
+
+def outputs_of(runner: Runner, feeds: Sequence[Feeds]) -> Outputs:
+    """Runs every batch, and closes `runner`."""
+    with runner:
+        runs = [runner.infer(runner.interface.conform(batch)[0]) for batch in feeds]
+    return {name: [without_bf16(run[name]) for run in runs] for name in runs[0]}
 
 
 @dataclass(frozen=True)
@@ -26,42 +44,77 @@ class Case:
     """The model as ONNX Runtime runs it for the reference."""
     interface: Interface
     feeds: list[Feeds]
+    seed: int | None
+    """None if the data is the user's."""
+    reference: Outputs
     notes: list[str]
 
     @property
     def profile(self) -> Profile:
         return self.interface.profile
 
+    def as_reference(self, model: ModelProto) -> Runner:
+        return PortableRunner(model, self.profile, _NOT_IN_ONNX_RUNTIME)
+
+    def on_cpu(self, model: ModelProto) -> Runner:
+        return PortableRunner(model, self.profile, NARROW)
+
+    def in_tensorrt(self, model: ModelProto) -> Runner:
+        return EngineRunner(build_engine(without_float64_ends(model), self.profile).plan)
+
     def baseline(self, result: Rewrite) -> ModelProto:
         """The same cast as `result`, without plugins."""
         if not result.plugin_nodes:
             return result.model
-        if self.options.precision == "fp32":
+        if self.options.precision == "fp32" and self.original is not self.model:
             return without_plugins(self.original)
         return plain_model(self.model, self.options)
 
 
-def _runnable(model: ModelProto) -> ModelProto:
-    """ONNX Runtime cannot run imported or bare plugin nodes until they have their functions."""
-    nodes = (node for body in (model.graph, *model.functions) for node in walk.all_nodes(body))
-    if any(walk.is_plugin(node) or is_imported_bias_act(node) for node in nodes):
-        return rewrite(model, Options(tuned=frozenset())).model
-    return model
+def _reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Runner]:
+    """The model itself if ONNX Runtime loads it, and otherwise with functions for what it lacks."""
+    try:
+        return model, PortableRunner(model, profile, _NOT_IN_ONNX_RUNTIME)
+    except FancyError as error:
+        _log.info("The reference needs a rewrite. %s", error)
+    model = rewrite(model, Options(tuned=frozenset())).model
+    return model, PortableRunner(model, profile, _NOT_IN_ONNX_RUNTIME)
+
+
+def _own_reading(original: ModelProto) -> list[str]:
+    if not (plugins := walk.plugin_nodes(original)):
+        return []
+    return [
+        f"The reference for {len(plugins)} node(s), first {walk.node_name(plugins[0])!r}, is "
+        "trt-fancy's own reading of them: ONNX Runtime has no such operator. Check that reading "
+        "against the framework that made the model."
+    ]
 
 
 def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, seed: int) -> Case:
     """Without `inputs`, draws `batches` from `seed`, at the opt, min and max shapes in turn."""
-    given = [{name: np.asarray(array) for name, array in batch.items()} for batch in inputs]
+    given = copied(inputs)
+    if not given and batches < 1:
+        raise FancyError("There is nothing to compare. Give inputs, or one batch or more.")
     options = with_shapes_of(replace(options, tf32=False), model, given)
-    profile = resolve_profile(model, options.shapes)
-    original = _runnable(model)
-    interface = Interface.of(original, profile)
-    if not given:
-        limits = index_limits(model)
-        given = [
+    original, runner = _reference(model, resolve_profile(model, options.shapes))
+    with runner:
+        interface, limits = runner.interface, {} if given else index_limits(model)
+        batches_fed = given or [
             random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3])
             for i in range(batches)
         ]
-    conformed = [interface.conform(batch) for batch in given]
-    notes = list(dict.fromkeys(note for _, own in conformed for note in own))
-    return Case(model, options, original, interface, [batch for batch, _ in conformed], notes)
+        conformed = [interface.conform(batch) for batch in batches_fed]
+        feeds = [batch for batch, _ in conformed]
+        reference = outputs_of(runner, feeds)
+    conversions = dict.fromkeys(note for _, own in conformed for note in own)
+    return Case(
+        model=model,
+        options=options,
+        original=original,
+        interface=interface,
+        feeds=feeds,
+        seed=None if given else seed,
+        reference=reference,
+        notes=[*conversions, *_own_reading(original)],
+    )

@@ -1,122 +1,41 @@
-"""Compares ours, and plain TensorRT, with the original model in ONNX Runtime, through
-Polygraphy."""
+"""Compares ours, and a baseline without plugins, with the original model in ONNX Runtime."""
 
 import os
-import shlex
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+import platform
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto
-from polygraphy.comparator import Comparator
+import onnx
+import onnxruntime
+import polygraphy
 
-from trt_fancy.comparison import locate, metrics
-from trt_fancy.comparison.adapter import PolygraphyRunner, quiet
+from trt_fancy.comparison import findings
 from trt_fancy.comparison.case import Batches, Case, prepare
-from trt_fancy.comparison.metrics import Metrics, Tolerance
+from trt_fancy.comparison.criteria import ByOutput, Criteria
+from trt_fancy.comparison.keeping import Cure, Search
+from trt_fancy.comparison.metrics import measure
 from trt_fancy.comparison.report import Comparison, OutputReport
-from trt_fancy.engine.build import build_engine
+from trt_fancy.comparison.runs import OURS, Runs
 from trt_fancy.engine.manifest import read_manifest
-from trt_fancy.execution.load import ExecutionPath, load_engine, load_rewritten
-from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.execution.rounding import NARROW
+from trt_fancy.execution.load import ExecutionPath, load_engine
 from trt_fancy.execution.runner import Runner
-from trt_fancy.execution.single import EngineRunner
-from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.io import Source, load_model
-from trt_fancy.inputs.interface import without_bf16
+from trt_fancy.inputs.shapes import spell
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.rewriting.rewrite import rewrite
+from trt_fancy_plugins import __version__
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.trt.flavour import flavour
 
-ORIGINAL, OURS, PLAIN = "original", "trt-fancy", "plain TensorRT"
-_RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
-
-
-def _tolerances(
-    reference: Mapping[str, list[np.ndarray]],
-    precision: Precision,
-    on_gpu: bool,
-    atol: Mapping[str, float],
-    rtol: Mapping[str, float],
-) -> dict[str, Tolerance]:
-    chosen = {}
-    for name, arrays in reference.items():
-        default = metrics.default_tolerance(arrays, precision, on_gpu)
-        chosen[name] = Tolerance(
-            atol.get(name, atol.get("", default.atol)), rtol.get(name, rtol.get("", default.rtol))
-        )
-    return chosen
+Progress = Callable[[int], None]
 
 
-def _weak_oracles(model: ModelProto, reference: Mapping[str, list[np.ndarray]]) -> list[str]:
-    found = []
-    operators = {
-        node.op_type for body in (model.graph, *model.functions) for node in walk.all_nodes(body)
-    }
-    if random := sorted(op for op in operators if op.startswith(_RANDOM)):
-        found.append(
-            f"The model draws random numbers ({', '.join(random)}), which differ between runtimes. "
-            "The result means little unless the inputs switch that noise off."
-        )
-    for name, arrays in reference.items():
-        values = metrics.flat(arrays)
-        finite = values[np.isfinite(values)]
-        if len(values) != 1 and (not finite.size or np.ptp(finite) <= 1e-6 * np.abs(finite).max()):
-            found.append(
-                f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. "
-                "Give real data with --inputs."
-            )
-        elif lost := int(np.isnan(values).sum()):
-            found.append(
-                f"The original gives {lost} NaN(s) in {name!r} on these inputs. "
-                "Give real data with --inputs."
-            )
-    return found
-
-
-def _worse_than_plain(outputs: list[OutputReport]) -> list[str]:
-    return [
-        f"Output {o.name!r} passes, but its error is over four times plain TensorRT's. "
-        "Check it with --per-site."
-        for o in outputs
-        if o.plain
-        and o.ours.passed
-        and o.ours.max_abs > max(4 * o.plain.max_abs, o.tolerance.atol / 20)
-    ]
-
-
-def _blame(outputs: list[OutputReport], precision: Precision) -> list[str]:
-    failed = [output for output in outputs if not output.ours.passed]
-    findings = [f"Output {o.name!r}: {o.ours.problem}." for o in failed if o.ours.problem]
-    if failed and all(output.plain and output.plain.passed for output in failed):
-        findings.append("Plain TensorRT passes, so look at the plugins: add --per-site.")
-    elif failed and all(output.plain for output in failed):
-        findings.append(
-            f"Plain TensorRT fails too, which points at {precision.upper()} itself and not at a "
-            "plugin."
-        )
-    return findings
-
-
-def _check_tolerances(model: ModelProto, *given: Mapping[str, float]) -> None:
-    known = [value.name for value in model.graph.output]
-    if unknown := [name for values in given for name in values if name and name not in known]:
-        raise FancyError(
-            f"There is no output {unknown[0]!r} to set a tolerance for. "
-            f"Outputs: {', '.join(map(repr, known))}."
-        )
-    if not all(0 <= value < np.inf for values in given for value in values.values()):
-        raise FancyError("A tolerance must be a finite number, 0 or more.")
-
-
-def _why_on_cpu(cpu: bool, path: ExecutionPath) -> str | None:
+def _why_on_cpu(cpu: bool, path: ExecutionPath = "auto") -> str | None:
     reason = "--cpu was given" if cpu else driver.why_no_gpu() and "There is no GPU"
     if reason and path != "auto":
         error = FancyError if cpu else MachineError
@@ -128,6 +47,8 @@ def _as_built(options: Options, engine: Path, runner: Runner) -> Options:
     """`options` with the engine's own precision and shapes."""
     if manifest := read_manifest(engine, None):
         options = replace(options, precision=manifest.precision)
+        if manifest.kernels and options.sites == "auto":  # so that each of its kernels is checked
+            options = replace(options, sites="all")
         if manifest.tf32:
             runner.notes.append(
                 "The engine was built with TF32, which FP32 tolerances do not allow for."
@@ -135,84 +56,91 @@ def _as_built(options: Options, engine: Path, runner: Runner) -> Options:
     return replace(options, shapes=runner.interface.profile)
 
 
-def _load_ours(case: Case, result: Rewrite, on_cpu: str | None, path: ExecutionPath) -> Runner:
-    if not on_cpu:
-        return load_rewritten(result, case.profile, path=path)
-    runner = PortableRunner(result.model, case.profile, NARROW)
-    runner.notes += [
-        f"{on_cpu}: this tests the graph surgery and the cast, not the kernels.",
-        *result.notes,
-    ]
-    return runner
-
-
-def _run(case: Case, result: Rewrite, ours: Runner, on_gpu: bool) -> Any:
-    """Polygraphy's RunResults."""
-    if missing := [name for name in case.interface.outputs if name not in ours.interface.outputs]:
-        raise FancyError(
-            f"The engine has no output {missing[0]!r}, so it was not built from this model."
-        )
-    loaders: dict[str, Callable[[], Runner]] = {
-        ORIGINAL: lambda: PortableRunner(case.original, case.profile, ["bfloat16"]),
-        OURS: lambda: ours,
+def _versions(on_gpu: bool) -> dict[str, str]:
+    versions = {"trt-fancy": __version__, "Python": platform.python_version()}
+    versions |= {
+        module.__name__: module.__version__ for module in (np, onnx, onnxruntime, polygraphy)
     }
     if on_gpu:
-        loaders[PLAIN] = lambda: EngineRunner(
-            build_engine(case.baseline(result), case.profile).plan
+        versions |= {"TensorRT": flavour().label, "GPU": driver.current_gpu().name}
+    return versions
+
+
+def _shapes(case: Case) -> list[str]:
+    spelt = (", ".join(f"{n}:{spell(a.shape)}" for n, a in batch.items()) for batch in case.feeds)
+    return list(dict.fromkeys(spelt))
+
+
+def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -> Comparison:
+    case, on_gpu = runs.case, not runs.on_cpu
+    got, plain = runs.outputs(OURS) or {}, runs.outputs(runs.baseline)
+    outputs = [
+        OutputReport(
+            name,
+            tolerance,
+            ours=measure(got[name], case.reference[name], tolerance),
+            plain=measure(plain[name], case.reference[name], tolerance) if plain else None,
         )
-    runners = [PolygraphyRunner(load, name, case.interface) for name, load in loaders.items()]
-    with quiet():
-        return Comparator.run(
-            runners, [{n: without_bf16(a) for n, a in batch.items()} for batch in case.feeds]
-        )
-
-
-def _arrays(results: Any, who: str) -> dict[str, list[np.ndarray]]:
-    return {name: [run[name] for run in results[who]] for name, _ in results[who][0].items()}
-
-
-def _judge(results: Any, tolerances: Mapping[str, Tolerance]) -> tuple[bool, list[OutputReport]]:
-    arrays = {who: _arrays(results, who) for who, _ in results}
-
-    def measured(who: str, name: str) -> Metrics:
-        return metrics.measure(arrays[who][name], arrays[ORIGINAL][name], tolerances[name])
-
-    def verdicts(got: Any, true: Any) -> dict[str, bool]:
-        return OrderedDict(
-            (n, metrics.measure([got[n]], [true[n]], own).passed) for n, own in tolerances.items()
-        )
-
-    with quiet(), np.errstate(all="ignore"):
-        passed = Comparator.compare_accuracy(results, comparisons=[(1, 0)], compare_func=verdicts)
-    return bool(passed), [
-        OutputReport(n, own, measured(OURS, n), measured(PLAIN, n) if PLAIN in arrays else None)
-        for n, own in tolerances.items()
+        for name, tolerance in criteria.tolerances(case.reference, precision, on_gpu).items()
     ]
-
-
-def _with_sites(report: Comparison, case: Case, result: Rewrite, on_gpu: bool) -> Comparison:
-    sites = locate.check_sites(case.original, result, case.profile, case.feeds, on_gpu)
-    if not sites:
-        note = "There are no plugin sites to check. Add --sites all."
-        return replace(report, notes=[*report.notes, note])
-    wrong = any(site.kernel_error and site.kernel_error > 1 for site in sites)
-    report = replace(report, sites=sites, passed=report.passed and not wrong)
-    if suspect := locate.first_suspect(sites, result):
-        findings = [finding for finding in report.findings if "--per-site" not in finding]
-        return replace(report, suspect=suspect[0], findings=[*findings, suspect[1]])
-    return report
-
-
-def _with_overflow(report: Comparison, case: Case, result: Rewrite) -> Comparison:
-    overflow = locate.find_overflow(case.original, result, case.profile, case.feeds)
-    if not overflow:
-        return report
-    flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in overflow.keep)
-    finding = (
-        f"{result.precision.upper()} overflows at {overflow.node!r}, "
-        f"where values reach {overflow.magnitude:.3g}. Add: {flags}"
+    notes, warnings = findings.nearly_zero(case, outputs)
+    warnings += findings.worse_than_plain(outputs, runs.baseline)
+    return Comparison(
+        passed=all(o.ours.passed for o in outputs) and not any(s.wrong for s in runs.sites),
+        path=ours.path,
+        precision=precision,
+        plugin_nodes=runs.result.plugin_nodes,
+        batches=len(case.feeds),
+        outputs=outputs,
+        sites=runs.sites,
+        suspect=None,
+        overflow=None,
+        findings=[],
+        warnings=findings.weak_oracles(case) + warnings,
+        notes=[*ours.notes, *case.notes, *runs.notes, *notes],
+        results=runs.results,
+        baseline=runs.baseline,
+        on_gpu=on_gpu,
+        seed=case.seed,
+        shapes=_shapes(case),
+        versions=_versions(on_gpu),
     )
-    return replace(report, overflow=overflow, findings=[*report.findings, finding])
+
+
+def _check_request(options: Options, has_engine: bool, cpu: bool) -> None:
+    if has_engine and cpu:
+        raise FancyError("An engine runs only on the GPU. Leave out --cpu or --engine.")
+    if has_engine and options.searches:
+        raise FancyError("An engine's precision is fixed. Leave out --keep-fp32 auto or --engine.")
+    if options.searches and options.precision == "fp32":
+        raise FancyError("--keep-fp32 auto goes with --precision fp16 or bf16. Add one of them.")
+
+
+def find_keep_fp32(
+    source: Source,
+    options: Options,
+    *,
+    inputs: Batches = (),
+    cpu: bool = False,
+    progress: Progress | None = None,
+    **tolerances: ByOutput,
+) -> Cure:
+    """Searches for a small set of nodes to keep in FP32, so that `compare` passes.
+
+    Args:
+        source: An ONNX file, or a model.
+        options: How to rewrite it, with a 16-bit precision. Nodes that it keeps stay kept.
+        inputs: Batches of real data, as arrays by input name. Without any, they are random.
+        cpu: Do not confirm the result on the GPU. The search itself always runs on the CPU.
+        progress: Gets the number of trials after each.
+        tolerances: Any of `compare`'s `atol`, `rtol`, `min_cosine`, `min_top1` and `min_share`.
+    """
+    _check_request(replace(options, keep_fp32="auto"), has_engine=False, cpu=cpu)
+    model = load_model(source)
+    criteria = Criteria.of([value.name for value in model.graph.output], **tolerances)
+    case = prepare(model, options.without_search(), inputs, batches=3, seed=0)
+    criteria.check(case.reference)
+    return Search(case, criteria, rewrite(model, case.options)).run(not _why_on_cpu(cpu), progress)
 
 
 def compare(
@@ -221,53 +149,61 @@ def compare(
     *,
     engine: str | os.PathLike[str] | None = None,
     inputs: Batches = (),
-    batches: int = 2,
+    batches: int = 3,
     seed: int = 0,
-    atol: Mapping[str, float] | None = None,
-    rtol: Mapping[str, float] | None = None,
+    atol: ByOutput = None,
+    rtol: ByOutput = None,
     per_site: bool = False,
     path: ExecutionPath = "auto",
     cpu: bool = False,
+    min_cosine: ByOutput = None,
+    min_top1: ByOutput = None,
+    min_share: ByOutput = None,
+    progress: Progress | None = None,
 ) -> Comparison:
-    """`atol` and `rtol` are by output name; the name "" stands for all others.
+    """Checks a rewritten model, or an engine, against the original in ONNX Runtime.
 
-    Without `inputs`, `batches` are drawn at random, at the opt, min and max shapes in turn.
+    A tolerance is one number, or a dict by output name in which "" stands for all others.
+
+    Args:
+        source: The original: an ONNX file, or a model.
+        options: How to rewrite it. With "auto" in `keep_fp32`, `find_keep_fp32` runs first.
+        engine: An engine file to check, instead of building one.
+        inputs: Batches of data, as arrays by input name.
+        batches: Without `inputs`, how many to draw, at the opt, min and max shapes in turn.
+        seed: The seed to draw them from.
+        atol: The absolute tolerance.
+        rtol: The relative tolerance.
+        per_site: Check every plugin on every batch, and list each one's error.
+        path: Whether to run as one engine or staged.
+        cpu: Run in ONNX Runtime, even if there is a GPU.
+        min_cosine: Accept an output whose cosine similarity is at least this.
+        min_top1: Accept an output if at least this share of its rows has the same largest entry.
+        min_share: Accept an output if at least this share of its elements is within tolerance.
+        progress: Gets the number of trials after each, during a search.
     """
     options, model = options or Options(), load_model(source)
-    atol, rtol = atol or {}, rtol or {}
-    _check_tolerances(model, atol, rtol)
-    if engine is not None and cpu:
-        raise FancyError("An engine runs only on the GPU. Leave out --cpu or --engine.")
+    accepting = {"min_cosine": min_cosine, "min_top1": min_top1, "min_share": min_share}
+    criteria = Criteria.of([v.name for v in model.graph.output], atol=atol, rtol=rtol, **accepting)
+    _check_request(options, engine is not None, cpu)
     with ExitStack() as runners:
-        ours: Runner | None = None
-        if engine is not None:
-            ours = runners.enter_context(load_engine(Path(engine)))
-            options = _as_built(options, Path(engine), ours)
-        case = prepare(model, options, inputs, batches, seed)
-        result = rewrite(model, case.options)
+        built = runners.enter_context(load_engine(Path(engine))) if engine is not None else None
+        if engine is not None and built:
+            options = _as_built(options, Path(engine), built)
         on_cpu = _why_on_cpu(cpu, path)
-        ours = ours or runners.enter_context(_load_ours(case, result, on_cpu, path))
-        results = _run(case, result, ours, not on_cpu)
-    reference = _arrays(results, ORIGINAL)
-    tolerances = _tolerances(reference, result.precision, not on_cpu, atol, rtol)
-    passed, outputs = _judge(results, tolerances)
-    report = Comparison(
-        passed=passed,
-        path=ours.path,
-        precision=result.precision,
-        plugin_nodes=None if engine else result.plugin_nodes,
-        batches=len(case.feeds),
-        outputs=outputs,
-        sites=[],
-        suspect=None,
-        overflow=None,
-        findings=_blame(outputs, result.precision),
-        warnings=_weak_oracles(model, reference) + _worse_than_plain(outputs),
-        notes=[*ours.notes, *case.notes],
-        results=results,
-    )
-    if per_site:
-        report = _with_sites(report, case, result, not on_cpu)
-    if result.narrowed and not report.passed:
-        report = _with_overflow(report, case, result)
-    return report
+        case = prepare(model, options.without_search(), inputs, batches, seed)
+        criteria.check(case.reference)
+        result, cure = rewrite(model, case.options), None
+        precision = result.precision
+        if options.searches:
+            cure = Search(case, criteria, result).run(not on_cpu, progress)
+            case = replace(case, options=replace(case.options, keep_fp32=cure.keep))
+            result = rewrite(model, case.options) if cure.nodes else result
+        runs = Runs(case, result, on_cpu)
+        ours = built or runners.enter_context(runs.load(path))
+        runs.check_plugins(ours, per_site)
+        runs.run_ours(ours)
+    runs.run_baseline(is_ours=not built and not result.plugin_nodes)
+    report = replace(_judge(runs, criteria, precision, ours), cure=cure)
+    report = replace(report, plugin_nodes=None) if built else report
+    return findings.explained(report, case, criteria, result, runs.outputs(OURS) or {})

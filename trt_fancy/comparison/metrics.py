@@ -1,10 +1,11 @@
-"""How far one array is from its reference, and how far it may be."""
+"""How far one array is from its reference, and how far it may be. docs/comparing.md explains."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from trt_fancy.comparison.scales import masked, part_peaks
 from trt_fancy.graph.dtypes import Precision, is_float
 from trt_fancy_plugins.ops.magnitude import typical_size
 
@@ -13,15 +14,34 @@ DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
     # Plain TensorRT itself needs these: docs/comparing.md has its errors.
     "gpu": {"fp32": 1e-3, "fp16": 4e-2, "bf16": 3.2e-1},
 }
+NEARLY_ZERO: dict[Precision, float] = {"fp32": 2.0**-21, "fp16": 2.0**-14, "bf16": 2.0**-14}
+"""Errors that always pass: FP32's noise in a saturated sigmoid, and FP16's least normal number."""
 HISTOGRAM_DECADES = range(-9, 2)
+USAGE_EDGES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes if |error| <= atol + rtol * |reference|."""
+    """An element passes if |error| <= atol + rtol * |reference|, and if it suits its part.
+
+    Args:
+        atol: The absolute term.
+        rtol: The relative term.
+        part: The share of its own peak by which a part of the output may be off, and of its range
+            by which the whole may be. 0 switches both rules off.
+        floor: An error that the rule on the range lets pass.
+        min_cosine: Accepts the output by its cosine similarity instead.
+        min_top1: Accepts it by the share of rows with the same largest entry instead.
+        min_share: Accepts it by the share of elements that pass instead.
+    """
 
     atol: float
     rtol: float
+    part: float = 0.0
+    floor: float = 0.0
+    min_cosine: float | None = None
+    min_top1: float | None = None
+    min_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -38,63 +58,152 @@ class Metrics:
     histogram: list[int]
     """Absolute errors by decade, as in HISTOGRAM_DECADES; the ends are open."""
     problem: str | None = None
+    total: int = 0
+    usage: float = np.inf
+    """How much of the tolerance is used. The output passes up to 1."""
+    usage_histogram: list[int] = field(default_factory=list)
+    """The elements by error over allowed error, in bins that end at USAGE_EDGES, and beyond."""
 
     @property
     def passed(self) -> bool:
-        return not self.mismatched
+        return self.usage <= 1
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return np.asarray(array).astype(np.float64)
 
 
 def flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
+    return np.concatenate([_wide(array).ravel() for array in arrays])
+
+
+def _is_distribution(array: np.ndarray) -> bool:
+    values = _wide(array)
+    with np.errstate(invalid="ignore"):
+        sums = (values.sum(axis) for axis in range(values.ndim))
+        return bool((values >= 0).all()) and any(np.allclose(own, 1, atol=0.01) for own in sums)
 
 
 def default_tolerance(
     reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False
 ) -> Tolerance:
+    """For an output whose batches are `reference`."""
     if not is_float(reference[0].dtype.name):
         return Tolerance(0, 0)
     share = DEFAULT_TOLERANCE["gpu" if on_gpu else "cpu"][precision]
-    return Tolerance(share * typical_size(flat(reference)), share)
+    values = flat(reference)
+    # Probabilities over many classes are small, and yet not nearly zero.
+    floor = NEARLY_ZERO["fp32" if _is_distribution(reference[0]) else precision]
+    atol = max(share * typical_size(values[~masked(values)]), floor)
+    return Tolerance(atol, share, min(2 * share, 0.25), floor)
+
+
+def allowed_error(reference: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """For each element of `reference`, which is float64."""
+    ordinary = np.isfinite(reference) & ~masked(reference)
+    sizes = np.where(np.isfinite(reference), np.abs(reference), 0)
+    allowed = tolerance.atol + tolerance.rtol * sizes
+    if not tolerance.part:
+        return allowed
+    of_part = tolerance.part * (part_peaks(np.where(ordinary, sizes, 0)) + sizes)
+    limit = np.maximum(of_part, max(tolerance.rtol / 40, tolerance.floor))
+    # Where values hardly vary, as in a flat softmax, their differences are the answer.
+    values = reference[ordinary & (sizes > 0)]
+    if values.size >= 8 and (spread := np.ptp(values)) > 1e-6 * np.abs(values).max():
+        of_range = tolerance.part * spread + tolerance.rtol / 8 * sizes
+        limit = np.minimum(limit, np.maximum(of_range, tolerance.floor))
+    return np.where(ordinary, np.minimum(allowed, limit), allowed)
+
+
+def usage(got: np.ndarray, reference: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Each element's error over what it is allowed."""
+    a, b = _wide(got), _wide(reference)
+    if is_float(reference.dtype.name):
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+    else:
+        same = got == reference
+    with np.errstate(all="ignore"):  # 0/0 is an integer that differs beyond float64's precision
+        ratio = np.abs(a - b) / allowed_error(b, tolerance)
+    return np.where(same, 0, np.where(np.isnan(ratio), np.inf, ratio))
+
+
+def _stacked(
+    got: Sequence[np.ndarray], reference: Sequence[np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Batches that differ only in their length are judged as one, which shows parts better."""
+    groups: dict[tuple[int, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
+    for own, true in zip(got, reference, strict=True):
+        pair = np.atleast_2d(own), np.atleast_2d(true)
+        groups.setdefault(pair[1].shape[1:], []).append(pair)
+    for pairs in groups.values():
+        yield np.concatenate([own for own, _ in pairs]), np.concatenate([true for _, true in pairs])
+
+
+def _top1(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], asked: bool) -> float | None:
+    """Classes lie along the last axis, but for images, where they are the channels."""
+    axis = 1 if reference[0].ndim > 3 else -1
+    if not is_float(reference[0].dtype.name) or not all(
+        r.ndim and (asked or r.ndim == 2) and r.shape[axis] > 1 and r.size for r in reference
+    ):
+        return None
+    pairs = zip(got, reference, strict=True)
+    return float(flat([_wide(g).argmax(axis) == _wide(r).argmax(axis) for g, r in pairs]).mean())
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float | None:
+    """Without the mask values that both have, which would make any two arrays alike."""
+    kept = ~(masked(a) & masked(b))
+    a, b = a[kept], b[kept]
+    norms = float(np.linalg.norm(a) * np.linalg.norm(b))
+    return float(a @ b / norms) if norms else 0.0 if b.any() else None
+
+
+def _shortfalls(*criteria: tuple[float | None, float | None]) -> list[float]:
+    """For each (achieved, least) of which both are known, the loss over the loss allowed."""
+    return [
+        max(1 - achieved, 0) / (1 - least + 1e-12)
+        for achieved, least in criteria
+        if achieved is not None and least is not None
+    ]
 
 
 def measure(
     got: Sequence[np.ndarray], reference: Sequence[np.ndarray], tolerance: Tolerance
 ) -> Metrics:
-    """Over all batches."""
+    """The batches `got` of one output against `reference`, over all of them."""
     for own, true in zip(got, reference, strict=True):
         if own.shape != true.shape:
             problem = f"its shape is {list(own.shape)} and not {list(true.shape)}"
-            return Metrics(np.inf, np.inf, None, 0, None, max(true.size, 1), [], problem)
+            count = max(sum(array.size for array in reference), 1)
+            return Metrics(np.inf, np.inf, None, 0, None, count, [], problem, total=count)
+    used = flat([usage(own, true, tolerance) for own, true in _stacked(got, reference)])
     a, b = flat(got), flat(reference)
     finite = np.isfinite(a) & np.isfinite(b)
     non_finite = int((~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum())
     a, b = a[finite], b[finite]
     error = np.abs(a - b)
-    sizeable = np.abs(b) > 1e-3 * typical_size(b)
-    norms = float(np.linalg.norm(a) * np.linalg.norm(b))
-    top1 = None
-    if is_float(reference[0].dtype.name) and all(
-        r.ndim == 2 and r.shape[1] > 1 and r.size for r in reference
-    ):
-        same = [
-            g.astype(np.float64).argmax(1) == r.argmax(1)
-            for g, r in zip(got, reference, strict=True)
-        ]
-        top1 = float(np.concatenate(same).mean())
-    outside = error > tolerance.atol + tolerance.rtol * np.abs(b)
-    if tolerance == Tolerance(0, 0) and not is_float(
-        reference[0].dtype.name
-    ):  # beyond float64's integers too
-        outside = np.concatenate([(g != r).ravel() for g, r in zip(got, reference, strict=True)])
-    edges = 10.0 ** np.array(HISTOGRAM_DECADES)[1:]
+    sizeable = np.abs(b) > 1e-3 * typical_size(b[~masked(b)])
+    cosine = _cosine(a, b) if is_float(reference[0].dtype.name) else None
+    top1 = _top1(got, reference, tolerance.min_top1 is not None)
+    mismatched = int((used > 1).sum())
+    chosen = _shortfalls(
+        (cosine, tolerance.min_cosine),
+        (top1, tolerance.min_top1),
+        (1 - mismatched / max(used.size, 1), tolerance.min_share),
+    )
+    decades = np.searchsorted(10.0 ** np.array(HISTOGRAM_DECADES)[1:], error, "right")
     return Metrics(
-        float(error.max(initial=0)),
-        float((error[sizeable] / np.abs(b[sizeable])).max(initial=0)),
-        float(a @ b / norms) if norms else None,
-        non_finite,
-        top1,
-        int(outside.sum()) + non_finite,
-        np.bincount(
-            np.searchsorted(edges, error, "right"), minlength=len(HISTOGRAM_DECADES)
+        max_abs=float(error.max(initial=0)),
+        max_rel=float((error[sizeable] / np.abs(b[sizeable])).max(initial=0)),
+        cosine=cosine,
+        non_finite=non_finite,
+        top1=top1,
+        mismatched=mismatched,
+        histogram=np.bincount(decades, minlength=len(HISTOGRAM_DECADES)).tolist(),
+        total=used.size,
+        usage=np.inf if non_finite else max(chosen, default=float(used.max(initial=0))),
+        usage_histogram=np.bincount(
+            np.searchsorted(USAGE_EDGES, used), minlength=len(USAGE_EDGES) + 1
         ).tolist(),
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from trt_fancy.comparison import rows
-from trt_fancy.comparison.metrics import HISTOGRAM_DECADES
+from trt_fancy.comparison.metrics import USAGE_EDGES
 from trt_fancy.comparison.report import Comparison, OutputReport
 
 _STYLE = """
@@ -23,7 +23,11 @@ th:first-child, td:first-child { text-align: left }
 .finding, .warning { border-left: 4px solid var(--bad); padding: .3rem .8rem; background: #8881 }
 .warning { border-color: var(--plain) } .note { opacity: .75; margin: .3rem 0 }
 svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px }
-svg line { stroke: var(--line) }
+svg line { stroke: var(--line) } .beyond { fill: var(--bad); opacity: .08 }
+svg line.limit { stroke: var(--bad); stroke-dasharray: 4 3 }
+.cure { border-left: 4px solid var(--good); padding: .3rem .8rem; background: #8881 }
+dl { display: grid; grid-template-columns: max-content auto; gap: .2rem 1rem } dd { margin: 0 }
+dt { opacity: .75 } dd { font-family: ui-monospace, monospace; font-size: .9em }
 .ours { fill: var(--ours) } .plain { fill: var(--plain) } .bad { fill: var(--bad) }
 """
 
@@ -32,9 +36,9 @@ def _table(header: Sequence[str], body: Iterable[Sequence[str]], suspect: str | 
     lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in header) + "</tr>"]
     for row in body:
         cells = "".join(
-            f"<td{' class=fail' * cell.startswith('FAIL')}>{escape(cell)}</td>" for cell in row
+            f"<td{' class=fail' if cell == 'FAIL' else ''}>{escape(cell)}</td>" for cell in row
         )
-        lines.append(f"<tr{' class=suspect' * (row[0] == suspect)}>{cells}</tr>")
+        lines.append(f"<tr{' class=suspect' if row[0] == suspect else ''}>{cells}</tr>")
     return f"<table>{''.join(lines)}</table>"
 
 
@@ -42,43 +46,36 @@ def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _bar(x: float, base: float, width: float, height: float, kind: str, tip: str) -> str:
+def _bar(x: float, base: float, size: tuple[float, float], kind: str, tip: str) -> str:
+    width, height = size
     box = f'x="{x:.1f}" y="{base - height:.1f}" width="{width:.1f}" height="{height:.1f}"'
     return f'<rect class="{kind}" {box}><title>{escape(tip)}</title></rect>'
 
 
-def _histogram(output: OutputReport) -> str:
-    series = [
-        (k, m.histogram)
-        for k, m in (("plain", output.plain), ("ours", output.ours))
-        if m and m.histogram
-    ]
-    tallest = math.log10(1 + max((max(counts) for _, counts in series), default=0)) or 1
-    step = 380 / len(HISTOGRAM_DECADES)
+def _histogram(output: OutputReport, baseline: str) -> str:
+    """Each element has a tolerance of its own, so errors are drawn as shares of it."""
+    both = (("plain", baseline, output.plain), ("ours", "ours", output.ours))
+    series = [(kind, label, m) for kind, label, m in both if m and m.usage_histogram]
+    tallest = math.log10(1 + max((max(m.usage_histogram) for *_, m in series), default=0)) or 1
+    step = 380 / (len(USAGE_EDGES) + 1)
+    limit = 10 + step * (USAGE_EDGES.index(1) + 1)
     parts = [
+        f'<rect class="beyond" x="{limit}" y="20" width="{390 - limit}" height="150"/>',
+        f'<line class="limit" x1="{limit}" x2="{limit}" y1="20" y2="174"/>',
+        _text(limit + 5, 32, "beyond the tolerance", "start"),
         '<line x1="10" x2="390" y1="170" y2="170"/>',
-        _text(200, 203, "absolute error (bar height: log of the count)"),
+        _text(200, 203, "error over allowed error (bar height: log of the count)"),
     ]
-    for index, decade in enumerate(HISTOGRAM_DECADES):
-        parts.append(_text(10 + index * step, 185, f"1e{decade}" if index else "0"))
-    for slot, (kind, counts) in enumerate(series):
-        width = (step - 4) / len(series)
-        parts += [
-            _bar(10 + 110 * slot, 12, 10, 10, kind, ""),
-            _text(24 + 110 * slot, 11, {"plain": "plain TensorRT"}.get(kind, kind), "start"),
-        ]
-        for index, count in enumerate(counts):
-            height = 145 * math.log10(1 + count) / tallest
-            parts.append(
-                _bar(
-                    12 + index * step + slot * width,
-                    170,
-                    width,
-                    height,
-                    kind,
-                    f"{count:,} elements",
-                )
-            )
+    for index, edge in enumerate((0, *USAGE_EDGES)):
+        parts.append(_text(10 + index * step, 185, f"{edge:g}"))
+    for slot, (kind, label, metrics) in enumerate(series):
+        width = (step - 6) / len(series)
+        parts.append(_bar(10 + 110 * slot, 12, (10, 10), kind, label))
+        parts.append(_text(24 + 110 * slot, 11, label, "start"))
+        for index, count in enumerate(metrics.usage_histogram):
+            size = width, 130 * math.log10(1 + count) / tallest
+            tip = f"{count:,} of {metrics.total:,} elements"
+            parts.append(_bar(13 + index * step + slot * width, 170, size, kind, tip))
     return (
         f'<svg viewBox="0 0 400 210" role="img" aria-label="error histogram">{"".join(parts)}</svg>'
     )
@@ -100,14 +97,26 @@ def _drift_chart(comparison: Comparison) -> str:
         kind = "bad" if site.name == comparison.suspect or site.non_finite else "ours"
         tall = height(1 if site.non_finite else site.drift)
         parts.append(
-            _bar(42 + index * step, 175, 0.8 * step, tall, kind, f"{site.name}: {site.drift:.2e}")
+            _bar(42 + index * step, 175, (0.8 * step, tall), kind, f"{site.name}: {site.drift:.2e}")
         )
     return (
         f'<svg viewBox="0 0 900 200" role="img" aria-label="error by site">{"".join(parts)}</svg>'
     )
 
 
-def render_page(comparison: Comparison, title: str) -> str:
+def _record(comparison: Comparison, command: str) -> str:
+    """What it takes to run the comparison again."""
+    facts = {
+        "Command": command,
+        "Shapes": "; ".join(comparison.shapes),
+        "Data": "given" if comparison.seed is None else f"random, seed {comparison.seed}",
+        "Versions": ", ".join(f"{name} {own}" for name, own in comparison.versions.items()),
+    }
+    items = (f"<dt>{name}</dt><dd>{escape(fact)}</dd>" for name, fact in facts.items() if fact)
+    return f"<h2>This run</h2><dl>{''.join(items)}</dl>"
+
+
+def render_page(comparison: Comparison, title: str, command: str = "") -> str:
     verdict = "pass" if comparison.passed else "fail"
     parts = [
         f'<h1><span class="{verdict}">{verdict.upper()}</span> {escape(title)}</h1>',
@@ -115,24 +124,26 @@ def render_page(comparison: Comparison, title: str) -> str:
     ]
     for kind, lines in (
         ("finding", comparison.findings),
+        ("cure", rows.cure_lines(comparison)),
         ("warning", comparison.warnings),
         ("note", comparison.notes),
     ):
         parts += [f'<p class="{kind}">{escape(line)}</p>' for line in lines]
     for output in comparison.outputs:
-        table = _table(rows.OUTPUT_HEADER, rows.output_rows(output))
+        table = _table(rows.output_header(comparison), rows.output_rows(output))
         parts.append(
             f"<h2>Output {escape(output.name)}</h2>"
-            f'<div class="pair">{table}{_histogram(output)}</div>'
+            f'<div class="pair">{table}{_histogram(output, comparison.baseline)}</div>'
         )
     if comparison.sites:
         table = _table(rows.SITE_HEADER, map(rows.site_row, comparison.sites), comparison.suspect)
         parts.append(f"<h2>Error by site</h2>{_drift_chart(comparison)}{table}")
+    parts.append(_record(comparison, command))
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src '
-        "'unsafe-inline'\">"
-        "<title>trt-fancy compare: "
-        f"{escape(title)}</title><style>{_STYLE}</style>{''.join(parts)}</html>\n"
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"<title>trt-fancy compare: {escape(title)}</title>"
+        f"<style>{_STYLE}</style>{''.join(parts)}</html>\n"
     )

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trt_fancy.comparison import locate
 from trt_fancy.comparison.adapter import quiet
+from trt_fancy.comparison.keeping import Cure
 from trt_fancy.comparison.metrics import Metrics, Tolerance
+from trt_fancy.comparison.origin import Overflow
+from trt_fancy.comparison.sites import SiteError
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy_plugins import files
 
@@ -18,27 +20,60 @@ class OutputReport:
     tolerance: Tolerance
     ours: Metrics
     plain: Metrics | None
+    """The baseline's: the same cast without plugins."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `compare`.
+
+    Args:
+        passed: Whether every output is within tolerance, and every kernel checked is right.
+        path: How our model ran, in words.
+        precision: The narrowest float type that it computes in.
+        plugin_nodes: How many it has; None for a ready-made engine.
+        batches: How many were run.
+        outputs: The errors and the tolerance of each output.
+        sites: Each plugin's error, with `per_site` or after a failure on the GPU.
+        suspect: The node where the error first grows.
+        overflow: The values that the precision cannot hold, if they cause the failure.
+        findings: The cause of a failure, and its cure.
+        warnings: Reasons to doubt a pass.
+        notes: What was and was not tested.
+        results: Polygraphy's RunResults.
+        baseline: What the baseline is, in words.
+        on_gpu: Whether our model ran on the GPU.
+        cure: What `keep_fp32="auto"` found.
+        seed: The seed of the data; None if it was given.
+        shapes: The distinct sets of input shapes that were run.
+        versions: The software and the GPU that were used.
+    """
+
     passed: bool
     path: str
     precision: Precision
     plugin_nodes: int | None
-    """None for a ready-made engine."""
     batches: int
     outputs: list[OutputReport]
-    sites: list[locate.SiteError]
+    sites: list[SiteError]
     suspect: str | None
-    overflow: locate.Overflow | None
+    overflow: Overflow | None
     findings: list[str]
     warnings: list[str]
     notes: list[str]
     results: Any = field(repr=False)
-    """Polygraphy's RunResults."""
+    baseline: str = "plain TensorRT"
+    on_gpu: bool = False
+    cure: Cure | None = None
+    seed: int | None = None
+    shapes: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
 
     def save_results(self, path: str | os.PathLike[str]) -> None:
-        """In Polygraphy's format, for `polygraphy run --load-outputs`."""
+        """Writes every runner's outputs, for `polygraphy run --load-outputs`.
+
+        Args:
+            path: The JSON file to write.
+        """
         with quiet():
             files.write_file(Path(path), self.results.to_json().encode())

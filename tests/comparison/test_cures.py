@@ -1,0 +1,123 @@
+"""A failure names its node, and the cure that it prints works."""
+
+import re
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli, cli_json
+from tests.support.graphs import model, noise
+from trt_fancy import FancyError, Options
+
+X = [{"x": np.float32([[1, 2, 3, 4]])}]
+GROW = "p = Mul(v, k); [grow] q = Mul(p, k); [shrink] r = Div(q, k); w = Div(r, k)"
+OUT_OF_RANGE = {
+    "beside an infinity": "a = Add(x, mask); p = Mul(a, k); [grow] q = Mul(p, k); [shrink] y = Softmax(q)",
+    "in a branch": f"""v = Identity(x); y = If(true) <then_branch = t () => (T[1,4] w) {{ {GROW} }},
+        else_branch = e () => (T[1,4] b) {{ b = Neg(x) }}>""",
+    "in a loop": f"""y = Loop(two, true, x) <body = l (int64 i, bool go, T[1,4] v) => (bool on, T[1,4] w) {{
+        on = Identity(go); {GROW} }}>""",
+    "underflow": "p = Div(x, k); q = Div(p, k); s = Div(q, k); [grow] t = Div(s, k); [shrink] y = Log(t)",
+}  # fmt: skip
+
+
+def advised(finding):
+    return shlex.split(re.search("(?:Add|Use): (.*)", finding)[1])[1::2]
+
+
+def fp16(original, keep=(), **arguments):
+    return trt_fancy.compare(
+        original, Options("fp16", "none", keep_fp32=keep), cpu=True, **arguments
+    )
+
+
+@pytest.mark.parametrize("kind", OUT_OF_RANGE)
+def test_values_out_of_range(kind):
+    constants = {"k": 300, "mask": [0, 0, 0, -np.inf], "true": np.bool_(True), "two": np.int64(2)}
+    original = model(OUT_OF_RANGE[kind], "T[1,4] x", "T[1,4] y", **constants)
+    result = fp16(original, inputs=X)
+    assert not result.passed and {"grow", "shrink"} <= set(result.overflow.keep)
+    assert ("underflows" if kind == "underflow" else "overflows at 'grow'") in result.findings[-1]
+    assert fp16(original, advised(result.findings[-1]), inputs=X).passed
+
+
+def test_scores_beside_boxes():
+    body = """s = Sigmoid(x); boxes = Mul(s, k); a = Add(x, far); r = Relu(a); [cancel] d = Sub(r, far)
+        scores = Sigmoid(d); y = Concat <axis = 1> (boxes, scores)"""
+    original = model(body, "T[1,8] x", "T[1,16] y", k=640, far=4096)
+    result = fp16(original)
+    assert not result.passed and result.suspect == "cancel"
+    keep = advised(result.findings[-1])
+    assert set(keep) <= {"a", "r", "cancel", "scores"} and fp16(original, keep).passed
+
+
+def test_near_ties():
+    outputs = "T[1,50] v, int64[1,50] i"
+    original = model(
+        "s = Sigmoid(x); [top] v, i = TopK(s, k)", "T[1,2000] x", outputs, k=graphs.ints(50)
+    )
+    result = fp16(original)
+    assert not result.passed and result.findings[0].startswith(
+        "Near-ties swapped at TopK node 'top'"
+    )
+    assert fp16(original, min_share={"i": 0.5}).passed
+
+
+def deep():
+    """Forty layers. Between the 11th and the 12th, and the 30th and the 31st, values cancel."""
+    lines = ["v0 = Identity(x)"]
+    for i in range(40):
+        lines.append(f"m{i} = MatMul(v{i}, w)")
+        if i in (10, 29):
+            lines += [f"up{i} = Add(m{i}, far)", f"v{i + 1} = Sub(up{i}, far)"]
+        else:
+            lines.append(f"v{i + 1} = Neg(m{i})")
+    rotation = np.linalg.qr(noise(16, 16))[0]
+    return model(";".join([*lines, "y = Neg(v40)"]), "T[N,16] x", "T[N,16] y", w=rotation, far=2048)
+
+
+def test_the_search_keeps_just_what_is_needed():
+    inputs = [{"x": noise(4, 16)}]
+    failed = fp16(deep(), inputs=inputs)
+    assert failed.suspect == "v11" and "--keep-fp32 auto" in failed.findings[-1]
+    cure = trt_fancy.find_keep_fp32(
+        deep(), Options("fp16", "none", keep_fp32="m3"), inputs=inputs, cpu=True
+    )
+    assert cure.passed and cure.keep == ["m3", "up10", "v11", "up29", "v30"]
+    assert 0.95 < cure.narrow_share < 0.98
+    assert fp16(deep(), cure.keep, inputs=inputs).passed
+
+
+def test_the_search_on_the_command_line(tmp_path):
+    body = "m = MatMul(x, w); a = Add(m, far); b = Neg(a); c = Neg(b); d = Sub(c, far); y = MatMul(d, w)"
+    path = graphs.save(
+        model(body, "T[N,5] x", "T[N,5] y", w=noise(5, 5), far=4096), tmp_path / "m.onnx"
+    )
+    np.save(tmp_path / "x.npy", noise(3, 5))
+    flags = ["--fp16", "--inputs", tmp_path / "x.npy", "--keep-fp32"]
+    report = cli_json("compare", path, "--cpu", *flags, "auto")
+    assert report["passed"] and report["cure"]["keep"] == ["a..d"]
+    done = cli("rewrite", path, "-o", tmp_path / "out.onnx", *flags, "auto")
+    assert advised(done.stderr) == ["a..d"]
+    by_hand = trt_fancy.rewrite(path, Options("fp16", keep_fp32=list("abcd")))
+    assert onnx.load(tmp_path / "out.onnx") == by_hand.model
+
+
+def test_a_search_that_cannot_succeed_or_is_not_needed_says_so():
+    assert fp16(model("y = Tanh(x)"), "auto").cure.nodes == 0
+    hopeless = trt_fancy.compare(
+        model("y = Mish(x)"),
+        Options("fp16", keep_fp32="auto", cast_io=True),
+        cpu=True,
+        atol=0,
+        rtol=0,
+    )
+    assert not hopeless.passed and not hopeless.cure.passed and not hopeless.cure.keep
+    with pytest.raises(FancyError, match="goes with --precision"):
+        trt_fancy.compare(deep(), Options(keep_fp32="auto"), cpu=True)
+    with pytest.raises(FancyError, match="find_keep_fp32"):
+        trt_fancy.rewrite(deep(), Options("fp16", keep_fp32="auto"))

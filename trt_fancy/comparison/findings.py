@@ -1,0 +1,195 @@
+"""What a comparison's numbers mean, in words: warnings, causes and cures."""
+
+import logging
+import shlex
+from dataclasses import replace
+
+import numpy as np
+
+from trt_fancy.comparison import metrics
+from trt_fancy.comparison.case import Case, outputs_of
+from trt_fancy.comparison.criteria import Criteria, Outputs
+from trt_fancy.comparison.keeping import Search, as_flags
+from trt_fancy.comparison.origin import Origin, find_origin
+from trt_fancy.comparison.report import Comparison, OutputReport
+from trt_fancy.comparison.sites import SiteError, first_to_drift, original_name
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import is_float
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.ops.magnitude import typical_size
+
+_log = logging.getLogger(__name__)
+_RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
+_FEW_NODES, _FEW_BYTES = 24, 2**22
+"""In a model and data this small, the search is over in moments, so it is not waited for."""
+_REAL_DATA = "Give real data with --inputs."
+
+
+def weak_oracles(case: Case) -> list[str]:
+    found = []
+    bodies = (case.model.graph, *case.model.functions)
+    operators = {node.op_type for body in bodies for node in walk.all_nodes(body)}
+    if random := sorted(op for op in operators if op.startswith(_RANDOM)):
+        found.append(
+            f"The model draws random numbers ({', '.join(random)}), which differ between runtimes. "
+            "The result means little unless the inputs switch that noise off."
+        )
+    for name, arrays in case.reference.items():
+        values = metrics.flat(arrays)
+        finite = values[np.isfinite(values)]
+        if len(values) != 1 and (not finite.size or np.ptp(finite) <= 1e-6 * np.abs(finite).max()):
+            found.append(
+                f"Output {name!r} is constant on these inputs, so agreeing on it proves nothing. "
+                + _REAL_DATA
+            )
+        elif lost := int(np.isnan(values).sum()):
+            found.append(
+                f"The original gives {lost} NaN(s) in {name!r} on these inputs. {_REAL_DATA}"
+            )
+    return found
+
+
+def nearly_zero(case: Case, outputs: list[OutputReport]) -> tuple[list[str], list[str]]:
+    """Notes on outputs that are held to the floor, and warnings where that hides them whole."""
+    notes, warnings = [], []
+    for output in outputs:
+        values, floor = metrics.flat(case.reference[output.name]), output.tolerance.floor
+        peak = np.abs(values[np.isfinite(values)]).max(initial=0)
+        if peak and output.tolerance.atol == floor > 0:
+            notes.append(
+                f"Output {output.name!r} is nearly zero (RMS {typical_size(values):.1e}), "
+                f"so any error below {floor:.1e} passes."
+            )
+            if output.ours.passed and output.ours.max_abs > peak / 2:
+                warnings.append(
+                    f"The error in {output.name!r} is as large as that nearly zero output itself, "
+                    "so its passing proves nothing. If such values matter, set --atol."
+                )
+    return notes, warnings
+
+
+def worse_than_plain(outputs: list[OutputReport], baseline: str) -> list[str]:
+    return [
+        f"Output {o.name!r} passes, but its error is over four times the baseline's ({baseline}). "
+        "Check it with --per-site."
+        for o in outputs
+        if o.plain
+        and o.ours.passed
+        and o.ours.max_abs > max(4 * o.plain.max_abs, o.tolerance.atol / 20, o.tolerance.floor)
+    ]
+
+
+def _wrong_kernel(site: SiteError) -> str:
+    return (
+        f"The {site.activation} kernel at {site.name!r} disagrees with its own formula, by "
+        f"{site.kernel_error:.3g} times what rounding explains. Check its `cuda` expression, "
+        f"or leave such sites out with --exclude {site.activation}."
+    )
+
+
+def _blame(failed: list[OutputReport], report: Comparison) -> list[str]:
+    findings = [f"Output {o.name!r}: {o.ours.problem}." for o in failed if o.ours.problem]
+    if report.plugin_nodes == 0 or not all(output.plain for output in failed):
+        return findings
+    if _plain_passes(failed):
+        culprit = "the engine" if report.plugin_nodes is None else "the plugins"
+        return [*findings, f"The baseline ({report.baseline}) passes, which points at {culprit}."]
+    return [
+        *findings,
+        f"The baseline ({report.baseline}) fails too, which points at "
+        f"{report.precision.upper()} itself and not at a plugin.",
+    ]
+
+
+def _plain_passes(failed: list[OutputReport]) -> bool:
+    return all(output.plain and output.plain.passed for output in failed)
+
+
+def _worst_batch(case: Case, output: OutputReport, got: Outputs) -> tuple[float, Feeds]:
+    pairs = zip(got[output.name], case.reference[output.name], strict=True)
+    usages = [metrics.measure([own], [true], output.tolerance).usage for own, true in pairs]
+    return max(usages), case.feeds[int(np.argmax(usages))]
+
+
+def _trace(case: Case, result: Rewrite, report: Comparison, got: Outputs) -> Origin | None:
+    """On the CPU if the failure shows there, and otherwise in TensorRT if it needs no plugin."""
+    output = max(report.outputs, key=lambda own: own.ours.usage)
+    where = output.name, _worst_batch(case, output, got)[1]
+    try:
+        if report.on_gpu:
+            emulated = outputs_of(case.on_cpu(result.model), case.feeds)
+            if _worst_batch(case, output, emulated)[0] <= 0.5:
+                if not output.plain or output.plain.passed:
+                    return None
+                return find_origin(case, result, case.baseline(result), case.in_tensorrt, where)
+        return find_origin(case, result, result.model, case.on_cpu, where)
+    except FancyError as error:
+        _log.info("The error could not be traced: %s", error)
+        return None
+
+
+def _cause(origin: Origin, precision: str) -> str:
+    node = f"{origin.op_type} node {origin.node!r}"
+    if overflow := origin.overflow:
+        kind, reach = ("over", "reach") if overflow.magnitude > 1 else ("under", "fall to")
+        return (
+            f"{precision.upper()} {kind}flows at {overflow.node!r}, "
+            f"where values {reach} {overflow.magnitude:.3g}. Add: {as_flags(overflow.keep)}"
+        )
+    if origin.near_ties:
+        return (
+            f"Near-ties swapped at {node}: its inputs are within tolerance, but some lie so close "
+            "to each other, or to a threshold, that rounding decides. If either answer will do, "
+            "accept a share of the elements with --min-share."
+        )
+    growth = f"from {origin.before:.1e} to {origin.after:.1e} of the values' size"
+    return f"The error first grows at {node}, {growth}."
+
+
+def _is_small(case: Case) -> bool:
+    data = sum(array.nbytes for batch in case.feeds for array in batch.values())
+    weights = sum(4 * np.prod(tensor.dims) for tensor in walk.all_tensors(case.model))
+    return len(list(walk.all_nodes(case.model.graph))) <= _FEW_NODES and data + weights < _FEW_BYTES
+
+
+def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -> str:
+    failed = [output for output in report.outputs if not output.ours.passed]
+    if _plain_passes(failed) and report.plugin_nodes is None:
+        return "Build the engine again from this model, and compare that."
+    if _plain_passes(failed) and report.plugin_nodes:
+        for node in walk.plugin_nodes(result.model):
+            if walk.node_name(node) == report.suspect:
+                site = shlex.quote(original_name(node, result))
+                return f"Leave that site to TensorRT with --exclude {site}"
+        return "Check each site with --per-site, or leave them all to TensorRT with --sites none."
+    floats = any(is_float(case.reference[output.name][0].dtype.name) for output in failed)
+    measures = "--min-cosine, --min-top1 or --min-share" if floats else "--min-share"
+    accept = f"If errors of this size are harmless, accept by {measures}."
+    if not result.narrowed or (report.cure and not report.cure.passed):
+        return accept
+    if _is_small(case) and not report.on_gpu:
+        cure = Search(case, criteria, result).run(on_gpu=False)
+        return str(cure) if cure.passed else accept
+    return f"Add --keep-fp32 auto, with your --inputs, to find the nodes that need FP32. {accept}"
+
+
+def explained(
+    report: Comparison, case: Case, criteria: Criteria, result: Rewrite, got: Outputs
+) -> Comparison:
+    """`report` with the place and the cure of its failure. `got` holds our outputs."""
+    if wrong := next((site for site in report.sites if site.wrong), None):
+        return replace(report, suspect=wrong.name, findings=[_wrong_kernel(wrong)])
+    drifting = first_to_drift(report.sites, report.precision)
+    failed = [output for output in report.outputs if not output.ours.passed]
+    findings = _blame(failed, report) if failed else []
+    if failed and (origin := _trace(case, result, report, got)):
+        report = replace(report, suspect=origin.node, overflow=origin.overflow)
+        findings.append(_cause(origin, report.precision))
+    elif drifting:
+        report = replace(report, suspect=drifting[0])
+        findings.append(drifting[1])
+    if failed and not report.overflow:
+        findings.append(_cure(case, criteria, result, report))
+    return replace(report, findings=findings)

@@ -1,0 +1,169 @@
+"""Follows a wrong output back to the node where its error grows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto
+
+from trt_fancy.comparison import metrics
+from trt_fancy.comparison.case import Case
+from trt_fancy.comparison.sites import drift
+from trt_fancy.comparison.values import Opener, Values
+from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import PRECISIONS, Precision, float_info, is_float
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy_plugins.ops.magnitude import typical_size
+
+_QUIET = 0.1
+"""The trail ends at a value that uses less than this share of the tolerance."""
+_CHOOSERS = {"Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"}
+
+
+@dataclass(frozen=True)
+class Overflow:
+    node: str
+    magnitude: float
+    """The largest value, or for an underflow the smallest."""
+    keep: list[str]
+    """The nodes that make or read any value beyond the range."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    node: str
+    op_type: str
+    before: float
+    """RMS error over RMS value in the node's worst input."""
+    after: float
+    near_ties: bool
+    """The node chooses among values that are within tolerance, and chose otherwise."""
+    overflow: Overflow | None
+
+
+class _Error(NamedTuple):
+    usage: float
+    """The share of the tolerance that it uses, which tells whether it matters."""
+    drift: float
+    """RMS error over RMS value, at most 1, which tells steadily how it grows."""
+    size: float = 0
+    """RMS error."""
+
+
+class _Trail:
+    def __init__(self, truth: Values, ours: Values, precision: Precision) -> None:
+        self._truth, self._ours, self._precision = truth, ours, precision
+        self._info = float_info(PRECISIONS[precision])
+        self._errors: dict[str, _Error | None] = {}
+
+    def _measure(self, name: str) -> _Error | None:
+        got, true = self._ours.get(name), self._truth.get(name)
+        if got is None or true is None:
+            return None
+        tolerance = metrics.Tolerance(0, 0)
+        if is_float(self._truth.dtype(name)):
+            tolerance = metrics.default_tolerance([true], self._precision)
+        usage = metrics.measure([got], [true], tolerance).usage
+        if usage == np.inf:
+            return _Error(usage, 1, np.inf)
+        share = drift(got, true)[0]
+        return _Error(usage, min(share, 1), share * typical_size(true))
+
+    def error(self, name: str) -> _Error | None:
+        """None for a value that only one of the two models has."""
+        if name not in self._errors:
+            self._errors[name] = self._measure(name)
+        return self._errors[name]
+
+    def sources(self, name: str) -> Iterator[tuple[_Error, str]]:
+        """The nearest values before `name` that both models have, through those a plugin hides."""
+        pending, seen = [name], {name}
+        while pending:
+            made = pending.pop()
+            node, scope = self._truth.makers[made]
+            back = list(node.proto.output)[::-1].index(made) + 1
+            inner = [
+                g.output[-back].name for g in walk.subgraphs(node.proto) if back <= len(g.output)
+            ]
+            for source in (*inner, *node.sources):
+                if source not in seen and source in self._truth.makers:
+                    seen.add(source)
+                    if error := self.error(source):
+                        yield error, source
+                    elif not scope.is_static(source):
+                        pending.append(source)
+
+    def steepest_step(self, output: str) -> tuple[str, _Error, _Error]:
+        """The first value on the way to `output` where the error grows steeply, from and to."""
+        steps, name, after = [], output, self.error(output) or _Error(np.inf, 1)
+        while True:
+            before, source = max(self.sources(name), default=(_Error(0, 0), ""))
+            steps.append((name, before, after))
+            # A large offset can hide an error, which then shows again when the offset is taken off.
+            hidden = after.usage > 1 and before.size > after.size / 2
+            if before.usage < _QUIET and not hidden:
+                break
+            name, after = source, before
+        least = float(self._info.eps) / 4
+        growths = [after.drift / max(before.drift, least) for _, before, after in steps]
+        steep = max(growths) ** 0.8 if max(growths) > 1 else max(growths)
+        return [step for step, growth in zip(steps, growths, strict=True) if growth >= steep][-1]
+
+    def _beyond(self, name: str, small: bool) -> float | None:
+        """The largest magnitude of an FP32 value, or the smallest, if the precision lacks it."""
+        true = self._truth.get(name) if self._truth.dtype(name) == "float32" else None
+        sizes = np.zeros(0) if true is None else np.abs(true[np.isfinite(true) & (true != 0)])
+        if small:
+            sizes = sizes[sizes < float(self._info.smallest_subnormal)]
+            return float(sizes.min()) if sizes.size else None
+        return float(sizes.max()) if (sizes > float(self._info.max)).any() else None
+
+    def overflow(self, name: str, small: bool) -> Overflow | None:
+        """The connected values around `name` that are too large, or too `small`."""
+        makers = self._truth.makers
+        found: dict[str, float] = {}
+        node, scope = makers[name]
+        # A loop carries an overflow back to the start of its body.
+        body = [other.output for other in scope.nodes] if scope.owner in ("Loop", "Scan") else []
+        pending, seen = [name, *node.sources, *body], set()
+        while pending:
+            value = pending.pop()
+            if value not in seen and (size := self._beyond(value, small)):
+                found[value] = size
+                pending += makers[value][0].sources if value in makers else []
+                pending += [made for made, (node, _) in makers.items() if value in node.sources]
+            seen.add(value)
+        keep = [n.name for made, (n, _) in makers.items() if {made, *n.sources} & found.keys()]
+        extreme = (min if small else max)(found.values(), default=0)
+        return Overflow(keep[0], extreme, list(dict.fromkeys(keep))) if keep else None
+
+
+def find_origin(
+    case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: tuple[str, Feeds]
+) -> Origin | None:
+    """Runs `model`, a rewrite like `result`, with `opener`. `where` is an output and a batch."""
+    output, batch = where
+    truth, ours = Values(case.original, batch, case.as_reference), Values(model, batch, opener)
+    if output not in truth.makers:
+        return None
+    trail = _Trail(truth, ours, result.precision)
+    name, before, after = trail.steepest_step(output)
+    node = truth.makers[name][0]
+    own = ours.makers.get(name, (node,))[0]
+    if own.op == "Cast" and own.sources[0] in ours.makers:  # as the cast puts before an output
+        own = ours.makers[own.sources[0]][0]
+    is_plugin = walk.is_plugin(own.proto)
+    chooses = node.op in _CHOOSERS or not is_float(truth.dtype(name))
+    overflow = None
+    if result.narrowed and after.drift > 0.5:  # values out of range do no harm by halves
+        overflow = trail.overflow(name, small=False) or trail.overflow(name, small=True)
+    return Origin(
+        node=own.name if is_plugin else node.name,
+        op_type=(own if is_plugin else node).proto.op_type,
+        before=before.drift,
+        after=after.drift,
+        near_ties=chooses and before.usage <= 1,
+        overflow=overflow,
+    )

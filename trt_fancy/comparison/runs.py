@@ -1,0 +1,120 @@
+"""Runs our model and the baseline through Polygraphy, and checks the kernels on the way."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from polygraphy.comparator import Comparator, RunResults
+
+from trt_fancy.comparison.adapter import PolygraphyRunner, quiet
+from trt_fancy.comparison.case import Case
+from trt_fancy.comparison.criteria import Outputs
+from trt_fancy.comparison.sites import SiteError, check_sites, worst_kernel_error
+from trt_fancy.execution.load import ExecutionPath, load_rewritten
+from trt_fancy.execution.runner import Runner
+from trt_fancy.execution.staged.runner import StagedRunner
+from trt_fancy.graph import walk
+from trt_fancy.inputs.interface import without_bf16
+from trt_fancy.rewriting.rewrite import Rewrite, as_built
+from trt_fancy_plugins.errors import FancyError
+
+ORIGINAL, OURS = "original", "trt-fancy"
+
+
+@dataclass
+class Runs:
+    """`on_cpu` says why the GPU is not used, if it is not."""
+
+    case: Case
+    result: Rewrite
+    on_cpu: str | None
+    results: Any = field(default_factory=RunResults)
+    sites: list[SiteError] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._record(ORIGINAL, self.case.reference)
+
+    @property
+    def baseline(self) -> str:
+        return "no plugins" if self.on_cpu else "plain TensorRT"
+
+    def outputs(self, who: str) -> Outputs | None:
+        if who not in self.results:
+            return None
+        return {name: [run[name] for run in self.results[who]] for name in self.case.reference}
+
+    def _record(self, who: str, outputs: Outputs) -> None:
+        batches = zip(*outputs.values(), strict=True)
+        with quiet():
+            self.results.add([dict(zip(outputs, b, strict=True)) for b in batches], runner_name=who)
+
+    def _run(self, who: str, load: Callable[[], Runner]) -> None:
+        feeds = [{n: without_bf16(a) for n, a in batch.items()} for batch in self.case.feeds]
+        with quiet():
+            found = Comparator.run([PolygraphyRunner(load, who, self.case.interface)], feeds)
+        self.results.append((who, found[who]))
+
+    def load(self, path: ExecutionPath) -> Runner:
+        """Our model. Staged, it keeps its tensors, so that it also serves to check the kernels."""
+        if self.on_cpu:
+            runner = self.case.on_cpu(self.result.model)
+            caveat = f"{self.on_cpu}: this tests the graph surgery and the cast, not the kernels."
+            runner.notes += [caveat, *self.result.notes]
+            return runner
+        runner = load_rewritten(self.result, self.case.profile, path=path)
+        if isinstance(runner, StagedRunner):
+            with runner:
+                notes, runner = runner.notes, self._staged()
+            runner.notes = notes
+        return runner
+
+    def _staged(self) -> StagedRunner:
+        return StagedRunner(as_built(self.result).model, self.case.profile, keep_all=True)
+
+    def _check_kernels(self, ours: Runner, per_site: bool) -> None:
+        case, result = self.case, self.result
+        with ExitStack() as own:
+            staged = ours if isinstance(ours, StagedRunner) else own.enter_context(self._staged())
+            first = case.feeds[:1]
+            if per_site or worst_kernel_error(staged, result, first[0]) > 1:
+                self.sites = check_sites(case, result, staged, case.feeds if per_site else first)
+        if not any(site.wrong for site in self.sites):
+            self.notes.append("The kernels agree with float64 on the tensors that they met.")
+        if inner := result.plugin_nodes - sum(map(walk.is_plugin, result.model.graph.node)):
+            self.notes.append(f"{inner} plugin(s) in loops or branches were not checked.")
+
+    def check_plugins(self, ours: Runner, per_site: bool) -> None:
+        if not self.result.plugin_nodes:
+            if per_site:
+                self.notes.append("There are no plugin sites to check. Add --sites all.")
+        elif self.on_cpu:
+            self.sites = check_sites(
+                self.case, self.result, None, self.case.feeds if per_site else []
+            )
+        else:
+            try:
+                self._check_kernels(ours, per_site)
+            except FancyError as error:  # one engine can run models that cannot be staged
+                if per_site or isinstance(ours, StagedRunner):
+                    raise
+                self.notes.append(f"The kernels could not be checked one by one. {error}")
+
+    def run_ours(self, ours: Runner) -> None:
+        if missing := [name for name in self.case.reference if name not in ours.interface.outputs]:
+            raise FancyError(
+                f"The engine has no output {missing[0]!r}, so it was not built from this model."
+            )
+        self._run(OURS, lambda: ours)
+
+    def run_baseline(self, is_ours: bool) -> None:
+        """`is_ours`: the baseline is the very model that has run already."""
+        opener = self.case.on_cpu if self.on_cpu else self.case.in_tensorrt
+        if is_ours:
+            self.results.append((self.baseline, self.results[OURS]))
+            return
+        try:
+            self._run(self.baseline, lambda: opener(self.case.baseline(self.result)))
+        except FancyError as error:
+            self.notes.append(f"The baseline ({self.baseline}) could not be run. {error}")

@@ -1,0 +1,142 @@
+"""Checks each plugin where it stands: its kernel against float64, and its drift."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from trt_fancy.comparison.case import Case
+from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE
+from trt_fancy.comparison.scales import masked
+from trt_fancy.comparison.values import Values
+from trt_fancy.execution.staged.program import StagedProgram
+from trt_fancy.execution.staged.runner import StagedRunner
+from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.dtypes import PRECISIONS, Precision, float_info
+from trt_fancy.graph.scope import Scope
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy_plugins.ops.magnitude import typical_size
+
+
+@dataclass(frozen=True)
+class SiteError:
+    name: str
+    activation: str
+    kernel_error: float | None
+    """The plugin's worst error on the inputs that it met, in multiples of what rounding explains.
+    None without a GPU."""
+    drift: float
+    """How far its output is from the original model's, as RMS error over RMS value."""
+    non_finite: int
+
+    @property
+    def wrong(self) -> bool:
+        return self.kernel_error is not None and self.kernel_error > 1
+
+
+def kernel_error(node: NodeProto, inputs: Sequence[np.ndarray], got: np.ndarray) -> float:
+    op = nodes.op_of(node)
+    with np.errstate(all="ignore"):
+        expected = op.reference(*inputs)
+        allowed = op.error_bound(inputs, expected)
+        judged = (np.abs(expected) < float(float_info(got.dtype.name).max)) & np.isfinite(allowed)
+        error = np.abs(got.astype(np.float64) - expected)
+        ratio = np.where(error == 0, 0, error / allowed)[judged]
+    return float(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def drift(got: np.ndarray, true: np.ndarray | None) -> tuple[float, int]:
+    """RMS error over RMS value, and how many elements are wrongly infinite or NaN."""
+    if true is None or true.shape != got.shape:
+        return 0.0, 0
+    a, b = got.astype(np.float64), true.astype(np.float64)
+    judged = np.isfinite(b) & ~(masked(b) & (a < b / 2))
+    finite = judged & np.isfinite(a)
+    size, broken = typical_size(b[judged]), int((judged & ~finite).sum())
+    return (typical_size(a[finite] - b[finite]) / size if size else 0.0), broken
+
+
+def _launched(runner: StagedRunner, batch: Feeds) -> StagedProgram:
+    runner.infer(runner.interface.conform(batch)[0])
+    assert isinstance(runner.program, StagedProgram)
+    return runner.program
+
+
+def _error_in(program: StagedProgram, node: NodeProto) -> float:
+    inputs = [program.read(name) for name in node.input]
+    return kernel_error(node, inputs, program.read(node.output[0]))
+
+
+def _plugins(result: Rewrite) -> list[NodeProto]:
+    return [node for node in result.model.graph.node if walk.is_plugin(node)]
+
+
+def worst_kernel_error(runner: StagedRunner, result: Rewrite, batch: Feeds) -> float:
+    """The quick check: one site for each kernel and shape, until one is wrong."""
+    program, seen, worst = _launched(runner, batch), set(), 0.0
+    scope = Scope.of(result.model, {name: array.shape for name, array in batch.items()})
+    for node in _plugins(result):
+        kind = repr((nodes.op_of(node), [scope.info(name) for name in node.input]))
+        if node.output[0] in program.buffers and kind not in seen and worst <= 1:
+            seen.add(kind)
+            worst = max(worst, _error_in(program, node))
+    return worst
+
+
+def original_name(node: NodeProto, result: Rewrite) -> str:
+    """The cast renames a plugin's output where that is also an output of the model."""
+    readers = (other for other in result.model.graph.node if other.input[:1] == node.output[:1])
+    casts = (r.output[0] for r in readers if r.op_type == "Cast" and r.output[0] in result.narrowed)
+    return node.output[0] if node.output[0] in result.narrowed else next(casts, node.output[0])
+
+
+def _measured(
+    case: Case, result: Rewrite, runner: StagedRunner | None, batch: Feeds
+) -> Iterator[tuple[str, tuple[float, float, int]]]:
+    truth = Values(case.original, batch, case.as_reference)
+    program = _launched(runner, batch) if runner else None
+    emulated = None if runner else Values(result.model, batch, case.on_cpu)
+    for node in _plugins(result):
+        name, got, error = node.output[0], None, 0.0
+        if emulated:
+            got = emulated.get(name)
+        elif program and name in program.buffers:
+            got, error = program.read(name), _error_in(program, node)
+        if got is not None:
+            yield name, (error, *drift(got, truth.get(original_name(node, result))))
+
+
+def check_sites(
+    case: Case, result: Rewrite, runner: StagedRunner | None, batches: Sequence[Feeds]
+) -> list[SiteError]:
+    """The worst over `batches`, for each plugin of the main graph, in graph order.
+
+    `runner` keeps all its tensors. Without one, the model runs on the CPU.
+    """
+    found: dict[str, list[tuple[float, float, int]]] = {}
+    for batch in batches if result.plugin_nodes else ():
+        for name, row in _measured(case, result, runner, batch):
+            found.setdefault(name, []).append(row)
+    sites = []
+    for node in _plugins(result):
+        if rows := found.get(node.output[0]):
+            error, drift, non_finite = map(max, zip(*rows, strict=True))
+            name, activation = walk.node_name(node), nodes.op_of(node).activation
+            sites.append(SiteError(name, activation, error if runner else None, drift, non_finite))
+    return sites
+
+
+def first_to_drift(sites: Sequence[SiteError], precision: Precision) -> tuple[str, str] | None:
+    """The first site at which the error grows, and a sentence that says so."""
+    worst = float(float_info(PRECISIONS[precision]).eps) * 4
+    for site in sites:
+        where = f"at or before {site.name!r}"
+        if site.non_finite:
+            return site.name, f"Values first turn infinite or NaN {where}."
+        if site.drift > min(DEFAULT_TOLERANCE["gpu"][precision], max(10 * worst, 1e-4)):
+            growth = f"from {worst:.1e} to {site.drift:.1e}"
+            return site.name, f"The error first grows {where}, {growth}."
+        worst = max(worst, site.drift)
+    return None
