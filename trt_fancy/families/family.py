@@ -34,6 +34,7 @@ class Traits:
     squashes: its result is small however large x is.
     factors, bounds: the numbers that it multiplies by, and those that it compares with.
     like: if it is pointwise, the ONNX operator at its heart; "?" if none. Otherwise it is a layer.
+    averages: it is a layer that takes local means of x, or of its `power`.
     """
 
     power: float | None = None
@@ -42,6 +43,7 @@ class Traits:
     factors: tuple[float, ...] = ()
     bounds: tuple[float, ...] = ()
     like: str = ""
+    averages: bool = False
 
 
 class Family(ABC, Generic[OpT]):

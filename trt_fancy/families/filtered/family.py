@@ -39,6 +39,8 @@ class Filtered(Family[FilteredOp]):
     def traits(self, op: FilteredOp) -> Traits:
         """To the cast it is a layer, like the convolutions that it replaces."""
         return Traits(
+            power=2 if op.activation == "square" else None,
+            averages=op.activation in ("linear", "square"),
             factors=(op.addend_gain, op.gain),
             bounds=(op.clamp_min, op.clamp_max, *op.params.values()),
         )

@@ -137,13 +137,15 @@ class Demands:
                 self._found.setdefault(key, COORDINATES)
         elif node.op == "ReduceLogSumExp" and self._can_overflow:
             self._found.setdefault(key, EXPONENTIALS)
-        elif node.output not in self._roles.layers and (demand := self._needs(node, scope)):
+        elif demand := self._needs(node, scope):
             self._found.setdefault(key, demand.reason)
             self._demand(operands(node, scope), demand)
 
     def _needs(self, node: Node, scope: Scope) -> _Demand | None:
         """What a node demands of all its operands, if anything."""
         op, names = ops.operator(node), operands(node, scope)
+        if node.output in self._roles.layers:
+            return _MOMENTS if self._adds_moments(node, scope) else None
         if not any(scope.info(name).dtype == "float32" for name in names):
             return None
         roles = [self._roles.of(name, scope) for name in names]
@@ -164,6 +166,13 @@ class Demands:
         if subtracts and all(r.large for r in roles) and any(r.position for r in roles):
             return _POSITIONS
         return None
+
+    def _adds_moments(self, layer: Node, scope: Scope) -> bool:
+        """Whether a plugin takes one local moment, and is given the other as an operand."""
+        if not walk.is_plugin(layer.proto):
+            return False
+        moments = [self._roles.of(n, scope).moment for n in (layer.output, *layer.sources[1:])]
+        return moments[0] > 0 and any(moments[1:]) and 2 in moments
 
     def _is_periodic(self, node: Node) -> bool:
         """The sine in Snake does not count: it is a small ripple on x."""

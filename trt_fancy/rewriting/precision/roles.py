@@ -71,6 +71,8 @@ def _of_constant(value: np.ndarray) -> Role:
 
 def _is_mean(node: Node, scope: Scope) -> bool:
     """A reduction, or a convolution that only blurs."""
+    if walk.is_plugin(node.proto):
+        return ops.traits(node).averages
     if node.op != "Conv" or len(node.sources) > 2:
         return node.op in ops.SUMS
     if scope.info(node.sources[1]).sizes[1:2] != (1,):
@@ -195,9 +197,10 @@ class Roles:
             return Role(_EXTENT, given=True)
         if self._is_layer(node, scope):
             self.layers.add(node.output)
+            mean_moment = 2 if ops.power(node, scope) == 2 else 1
             return Role(
                 given=all(map(scope.is_static, node.sources)),
-                moment=1 if _is_mean(node, scope) else 0,
+                moment=mean_moment if _is_mean(node, scope) else 0,
                 tail=Tail.VANISHES if op == "Softmax" else Tail.NONE,
             )
         names = operands(node, scope)
