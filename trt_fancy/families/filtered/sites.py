@@ -32,6 +32,8 @@ def _is_clamp(core: Core) -> bool:
 def _refusal(run: Run, scope: Scope) -> str | None:
     if scope.owner not in ("", "If", "Loop", "Scan"):
         return f"it is inside a {scope.owner}"
+    if len(run.resampling.axes) > 2:
+        return "it filters three axes, and the kernel takes one or two"
     if (dtype := scope.info(run.entry).dtype) not in FLOAT_TYPES:
         return f"its tensors are {dtype or 'of unknown type'}"
     return None
