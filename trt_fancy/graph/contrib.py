@@ -46,6 +46,10 @@ class Speller(Emitter):
             raise RankUnknown("The rank of its input is not known. Add a value_info for it.")
         return rank
 
+    def sizes(self, position: int) -> tuple[int, ...]:
+        """With -1 for what is not known."""
+        return self._infos[position].sizes[: self.rank(position)]
+
     def wide(self, value: str) -> str:
         """16-bit values are computed on in FP32, as ONNX Runtime's kernels do."""
         exact = self._infos[0].dtype == "float32"

@@ -6,7 +6,7 @@ from collections import Counter
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from trt_fancy.graph import contrib, walk
+from trt_fancy.graph import contrib, stylegan, symbolic, walk
 from trt_fancy.graph.inference import drop_stale, stale_declarations
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Scope
@@ -33,10 +33,13 @@ def _spelled(node: NodeProto, fused: contrib.Fused, scope: Scope) -> tuple[Graph
     return GraphProto(node=out.nodes), results
 
 
-def _expansion(node: NodeProto, scope: Scope, namer: walk.Namer) -> list[NodeProto] | None:
-    fused = contrib.fused(node, scope.opset)
+def _expansion(
+    node: NodeProto, fused: contrib.Fused | None, scope: Scope, namer: walk.Namer
+) -> list[NodeProto] | None:
     if not fused or not node.input or scope.info(node.input[0]).dtype not in FLOAT_TYPES:
         return None
+    if stylegan.custom(node):
+        symbolic.resolve(scope)  # its sizes often hide behind traced Reshapes
     try:
         body, results = _spelled(node, fused, scope)
     except contrib.RankUnknown as error:
@@ -65,8 +68,15 @@ def _expand_fused(model: ModelProto) -> Counter[str]:
     """Each round can reveal ranks that the next one needs."""
     opset, done = walk.opset_of(model), Counter[str]()
 
+    defined = {(function.domain, function.name) for function in model.functions}
+
+    def fused(node: NodeProto) -> contrib.Fused | None:
+        """A function of the model's own may have the name of one of StyleGAN's operators."""
+        is_own = (node.domain, node.op_type) in defined
+        return contrib.fused(node, opset) or (None if is_own else stylegan.custom(node))
+
     def holds_fused(body: GraphProto | FunctionProto) -> bool:
-        return any(contrib.fused(node, opset) for node in walk.all_nodes(body))
+        return any(map(fused, walk.all_nodes(body)))
 
     if any(map(holds_fused, model.functions)):
         inline_own_functions(model)
@@ -75,7 +85,7 @@ def _expand_fused(model: ModelProto) -> Counter[str]:
         for scope in Scope.of(model).walk():
             nodes = []
             for node in scope.nodes:
-                if spelled := _expansion(node.proto, scope, namer):
+                if spelled := _expansion(node.proto, fused(node.proto), scope, namer):
                     done[node.proto.op_type] += 1
                 nodes += spelled or [node.proto]
             walk.replace_nodes(scope.graph, nodes)
@@ -90,7 +100,7 @@ def prepare(model: ModelProto) -> list[str]:
     notes = []
     if done := _expand_fused(model):
         listed = ", ".join(f"{count} {name}" for name, count in done.most_common())
-        notes.append(f"Spelled ONNX Runtime's fused operators in standard ones: {listed}.")
+        notes.append(f"Spelled fused and custom operators in standard ones: {listed}.")
     if count := fold_standardised_weights(model):
         notes.append(f"Folded the standardisation of {count} weight(s) into constants.")
     if stale := stale_declarations(model):
