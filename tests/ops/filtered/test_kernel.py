@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.ops.filtered.blocks import BLOCKS, LAYOUTS, check, usual_views
 from trt_fancy_plugins import FancyError
-from trt_fancy_plugins.gpu.view import FLOAT_TYPES, View
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
 
@@ -37,7 +37,8 @@ def tensors(draw, op, dtype):
         if draw(st.integers(0, 2)) == 2:
             own = whole if op.may_be_full_size(position) else whole[:2]
             own = [draw(st.sampled_from([n, 1])) for n in own][draw(st.integers(0, len(own))) :]
-            views[position] = View.linear(views[position].dtype, own)
+            layout = draw(layouts) if len(own) == len(whole) else "linear"
+            views[position] = LAYOUTS[layout](views[position].dtype, own)
     shifts = [0] * len(views)
     if draw(st.integers(0, 3)) == 3:
         shifts[draw(st.integers(0, len(views) - 1))] = draw(st.integers(1, 7))
@@ -125,3 +126,9 @@ def test_a_plan_launches_only_what_sources_lists(name):
         *inputs, output = usual_views(op, "float16", (2, channels, *[40] * op.axes), layout)
         (launch,) = op.plan(inputs, output, aligned).launches
         assert launch.source in op.sources([view.dtype for view in inputs])
+
+
+def test_one_channel_of_noise_may_be_padded(backend):
+    views = usual_views(BLOCKS["blur"], "float16", (2, 8, 9, 9), "last8")
+    views[-2] = LAYOUTS["last8"]("float16", views[-2].shape)
+    check(backend, BLOCKS["blur"], views)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from trt_fancy_plugins.errors import FancyError
@@ -27,7 +28,7 @@ class Strides(NamedTuple):
 
 def _strides(view: View, per_channel: bool, flat: bool) -> Strides:
     size = ITEMSIZE[view.dtype]
-    own = [0 if n == 1 else s * size for n, s in zip(view.stored_shape, view.strides, strict=True)]
+    own = [0 if n == 1 else s * size for n, s in zip(view.shape, view.strides, strict=True)]
     if per_channel:
         batch, channel = [0, 0, *own][-2:]
         return Strides(batch, channel, 0, 0)
@@ -44,7 +45,9 @@ class Problem:
         self.stages, self.tensors, self.output = stages, tensors, tensors[-1]
         self.flat = len(self.output.shape) == 3
         data = {0, *stages.full_size, len(tensors) - 1}
-        self.strides = [_strides(view, i not in data, self.flat) for i, view in enumerate(tensors)]
+        written = replace(self.output, shape=self.output.stored_shape)
+        views = enumerate([*tensors[:-1], written])
+        self.strides = [_strides(view, i not in data, self.flat) for i, view in views]
         self.by_lanes = {i for i in data if stages.full_size.get(i) != "addend"}
         """The tensors of which a thread moves all its channels in one access."""
         inputs = [1, *tensors[0].shape[2:]][-2:]
