@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import onnx_type, type_name
+from trt_fancy.graph.inline import check_expansion
 from trt_fancy.graph.signatures import implied_types
 
 _log = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ def _skeleton(graph: GraphProto, into: GraphProto, trust_shapes: bool) -> None:
 
 
 def _skeleton_of(model: ModelProto, trust_shapes: bool = True) -> ModelProto:
+    check_expansion(model)
     skeleton = ModelProto(
         ir_version=max(model.ir_version, 4),
         opset_import=model.opset_import,

@@ -15,6 +15,38 @@ def callee(node: NodeProto) -> FunctionId:
     return node.domain, node.op_type, node.overload
 
 
+def _is_own_call(node: NodeProto) -> bool:
+    return not walk.is_plugin(node)
+
+
+def check_expansion(model: ModelProto, wanted: Callable[[NodeProto], bool] = _is_own_call) -> None:
+    """Refuses calls that would expand too far. ONNX's inference follows them with no limit."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    sizes: dict[FunctionId, int] = {}
+
+    def opens(node: NodeProto) -> bool:
+        return callee(node) in functions and wanted(node)
+
+    def size(node: NodeProto, depth: int) -> int:
+        if not opens(node):
+            return 1
+        if depth > MAX_NESTING:
+            raise FancyError(
+                f"Function {node.op_type!r} calls itself, or calls nest deeper than {MAX_NESTING}, "
+                "the limit. Export the model without local functions."
+            )
+        if callee(node) not in sizes:
+            body = walk.all_nodes(functions[callee(node)])
+            sizes[callee(node)] = sum(size(inner, depth + 1) for inner in body)
+        return sizes[callee(node)]
+
+    calls = filter(opens, walk.all_nodes(model.graph)) if functions else ()
+    if sum(size(node, 0) for node in calls) > MAX_NODES:
+        raise FancyError(
+            f"Its functions expand to over {MAX_NODES:,} nodes, the limit. Split the model."
+        )
+
+
 class Inliner:
     """`origins` maps each new value to the functions that were opened to reach it."""
 
@@ -23,31 +55,13 @@ class Inliner:
         self._model = model
         self._wanted = wanted
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._sizes: dict[FunctionId, int] = {}
-        calls = [node for node in walk.all_nodes(model.graph) if self._opens(node)]
-        if sum(self._size(node, 0) for node in calls) > MAX_NODES:
-            raise FancyError(
-                f"Its functions expand to over {MAX_NODES:,} nodes, the limit. Split the model."
-            )
-        if calls:
+        if any(map(self._opens, walk.all_nodes(model.graph))):
+            check_expansion(model, wanted)
             self._namer = walk.Namer(model)
             self._inline_graph(model.graph, ())
 
     def _opens(self, node: NodeProto) -> bool:
         return callee(node) in self._functions and self._wanted(node)
-
-    def _size(self, node: NodeProto, depth: int) -> int:
-        if not self._opens(node):
-            return 1
-        if depth > MAX_NESTING:
-            raise FancyError(
-                f"Function {node.op_type!r} calls itself, or calls nest deeper than {MAX_NESTING}, "
-                "the limit. Export the model without local functions."
-            )
-        if callee(node) not in self._sizes:
-            body = walk.all_nodes(self._functions[callee(node)])
-            self._sizes[callee(node)] = sum(self._size(inner, depth + 1) for inner in body)
-        return self._sizes[callee(node)]
 
     def _inline_graph(self, graph: GraphProto, path: tuple[FunctionId, ...]) -> None:
         walk.replace_nodes(graph, [new for node in graph.node for new in self._expand(node, path)])
@@ -107,7 +121,7 @@ def _bind_attributes(node: NodeProto, given: dict[str, AttributeProto]) -> None:
 
 def inline_own_functions(model: ModelProto) -> Inliner:
     """Opens every call except plugin nodes, in place."""
-    return Inliner(model, lambda node: not walk.is_plugin(node))
+    return Inliner(model, _is_own_call)
 
 
 def without_plugins(model: ModelProto) -> ModelProto:
