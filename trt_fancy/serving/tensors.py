@@ -4,11 +4,21 @@ Everything goes through DLPack: under numpy 2, Triton's `as_numpy()` and `Tensor
 silently give zeros or empty data.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
+
+
+def _report_unraisable(event: Any) -> None:
+    """numpy objects to the name that Triton gives a used capsule, once for every answer."""
+    if "PyCapsule_GetPointer called with incorrect name" not in str(event.exc_value):
+        sys.__unraisablehook__(event)
+
+
+sys.unraisablehook = _report_unraisable
 
 
 def from_request(request: Any) -> dict[str, np.ndarray]:
