@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from google.protobuf import text_format
 
 import trt_fancy
 from tests.support import graphs
-from tests.support.commands import cli, cli_json
+from tests.support.commands import cli, cli_json, python
 from tests.support.graphs import model
 from trt_fancy import FancyError, Options
 from trt_fancy.execution.portable import PortableRunner
@@ -217,3 +218,68 @@ def test_the_probe_does_not_take_rounding_for_interaction():
 
     proto = model("s = Sub(x, far); y = Sigmoid(s)", "T[N,4] x", "T[N,4] y", far=14)
     assert Batcher(Rounding(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, False).warm_up("fp32")
+
+
+def test_widening_reaches_the_config_and_keeps_edits(tmp_path):
+    source = graphs.save(model("y = Relu(x)", "T[N,L] x", "T[N,L] y"), tmp_path / "m.onnx")
+    narrow, wide = (Options(shapes={"x": [(1, 4), (1, 4), top]}) for top in ((4, 4), (16, 9)))
+    path = trt_fancy.deploy(source, tmp_path / "r", narrow, device="cpu").folder.parent
+    config = path / "config.pbtxt"
+    config.write_text(config.read_text().replace("count: 1", "count: 3"))
+    assert trt_fancy.deploy(source, tmp_path / "r", wide, device="cpu").max_batch_size == 16
+    config = config_of(path)
+    assert (config.max_batch_size, config.instance_group[0].count) == (16, 3)
+    assert list(config.input[0].dims) == list(config.output[0].dims) == [-1]
+
+
+def test_a_killed_deploy_leaves_nothing_that_the_next_does_not_clear(network, tmp_path):
+    script = """import os, shutil, sys, trt_fancy
+shutil.copytree = lambda *a, **k: os.kill(os.getpid(), 9)
+trt_fancy.deploy(*sys.argv[1:], device="cpu")"""
+    for version in (1, 2):
+        python(script, network, tmp_path / "r", code=-9)
+        assert list(tmp_path.rglob("*.partial"))
+        assert trt_fancy.deploy(network, tmp_path / "r", device="cpu").version == version
+        assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_model_that_the_cpu_cannot_load_is_refused(tmp_path):
+    source = graphs.save(model("y = local.Mystery(x)"), tmp_path / "m.onnx")
+    with pytest.raises(FancyError, match=r"Mystery.*--device cpu cannot serve it"):
+        trt_fancy.deploy(source, tmp_path / "r", device="cpu")
+    assert not (tmp_path / "r").exists()
+
+
+@pytest.mark.builds_plugins
+def test_an_engine_with_no_plugins_can_do_without_python(network, tmp_path):
+    plain, fancy = tmp_path / "plain.engine", tmp_path / "fancy.engine"
+    for engine, sites in ((plain, "none"), (fancy, "all")):
+        trt_fancy.convert(network, engine, Options(sites=sites, shapes=graphs.BATCHES))
+    assert "--backend tensorrt" in " ".join(trt_fancy.deploy(plain, tmp_path / "python").notes)
+    report = cli_json("deploy", plain, "-o", tmp_path / "r", "--backend=tensorrt")
+    assert "has not been run" in " ".join(report["notes"])
+    config = config_of(tmp_path / "r/plain")
+    assert (config.backend, config.platform, config.max_batch_size) == (
+        "tensorrt",
+        "tensorrt_plan",
+        8,
+    )
+    assert (tmp_path / "r/plain/1/model.plan").read_bytes() == plain.read_bytes()
+    assert not list((tmp_path / "r").rglob("*.py"))
+    assert "pip" not in (tmp_path / "r/Dockerfile").read_text()
+    for source, message in ((fancy, "has plugins"), (network, "serves an engine")):
+        with pytest.raises(FancyError, match=message):
+            trt_fancy.deploy(source, tmp_path / "r", backend="tensorrt")
+    with pytest.raises(FancyError, match="another --name"):
+        trt_fancy.deploy(plain, tmp_path / "r")
+
+
+@pytest.mark.builds_plugins
+def test_the_dockerfile_pins_the_tensorrt_that_built_the_engine(network, tmp_path):
+    engine = tmp_path / "net.engine"
+    manifest = trt_fancy.convert(
+        network, engine, Options(sites="none", shapes=graphs.BATCHES)
+    ).manifest
+    replace(manifest, tensorrt="TensorRT 10.9.0.34").save(engine)
+    trt_fancy.deploy(engine, tmp_path / "r")
+    assert " tensorrt==10.9.0.34" in (tmp_path / "r/Dockerfile").read_text()

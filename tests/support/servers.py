@@ -82,7 +82,7 @@ class Client:
         data = response.read()
         if response.status != 200:
             return json.loads(data)["error"]
-        start = int(response.getheader("Inference-Header-Content-Length"))
+        start = int(response.getheader("Inference-Header-Content-Length", len(data)))
         outputs = {}
         for output in json.loads(data[:start])["outputs"]:
             end = start + output["parameters"]["binary_data_size"]

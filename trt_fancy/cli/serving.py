@@ -18,6 +18,11 @@ class Device(StrEnum):
     cpu = "cpu"
 
 
+class Backend(StrEnum):
+    python = "python"
+    tensorrt = "tensorrt"
+
+
 def _architectures(values: list[str]) -> list[int]:
     words = [word for value in values for word in value.replace(",", " ").split()]
     for word in words:
@@ -47,6 +52,9 @@ def deploy(
     no_batching: Annotated[
         bool, Option("--no-batching", help="Never put two requests in one inference.")
     ] = False,
+    backend: Annotated[
+        Backend, Option(help="Triton's backend. tensorrt takes an engine with no plugins.")
+    ] = Backend.python,
     json: Json = False,
 ) -> None:
     """Write a Triton model repository, or add a version to one."""
@@ -64,6 +72,7 @@ def deploy(
         instances=instances,
         queue_delay_us=queue_delay,
         batching=not no_batching,
+        backend=backend.value,
     )
     if json:
         show_json(result)
@@ -76,7 +85,8 @@ def deploy(
         f"Wrote {result.folder}: {result.device.upper()}, {batching}, {result.kernels} kernel(s).",
         "green",
     )
-    say(f"Serve it with: trt-fancy serve {shlex.quote(str(output))}")
+    if backend == Backend.python:
+        say(f"Serve it with: trt-fancy serve {shlex.quote(str(output))}")
 
 
 def serve(
@@ -116,8 +126,7 @@ def serve(
                     say(f"Try {name}:")
                     say(f"  {line}")
                 say("Ready. Ctrl-C stops the server.", "green")
-            server.process.wait()
+            for event in server.watch():
+                say(event, stderr=True)
         except KeyboardInterrupt:
             say("Finishing the requests in flight.", stderr=True)
-        else:
-            raise server.failure()

@@ -35,16 +35,15 @@ class Backend:
     def initialize(self, arguments: dict[str, str]) -> None:
         settings = read_settings(self.folder)
         self._runner = _open(self.folder, settings, int(arguments["model_instance_device_id"]))
-        self._batcher = Batcher(
-            self._runner, settings.max_batch_size, padded=settings.device == "gpu"
-        )
+        limit = settings.max_batch_size if settings.stacks else 0
+        self._batcher = Batcher(self._runner, limit, padded=settings.device == "gpu")
         name = arguments["model_name"]
         rounds_like_fp16 = settings.tf32 and settings.precision == "fp32"
         tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
         if not self._batcher.warm_up("fp16" if rounds_like_fp16 else settings.precision):
             tensors.log_warning(
-                f"trt-fancy: the rows of a batch affect each other in {name}, so requests run one "
-                "by one."
+                f"trt-fancy: the rows of a batch affect each other in {name}, "
+                "so requests run one by one."
             )
 
     def _feeds(self, request: Any) -> Feeds:

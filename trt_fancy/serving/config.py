@@ -39,39 +39,56 @@ def _data_type(name: str, dtype: str) -> str:
     return f"data_type: TYPE_{DATA_TYPES[dtype]}"
 
 
-def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int], batched: bool) -> str:
-    # Triton has no tensors without dimensions: they travel with one of length 1.
-    dims = f"dims: {list(sizes)}" if sizes else "dims: [1]" + " reshape { shape: [] }" * batched
+def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int], settings: Settings) -> str:
+    """Triton has no tensors without dimensions: they travel with one of length 1."""
+    if not sizes and settings.backend == "tensorrt":
+        raise FancyError(
+            f"{name!r} is a scalar, which Triton's TensorRT backend cannot serve. "
+            "Give it a dimension, or leave out --backend tensorrt."
+        )
+    dims = f"dims: {_dims(sizes, settings) or [1]}"
+    if settings.max_batch_size and len(sizes) == 1:
+        dims += " reshape { shape: [] }"
     return f"{kind} {{ name: {_quoted(name)} {_data_type(name, dtype)} {dims} }}"
 
 
+def _dims(sizes: Sequence[int], settings: Settings) -> list[int]:
+    return list(sizes[1:] if settings.max_batch_size else sizes)
+
+
 def contract(settings: Settings) -> list[str]:
-    """The lines that clients depend on. All versions of a model share them."""
-    skip = 1 if settings.max_batch_size else 0
+    """The lines that clients depend on. A later version of a model may only widen them."""
     lines = [f"max_batch_size: {settings.max_batch_size}"]
     for name, spec in settings.interface.inputs.items():
         sizes = [a if a == b else -1 for a, b in zip(spec.shapes.min, spec.shapes.max, strict=True)]
-        lines.append(_tensor("input", name, spec.dtype, sizes[skip:], bool(skip)))
+        lines.append(_tensor("input", name, spec.dtype, sizes, settings))
     for name, info in settings.interface.outputs.items():
         if info.shape is None:
             raise FancyError(
                 f"The rank of output {name!r} is not known. Declare its shape in the model."
             )
-        lines.append(_tensor("output", name, info.dtype, info.sizes[skip:], bool(skip)))
+        lines.append(_tensor("output", name, info.dtype, info.sizes, settings))
     return lines
 
 
+def _warm_up(settings: Settings) -> list[str]:
+    """Triton's own warm-up sends zeros, and crashes if they give an empty output."""
+    fixed = all(info.count for info in settings.interface.outputs.values())
+    if not (fixed or settings.stacks):
+        return []
+    lines = ["model_warmup {", '  name: "zeros"', "  batch_size: 1"]
+    for key, spec in settings.interface.inputs.items():
+        dims = _dims(spec.shapes.opt, settings) or [1]
+        value = f"{_data_type(key, spec.dtype)} dims: {dims} zero_data: true"
+        lines.append(f"  inputs {{ key: {_quoted(key)} value {{ {value} }} }}")
+    return [*lines, "}"]
+
+
 def render_config(name: str, settings: Settings, instances: int, queue_delay_us: int) -> str:
-    skip = 1 if settings.max_batch_size else 0
-    lines = [f"name: {_quoted(name)}", 'backend: "python"', *contract(settings)]
+    lines = [f"name: {_quoted(name)}", f'backend: "{settings.backend}"', *contract(settings)]
+    if settings.backend == "tensorrt":
+        lines.insert(2, 'platform: "tensorrt_plan"')
     lines.append(f"instance_group {{ count: {instances} kind: KIND_{settings.device.upper()} }}")
     if settings.max_batch_size:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
-    lines += ["model_warmup {", '  name: "zeros"', "  batch_size: 1"]
-    for key, spec in settings.interface.inputs.items():
-        value = (
-            f"{_data_type(key, spec.dtype)} dims: {list(spec.shapes.opt[skip:]) or [1]} "
-            "zero_data: true"
-        )
-        lines.append(f"  inputs {{ key: {_quoted(key)} value {{ {value} }} }}")
-    return "\n".join([*lines, "}", ""])
+    return "\n".join([*lines, *_warm_up(settings), ""])

@@ -1,17 +1,19 @@
 """The Dockerfile and Kubernetes manifest that go with a model repository."""
 
 import importlib.metadata
+import logging
 import re
 import shlex
-from contextlib import suppress
+import shutil
 from pathlib import Path
 from string import Template
 
-from trt_fancy.serving.settings import Device
+from trt_fancy.serving.settings import Settings
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.trt.flavour import flavour
 
+_log = logging.getLogger(__name__)
 TEMPLATES = Path(__file__).parent / "templates"
 _RUNTIME = (
     "numpy",
@@ -24,29 +26,51 @@ _RUNTIME = (
 )
 
 
-def _requirements(device: Device) -> list[str]:
-    """TensorRT is pinned, because an engine loads only in the version that built it."""
-    packages = list(_RUNTIME)
-    for index, name in enumerate(packages):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            packages[index] = f"{name}=={importlib.metadata.version(name)}"
-    if device == "cpu":
-        return packages
+def write_entry_point(template: str, version: Path) -> None:
+    shutil.copyfile(TEMPLATES / template, version / "model.py")
+    (version / "__pycache__").write_text(
+        "A file, so that Python writes nothing here: Triton reloads a version that changes.\n"
+    )
+
+
+def _pinned(name: str) -> str:
     try:
-        tensorrt = f"{flavour().name.replace('_', '-')}=={flavour().module.__version__}"
-    except MachineError:
-        tensorrt = "tensorrt"
-    return [*packages, "cuda-bindings", tensorrt]
+        return f"{name}=={importlib.metadata.version(name)}"
+    except importlib.metadata.PackageNotFoundError:
+        _log.info("%s is not installed, so the Dockerfile does not pin it.", name)
+        return name
 
 
-def write_packaging(repository: Path, name: str, device: Device) -> list[str]:
+def _tensorrt(built_by: str | None) -> str:
+    """An engine loads only in the release that built it. An ONNX model gets this machine's."""
+    try:
+        return (built_by or flavour().label).lower().replace(" ", "==")
+    except MachineError as error:
+        _log.info("The Dockerfile does not pin TensorRT: %s", error)
+        return "tensorrt"
+
+
+def _installation(settings: Settings, built_by: str | None) -> str:
+    if settings.backend == "tensorrt":
+        return f"# TRITON_IMAGE must be one that holds {_tensorrt(built_by).split()[0]}."
+    packages = [_pinned(name) for name in _RUNTIME]
+    if settings.device == "gpu":
+        packages += ["cuda-bindings", _tensorrt(built_by)]
+    return f"RUN python3 -m pip install --no-cache-dir {shlex.join(packages)}"
+
+
+def write_packaging(
+    repository: Path, name: str, settings: Settings, built_by: str | None
+) -> list[str]:
     """Writes the files that are not there yet, since users edit them. Returns their names."""
     app = "trt-fancy-" + re.sub("[^a-z0-9]+", "-", name.lower())[:50].strip("-")
     values = {
         "app": app.rstrip("-"),
         "image": f"{app.rstrip('-')}:1",
-        "requirements": shlex.join(_requirements(device)),
-        "resources": "limits: {nvidia.com/gpu: 1}" if device == "gpu" else "requests: {cpu: 1}",
+        "installation": _installation(settings, built_by),
+        "resources": "limits: {nvidia.com/gpu: 1}"
+        if settings.device == "gpu"
+        else "requests: {cpu: 1}",
     }
     missing = [
         file for file in ("Dockerfile", "kubernetes.yaml") if not (repository / file).exists()

@@ -1,81 +1,43 @@
 """Starts Triton on a model repository, checks it, and stops it."""
 
 import json
+import logging
 import math
 import os
 import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, Self
 
 from trt_fancy.engine.reading import read_engine
 from trt_fancy.graph.dtypes import numpy_type
-from trt_fancy.serving import triton
+from trt_fancy.serving import log, triton
+from trt_fancy.serving.address import Address as Address
 from trt_fancy.serving.config import DATA_TYPES
-from trt_fancy.serving.packaging import TEMPLATES
+from trt_fancy.serving.packaging import write_entry_point
 from trt_fancy.serving.settings import CHECK_MODEL, FILE, Settings, read_settings, versions
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
 
+_log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30
+MAX_RESTARTS = 5
+RESTART_WINDOW_SECONDS = 600
 _CHECK_CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_FP32 dims: [3] }
 output { name: "y" data_type: TYPE_FP32 dims: [3] }
 instance_group { kind: KIND_CPU }
 """
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str = "127.0.0.1"
-    http_port: int = 8000
-    grpc_port: int = 8001
-    metrics_port: int = 8002
-
-    @property
-    def ports(self) -> dict[str, int]:
-        return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
-
-    def of(self, service: str) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{f'[{host}]' if ':' in host else host}:{self.ports[service]}"
-
-    def check_free(self) -> None:
-        if len(set(self.ports.values())) < 3 or not all(
-            0 < port < 65536 for port in self.ports.values()
-        ):
-            raise FancyError(
-                "The HTTP, gRPC and metrics ports must be three different numbers from 1 to 65535."
-            )
-        for service, port in self.ports.items():
-            try:
-                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-                socket.create_server((self.host, port), family=family).close()
-            except (OSError, TypeError) as error:
-                reason = (
-                    os.strerror(code)
-                    if (code := getattr(error, "errno", 0) or 0) > 0
-                    else "unknown host"
-                )
-                fix = (
-                    f"Choose another --{service}-port"
-                    if "in use" in reason
-                    else "Check --host and the port"
-                )
-                raise FancyError(
-                    f"Cannot listen on {self.host} port {port}: {reason}. {fix}."
-                ) from error
 
 
 def _model_folders(repository: Path) -> list[Path]:
@@ -95,6 +57,11 @@ def _deployed(folders: list[Path]) -> dict[str, Settings]:
     for version in (versions(folder)[-1] for folder in folders):
         if (version / FILE).exists():
             models[version.parent.name] = settings = read_settings(version)
+            if settings.backend == "tensorrt" and not shutil.which("tritonserver"):
+                raise MachineError(
+                    f"{version.parent.name} needs Triton's TensorRT backend, which the pinned "
+                    "Triton lacks. Put your own tritonserver on PATH, or use the Dockerfile."
+                )
             if settings.device == "gpu" and (reason := driver.why_no_gpu()):
                 raise MachineError(
                     f"{version.parent.name} was deployed for the GPU. "
@@ -109,7 +76,7 @@ def _link_repository(folders: list[Path], target: Path) -> None:
     """The models and the round-trip check, under a plain path: a space in one hangs the backend."""
     (target / CHECK_MODEL / "1").mkdir(parents=True)
     (target / CHECK_MODEL / "config.pbtxt").write_text(_CHECK_CONFIG)
-    shutil.copyfile(TEMPLATES / "echo.py.txt", target / CHECK_MODEL / "1/model.py")
+    write_entry_point("echo.py.txt", target / CHECK_MODEL / "1")
     for folder in folders:
         if folder.name == CHECK_MODEL:
             raise FancyError(
@@ -118,8 +85,31 @@ def _link_repository(folders: list[Path], target: Path) -> None:
         (target / folder.name).symlink_to(folder.resolve())
 
 
+def _command(found: triton.Triton, scratch: Path, shared_memory: str) -> list[str]:
+    command = [
+        found.executable,
+        f"--model-repository={scratch / 'models'}",
+        "--disable-auto-complete-config",
+        "--model-control-mode=poll",
+        "--repository-poll-secs=1",
+        "--strict-readiness=false",  # or a new version that fails would mark the old one as down
+        f"--exit-timeout-secs={DRAIN_SECONDS}",
+        f"--backend-config=python,shm-region-prefix-name={shared_memory}",
+    ]
+    if found.backends:
+        (scratch / "backends").symlink_to(found.backends)
+        command.append(f"--backend-directory={scratch / 'backends'}")
+    return command
+
+
 class Server:
-    """A running Triton. Constructing it waits until every model is ready."""
+    """A running Triton. Constructing it waits until every model is ready.
+
+    Args:
+        repository: A model repository. New versions of its models go live as they are deployed.
+        address: Where to listen.
+        timeout: How many seconds the models may take to load.
+    """
 
     def __init__(
         self,
@@ -127,7 +117,7 @@ class Server:
         address: Address | None = None,
         timeout: float = 900,
     ) -> None:
-        self.address = address or Address()
+        self.address, self._timeout = address or Address(), timeout
         folders = _model_folders(Path(repository))
         self.models = _deployed(folders)
         self.address.check_free()
@@ -140,38 +130,27 @@ class Server:
             _link_repository(folders, self._scratch / "models")
             self.log_path = self._scratch / "triton.log"
             self._shared_memory = f"trt_fancy_{os.getpid()}_{self.address.http_port}_"
-            command = [
-                found.executable,
-                f"--model-repository={self._scratch / 'models'}",
-                "--disable-auto-complete-config",
-                f"--exit-timeout-secs={DRAIN_SECONDS}",
-                f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
-            ]
-            if found.backends:
-                (self._scratch / "backends").symlink_to(found.backends)
-                command.append(f"--backend-directory={self._scratch / 'backends'}")
-            for service, port in self.address.ports.items():
-                host = (
-                    f"[{self.address.host}]"
-                    if service == "grpc" and ":" in self.address.host
-                    else self.address.host
-                )
-                command += [f"--{service}-address={host}", f"--{service}-port={port}"]
-            with self.log_path.open("wb") as log:
-                self.process = subprocess.Popen(
-                    command,
-                    env=triton.environment(found),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    preexec_fn=triton.stop_with_parent,
-                )
-            self._ready = False
+            self._command = _command(found, self._scratch, self._shared_memory)
+            self._environment = triton.environment(found)
+            self._launch()
             resources.callback(self._stop)
-            self._wait_until_ready(timeout)
+            self._wait_until_ready()
             self._check_round_trip()
             self._resources = resources.pop_all()
+
+    def _launch(self) -> None:
+        self._ready = False
+        with self.log_path.open("ab") as file:
+            self._log_start = file.tell()
+            self.process = subprocess.Popen(
+                [*self._command, *self.address.flags()],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                preexec_fn=triton.stop_with_parent,
+            )
 
     def _request(self, route: str, body: Any = None) -> bytes:
         data = None if body is None else json.dumps(body).encode()
@@ -181,72 +160,117 @@ class Server:
             return bytes(response.read())
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        """The log of the current Triton process. `log_path` also holds those before it."""
+        return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def _kept_log(self) -> str:
+        """Copies the log to where it outlasts the server, and says where."""
+        try:
+            handle, path = tempfile.mkstemp(".log", "trt-fancy-triton-")
+            os.close(handle)
+            return f"Its log is kept at {shutil.copyfile(self.log_path, path)}"
+        except OSError as error:
+            return f"Its log could not be kept: {error.strerror}."
 
     def failure(self) -> FancyError:
-        """Why the server has exited."""
-        log = self.log()
-        if ours := re.search(r"(FancyError|MachineError): (.*?)(?:\\n|$)", log, re.MULTILINE):
-            kind = MachineError if ours[1] == "MachineError" else FancyError
-            return kind("A model did not load. " + ours[2].replace('\\"', '"'))
-        # Triton logs an error about CUDA on every machine without a GPU.
-        errors = [
-            line for line in log.splitlines() if line[:1] == "E" and "CudaDriverHelper" not in line
-        ]
-        lines = [line.partition("] ")[2] for line in errors] or log.splitlines()[-3:]
-        return MachineError(
-            f"Triton exited with code {self.process.returncode}: {' '.join(lines[:3])[:1200]}"
-        )
+        """Why the server has exited, and where its log is kept."""
+        error = None if self._ready else log.load_error(self.log())
+        error = error or MachineError(log.cause_of_exit(self.process.returncode, self.log()))
+        return type(error)(f"{error} {self._kept_log()}")
 
-    def _wait_until_ready(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+    def _not_ready(self, problem: str) -> MachineError:
+        last = " ".join(self.log().splitlines()[-3:])[:600]
+        return MachineError(f"{problem} Its log ends: {last} {self._kept_log()}")
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self._timeout
         polls_with_dead_child = 0
         while self.process.poll() is None:
             # Triton waits for ever for a Python backend process that died as it started.
-            polls_with_dead_child = (
-                polls_with_dead_child + 1 if triton.has_dead_child(self.process.pid) else 0
-            )
+            dead = triton.has_dead_child(self.process.pid)
+            polls_with_dead_child = polls_with_dead_child + 1 if dead else 0
             if polls_with_dead_child > 30:
-                last = " ".join(self.log().splitlines()[-3:])[:600]
-                raise MachineError(
-                    "Triton's Python backend died as it started: "
-                    f"{last} `trt-fancy doctor` may tell why."
+                raise self._not_ready(
+                    "Triton's Python backend died as it started. `trt-fancy doctor` may tell why."
                 )
-            with suppress(OSError, HTTPException):
+            with suppress(OSError, HTTPException):  # it is not listening yet
                 self._request("health/ready")
                 self._ready = True
                 return
             if time.monotonic() > deadline:
-                last = " ".join(self.log().splitlines()[-2:])[:600]
-                raise MachineError(
-                    f"Triton was not ready after {timeout:g} s. "
-                    f"Raise --timeout for a large model. Its log ends: {last}"
+                raise self._not_ready(
+                    f"Triton was not ready after {self._timeout:g} s. "
+                    "Raise --timeout for a large model."
                 )
             time.sleep(0.1)
         raise self.failure()
 
+    def _reloads(self) -> Iterator[str]:
+        """Follows the log until Triton exits."""
+        with self.log_path.open("rb") as file:
+            file.seek(0, os.SEEK_END)
+            pending, told = b"", set[str]()
+            while self.process.poll() is None:
+                time.sleep(0.2)
+                lines, _, pending = (pending + file.read()).rpartition(b"\n")
+                text = lines.decode(errors="replace")
+                yield from log.successes(text)
+                yield from set(log.failures(text)) - told  # Triton keeps trying
+                told.update(log.failures(text))
+
+    def watch(self) -> Iterator[str]:
+        """Keeps the server up, and yields a line for each new version, crash and restart.
+
+        It raises FancyError if Triton is stopped by someone else, or crashes too often.
+        """
+        restarts: list[float] = []
+        while True:
+            yield from self._reloads()
+            error, now = self.failure(), time.monotonic()
+            restarts = [*(t for t in restarts if now - t < RESTART_WINDOW_SECONDS), now]
+            if not self.process.returncode:
+                raise error
+            if len(restarts) > MAX_RESTARTS:
+                raise MachineError(f"Gave up after {MAX_RESTARTS} restarts. {error}")
+            yield str(error)
+            self._stop()
+            self._launch()
+            self._wait_until_ready()
+            yield f"Restarted Triton ({len(restarts)} of at most {MAX_RESTARTS} times)."
+
     def _check_round_trip(self) -> None:
         sent = [1.5, -2.25, 1024.0]
         got = None
-        with suppress(OSError, HTTPException, ValueError, LookupError):
-            body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3], "data": sent}]}
-            got = json.loads(self._request(f"models/{CHECK_MODEL}/infer", body))["outputs"][0][
-                "data"
-            ]
+        body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3], "data": sent}]}
+        try:
+            answer = json.loads(self._request(f"models/{CHECK_MODEL}/infer", body))
+            got = answer["outputs"][0]["data"]
+        except (OSError, HTTPException, ValueError, LookupError) as error:
+            _log.info("The round trip through %s failed: %r", CHECK_MODEL, error)
         if got != [2 * value for value in sent]:
             raise MachineError(
                 f"Triton's Python backend damages data: doubling {sent} gave {got}. "
-                "This Triton and "
-                "numpy do not work together. Take tritonserver off PATH to use the pinned one."
+                "This Triton and numpy do not work together. "
+                "Take tritonserver off PATH to use the pinned one."
             )
 
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(re.findall(r'trt-fancy: (.*?\.)"?$', self.log(), re.MULTILINE)))
+        """How each model runs, and what else the user should know."""
+        unproven = [
+            f"{name} was deployed by an older trt-fancy, which can batch a model wrongly. "
+            "Deploy it again."
+            for name, settings in self.models.items()
+            if settings.max_batch_size and settings.stacks is None
+        ]
+        return log.notes(self.log()) + unproven
 
     def curl_line(self, name: str) -> str:
         """A command that sends the model zeros.
 
         The body is in a file that lasts as long as the server.
+
+        Args:
+            name: One of `models`.
         """
         settings, inputs, data = self.models[name], [], b""
         for key, spec in settings.interface.inputs.items():
@@ -270,14 +294,15 @@ class Server:
             "--data-binary",
             f"@{body}",
         ]
-        return shlex.join(["curl", "-sS", *flags, *["-o", "response.bin"] * binary, url])
+        saved = ["-o", "response.bin"] if binary else []
+        return shlex.join(["curl", "-sS", *flags, *saved, url])
 
     def _stop(self) -> None:
         try:
             self.process.send_signal(signal.SIGTERM)
             self.process.wait(DRAIN_SECONDS + 5 if self._ready else 1)
         except subprocess.TimeoutExpired:
-            pass
+            _log.info("Triton did not stop in time, and is killed.")
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -14,6 +14,7 @@ FILE = "settings.json"
 CHECK_MODEL = "trt_fancy_check"
 """The model that `serve` adds, to check the round trip."""
 Device = Literal["gpu", "cpu"]
+Backend = Literal["python", "tensorrt"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,11 @@ class Settings:
     tf32: bool
     interface: Interface
     max_batch_size: int
-    """0 if requests cannot be stacked along their first dimension."""
+    """0 unless Triton sees the first dimension as a batch."""
     activations: list[str]
+    stacks: bool | None = None
+    """Requests are proven safe to run as one batch. None in versions from before that proof."""
+    backend: Backend = "python"
 
     def save(self, folder: Path) -> None:
         data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}

@@ -1,0 +1,65 @@
+"""Where the server listens."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+from trt_fancy_plugins.errors import FancyError
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a `Server` listens. Triton has no authentication, so the default is loopback.
+
+    Args:
+        host: An IPv4 or IPv6 address, or a name.
+        http_port: The port of the HTTP service.
+        grpc_port: The port of the gRPC service.
+        metrics_port: The port of the Prometheus metrics.
+    """
+
+    host: str = "127.0.0.1"
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
+
+    def of(self, service: str) -> str:
+        """The host and port at which a client on this machine reaches a service.
+
+        Args:
+            service: "http", "grpc" or "metrics".
+        """
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{f'[{host}]' if ':' in host else host}:{self.ports[service]}"
+
+    def flags(self) -> list[str]:
+        """Triton's flags for this address. Only its gRPC wants an IPv6 address in brackets."""
+        flags = []
+        for service, port in self.ports.items():
+            host = f"[{self.host}]" if service == "grpc" and ":" in self.host else self.host
+            flags += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        return flags
+
+    def check_free(self) -> None:
+        """Raises FancyError unless a server could listen on all three ports."""
+        ports = set(self.ports.values())
+        if len(ports) < 3 or not all(0 < port < 65536 for port in ports):
+            raise FancyError(
+                "The HTTP, gRPC and metrics ports must be three different numbers from 1 to 65535."
+            )
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        for service, port in self.ports.items():
+            try:
+                socket.create_server((self.host, port), family=family).close()
+            except (OSError, TypeError) as error:
+                code = getattr(error, "errno", 0) or 0
+                reason = os.strerror(code) if code > 0 else "unknown host"
+                taken = "in use" in reason
+                fix = f"Choose another --{service}-port" if taken else "Check --host and the port"
+                raise FancyError(
+                    f"Cannot listen on {self.host} port {port}: {reason}. {fix}."
+                ) from error

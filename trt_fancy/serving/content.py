@@ -1,0 +1,179 @@
+"""What a deployed version holds, made from an engine or from an ONNX model."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+import trt_fancy_plugins
+from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
+from trt_fancy.engine.reading import read_engine
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.graph.io import load_model, save_model
+from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.rows import why_not_batched
+from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs, resolve_profile
+from trt_fancy.options import Options
+from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.serving.config import max_batch_size
+from trt_fancy.serving.packaging import write_entry_point
+from trt_fancy.serving.settings import Backend, Device, Settings
+from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas import registry
+from trt_fancy_plugins.gpu import compiler
+from trt_fancy_plugins.gpu.source import Source
+
+DEFAULT_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Content:
+    settings: Settings
+    kernel_sources: list[Source]
+    write_model: Callable[[Path], None]
+    notes: list[str]
+    why_not_batched: str
+    built_by: str | None = None
+    """The TensorRT that built the engine, if it is one."""
+
+    def write(self, folder: Path, architectures: Sequence[int]) -> None:
+        folder.mkdir(parents=True)
+        self.write_model(folder / self.settings.model)
+        if self.settings.backend == "tensorrt":
+            self.settings.save(folder)
+            return
+        compiler.ship(self.kernel_sources, architectures, folder / "kernels")
+        # The code travels with the kernels compiled from it, so that an upgrade breaks no version.
+        for package in (Path(__file__).parents[1], Path(trt_fancy_plugins.__path__[0])):
+            shutil.copytree(
+                package,
+                folder / "runtime" / package.name,
+                ignore=shutil.ignore_patterns("__pycache__", "cli"),
+                copy_function=shutil.copyfile,
+            )
+        registry.activations()
+        names = [f"activation_{index}.py" for index in range(len(registry.loaded_files))]
+        for source, name in zip(registry.loaded_files, names, strict=True):
+            shutil.copyfile(source, folder / name)
+        replace(self.settings, activations=names).save(folder)
+        write_entry_point("model.py.txt", folder)
+
+
+def _backend_notes(backend: Backend, built_by: str, has_plugins: bool) -> list[str]:
+    is_rtx = "RTX" in built_by
+    if backend == "python":
+        advice = "This engine has no plugins, so --backend tensorrt can serve it with no Python"
+        return (
+            []
+            if has_plugins
+            else [f"{advice}{', once full TensorRT builds it' if is_rtx else ''}."]
+        )
+    if has_plugins:
+        raise FancyError(
+            "This engine has plugins, which Triton's TensorRT backend cannot load. "
+            "Leave out --backend tensorrt, or convert the model with --sites none."
+        )
+    loads = (
+        f"Triton's TensorRT backend will NOT load this plan, because {built_by} built it. "
+        "Deploy a version that full TensorRT built before you serve it."
+        if is_rtx
+        else f"Triton's TensorRT backend must be one made with {built_by}, which built this plan."
+    )
+    return [loads, "This configuration follows Triton's schema, but has not been run."]
+
+
+def from_engine(path: Path, options: Options, device: Device, backend: Backend) -> Content:
+    if device == "cpu":
+        raise FancyError("An engine runs only on the GPU. For --device cpu, deploy the ONNX model.")
+    if options != Options():
+        raise FancyError(
+            f"{path} is already built. "
+            "Leave out the options that choose precision, sites and shapes."
+        )
+    plan, manifest = read_engine(path, for_this_machine=False)
+    if not manifest:
+        raise FancyError(
+            f"{manifest_path(path)} is missing or unreadable. "
+            "It lists the engine's inputs and kernels: "
+            "copy it along with the engine, or make both again with trt-fancy convert."
+        )
+
+    def write_model(target: Path) -> None:
+        files.write_file(target, plan)
+        manifest.save(target)
+
+    settings = Settings(
+        model="model.plan" if backend == "tensorrt" else "model.engine",
+        device=device,
+        precision=manifest.precision,
+        tf32=manifest.tf32,
+        interface=manifest.interface,
+        max_batch_size=max_batch_size(manifest.interface),
+        activations=[],
+        backend=backend,
+    )
+    return Content(
+        settings,
+        kernel_sources(manifest.kernels),
+        write_model,
+        notes=_backend_notes(backend, manifest.tensorrt, has_plugins=bool(manifest.kernels)),
+        why_not_batched=manifest.why_not_batched,
+        built_by=manifest.tensorrt,
+    )
+
+
+def _default_batches(model: ModelProto, options: Options) -> dict[str, ShapeRange]:
+    """A range for inputs of which only the first dimension is dynamic."""
+    return {
+        name: ShapeRange(*((size, *info.sizes[1:]) for size in (1, 1, DEFAULT_BATCH)))
+        for name, info in model_inputs(model).items()
+        if not options.shapes and info.sizes[:1] == (-1,) and -1 not in info.sizes[1:]
+    }
+
+
+def _check_loads_on_cpu(result: Rewrite, profile: Profile) -> None:
+    if result.precision == "bf16":
+        raise FancyError(
+            "ONNX Runtime has no BF16 on the CPU. Use --precision fp32 with --device cpu."
+        )
+    try:
+        PortableRunner(result.model, profile).close()
+    except FancyError as error:
+        raise FancyError(
+            f"{str(error).rstrip('.')}. So --device cpu cannot serve it. Deploy it for the GPU."
+        ) from error
+
+
+def from_onnx(path: Path, options: Options, device: Device, backend: Backend) -> Content:
+    model = load_model(path)
+    if backend == "tensorrt":
+        raise FancyError(
+            "--backend tensorrt serves an engine. Make one with trt-fancy convert --sites none."
+        )
+    batches = _default_batches(model, options)
+    options = replace(options, shapes={**batches, **options.shapes})
+    profile = resolve_profile(model, options.shapes)
+    result = rewrite(model, options)
+    if device == "cpu":
+        _check_loads_on_cpu(result, profile)
+    note = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
+    interface = Interface.of(result.model, profile)
+    settings = Settings(
+        model="model.onnx",
+        device=device,
+        precision=result.precision,
+        tf32=options.tf32,
+        interface=interface,
+        max_batch_size=max_batch_size(interface),
+        activations=[],
+    )
+    return Content(
+        settings,
+        kernel_sources(kernels_of(result.model)) if device == "gpu" else [],
+        lambda target: save_model(result.model, target),
+        notes=[note, *result.notes] if batches else result.notes,
+        why_not_batched=why_not_batched(result.model, profile),
+    )

@@ -1,0 +1,53 @@
+"""What Triton's log says happened."""
+
+import itertools
+import re
+import signal
+
+from trt_fancy_plugins.errors import FancyError, MachineError
+
+_RECORD = re.compile(r"[IWE]\d{4} [^\]]*\] ")
+_STACK_FRAME = re.compile(r"\s*\d+# ")
+
+
+def notes(log: str) -> list[str]:
+    """What our backend told the user."""
+    return list(dict.fromkeys(re.findall(r'trt-fancy: (.*?\.)"?$', log, re.MULTILINE)))
+
+
+def load_error(log: str) -> FancyError | None:
+    """The error that our backend raised."""
+    if ours := re.search(r"(FancyError|MachineError): (.*?)(?:\\n|$)", log, re.MULTILINE):
+        kind = MachineError if ours[1] == "MachineError" else FancyError
+        return kind("A model did not load. " + ours[2].replace('\\"', '"'))
+    return None
+
+
+def successes(log: str) -> list[str]:
+    loaded = re.findall(r"successfully loaded '(.*?)'", log)
+    return [*notes(log), *(f"{name} now serves its newest version." for name in loaded)]
+
+
+def failures(log: str) -> list[str]:
+    failed = re.findall(r"failed to load '(.*?)' version (\d+): (.*)", log)
+    return [
+        f"Version {version} of {name} is not served: remove its folder. "
+        f"{load_error(reason) or reason[:600]}"
+        for name, version, reason in failed
+    ]
+
+
+def cause_of_exit(code: int | None, log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if not _STACK_FRAME.match(line)]
+    if code == -signal.SIGKILL:
+        said = ["That is how the system ends a process when memory runs out"]
+    elif code is not None and code < 0:  # its last words are no records
+        said = [*itertools.takewhile(lambda line: not _RECORD.match(line), lines[:-4:-1])][::-1]
+    else:
+        # Triton logs an error about CUDA on every machine without a GPU.
+        errors = [line for line in lines if line[:1] == "E" and "CudaDriverHelper" not in line]
+        said = [_RECORD.sub("", line) for line in errors[:3] or lines[-3:]]
+    how = f"exited with code {code}"
+    if code is not None and code < 0:
+        how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return ". ".join([f"Triton {how}", *(line.rstrip(".:") for line in said if line)])[:1200] + "."
