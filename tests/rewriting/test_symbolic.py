@@ -71,6 +71,12 @@ def test_a_filter_sized_by_a_live_tensor_is_a_constant():
     assert symbols.shape("y")[2] == symbols.shape("x")[2] + 2
 
 
+def test_a_length_may_be_zero():
+    scope = Scope.of(graph("s = Shape(x); m = Max(s, i1); e = Equal(m, s); y = Where(e, x, x)"))
+    resolve(scope)
+    assert scope.constant("e") is None
+
+
 def test_given_shapes_make_no_constant():
     scope = Scope.of(graph("s = Shape(x); y = Reshape(x, s)"), {"x": (2, 6, 9)})
     resolve(scope)

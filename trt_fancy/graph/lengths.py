@@ -15,7 +15,7 @@ class _Unknown:
     """`quotient` is set where it stands for a division that rounds down."""
 
     name: str
-    least: int = field(default=1, compare=False)
+    least: int = field(default=0, compare=False)
     usual: int | None = field(default=None, compare=False)
     quotient: "tuple[Length, int] | None" = field(default=None, compare=False)
 
@@ -93,7 +93,7 @@ def _sum(terms: Iterable[tuple[_Product, int]]) -> Length:
 
 
 def unknown(name: str, usual: int | None = None) -> Polynomial:
-    """A length of at least 1, which equals only those of the same name."""
+    """A length, perhaps 0, that equals only those of the same name."""
     return Polynomial((((_Unknown(name, usual=usual),), 1),))
 
 

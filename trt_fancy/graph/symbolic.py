@@ -2,8 +2,8 @@
 
 Exporters compute pads, filters, slice ends and Reshape targets from the shapes of live tensors.
 Here a dynamic length is an unknown, so what is found holds for every input that the model
-declares, and not only for the shapes given with --shape. It assumes that no live tensor is empty,
-and that a size computed from lengths is not negative.
+declares, and not only for the shapes given with --shape. It assumes that no Slice or Reshape
+gives an empty tensor, and that a size computed from lengths is not negative.
 """
 
 import itertools
