@@ -40,6 +40,25 @@ def test_zeros_are_inserted_in_many_ways(insert):
     assert (op.up.factors, op.up.sizes, op.up.pads, op.down) == ((2,), (4,), ((2, 1),), None)
 
 
+@pytest.mark.parametrize("phases", [2, 4])
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_a_polyphase_upsampling(phases, mode):
+    net = Signal("N", 3, "L")
+    weight = net.constant(np.tile(graphs.noise(phases, 1, 5), (3, 1, 1)))
+    y = net.op("Conv", net.pad("x", 3, 2, mode=mode), weight, group=3)
+    y = net.op("Transpose", net.reshape(y, 0, 3, phases, -1), perm=[0, 1, 3, 2])
+    op = only_plugin(net.finish(net.slice(net.reshape(y, 0, 3, -1), 2, 1, -1)))
+    assert (op.up.factors, op.up.sizes) == ((phases,), (5 * phases,))
+
+
+def test_a_filter_that_is_normalised_in_the_graph():
+    net = Signal("N", 3, 8, 8)
+    row = net.constant([[1, 2, 1]])
+    taps = net.op("MatMul", net.op("Transpose", row), row)
+    taps = net.op("Expand", net.op("Div", taps, net.op("ReduceSum", taps)), net.ints(3, 1, 3, 3))
+    assert only_plugin(net.finish(net.op("Conv", "x", taps, group=3))).up.sizes == (3, 3)
+
+
 def test_a_row_of_zeros_after_the_signal_is_no_upsampling():
     net = Signal(2, 3, 5)
     rows = net.op("Pad", net.reshape("x", 2, 3, 1, 5), net.ints(*[0] * 6, 1, 0))
@@ -229,8 +248,11 @@ def _random_move(net, x, shape):
         return net.reshape(x, *new), new
     if rank > 4:
         return x, shape
-    weight = np.broadcast_to(rng.normal(size=[3] * (rank - 2)), (shape[1], 1, *[3] * (rank - 2)))
-    return net.op("Conv", x, net.constant(weight), group=shape[1], pads=[1] * 2 * (rank - 2)), shape
+    phases, pads = rng.integers(1, 3), rng.integers(0, 2, rank - 2).tolist()
+    filters = rng.normal(size=[phases, 1, *(2 * pad + 1 for pad in pads)])
+    weight = net.constant(np.concatenate([filters] * shape[1]))
+    y = net.op("Conv", x, weight, group=shape[1], pads=pads * 2)
+    return y, [shape[0], shape[1] * int(phases), *shape[2:]]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -247,4 +269,4 @@ def test_random_rearrangements_keep_their_values(seed):
         if result.plugin_nodes:
             graphs.assert_same(original, result.model, tolerance=1e-3)
         plugins += result.plugin_nodes
-    assert plugins > 30
+    assert plugins > 15

@@ -22,7 +22,7 @@ from trt_fancy.graph.shape_rules import (
     windows,
 )
 from trt_fancy.graph.symbolic import Symbols
-from trt_fancy_plugins.ops.filtered.fir import Mode
+from trt_fancy_plugins.ops.filtered.fir import MAX_FACTOR, Mode
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
@@ -38,20 +38,31 @@ def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
     if np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
         return None
     own = dense[np.diag_indices(len(dense))]
-    return own if np.count_nonzero(own) == np.count_nonzero(dense) else None
+    return own[:, None] if np.count_nonzero(own) == np.count_nonzero(dense) else None
 
 
-def shared_filter(node: Node, scope: Scope) -> np.ndarray | None:
-    """The one filter that a convolution applies to each channel, if that is what it does."""
-    info, groups = scope.info(node.sources[1]), node.attributes.get("group", 1)
-    if info.sizes[:2] == (groups, 1):
+def shared_filters(node: Node, scope: Scope) -> np.ndarray | None:
+    """The filters that a convolution applies to each channel alike, if that is what it does.
+
+    There is one, unless a Conv makes several channels of each: the phases of an upsampling.
+    """
+    sizes, groups = scope.info(node.sources[1]).sizes, node.attributes.get("group", 1)
+    if len(sizes) > 2 and sizes[1] == 1 and sizes[0] in filter_counts(node):
         filters = scope.constant(node.sources[1])
-        filters = None if filters is None else filters[:, 0]
+        filters = (
+            None if filters is None else filters.reshape(groups, sizes[0] // groups, *sizes[2:])
+        )
     else:
-        filters = _diagonal(node, scope) if groups == 1 and len(info.sizes) > 2 else None
+        filters = _diagonal(node, scope) if groups == 1 and len(sizes) > 2 else None
     if filters is None or not filters.size or not (filters == filters[0]).all():
         return None
     return filters[0].astype(np.float64)
+
+
+def filter_counts(node: Node) -> list[int]:
+    """How many filters a depthwise convolution may have."""
+    phases = MAX_FACTOR if node.op == "Conv" else 1
+    return [node.attributes.get("group", 1) * count for count in range(1, phases + 1)]
 
 
 def bias_of(node: Node, scope: Scope) -> np.ndarray | None:
@@ -160,10 +171,12 @@ class Step:
         return trace
 
     def _convolve(self, trace: Trace) -> Trace:
-        if (kernel := shared_filter(self.node, self._scope)) is None:
+        if (kernels := shared_filters(self.node, self._scope)) is None:
             raise NoMatchError
+        if len(kernels) > 1:
+            return trace.phased(kernels, windows(self._call))
         apply = trace.convolved if self.node.op == "Conv" else trace.deconvolved
-        return apply(kernel, windows(self._call))
+        return apply(kernels[0], windows(self._call))
 
     def _average(self, trace: Trace) -> Trace:
         given, found = self.node.attributes, windows(self._call)
@@ -193,7 +206,8 @@ def _interpolation(call: Call, factor: int) -> np.ndarray:
     given = call.node.attributes
     mode, rounding = given.get("mode", b"nearest"), given.get("nearest_mode", b"round_prefer_floor")
     placement = given.get("coordinate_transformation_mode", b"half_pixel")
-    if len(call.node.proto.input) < 3 or "axes" in given:
+    stretches = given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    if len(call.node.proto.input) < 3 or "axes" in given or not stretches:
         raise NoMatchError
     centred = placement in _CENTRED
     repeats = rounding.startswith(b"round") if centred else rounding == b"floor"
@@ -224,6 +238,6 @@ def signal_of(node: Node, scope: Scope) -> str | None:
     live = [name for name in node.sources if not scope.is_static(name)]
     if node.op not in _RULES or len(set(live)) != 1 or (len(live) > 1 and node.op != "Concat"):
         return None
-    if node.op in CONVOLUTIONS and shared_filter(node, scope) is None:
+    if node.op in CONVOLUTIONS and shared_filters(node, scope) is None:
         return None
     return live[0] if node.op in ("Concat", "Mul") or live[0] == node.sources[0] else None

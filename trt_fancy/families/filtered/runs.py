@@ -11,7 +11,8 @@ from trt_fancy.families.filtered.linear import (
     CONVOLUTIONS,
     Step,
     bias_of,
-    shared_filter,
+    filter_counts,
+    shared_filters,
     signal_of,
 )
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
@@ -57,10 +58,9 @@ def _may_filter(node: Node, scope: Scope) -> bool:
         return False
     name = node.sources[1]
     if scope.stored(name):
-        return shared_filter(node, scope) is not None
-    expected = (node.attributes.get("group", 1), 1)
-    sizes = zip(scope.info(name).sizes, expected, strict=False)
-    return scope.is_static(name) and all(size in (-1, wanted) for size, wanted in sizes)
+        return shared_filters(node, scope) is not None
+    count, depth, *_ = *scope.info(name).sizes, -1, -1
+    return scope.is_static(name) and count in (-1, *filter_counts(node)) and depth in (-1, 1)
 
 
 def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[Step]:

@@ -30,15 +30,19 @@ class _Signal:
     axis: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Copies:
-    """A new dimension, along which each value is repeated with these weights."""
+    """A new dimension, with a copy of the signal for each row of `taps`, filtered by that row.
 
-    weights: tuple[float, ...]
+    `axis` is the one that the rows lie along. Rows of one tap have none.
+    """
+
+    taps: np.ndarray
+    axis: int | None = None
 
     @property
     def size(self) -> int:
-        return len(self.weights)
+        return len(self.taps)
 
 
 _Factor = _Plane | _Signal | _Copies
@@ -83,11 +87,16 @@ class Trace:
                 return axis
         return None
 
+    def _free_axis(self, index: int) -> int:
+        """The axis in a dimension, if no copies still wait to filter it."""
+        waiting = [f.axis for factors in self.dimensions for f in factors if isinstance(f, _Copies)]
+        if (axis := self._axis(index)) is None or axis in waiting:
+            raise NoMatchError
+        return axis
+
     def along(self, index: int, step: Callable[[Resampling, int], Resampling]) -> Self:
         """Takes `step` on the axis that a dimension holds. `measured` must follow."""
-        if (axis := self._axis(index)) is None:
-            raise NoMatchError
-        return replace(self, resampling=step(self.resampling, axis))
+        return replace(self, resampling=step(self.resampling, self._free_axis(index)))
 
     def measured(self, shape: Lengths) -> Self:
         """With the lengths that the signal's axes now have."""
@@ -105,7 +114,7 @@ class Trace:
         if self.dimensions[index] or len(weights) > _MOST_COPIES:
             raise NoMatchError
         dimensions = list(self.dimensions)
-        dimensions[index] = (_Copies(tuple(weights)),)
+        dimensions[index] = (_Copies(np.reshape(weights, (-1, 1))),)
         return replace(self, dimensions=tuple(dimensions))
 
     def padded(self, index: int, before: int, after: int, fill: Mode = "zero") -> Self:
@@ -127,8 +136,7 @@ class Trace:
         shape, dilations, axes = [1] * rank, [1] * rank, []
         for index, (size, window) in enumerate(zip(kernel.shape, windows, strict=True), 2):
             if size > 1:
-                if (axis := self._axis(index)) is None:
-                    raise NoMatchError
+                axis = self._free_axis(index)
                 shape[axis], dilations[axis] = size, window.dilation
                 axes.append(axis)
         placed = kernel.squeeze().transpose(np.argsort(axes)).reshape(shape)
@@ -149,6 +157,16 @@ class Trace:
             trace = trace.strided(index, window.stride)
         return trace
 
+    def phased(self, kernels: np.ndarray, windows: Sequence[Window]) -> Self:
+        """As by a Conv that makes a channel for each of `kernels`, which filter one axis."""
+        long = [index for index, window in enumerate(windows, 2) if window.extent > 1]
+        if len(long) != 1 or any(window.stride > 1 or window.dilation > 1 for window in windows):
+            raise NoMatchError
+        trace = self.convolved(np.ones([1] * len(windows)), windows)
+        batch, channels, *rest = trace.dimensions
+        copies = _Copies(kernels.reshape(len(kernels), -1), trace._free_axis(long[0]))
+        return replace(trace, dimensions=(batch, (*channels, copies), *rest))
+
     def deconvolved(self, kernel: np.ndarray, windows: Sequence[Window]) -> Self:
         """As by ConvTranspose."""
         self._check_windows(windows)
@@ -162,13 +180,14 @@ class Trace:
     def reshaped(self, shape: Lengths) -> Self:
         """Deals the factors out to the new dimensions, the last first."""
         left = list(sum(self.dimensions, ()))
+        waiting = [f for f in left if isinstance(f, _Copies) and f.axis is not None]
         resampling, dimensions = self.resampling, list[_Dimension]()
         for index, size in reversed(list(enumerate(shape))):
             if _are_planes_in_order(left) and not any(
                 isinstance(factor, _Plane) for factors in dimensions for factor in factors
             ):
                 return type(self)((*_planes(shape[: index + 1]), *dimensions), resampling)
-            resampling, factors = _interleaved(resampling, _take(left, size))
+            resampling, factors = _interleaved(resampling, _take(left, size), waiting)
             dimensions.insert(0, factors)
         if left:
             raise NoMatchError
@@ -187,14 +206,19 @@ def _take(left: list[_Factor], size: Length) -> list[_Factor]:
     return taken
 
 
-def _interleaved(done: Resampling, factors: Sequence[_Factor]) -> tuple[Resampling, _Dimension]:
+def _interleaved(
+    done: Resampling, factors: Sequence[_Factor], waiting: Sequence[_Copies]
+) -> tuple[Resampling, _Dimension]:
     """Copies that come to lie just inside an axis of the signal upsample it."""
     merged: list[_Factor] = []
     for factor in factors:
         if isinstance(factor, _Copies) and merged and isinstance(last := merged[-1], _Signal):
-            shape = [factor.size if axis == last.axis else 1 for axis in range(len(done.axes))]
+            others = [copies.axis for copies in waiting if copies is not factor]
+            if factor.axis not in (None, last.axis) or last.axis in others:
+                raise NoMatchError
+            shape = [-1 if axis == last.axis else 1 for axis in range(len(done.axes))]
             done = done.spread(last.axis, factor.size).padded(last.axis, factor.size - 1, 0)
-            done = done.filtered(np.reshape(factor.weights[::-1], shape), [1] * len(shape))
+            done = done.filtered(factor.taps[::-1].T.reshape(shape), [1] * len(shape))
             merged[-1] = _Signal(last.size * factor.size, last.axis)
         else:
             merged.append(factor)
