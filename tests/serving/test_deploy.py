@@ -141,7 +141,7 @@ def test_a_batch_is_one_inference_and_a_bad_request_fails_alone():
         [[20, 0], [10, 10]],
         [4],
     )
-    assert "1x1 to 6x3" in str(too_long) and "float64" in str(wrong_type)
+    assert "1x1 to 6x3" in str(too_long) and "int64 cannot" in str(wrong_type)
     good, out_of_range = batcher.answer([requests[0], {"x": np.array([[7, 7]])}])
     assert good["y"].tolist() == [[10, 20]] and isinstance(out_of_range, FancyError)
 
