@@ -12,6 +12,7 @@ from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.comparison.metrics import Tolerance, default_tolerance, measure
 from trt_fancy.comparison.page import render_page
+from trt_fancy.comparison.sites import kernel_error
 from trt_fancy.inputs.feeds import index_limits, random_feeds, read_feeds, save_arrays
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.shapes import resolve_profile
@@ -45,6 +46,14 @@ def test_a_mask_value_does_not_widen_the_tolerance():
     for mask in (-1e9, -1e4):
         tolerance = default_tolerance([np.array([2, -2, mask])], "fp16")
         assert (tolerance.atol, tolerance.rtol) == (0.04, 0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_kernel_that_is_one_percent_off_misses_its_bound(dtype):
+    op, x = trt_fancy.Op("mish"), X.astype(dtype)
+    node, right = trt_fancy.make_node(op, ["x"], "y"), op.reference(x)
+    errors = [kernel_error(node, [x], (right * gain).astype(dtype)) for gain in (1, 1.01)]
+    assert errors[0] <= 1 < errors[1]
 
 
 def test_a_pass_says_what_it_tested(network, tmp_path):

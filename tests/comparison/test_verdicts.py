@@ -49,6 +49,11 @@ def flat_softmax():
     return softmax(noise(4, 1000) / 40, 1), softmax(-noise(4, 1000) / 40, 1)
 
 
+def few_classes():
+    right = np.array([[0.22, 0.24, 0.26, 0.28]])
+    return right, right[:, ::-1]
+
+
 def wide_softmax():
     right = softmax(noise(1, 50000) / 5, 1)
     return right, right[:, ::-1]
@@ -58,7 +63,7 @@ def wide_softmax():
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     "make",
-    [detections, one_class_of_detections, interleaved, masked_logits, slightly_wrong_logits, flat_softmax, wide_softmax],
+    [detections, one_class_of_detections, interleaved, masked_logits, slightly_wrong_logits, flat_softmax, few_classes, wide_softmax],
 )  # fmt: skip
 def test_a_wrong_part_is_not_excused_by_the_rest(make, precision, on_gpu):
     right, wrong = make()
@@ -130,8 +135,8 @@ def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, m
     # The order of channels does not matter to a sum of squares.
     sites = {s.output: s.name for s in sound.sites if s.activation in ("mish", "leaky_relu")}
     for fault in FAULTS:
-        # Pooling can dilute a fault inside to less than 16-bit rounding, so FP32 finds those.
-        inside = list(rng.choice(list(sites), 2)) if precision == "fp32" else []
+        # Pooling can dilute a fault inside to less than BF16's rounding.
+        inside = [] if precision == "bf16" else list(rng.choice(list(sites), 2))
         for value in (original.graph.output[0].name, *inside):
             proto = walk.copy_of(sound.model)
             plant(proto, value, fault, shapes, rng)

@@ -84,7 +84,7 @@ def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -
         for name, tolerance in criteria.tolerances(case.reference, precision, on_gpu).items()
     ]
     notes, warnings = findings.nearly_zero(case, outputs)
-    warnings += findings.worse_than_plain(outputs, runs.baseline)
+    warnings += [w for o in outputs if o.ours.passed for w in findings.doubts(o, runs.baseline)]
     return Comparison(
         passed=all(o.ours.passed for o in outputs) and not any(s.wrong for s in runs.sites),
         path=ours.path,
@@ -206,4 +206,4 @@ def compare(
     runs.run_baseline(is_ours=not built and not result.plugin_nodes)
     report = replace(_judge(runs, criteria, precision, ours), cure=cure)
     report = replace(report, plugin_nodes=None) if built else report
-    return findings.explained(report, case, criteria, result, runs.outputs(OURS) or {})
+    return findings.explained(report, runs, criteria)

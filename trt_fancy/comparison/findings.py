@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from trt_fancy.comparison.criteria import Criteria, Outputs
 from trt_fancy.comparison.keeping import Search, as_flags
 from trt_fancy.comparison.origin import Origin, find_origin
 from trt_fancy.comparison.report import Comparison, OutputReport
+from trt_fancy.comparison.runs import OURS, Runs
 from trt_fancy.comparison.sites import SiteError, first_to_drift, original_name
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import is_float
@@ -70,15 +72,20 @@ def nearly_zero(case: Case, outputs: list[OutputReport]) -> tuple[list[str], lis
     return notes, warnings
 
 
-def worse_than_plain(outputs: list[OutputReport], baseline: str) -> list[str]:
-    return [
-        f"Output {o.name!r} passes, but its error is over four times the baseline's ({baseline}). "
-        "Check it with --per-site."
-        for o in outputs
-        if o.plain
-        and o.ours.passed
-        and o.ours.max_abs > max(4 * o.plain.max_abs, o.tolerance.atol / 20, o.tolerance.floor)
-    ]
+def doubts(output: OutputReport, baseline: str) -> Iterator[str]:
+    """Warnings about an output that passes."""
+    ours, plain, tolerance = output.ours, output.plain, output.tolerance
+    passes = f"Output {output.name!r} passes, but"
+    if plain and ours.max_abs > max(4 * plain.max_abs, tolerance.atol / 20, tolerance.floor):
+        yield (
+            f"{passes} its error is over four times the baseline's ({baseline}). "
+            "Check it with --per-site."
+        )
+    if ours.top1 is not None and ours.top1 < 0.5 and tolerance.min_top1 is None:
+        yield (
+            f"{passes} only {ours.top1:.0%} of its rows keep their largest entry. "
+            "If they are class scores, set --min-top1."
+        )
 
 
 def _wrong_kernel(site: SiteError) -> str:
@@ -142,7 +149,7 @@ def _cause(origin: Origin, precision: str) -> str:
         return (
             f"Near-ties swapped at {node}: its inputs are within tolerance, but some lie so close "
             "to each other, or to a threshold, that rounding decides. If either answer will do, "
-            "accept a share of the elements with --min-share."
+            "accept the output by --min-share or --min-cosine."
         )
     growth = f"from {origin.before:.1e} to {origin.after:.1e} of the values' size"
     return f"The error first grows at {node}, {growth}."
@@ -175,19 +182,22 @@ def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -
     return f"Add --keep-fp32 auto, with your --inputs, to find the nodes that need FP32. {accept}"
 
 
-def explained(
-    report: Comparison, case: Case, criteria: Criteria, result: Rewrite, got: Outputs
-) -> Comparison:
-    """`report` with the place and the cure of its failure. `got` holds our outputs."""
+def explained(report: Comparison, runs: Runs, criteria: Criteria) -> Comparison:
+    """`report` with the place and the cure of its failure."""
+    case, result = runs.case, runs.result
+    failed = [output for output in report.outputs if not output.ours.passed]
+    origin = None
+    if failed and not any(site.wrong for site in report.sites):
+        origin = _trace(case, result, report, runs.outputs(OURS) or {})
+        if not origin and report.on_gpu and report.plugin_nodes and not report.sites:
+            report = replace(report, sites=runs.every_site())
     if wrong := next((site for site in report.sites if site.wrong), None):
         return replace(report, suspect=wrong.name, findings=[_wrong_kernel(wrong)])
-    drifting = first_to_drift(report.sites, report.precision)
-    failed = [output for output in report.outputs if not output.ours.passed]
     findings = _blame(failed, report) if failed else []
-    if failed and (origin := _trace(case, result, report, got)):
+    if origin:
         report = replace(report, suspect=origin.node, overflow=origin.overflow)
         findings.append(_cause(origin, report.precision))
-    elif drifting:
+    elif drifting := first_to_drift(report.sites, report.precision):
         report = replace(report, suspect=drifting[0])
         findings.append(drifting[1])
     if failed and not report.overflow:

@@ -110,7 +110,8 @@ def allowed_error(reference: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     limit = np.maximum(of_part, max(tolerance.rtol / 40, tolerance.floor))
     # Where values hardly vary, as in a flat softmax, their differences are the answer.
     values = reference[ordinary & (sizes > 0)]
-    if values.size >= 8 and (spread := np.ptp(values)) > 1e-6 * np.abs(values).max():
+    enough = values.size >= 8 or (values.size > 1 and _is_distribution(reference))
+    if enough and (spread := np.ptp(values)) > 1e-6 * np.abs(values).max():
         of_range = tolerance.part * spread + tolerance.rtol / 8 * sizes
         limit = np.minimum(limit, np.maximum(of_range, tolerance.floor))
     return np.where(ordinary, np.minimum(allowed, limit), allowed)

@@ -19,6 +19,7 @@ th, td { padding: .25rem .7rem; border-bottom: 1px solid var(--line); text-align
 th:first-child, td:first-child { text-align: left }
 .pair { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: start }
 .pair td, .pair th { white-space: nowrap } .pair svg { width: 25rem }
+.pair td:last-child { white-space: normal; max-width: 12rem }
 .pass { color: var(--good) } .fail, tr.suspect { color: var(--bad); font-weight: 600 }
 .finding, .warning { border-left: 4px solid var(--bad); padding: .3rem .8rem; background: #8881 }
 .warning { border-color: var(--plain) } .note { opacity: .75; margin: .3rem 0 }

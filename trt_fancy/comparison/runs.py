@@ -1,5 +1,6 @@
 """Runs our model and the baseline through Polygraphy, and checks the kernels on the way."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from trt_fancy.inputs.interface import without_bf16
 from trt_fancy.rewriting.rewrite import Rewrite, as_built
 from trt_fancy_plugins.errors import FancyError
 
+_log = logging.getLogger(__name__)
 ORIGINAL, OURS = "original", "trt-fancy"
 
 
@@ -100,6 +102,15 @@ class Runs:
                 if per_site or isinstance(ours, StagedRunner):
                     raise
                 self.notes.append(f"The kernels could not be checked one by one. {error}")
+
+    def every_site(self) -> list[SiteError]:
+        """To place a failure that shows only on the GPU, and only with plugins."""
+        try:
+            with self._staged() as staged:
+                return check_sites(self.case, self.result, staged, self.case.feeds)
+        except FancyError as error:
+            _log.info("The sites could not be run staged: %s", error)
+            return []
 
     def run_ours(self, ours: Runner) -> None:
         if missing := [name for name in self.case.reference if name not in ours.interface.outputs]:

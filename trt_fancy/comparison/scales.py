@@ -25,14 +25,21 @@ def masked(values: np.ndarray) -> np.ndarray:
     return np.zeros(values.shape, bool)
 
 
-def _tiers(peaks: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each slice, the peak of the lowest tier that holds it. `counts` are its values."""
+def _tier_peaks(peaks: np.ndarray, ascending: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """The top of the tier that holds each of `peaks`; inf for the highest tier.
+
+    `ascending` are the peaks that count, and `below` the number of values up to each.
+    """
+    at = np.flatnonzero(ascending[1:] / _STEP >= ascending[:-1])
+    tops = ascending[at[np.log(ascending[at] / ascending[at + 1]) * below[at] <= np.log(_CHANCE)]]
+    return np.append(tops, np.inf)[np.searchsorted(tops, peaks)]
+
+
+def _slice_peaks(peaks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each slice, the peak of its part. `counts` are the slices' values other than 0."""
     order = np.argsort(peaks)
     order = order[counts[order] > 0]
-    sizes, below = peaks[order], np.cumsum(counts[order])
-    steps = np.log(sizes[1:]) - np.log(sizes[:-1])
-    tops = sizes[:-1][(steps >= np.log(_STEP)) & (steps * below[:-1] >= -np.log(_CHANCE))]
-    tiers = np.append(tops, np.inf)[np.searchsorted(tops, peaks)]
+    tiers = _tier_peaks(peaks, peaks[order], np.cumsum(counts[order]))
     return np.where(counts >= _MANY, peaks, np.where(counts > 0, tiers, np.inf))
 
 
@@ -42,10 +49,11 @@ def part_peaks(sizes: np.ndarray) -> np.ndarray:
     A part is a large slice along any axis, or slices or single values a step below all others.
     """
     counted = sizes > _NOISE * sizes.max(initial=0)
-    found = _tiers(sizes.ravel(), counted.ravel()).reshape(sizes.shape)
+    ascending = np.sort(sizes[counted])
+    found = np.where(counted, _tier_peaks(sizes, ascending, np.arange(ascending.size) + 1), np.inf)
     for axis in range(sizes.ndim):
         if 1 < sizes.shape[axis] < sizes.size:
             others = tuple(other for other in range(sizes.ndim) if other != axis)
-            tiers = _tiers(sizes.max(others), counted.sum(others))
+            tiers = _slice_peaks(sizes.max(others), counted.sum(others))
             found = np.minimum(found, np.expand_dims(tiers, others))
     return found

@@ -117,6 +117,17 @@ def sweep(
     execute: Execute = run_on_gpu,
     stride: int = 2039,
 ) -> Sweep:
+    """Measures an activation's kernel against float64, over the whole range of a type.
+
+    Args:
+        activation: Its name in the table.
+        dtype: "float16", "bfloat16" or "float32".
+        params: Its parameters, where they are not the defaults.
+        order: 0 for the function, and 1 or 2 for a derivative.
+        saved: Whether a derivative is computed from the forward "input" or "output".
+        execute: Runs an Op on numpy arrays. By default, on the GPU.
+        stride: In FP32, how many bit patterns lie between two inputs.
+    """
     x = sweep_inputs(dtype, stride)
     op = Op(activation, params or {}, ("grad",) if order else (), order=order, saved=saved)
     if saved == "output":
