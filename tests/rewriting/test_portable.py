@@ -96,3 +96,7 @@ def test_a_branch_that_never_runs_is_left(condition, tmp_path):
         "it is in a branch that never runs"
     ]
     assert done.built.plugin_layers == 1
+    original.graph.initializer[0].raw_data = b"\0"
+    placed = rewrite(original, ALL).model  # now the other branch has the plugin
+    placed.graph.initializer[0].raw_data = b"\1"
+    assert trt_fancy.convert(placed, tmp_path / "m.engine", ALL).rewrite.plugin_nodes == 2

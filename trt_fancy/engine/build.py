@@ -13,7 +13,7 @@ from trt_fancy.engine.layers import Layer
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.graph.inline import inline_own_functions
+from trt_fancy.graph.inline import inline_own_functions, without_plugins
 from trt_fancy.graph.io import handed_over
 from trt_fancy.inputs.shapes import Profile, usual_shapes
 from trt_fancy.rewriting.layout.transposing import transpose_plugins
@@ -171,8 +171,13 @@ def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
     made = [network.get_layer(index) for index in range(network.num_layers)]
     # The parser has plugins of its own for some standard operators.
     ours = {node.name for node in walk.plugin_nodes(model)}
-    plugins = sum(layer.type == kinds.PLUGIN_V3 and layer.name in ours for layer in made)
-    if plugins != len(ours):
+    found = ours & {layer.name for layer in made if layer.type == kinds.PLUGIN_V3}
+    # It also drops a branch that it knows never runs.
+    branches = (
+        g for n in walk.all_nodes(model.graph) if n.op_type == "If" for g in walk.subgraphs(n)
+    )
+    plugins = len(found)
+    if ours - found - {node.name for branch in branches for node in walk.all_nodes(branch)}:
         raise FancyError(
             f"The model has {len(ours)} plugin nodes, but TensorRT made {plugins} plugin layers of "
             "them. Build with --sites none, and report this."
@@ -203,6 +208,14 @@ def _target() -> driver.Gpu | None:
             f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
         )
     return None if no_gpu else driver.current_gpu()
+
+
+def check_imports(model: ModelProto, profile: Profile, tf32: bool) -> None:
+    """Raises FancyError if TensorRT cannot import a model's operators. Nothing is built."""
+    gpu = _target()
+    flavour().pin_tf32(gpu.architecture if gpu else None, override=not tf32)
+    log.begin()
+    _parse(for_parser(without_plugins(model), profile), flavour().module.Builder(log.logger()))
 
 
 def build_engine(
