@@ -243,10 +243,11 @@ trt_fancy.deploy(*sys.argv[1:], device="cpu")"""
         assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_a_model_that_the_cpu_cannot_load_is_refused(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.builds_plugins)])
+def test_a_model_that_the_device_cannot_load_is_refused(tmp_path, device):
     source = graphs.save(model("y = local.Mystery(x)"), tmp_path / "m.onnx")
-    with pytest.raises(FancyError, match=r"Mystery.*--device cpu cannot serve it"):
-        trt_fancy.deploy(source, tmp_path / "r", device="cpu")
+    with pytest.raises(FancyError, match="Mystery"):
+        trt_fancy.deploy(source, tmp_path / "r", device=device)
     assert not (tmp_path / "r").exists()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 import trt_fancy_plugins
+from trt_fancy.engine.build import check_imports
 from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
 from trt_fancy.engine.reading import read_engine
 from trt_fancy.execution.portable import PortableRunner
@@ -21,7 +22,7 @@ from trt_fancy.serving.config import max_batch_size
 from trt_fancy.serving.packaging import write_entry_point
 from trt_fancy.serving.settings import Backend, Device, Settings
 from trt_fancy_plugins import files
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.formulas import registry
 from trt_fancy_plugins.gpu import compiler
 from trt_fancy_plugins.gpu.source import Source
@@ -147,6 +148,14 @@ def _check_loads_on_cpu(result: Rewrite, profile: Profile) -> None:
         ) from error
 
 
+def _check_loads_on_gpu(result: Rewrite, profile: Profile, tf32: bool) -> list[str]:
+    try:
+        check_imports(result.model, profile, tf32)
+    except MachineError as error:
+        return [f"Whether TensorRT can import the model was not checked here. {error}"]
+    return []
+
+
 def from_onnx(path: Path, options: Options, device: Device, backend: Backend) -> Content:
     model = load_model(path)
     if backend == "tensorrt":
@@ -157,9 +166,12 @@ def from_onnx(path: Path, options: Options, device: Device, backend: Backend) ->
     options = replace(options, shapes={**batches, **options.shapes})
     profile = resolve_profile(model, options.shapes)
     result = rewrite(model, options)
+    default = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
+    notes = [default, *result.notes] if batches else list(result.notes)
     if device == "cpu":
         _check_loads_on_cpu(result, profile)
-    note = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
+    else:
+        notes += _check_loads_on_gpu(result, profile, options.tf32)
     interface = Interface.of(result.model, profile)
     settings = Settings(
         model="model.onnx",
@@ -174,6 +186,6 @@ def from_onnx(path: Path, options: Options, device: Device, backend: Backend) ->
         settings,
         kernel_sources(kernels_of(result.model)) if device == "gpu" else [],
         lambda target: save_model(result.model, target),
-        notes=[note, *result.notes] if batches else result.notes,
+        notes=notes,
         why_not_batched=why_not_batched(result.model, profile),
     )
