@@ -161,3 +161,44 @@ def test_a_declared_initializer_keeps_its_shape_when_input_shapes_are_given():
     proto = model("y = MatMul(x, w)", "T[N,4] x", "T[N,?] y", w=noise(4, 5))
     proto.graph.value_info.append(helper.make_tensor_value_info("w", 1, [4, 5]))
     assert Scope.of(proto, {"x": (3, 4)}).info("y").shape == (3, 5)
+
+
+ENCODER = {
+    "words": noise(9, 4), "places": noise(7, 4), "kinds": noise(2, 4), "gamma": noise(4),
+    "beta": noise(4, seed=1), "qkv": noise(4, 12), "added": noise(12), "more": noise(1, 2, 5, 5),
+}  # fmt: skip
+EMBED = "e, n = ms.EmbedLayerNormalization(ids, marks, words, places, kinds, gamma, beta, marks)"
+
+
+def encoder(body, opset=17):
+    inputs = "int32[N,L] ids, int32[N,L] marks, int32[N,L,L] pairs"
+    proto = foreign(body, inputs, opset=opset, **ENCODER)
+    marks = np.int32(np.arange(5) < [[5], [2], [3]])
+    ids = np.arange(15, dtype=np.int32).reshape(3, 5) % 9
+    return proto, {"ids": ids, "marks": marks, "pairs": np.tril(np.ones((3, 5, 5), np.int32))}
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize(
+    "body",
+    [
+        'e, n, s = ms.EmbedLayerNormalization <epsilon = 0.1> (ids, "", words, places, "", gamma, beta, "", marks); y = Mul(e, s)',
+        f"{EMBED}; y = ms.Attention <num_heads = 2> (e, qkv, added, n)",
+        f'{EMBED}; y = ms.Attention <num_heads = 2, scale = 0.3, mask_filter_value = -2.0> (e, qkv, added, marks, "", more)',
+        f"{EMBED}; y = ms.Attention <num_heads = 1, qkv_hidden_sizes = [3, 3, 6]> (e, qkv, added, pairs)",
+        f"{EMBED}; a = Neg(e); y = ms.MultiHeadAttention <num_heads = 2> (e, a, e)",
+        f"{EMBED}; a = Neg(e); y = ms.MultiHeadAttention <num_heads = 2> (e, a, e, added, marks, more)",
+        f"{EMBED}; a = ms.Attention <num_heads = 2> (e, qkv, added, n); c = ms.MultiHeadAttention <num_heads = 4> (a, e, e, added, n); y = ms.Attention <num_heads = 1> (c, qkv, added, n)",
+    ],
+)
+def test_an_optimised_encoder_is_spelled_out(body, opset):
+    original, feeds = encoder(body, opset)
+    result = graphs.rewritten(original, Options(sites="none"), feeds, tolerance=1e-4)
+    assert not any(node.domain for node in result.model.graph.node)
+
+
+def test_a_decoders_attention_is_left():
+    original, feeds = encoder(
+        f"{EMBED}; y = ms.Attention <num_heads = 2, unidirectional = 1> (e, qkv, added)"
+    )
+    assert graphs.op_types(graphs.rewritten(original, feeds=feeds))[-1] == "Attention"

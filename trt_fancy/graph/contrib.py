@@ -31,15 +31,17 @@ _EPILOGUES = {
 
 
 class RankUnknown(FancyError):
-    """The spelling depends on a rank that inference has not found."""
+    """There is no spelling for the shapes, as far as inference has found them."""
 
 
 class Speller(Emitter):
     """Spells one node. Its inputs are named in0, in1 and so on, and an absent one is ""."""
 
-    def __init__(self, opset: int, given: Mapping[str, Any], infos: Sequence[TensorInfo]) -> None:
+    def __init__(
+        self, opset: int, given: Mapping[str, Any], infos: Sequence[TensorInfo], dtype: str
+    ) -> None:
         super().__init__(opset, ())
-        self.given, self._infos = given, infos
+        self.given, self._infos, self._dtype = given, infos, dtype
 
     def rank(self, position: int) -> int:
         if (rank := self._infos[position].rank) is None:
@@ -50,13 +52,18 @@ class Speller(Emitter):
         """With -1 for what is not known."""
         return self._infos[position].sizes[: self.rank(position)]
 
+    def has_a_value_per_row(self, position: int) -> bool:
+        """Whether that input's first dimension is known to equal the first input's."""
+        first, own = (self._infos[index].shape or (None,) for index in (0, position))
+        return own[0] is not None and own[0] == first[0]
+
     def wide(self, value: str) -> str:
         """16-bit values are computed on in FP32, as ONNX Runtime's kernels do."""
-        exact = self._infos[0].dtype == "float32"
+        exact = self._dtype == "float32"
         return value if exact else self.emit("Cast", value, to=TensorProto.FLOAT)
 
     def narrow(self, value: str) -> str:
-        dtype = self._infos[0].dtype
+        dtype = self._dtype
         return value if dtype == "float32" else self.emit("Cast", value, to=onnx_type(dtype))
 
     def sum(self, first: str, *others: str) -> str:
@@ -130,7 +137,7 @@ def _rms_norm(out: Speller, x: str, gamma: str) -> list[str]:
     return [out.narrow(y), inverse]
 
 
-def _layer_norm(out: Speller, x: str, gamma: str, beta: str = "") -> list[str]:
+def layer_norm(out: Speller, x: str, gamma: str, beta: str = "") -> list[str]:
     axes = _axes(out)
     mean = out.mean(out.wide(x), axes)
     y, inverse = _normalised(out, out.emit("Sub", out.wide(x), mean), gamma, axes)
@@ -151,7 +158,7 @@ def _skip_layer_norm(
     out: Speller, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
 ) -> list[str]:
     total = out.sum(x, bias, skip)
-    return [*_layer_norm(out, total, gamma, beta), total]
+    return [*layer_norm(out, total, gamma, beta), total]
 
 
 def _skip_rms_norm(out: Speller, x: str, skip: str, gamma: str, bias: str = "") -> list[str]:
@@ -191,10 +198,14 @@ def _fused_conv(out: Speller, x: str, weight: str, bias: str = "", addend: str =
 
 
 class Fused(NamedTuple):
-    """spell: gives the outputs. defaults: every attribute that the operator has."""
+    """spell: gives the outputs. defaults: every attribute that the operator has.
+
+    typed_by: the position of an input that has the type of the result.
+    """
 
     spell: Callable[..., list[str]]
     defaults: Mapping[str, Any] = {}
+    typed_by: int = 0
 
 
 _NORM = {"axis": -1, "epsilon": 1e-5, "stash_type": 1}
@@ -224,7 +235,7 @@ def fused(node: NodeProto, opset: int) -> Fused | None:
     if walk.standard_op(node) == "SimplifiedLayerNormalization":
         return Fused(_rms_norm, _NORM)
     if walk.standard_op(node) == "LayerNormalization" and opset < 17:
-        return Fused(_layer_norm, _NORM)
+        return Fused(layer_norm, _NORM)
     if walk.standard_op(node) == "GroupNormalization" and opset < 21:
         return Fused(_group_norm, {"epsilon": 1e-5, "num_groups": 1})
     return _MICROSOFT.get(node.op_type) if node.domain == "com.microsoft" else None

@@ -6,7 +6,7 @@ from collections import Counter
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from trt_fancy.graph import contrib, stylegan, symbolic, walk
+from trt_fancy.graph import contrib, stylegan, symbolic, transformer, walk
 from trt_fancy.graph.inference import drop_stale, stale_declarations
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Scope
@@ -21,11 +21,13 @@ _log = logging.getLogger(__name__)
 def _spelled(node: NodeProto, fused: contrib.Fused, scope: Scope) -> tuple[GraphProto, list[str]]:
     """The nodes that stand for `node`, under names of their own, and their results."""
     given = walk.known_attributes(node, fused.defaults)
-    out = contrib.Speller(scope.opset, given, [scope.info(name) for name in node.input])
+    infos = [scope.info(name) for name in node.input]
+    out = contrib.Speller(scope.opset, given, infos, infos[fused.typed_by].dtype)
     inputs = [name and f"in{position}" for position, name in enumerate(node.input)]
     formal = list(inspect.signature(fused.spell).parameters.values())[1:]
     needed = sum(parameter.default is parameter.empty for parameter in formal)
-    if not (needed <= len(inputs) <= len(formal) and all(inputs[:needed])):
+    takes_any = formal[0].kind == inspect.Parameter.VAR_POSITIONAL
+    if not (takes_any or (needed <= len(inputs) <= len(formal) and all(inputs[:needed]))):
         raise FancyError(f"Its inputs must be {', '.join(p.name for p in formal)}.")
     results = fused.spell(out, *inputs)
     if len(node.output) > len(results):
@@ -36,7 +38,11 @@ def _spelled(node: NodeProto, fused: contrib.Fused, scope: Scope) -> tuple[Graph
 def _expansion(
     node: NodeProto, fused: contrib.Fused | None, scope: Scope, namer: walk.Namer
 ) -> list[NodeProto] | None:
-    if not fused or not node.input or scope.info(node.input[0]).dtype not in FLOAT_TYPES:
+    if (
+        not fused
+        or not node.input
+        or scope.info(node.input[fused.typed_by]).dtype not in FLOAT_TYPES
+    ):
         return None
     if stylegan.custom(node):
         symbolic.resolve(scope)  # its sizes often hide behind traced Reshapes
@@ -73,7 +79,8 @@ def _expand_fused(model: ModelProto) -> Counter[str]:
     def fused(node: NodeProto) -> contrib.Fused | None:
         """A function of the model's own may have the name of one of StyleGAN's operators."""
         is_own = (node.domain, node.op_type) in defined
-        return contrib.fused(node, opset) or (None if is_own else stylegan.custom(node))
+        runtimes = contrib.fused(node, opset) or transformer.fused(node, opset)
+        return runtimes or (None if is_own else stylegan.custom(node))
 
     def holds_fused(body: GraphProto | FunctionProto) -> bool:
         return any(map(fused, walk.all_nodes(body)))
