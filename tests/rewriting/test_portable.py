@@ -60,6 +60,14 @@ def test_rewriting_adds_the_guard_and_drops_it():
     assert len(rewrite(right).model.functions) == 1
 
 
+def test_a_users_function_of_a_plugins_name_is_not_taken_for_it():
+    own = (
+        '<domain: "local", opset_import: ["" : 18]> FancyActivation (v) => (r) { r = Transpose(v) }'
+    )
+    original = model("t = local.FancyActivation(x); y = Elu(t)", "T[3,3] x", "T[3,3] y", extra=own)
+    assert graphs.rewritten(original).model.functions[0].overload == "needs_plugins"
+
+
 PARSE = """
 import sys
 from trt_fancy_plugins import flavour

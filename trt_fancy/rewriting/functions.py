@@ -1,7 +1,5 @@
 """The ONNX functions that keep a rewritten model portable."""
 
-from collections import Counter
-
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
 from trt_fancy.families.catalogue import family_of
@@ -39,7 +37,7 @@ def _guard(op_type: str, opset: int) -> FunctionProto:
     """An overload that nothing calls, and that TensorRT cannot import.
 
     Where a plugin is not registered, TensorRT builds the first function of that name, whatever
-    overload the node asks for. With this one first, it fails instead of computing something else.
+    domain or overload the node asks for. With this one first, it fails instead.
     """
     reason = "these nodes need the trt_fancy plugins: call trt_fancy_plugins.register()"
     node = helper.make_node("Det" if opset >= 11 else "Multinomial", ["x"], ["y"], reason)
@@ -78,11 +76,12 @@ class FunctionLibrary:
         ours = [f for f in (*model.functions, *self._made.values()) if f.domain == fields.NAMESPACE]
         needed = {(f.name, f.overload): f for f in ours if (f.name, f.overload) in called}
         functions = [f for f in model.functions if f.domain != fields.NAMESPACE]
-        overloads = Counter(name for name, _ in needed)
-        functions += [
-            _guard(name, self._opset) for name in sorted(overloads) if overloads[name] > 1
-        ]
         functions += [needed[key] for key in sorted(needed)]
+        foreign = {n.op_type for b in bodies for n in walk.all_nodes(b) if not walk.is_plugin(n)}
+        for name in sorted({name for name, _ in needed}):
+            namesakes = [index for index, f in enumerate(functions) if f.name == name]
+            if len(namesakes) > 1 or name in foreign:
+                functions.insert(namesakes[0], _guard(name, self._opset))
         del model.functions[:]
         model.functions.extend(functions)
         if needed:
