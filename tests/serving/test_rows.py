@@ -68,6 +68,7 @@ def test_an_output_whose_rows_do_not_follow_is_not_batched_whatever_it_declares(
         ("r = Gather(x, first); y = Max(x, r)", "Gather"),
         ("t = Transpose(x); a = MatMul(x, t); y = MatMul(a, x)", "MatMul"),
         ("c = CumSum(x, first); g = Greater(c, far); y = Where(g, c, x)", "CumSum"),
+        ("y = Trilu(x)", "Trilu"),
         ("t = Transpose(x); s = Softmax(t); y = Transpose(s)", "Softmax"),
         (f"{SIZE}; y, i = TopK <axis = 0> (x, n)", "TopK"),
     ],

@@ -118,7 +118,9 @@ def _mixed_axes(node: Node, scope: Scope, sizes: _Sizes, rank: int) -> Sequence[
         return node.attributes.get("axes", [0, 2, 3])
     if node.op == "BatchNormalization" and batchnorm.is_training(node):
         return [0]
-    if node.op == "CumSum":
+    if node.op in ("Trilu", "EyeLike"):
+        return [-2, -1]
+    if node.op in ("CumSum", "CumProd"):
         given = sizes.value(node.sources[1], scope)
         return range(rank) if given is None else given.ravel().tolist()
     return range(2, rank) if node.op in _SPATIAL else ()
