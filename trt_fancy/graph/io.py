@@ -1,11 +1,12 @@
 """Reading and writing ONNX files, external data included."""
 
+import logging
 import os
 import re
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -20,6 +21,7 @@ from trt_fancy_plugins.errors import FancyError
 
 Source = ModelProto | str | os.PathLike[str]
 
+_log = logging.getLogger(__name__)
 _PROTOBUF_LIMIT = 2**31 - 2**24
 _INLINE_BYTES = 1024
 _ALIGNMENT = 4096
@@ -39,7 +41,8 @@ def load_model(source: Source) -> ModelProto:
         if path.stat().st_size >= 2**31:
             raise DecodeError
         model.ParseFromString(read_input(path))
-    except (DecodeError, UnicodeDecodeError):
+    except (DecodeError, UnicodeDecodeError) as error:
+        _log.info("%s could not be parsed: %r", path, error)
         model.Clear()
     if not model.HasField("graph") or not model.opset_import:
         raise FancyError(
@@ -72,6 +75,10 @@ def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
 
     That file is named after its contents, so the old model and its data stay a matching pair until
     the new model replaces it.
+
+    Args:
+        model: The model to write. It is not changed.
+        path: The .onnx file. Its folder is made if need be.
     """
     path = Path(path)
     if not _needs_data_file(model):
@@ -109,8 +116,10 @@ def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
             and other != data_path
             and other.resolve() not in sources
         ):
-            with suppress(OSError):
+            try:
                 other.unlink()
+            except OSError as error:
+                _log.info("The old data file %s was not removed: %s", other, error)
 
 
 @contextmanager

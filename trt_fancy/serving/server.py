@@ -2,10 +2,8 @@
 
 import json
 import logging
-import math
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -19,10 +17,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from trt_fancy.engine.reading import read_engine
-from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.serving import log, triton
 from trt_fancy.serving.address import Address as Address
-from trt_fancy.serving.config import DATA_TYPES
+from trt_fancy.serving.curl import curl_line
 from trt_fancy.serving.packaging import write_entry_point
 from trt_fancy.serving.settings import CHECK_MODEL, FILE, Settings, read_settings, versions
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -272,30 +269,8 @@ class Server:
         Args:
             name: One of `models`.
         """
-        settings, inputs, data = self.models[name], [], b""
-        for key, spec in settings.interface.inputs.items():
-            usual = spec.shapes.opt
-            shape = [1, *(usual[1:] or [1])] if settings.max_batch_size else list(usual or [1])
-            size = math.prod(shape) * numpy_type(spec.dtype).itemsize
-            described = {"name": key, "datatype": DATA_TYPES[spec.dtype], "shape": shape}
-            inputs.append({**described, "parameters": {"binary_data_size": size}})
-            data += bytes(size)
-        # Triton's JSON cannot carry FP16, so inputs go as binary data, and so do such outputs.
-        binary = any(info.dtype == "float16" for info in settings.interface.outputs.values())
-        header = json.dumps(
-            {"inputs": inputs, "parameters": {"binary_data_output": binary}}
-        ).encode()
-        body = self._scratch / f"{name}.request"
-        body.write_bytes(header + data)
         url = f"http://{self.address.of('http')}/v2/models/{name}/infer"
-        flags = [
-            "-H",
-            f"Inference-Header-Content-Length: {len(header)}",
-            "--data-binary",
-            f"@{body}",
-        ]
-        saved = ["-o", "response.bin"] if binary else []
-        return shlex.join(["curl", "-sS", *flags, *saved, url])
+        return curl_line(self.models[name], url, self._scratch / f"{name}.request")
 
     def _stop(self) -> None:
         try:

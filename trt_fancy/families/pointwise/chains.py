@@ -121,11 +121,9 @@ class Chain:
             source = self._scope.producer(name)
             if not source or source in self._claimed or not self._scope.sole_reader(name):
                 return 0
-            return (
-                2
-                if source.op in (*_ARITHMETIC, "BatchNormalization")
-                else source.op in LINEAR_LAYERS
-            )
+            if source.op in (*_ARITHMETIC, "BatchNormalization"):
+                return 2
+            return 1 if source.op in LINEAR_LAYERS else 0
 
         names = [n for n in node.sources if not self._scope.is_static(n)]
         return max(
@@ -281,8 +279,7 @@ def _may_be_a_bound(core: Core, scope: Scope) -> bool:
 
 
 def grow_chains(cores: list[Core], scope: Scope, taken: Set[Node]) -> list[Chain]:
-    """Nodes between two activations go to the later one, unless that can be the earlier
-    one's clamp."""
+    """Nodes between two activations go to the later, unless that can be the earlier's clamp."""
     claimed = {*taken, *(node for core in cores for node in core.nodes)}
     clamps = {core.nodes[0]: core for core in cores if _may_be_a_bound(core, scope)}
     chains = [Chain(core, scope, claimed) for core in cores if core.nodes[0] not in clamps]

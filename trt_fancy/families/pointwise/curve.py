@@ -100,8 +100,7 @@ class Curve:
 
     @cached_property
     def breakpoints(self) -> list[float] | None:
-        """Every x at which a node changes formula. None unless the list is sure to be whole, and
-        the same for all channels."""
+        """Every x at which a node changes formula. None if unproven, or if channels differ."""
         if not pieces.switches_are_monotonic(self.nodes, self.entry):
             return None
         values, found = self.trace([0.0]), list[float]()
@@ -173,7 +172,7 @@ class Curve:
             rounded = np.frexp(value)[0] * 64 % 1 > 0
             if rounded.any():
                 step = np.maximum(ulp(value, self.dtype), 1e-6 * np.abs(value))
-                step = np.maximum(step, _typed_to(self._given[name])) * rounded
+                step = np.where(rounded, np.maximum(step, _typed_to(self._given[name])), 0)
                 total += np.nan_to_num(np.abs(self(self.probes, {name: value + step}) - y))
         cap = 8 * max(float(float_info(self.dtype).eps), 1e-6) * (np.abs(y) + 1)
         return np.fmin(total, cap)
