@@ -196,6 +196,14 @@ def test_random_integers_suit_their_use():
     np.testing.assert_equal(feeds, random_feeds(TEXT_INTERFACE, 1, index_limits(TEXT)))
 
 
+def test_random_indices_find_a_table_inside_a_function():
+    lookup = '<domain: "local", opset_import: ["" : 18]> Look (t, i) => (r) { r = Gather(t, i) }'
+    proto = model(
+        "y = local.Look(table, ids)", "int64[50] ids", "T[50] y", extra=lookup, table=np.arange(7.0)
+    )
+    assert trt_fancy.compare(proto, cpu=True).results["original"][0]["y"].max() == 6
+
+
 def test_int32_is_converted_and_the_rest_is_refused():
     ones = np.ones((2, 9), np.int32)
     arrays, notes = TEXT_INTERFACE.conform({"ids": ones, "attention_mask": ones})

@@ -14,12 +14,13 @@ from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.runner import Runner
 from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.inline import inline_own_functions, without_plugins
 from trt_fancy.inputs.feeds import copied, index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
 from trt_fancy.inputs.shapes import Profile, resolve_profile
 from trt_fancy.options import Options, with_shapes_of
 from trt_fancy.rewriting.precision.doubles import without_float64_ends
+from trt_fancy.rewriting.prepare import prepare as prepare_for_rewrite
 from trt_fancy.rewriting.rewrite import Rewrite, plain_model, rewrite
 from trt_fancy_plugins.errors import FancyError
 
@@ -81,6 +82,14 @@ def _reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Runner]
     return model, PortableRunner(model, profile, _NOT_IN_ONNX_RUNTIME)
 
 
+def spelled_out(model: ModelProto) -> ModelProto:
+    """A copy with the nodes that the rewrite sees: no calls, and no fused foreign operators."""
+    model = walk.copy_of(model)
+    prepare_for_rewrite(model)
+    inline_own_functions(model)
+    return model
+
+
 def _own_reading(original: ModelProto) -> list[str]:
     if not (plugins := walk.plugin_nodes(original)):
         return []
@@ -99,7 +108,7 @@ def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, 
     options = with_shapes_of(replace(options, tf32=False), model, given)
     original, runner = _reference(model, resolve_profile(model, options.shapes))
     with runner:
-        interface, limits = runner.interface, {} if given else index_limits(model)
+        interface, limits = runner.interface, {} if given else index_limits(spelled_out(model))
         batches_fed = given or [
             random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3])
             for i in range(batches)

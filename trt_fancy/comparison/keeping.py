@@ -10,15 +10,12 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from trt_fancy.comparison import metrics
-from trt_fancy.comparison.case import Case, outputs_of
+from trt_fancy.comparison.case import Case, outputs_of, spelled_out
 from trt_fancy.comparison.criteria import Criteria
 from trt_fancy.comparison.values import in_order
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.execution.rounding import NARROW
-from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.prepare import prepare
 from trt_fancy.rewriting.rewrite import Rewrite, rewrite
 
 MAX_TRIALS = 100
@@ -116,10 +113,7 @@ class Search:
         self._usages: dict[tuple[bool, tuple[str, ...]], float] = {}
         self._report: Callable[[int], None] | None = None
         work, _ = _arithmetic(result, case)
-        opened = walk.copy_of(case.model)
-        prepare(opened)
-        inline_own_functions(opened)
-        every = list(in_order(Scope.of(opened)))
+        every = list(in_order(Scope.of(spelled_out(case.model))))
         uses = Counter(name for node, _ in every for name in {node.name, node.output})
         self._nodes = [(node, scope) for node, scope in every if node.output in work]
         self._names = [n.name if uses[n.name] == 1 else n.output for n, _ in self._nodes]
