@@ -6,7 +6,6 @@ TensorRT runs each with our cast, and again with everything in FP16. Ours is `au
 import multiprocessing
 import statistics
 from collections import Counter
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,10 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from benchmarks import report
 from benchmarks.whole_models import gpu_turn
-from models import entry, model_path
+from models import entry
 from trt_fancy import Options, load
-from trt_fancy.graph.io import load_model
 from trt_fancy.inputs.feeds import random_feeds
-from trt_fancy.timing.bench import time_together
-from trt_fancy.timing.layers import time_layers
+from trt_fancy.timing.layers import LayerTiming, time_layers
 
 CASES = (
     "bigvgan:8",
@@ -47,34 +44,34 @@ def all_in_fp16(model: ModelProto) -> ModelProto:
     return model
 
 
+def timed(model: ModelProto, options: Options) -> tuple[float, list[LayerTiming]]:
+    """The median milliseconds of a run, and for our side the time of each layer."""
+    ours = options.sites == "auto"
+    with load(model, options, "staged" if ours else "engine") as runner:
+        feeds = random_feeds(runner.interface)
+        runner.infer(feeds)
+        with gpu_turn():
+            ms = round(statistics.median(runner.time(feeds, 15)), 3)
+            return ms, time_layers(runner, feeds) if ours else []
+
+
 def measure(case: str) -> dict[str, Any]:
     name, batch = case.split(":")
-    path, shapes = model_path(name), entry(name).shapes(int(batch))
-    plain = Options("fp16", "none", shapes)
-    with ExitStack() as stack:
-        runners = {
-            "auto": stack.enter_context(load(path, Options("fp16", "auto", shapes), "staged")),
-            "cast": stack.enter_context(load(path, plain)),
-            "all_fp16": stack.enter_context(load(all_in_fp16(load_model(path)), plain)),
-        }
-        feeds = random_feeds(runners["auto"].interface)
-        for runner in runners.values():
-            runner.infer(feeds)
-        with gpu_turn():
-            times = time_together([*runners.values()], feeds, 12)
-            layers = time_layers(runners["auto"], feeds)
+    model, shapes = entry(name).make(), entry(name).shapes(int(batch))
+    ms, layers = timed(model, Options("fp16", "auto", shapes))
     spent: Counter[str] = Counter()
     for layer in layers:
         convolves = layer.kind == "kernel" and any("Conv" in node for node in layer.nodes)
         spent["convolution" if convolves else layer.kind] += layer.microseconds / 1000
+    plain = Options("fp16", "none", shapes)
     row = {
         "model": name,
         "batch": int(batch),
         "plugins": sum(layer.kind == "plugin" for layer in layers),
-        "ms": {
-            key: round(statistics.median(ms), 3) for key, ms in zip(runners, times, strict=True)
-        },
-        "layers_ms": {kind: round(ms, 3) for kind, ms in spent.items()},
+        "layers_ms": {kind: round(total, 3) for kind, total in spent.items()},
+        "auto": ms,
+        "cast": timed(model, plain)[0],
+        "all_fp16": timed(all_in_fp16(model), plain)[0],
     }
     print(row, flush=True)
     return row
@@ -86,7 +83,6 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=len(CASES))
     given = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
-        pool.map(model_path, {case.split(":")[0] for case in given.cases}, chunksize=1)
         rows = pool.map(measure, given.cases, chunksize=1)
     report.save(given.json, rows=rows)
 
