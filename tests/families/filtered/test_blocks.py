@@ -1,11 +1,14 @@
 """The activation and the terms that join a filter, and the node's portable body."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 from tests.support import graphs
+from tests.support.commands import ROOT, cli
 from tests.support.filters import Signal, filtered_ops, only_plugin
 from trt_fancy import Options, rewrite
 from trt_fancy_plugins.ops.filtered.fir import Fir
@@ -44,6 +47,49 @@ def test_any_activation_between_two_filters(name, length):
         "edge",
         ((5, 6),),
     )
+
+
+def test_an_activation_of_the_users_own(tmp_path):
+    net = Signal("N", 3, "L")
+
+    def squareplus(x):
+        root = net.op("Sqrt", net.op("Add", net.op("Mul", x, x), net.constant(3)))
+        return net.op("Div", net.op("Add", x, root), net.constant(2))
+
+    path = graphs.save(net.finish(anti_aliased(net, squareplus)), tmp_path / "model.onnx")
+    report = cli("inspect", path, "--activations", ROOT / "examples/squareplus.py", "--json")
+    (site,) = json.loads(report.stdout)["sites"]
+    assert (site["activation"], site["block"], site["rewritten"]) == ("squareplus", "filter", True)
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_an_old_opset_whose_pads_and_slices_are_attributes(dtype):
+    original = graphs.model(
+        """p = Pad <mode = "edge", pads = [0, 0, 2, 0, 0, 2]> (x); u = ConvTranspose <group = 3, strides = [2]> (p, w)
+        s = Slice <starts = [5], ends = [-5], axes = [2]> (u); y = Tanh(s)""",
+        "T[N,3,L] x",
+        "T[N,3,M] y",
+        opset=9,
+        T=dtype,
+        w=np.tile([0.25, 0.75, 0.75, 0.25], (3, 1, 1)),
+    )
+    result = graphs.rewritten(original, tolerance=1e-5 if dtype == "float" else 2e-3)
+    assert graphs.op_types(result) == ["FancyFilteredActivation"]
+
+
+def test_inside_a_branch_with_shapes_from_outside():
+    original = graphs.model(
+        """s = Shape(x); y = If(c) <else_branch = e () => (T[N,3,L] q) { q = Neg(x) },
+        then_branch = t () => (T[N,3,L] p) { a = Reshape(x, planes); f = Conv <pads = [1, 1]> (a, w)
+            b = Reshape(f, s); p = Relu(b) }>""",
+        "T[N,3,8] x, bool c",
+        "T[N,3,8] y",
+        planes=graphs.ints(-1, 1, 8),
+        w=graphs.noise(1, 1, 3),
+    )
+    feeds = graphs.random_inputs(original) | {"c": np.array(True)}
+    (site,) = (s for s in graphs.rewritten(original, feeds=feeds).sites if s.block)
+    assert site.nodes == ["a", "f", "b", "p"]
 
 
 def test_a_crop_that_leaves_the_ends_of_the_padding_in_view():

@@ -18,7 +18,7 @@ def _described(fir: Fir, direction: str) -> str:
     factors = "x".join(map(str, dict.fromkeys(fir.factors)))
     change = "blur" if factors == "1" else f"{direction} {factors}"
     sizes = fir.sizes if fir.full else dict.fromkeys(fir.sizes)
-    return f"{change} ({'x'.join(map(str, sizes))} taps)"
+    return f"{change} ({'x'.join(map(str, sizes))} taps)" if max(sizes) > 1 else change
 
 
 class Filtered(Family[FilteredOp]):
@@ -46,6 +46,10 @@ class Filtered(Family[FilteredOp]):
         )
 
     def terms(self, op: FilteredOp) -> list[str]:
-        filters = [_described(fir, name) for name, fir in (("up", op.up), ("down", op.down)) if fir]
+        filters = [
+            _described(fir, direction)
+            for direction, fir in (("up", op.up), ("down", op.down))
+            if fir and max(*fir.sizes, *fir.factors) > 1
+        ]
         scalars = {"gain": op.gain != 1, "clamp": op.pointwise.clamped}
         return [*filters, *op.operands, *(name for name, present in scalars.items() if present)]
