@@ -17,7 +17,7 @@ from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
 from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs, resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy.serving.config import max_batch_size
 from trt_fancy.serving.packaging import write_entry_point
 from trt_fancy.serving.settings import Backend, Device, Settings
@@ -165,7 +165,7 @@ def from_onnx(path: Path, options: Options, device: Device, backend: Backend) ->
     batches = _default_batches(model, options)
     options = replace(options, shapes={**batches, **options.shapes})
     profile = resolve_profile(model, options.shapes)
-    result = rewrite(model, options)
+    result = as_built(rewrite(model, options))
     default = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
     notes = [default, *result.notes] if batches else list(result.notes)
     if device == "cpu":
