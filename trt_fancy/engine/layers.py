@@ -14,6 +14,7 @@ _LAUNCH_NOTHING = ("NoOp", "Constant", "shape_call", "signal", "wait", "TrainSta
 _COPIES = ("Reformat", "Shuffle", "memcpy")
 # A generated kernel is named after its operations, each cut to four letters.
 _ONLY_MOVES = re.compile(r"__myl_(Move|Tran|Resh|Slic|Conc|Repl)+_")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[^]]?\[ONNX Layer|\s*$)")
 _LOGGED = re.compile(r"^Name: (.*?), LayerType: ([^,]+),.*?(?:Metadata: (.*))?$", re.MULTILINE)
 
 
@@ -33,7 +34,7 @@ def _layers(rows: list[tuple[str, str, str]]) -> list[Layer]:
         return "copy" if layer_type in _COPIES or _ONLY_MOVES.match(name) else "kernel"
 
     return [
-        Layer(name, kind(name, layer_type), re.findall(r"\[ONNX Layer: (.*?)\](?=\W*\[|$)", origin))
+        Layer(name, kind(name, layer_type), _NODE.findall(origin))
         for name, layer_type, origin in rows
         if layer_type not in _LAUNCH_NOTHING
     ]
