@@ -1,21 +1,28 @@
 """A description saved beside an engine, because reading the engine itself needs a GPU."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from onnx import ModelProto
 
+from trt_fancy.engine.layers import Kind, Layer
 from trt_fancy.graph import nodes, walk
-from trt_fancy.graph.dtypes import Precision
+from trt_fancy.graph.dtypes import PRECISIONS, Precision, numpy_type
+from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.scope import Scope
 from trt_fancy.inputs.interface import Interface
 from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.ops import fields
+from trt_fancy_plugins.ops.catalogue import PLUGINS
 
 FORMAT = 1
+_POINTWISE = "FusedBiasAct"
+"""The plugin of a kernel that names none."""
+
 Kernel = dict[str, Any]
 """A plugin's name and fields, and the types of its inputs."""
 
@@ -42,8 +49,7 @@ def kernels_of(model: ModelProto) -> list[Kernel]:
 def kernel_sources(kernels: list[Kernel]) -> list[Source]:
     sources = []
     for kernel in kernels:
-        # A description may leave the plugin's name out, and then means a pointwise one.
-        op = fields.decode(kernel.get("plugin", "FusedBiasAct"), kernel["fields"])
+        op = fields.decode(kernel.get("plugin", _POINTWISE), kernel["fields"])
         sources += op.sources(kernel["dtypes"])
     return list(dict.fromkeys(sources))
 
@@ -60,6 +66,8 @@ class Manifest:
     """It was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
     why_not_batched: str = "the engine's description predates that check, so convert it again"
     """Why requests must not be stacked into one batch. Empty if they may be."""
+    layers: list[Layer] | None = None
+    gpus: str = ""
 
     def save(self, engine: Path) -> None:
         data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
@@ -70,14 +78,62 @@ def manifest_path(engine: Path) -> Path:
     return engine.with_name(engine.name + ".json")
 
 
+def _is_shape(sizes: Any, *also: object) -> bool:
+    return all(size in also or (type(size) is int and size >= 0) for size in sizes)
+
+
+def _parsed(data: dict[str, Any]) -> Manifest:
+    """Raises ValueError, KeyError, TypeError or AttributeError for what `save` never writes."""
+    interface, listed = Interface.from_json(data["interface"]), data.get("layers")
+    layers = None if listed is None else [Layer(**layer) for layer in listed]
+    own = Manifest(**{**data, "interface": interface, "layers": layers})
+    ranges = [spec.shapes for spec in interface.inputs.values()]
+    dtypes = [spec.dtype for spec in interface.inputs.values()]
+    dtypes += [info.dtype for info in interface.outputs.values()]
+    sound = {
+        "digest, tensorrt, gpus or why_not_batched": all(
+            type(v) is str for v in (own.digest, own.tensorrt, own.gpus, own.why_not_batched)
+        ),
+        "precision": own.precision in PRECISIONS,
+        "tf32 or tf32_override": type(own.tf32) is type(own.tf32_override) is bool,
+        "types": all(numpy_type(dtype).name == dtype for dtype in dtypes if dtype),
+        "input shapes": all(
+            _is_shape(sizes) and sorted(sizes) == list(sizes)
+            for shapes in ranges
+            for sizes in zip(*shapes, strict=True)
+        ),
+        "output shapes": all(_is_shape(i.shape or (), None) for i in interface.outputs.values()),
+        "kernels": type(own.kernels) is list
+        and all(
+            type(kernel["fields"]) is dict
+            and kernel.get("plugin", _POINTWISE) in PLUGINS
+            and type(kernel["dtypes"]) is list
+            for kernel in own.kernels
+        ),
+        "layers": all(layer.kind in get_args(Kind) for layer in layers or ()),
+    }
+    if unsound := [name for name, ok in sound.items() if not ok]:
+        raise ValueError(f"it has a wrong value under {unsound[0]}")
+    return own
+
+
 def read_manifest(engine: Path, plan: bytes | None) -> Manifest | None:
     """None if there is none, or if it describes a plan other than `plan`."""
-    try:
-        data = json.loads(manifest_path(engine).read_bytes())
-        if data.pop("format") != FORMAT or (
-            plan is not None and data["digest"] != files.digest(plan)
-        ):
-            return None
-        return replace(Manifest(**data), interface=Interface.from_json(data["interface"]))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    path = manifest_path(engine)
+    if not path.exists():
         return None
+    try:
+        data = json.loads(read_input(path))
+        if (version := data.pop("format")) > FORMAT:
+            raise FancyError(
+                f"{path} is in format {version}, and this trt-fancy reads format {FORMAT}. "
+                "Upgrade trt-fancy, or convert the ONNX model again."
+            )
+        manifest = _parsed(data)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FancyError(
+            f"{path} is not an engine's description as trt-fancy writes it ({cause}). "
+            "Convert the ONNX model again, or restore the file."
+        ) from error
+    return manifest if plan is None or manifest.digest == files.digest(plan) else None

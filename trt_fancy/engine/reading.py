@@ -23,8 +23,7 @@ def read_engine(path: Path, for_this_machine: bool = True) -> tuple[bytes, Manif
     if not manifest and read_manifest(path, None):
         raise FancyError(
             f"{path} is not the engine that {manifest_path(path).name} describes, so it is "
-            "damaged. "
-            f"{_AGAIN}, or delete that file if you replaced the engine."
+            f"damaged. {_AGAIN}, or delete that file if you replaced the engine."
         )
     built_by = manifest.tensorrt if manifest else header.label if header else None
     if for_this_machine and built_by and not flavour().loads_plans_of(built_by):
