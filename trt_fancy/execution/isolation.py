@@ -1,0 +1,65 @@
+"""Runs a function in a fresh process, which may crash or spoil its GPU context without harm."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.formulas.registry import activations, add_activation, is_built_in
+from trt_fancy_plugins.trt.flavour import flavour
+
+T = TypeVar("T")
+
+
+def in_fresh_process(work: Callable[[], T], timeout: float | None = None) -> T:
+    """`work` and its result must pickle. A FancyError comes through; a crash becomes one.
+
+    multiprocessing would import the caller's script again.
+    """
+    own = [row for row in activations().values() if not is_built_in(row)]
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "TRT_FANCY_TENSORRT": flavour().name}
+    with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
+        mailbox = Path(folder, "mailbox")
+        mailbox.write_bytes(pickle.dumps((own, work)))
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", __name__, str(mailbox)],
+                env=os.environ | environment,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=timeout,
+                check=False,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise MachineError(f"Its process did not finish in {timeout:.0f} seconds.") from error
+        if done.returncode < 0:
+            raise MachineError(f"Its process crashed ({signal.strsignal(-done.returncode)}).")
+        if done.returncode:
+            cause = "".join(done.stderr.strip().splitlines()[-1:])[:500]
+            raise MachineError(f"Its process failed with code {done.returncode}: {cause}")
+        result = pickle.loads(mailbox.read_bytes())
+    if isinstance(result, FancyError):
+        raise result
+    return result
+
+
+def _serve(mailbox: Path) -> None:
+    own, work = pickle.loads(mailbox.read_bytes())
+    for row in own:
+        add_activation(row)
+    try:
+        result = work()
+    except FancyError as error:
+        result = error
+    mailbox.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))
