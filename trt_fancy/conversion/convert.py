@@ -6,7 +6,8 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from trt_fancy.engine.build import Built, Progress, build_checked
+from trt_fancy.conversion.choice import Choice, Chooser
+from trt_fancy.engine.build import Built, Progress
 from trt_fancy.engine.manifest import Manifest, kernels_of, manifest_path
 from trt_fancy.graph.filetypes import refuse_overwriting
 from trt_fancy.graph.io import Source, data_files, load_model
@@ -14,7 +15,7 @@ from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins import files
 from trt_fancy_plugins.trt.flavour import flavour, tf32_overridden
 
@@ -24,6 +25,8 @@ class Conversion:
     rewrite: Rewrite
     built: Built
     manifest: Manifest
+    choice: Choice | None = None
+    """None unless `auto` chose plugins for speed."""
 
 
 def convert(
@@ -31,27 +34,38 @@ def convert(
     output: str | os.PathLike[str],
     options: Options | None = None,
     progress: Progress | None = None,
+    timed: bool = True,
 ) -> Conversion:
-    """Writes a plain TensorRT plan to `output`, and its description to `output`.json."""
+    """Writes a plain TensorRT plan to `output`, and its description to `output`.json.
+
+    Args:
+        source: An ONNX model, or its path.
+        output: The engine's path.
+        options: How to rewrite and build it.
+        progress: Called during a build with a phase's name, the steps done and the steps in all.
+        timed: Where the machine can, run the plugins that `auto` chose beside the engine without
+            them, and keep them only if the values agree and they are at least 3% faster.
+    """
     options, output = options or Options(), Path(output)
     model = load_model(source)
     inputs = [*([] if isinstance(source, ModelProto) else [Path(source)]), *data_files(model)]
     for path in (output, manifest_path(output)):
         refuse_overwriting(path, inputs)
     profile = resolve_profile(model, options.shapes)
-    result = as_built(rewrite(model, options))
-    built = build_checked(result, profile, options.tf32, progress)
+    result, built, choice = Chooser(model, options, profile, progress).choose(timed)
     interface = Interface(Interface.of(result.model, profile).inputs, built.outputs)
     manifest = Manifest(
-        files.digest(built.plan),
-        flavour().label,
-        result.precision,
-        options.tf32,
-        interface,
-        kernels_of(result.model),
-        tf32_overridden(),
+        digest=files.digest(built.plan),
+        tensorrt=flavour().label,
+        precision=result.precision,
+        tf32=options.tf32,
+        interface=interface,
+        kernels=kernels_of(result.model),
+        tf32_override=tf32_overridden(),
         why_not_batched=why_not_batched(result.model, profile),
+        layers=built.layers,
+        gpus=built.gpus,
     )
     files.write_file(output, built.plan)
     manifest.save(output)
-    return Conversion(result, built, manifest)
+    return Conversion(result, built, manifest, choice)

@@ -1,0 +1,96 @@
+"""Runs the model with the plugins that `auto` chose, beside the engine that lacks them."""
+
+import statistics
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from trt_fancy.comparison import metrics
+from trt_fancy.engine.build import Built, build_engine
+from trt_fancy.execution.gpu import GpuRunner
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.single import EngineRunner
+from trt_fancy.execution.staged.runner import StagedRunner
+from trt_fancy.graph.dtypes import Precision
+from trt_fancy.graph.io import load_model
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.inputs.shapes import Profile
+from trt_fancy.timing.bench import time_together
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import find_nvcc
+from trt_fancy_plugins.trt.flavour import flavour
+
+_REPEATS = 100
+
+
+@dataclass(frozen=True)
+class Outcome:
+    built: Built | None
+    """The engine with the plugins. None if this TensorRT cannot host them, and they ran staged."""
+    speedup: float | None = None
+    obstacle: str = ""
+    """Why nothing was timed."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """original, candidate: ONNX files, as the user gave it and with the plugins.
+
+    baseline: the plan to beat.
+    """
+
+    original: Path
+    candidate: Path
+    baseline: bytes
+    profile: Profile
+    precision: Precision
+    tf32: bool
+
+    def _misses(self, got: Feeds, true: Feeds) -> dict[str, int]:
+        def count(name: str) -> int:
+            tolerance = metrics.default_tolerance([true[name]], self.precision, on_gpu=True)
+            return metrics.measure([got[name]], [true[name]], tolerance).mismatched
+
+        return {name: count(name) for name in true}
+
+    def _check(self, ours: GpuRunner, plain: GpuRunner, feeds: Feeds) -> None:
+        """Where the two differ, either may be the less exact one, so the original decides."""
+        got, theirs = ours.infer(feeds), plain.infer(feeds)
+        if not any(self._misses(got, theirs).values()):
+            return
+        with PortableRunner(load_model(self.original), self.profile) as original:
+            true = original.infer(original.interface.conform(feeds)[0])
+        allowed = self._misses(theirs, true)
+        for name, count in self._misses(got, true).items():
+            if count > 2 * allowed[name]:
+                raise FancyError(
+                    f"Output {name!r} is wrong in {count:,} of {true[name].size:,} values, and "
+                    f"without the plugins in {allowed[name]:,}."
+                )
+
+    def run(self) -> Outcome:
+        """Raises FancyError if the plugins fail, or give wrong values."""
+        model = load_model(self.candidate)
+        flavour().pin_tf32(driver.current_gpu().architecture, override=not self.tf32)
+        built = build_engine(model, self.profile, self.tf32) if flavour().hosts_plugins else None
+        if not find_nvcc():
+            return Outcome(built, obstacle="nvcc is not installed.")
+        with ExitStack() as stack:
+            try:
+                plain = stack.enter_context(EngineRunner(self.baseline))
+                limits = index_limits(model)
+                feeds = random_feeds(plain.interface, limits=limits)
+                plain.infer(feeds)
+            except FancyError as error:
+                return Outcome(built, obstacle=str(error))
+            ours = stack.enter_context(
+                EngineRunner(built.plan) if built else StagedRunner(model, self.profile, self.tf32)
+            )
+            self._check(ours, plain, feeds)
+            if built and any(shapes.min != shapes.max for shapes in self.profile.values()):
+                for end in ("min", "max"):
+                    self._check(ours, plain, random_feeds(plain.interface, 1, limits, end))
+            theirs, own = map(statistics.median, time_together([plain, ours], feeds, _REPEATS))
+        return Outcome(built, theirs / own)
