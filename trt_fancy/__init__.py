@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trt_fancy.comparison.compare import find_keep_fp32 as find_keep_fp32
     from trt_fancy.comparison.sweep import sweep as sweep
     from trt_fancy.conversion.convert import convert as convert
+    from trt_fancy.conversion.describe import inspect_engine as inspect_engine
     from trt_fancy.execution.load import load as load
     from trt_fancy.graph.io import save_model as save_model
     from trt_fancy.graph.nodes import make_node as make_node
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from trt_fancy.serving.server import Address as Address
     from trt_fancy.serving.server import Server as Server
     from trt_fancy.timing.bench import bench as bench
+    from trt_fancy.timing.bench import bench_engine as bench_engine
     from trt_fancy.timing.tuning import tune as tune
 
 # Imported on first use, so that `--help` and `import trt_fancy` stay quick.
@@ -36,10 +38,12 @@ _LAZY = {
     "Options": "options",
     "Server": "serving.server",
     "bench": "timing.bench",
+    "bench_engine": "timing.bench",
     "compare": "comparison.compare",
     "convert": "conversion.convert",
     "deploy": "serving.deploy",
     "find_keep_fp32": "comparison.compare",
+    "inspect_engine": "conversion.describe",
     "load": "execution.load",
     "make_node": "graph.nodes",
     "rewrite": "rewriting.rewrite",

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from trt_fancy.cli.flags import Json, Model, ModelFlags
+from trt_fancy.cli import engines
+from trt_fancy.cli.flags import Json, Model, ModelFlags, ModelOrEngine
 from trt_fancy.cli.output import progress_bar, say, say_notes, show_json, show_table
 
 if TYPE_CHECKING:
@@ -58,10 +59,16 @@ def _summarise(result: "Rewrite", verb: str) -> None:
     say_notes(result.notes)
 
 
-def inspect(model: Model, flags: ModelFlags, json: Json = False) -> None:
-    """List the sites in a model, and say which would be rewritten and why."""
+def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None:
+    """List a model's sites, and say which would be rewritten and why. Or describe an engine."""
+    from trt_fancy.graph.filetypes import is_engine
     from trt_fancy.rewriting.rewrite import rewrite
 
+    if is_engine(model):
+        engines.refuse_build_flags(model, flags)
+        flags.options()  # loads the user's activations
+        engines.show_engine(model, json)
+        return
     result = rewrite(model, flags.options_for(model))
     if json:
         show_json(result)
@@ -96,17 +103,27 @@ def convert(
         Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")
     ],
     flags: ModelFlags,
+    no_timing: Annotated[
+        bool,
+        Option(
+            "--no-timing", help="Keep auto's plugins without running them beside plain TensorRT."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Rewrite a model and build its TensorRT engine."""
     from trt_fancy.conversion.convert import convert
+    from trt_fancy.conversion.describe import inspect_engine
     from trt_fancy.doctor import check_one_engine_once
 
     options = flags.options_for(model)
     with progress_bar("Building") as progress:
-        done = convert(model, output, options, progress)
-    built = done.built
-    notes = list(filter(None, [check_one_engine_once() if built.plugin_layers else None]))
+        done = convert(model, output, options, progress, timed=not no_timing)
+    built, choice, report = done.built, done.choice, inspect_engine(output)
+    has_run = choice and choice.kept and choice.speedup
+    notes = list(
+        filter(None, [check_one_engine_once() if built.plugin_layers and not has_run else None])
+    )
     if done.manifest.tf32_override:
         notes.append(
             "Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. "
@@ -121,9 +138,10 @@ def convert(
         notes[:0] = done.rewrite.notes
         show_json(
             done.rewrite,
-            facts,
+            facts | engines.facts(report),
             done.manifest.interface.to_json(),
             tensorrt=done.manifest.tensorrt,
+            choice=choice,
             output=output,
             notes=notes,
         )
@@ -132,4 +150,10 @@ def convert(
     say_notes(notes)
     types = ", ".join(f"{count} in {dtype}" for dtype, count in built.layer_types.items()) or "none"
     say(f"{done.manifest.tensorrt}: {built.plugin_layers} plugin layer(s). Float layers: {types}.")
+    if choice:
+        say(
+            f"warning: {choice.message}" if choice.failed else choice.message,
+            "yellow" if choice.failed else "bold",
+        )
+    engines.say_engine(report)
     say(f"Wrote {output} ({len(built.plan) / 2**20:.1f} MiB)", "green")

@@ -1,66 +1,112 @@
 """bench."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from trt_fancy.cli.flags import (
-    ExecutionPath,
-    Json,
-    Model,
-    ModelFlags,
-    PathFlag,
-)
+from trt_fancy.cli.engines import refuse_build_flags
+from trt_fancy.cli.flags import ExecutionPath, Json, ModelFlags, ModelOrEngine, PathFlag
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
+from trt_fancy_plugins.errors import FancyError
 
-_MAX_SITE_ROWS = 24
+if TYPE_CHECKING:
+    from trt_fancy.timing.bench import SiteTiming, Timing
+    from trt_fancy.timing.layers import LayerTiming
+
+_MAX_ROWS = 24
 
 
-def bench(
-    model: Model,
-    flags: ModelFlags,
-    repeats: Annotated[int, Option(min=10, max=1_000_000, help="Timed runs of each.")] = 200,
-    per_site: Annotated[bool, Option("--per-site", help="Also time each plugin alone.")] = False,
-    path: PathFlag = ExecutionPath.auto,
-    json: Json = False,
-) -> None:
-    """Time a model with our plugins beside plain TensorRT."""
+def _show_timings(title: str, sides: "Mapping[str, Timing]") -> None:
+    rows = [
+        (name, f"{t.median_ms:.3f}", f"{t.p99_ms:.3f}", f"{t.samples_per_second:,.0f}")
+        for name, t in sides.items()
+    ]
+    show_table(("", "median ms", "p99 ms", "samples/s"), rows, title)
+
+
+def _show_sites(sites: "list[SiteTiming]") -> None:
     from trt_fancy.inputs.shapes import spell
-    from trt_fancy.timing.bench import bench
 
-    result = bench(model, flags.options_for(model), repeats, per_site, path.value)
+    if slowest := sorted(sites, key=lambda site: -site.microseconds)[:_MAX_ROWS]:
+        total = sum(site.microseconds for site in sites)
+        rows = [
+            (
+                s.name,
+                s.activation,
+                spell(s.shape),
+                s.format,
+                f"{s.microseconds:.1f}",
+                f"{s.gigabytes_per_second:,.0f}",
+            )
+            for s in slowest
+        ]
+        title = f"The slowest {len(slowest)} of {len(sites)} plugins, of {total:,.0f} us in all"
+        show_table(("site", "activation", "shape", "format", "us", "GB/s"), rows, title)
+
+
+def _show_layers(whose: str, layers: "list[LayerTiming]") -> None:
+    if slowest := sorted(layers, key=lambda layer: -layer.microseconds)[:_MAX_ROWS]:
+        total = sum(layer.microseconds for layer in layers)
+        rows = [
+            (
+                layer.name[-48:],
+                layer.kind,
+                f"{layer.microseconds:.1f}",
+                f"{layer.microseconds / total:.1%}",
+                " ".join(layer.nodes)[-48:],
+            )
+            for layer in slowest
+        ]
+        title = f"{whose}: the slowest {len(slowest)} of {len(layers)} layers, each timed alone"
+        show_table(("layer", "kind", "us", "share", "nodes"), rows, title)
+
+
+def _bench_engine(
+    engine: Path, flags: ModelFlags, repeats: int, per_layer: bool, json: bool
+) -> None:
+    from trt_fancy.inputs.shapes import spell
+    from trt_fancy.timing.bench import bench_engine
+
+    refuse_build_flags(engine, flags, "shape")
+    result = bench_engine(engine, flags.options().shapes, repeats, per_layer)
     if json:
         show_json(result)
         return
-    sides = {
-        "plain TensorRT": result.plain,
-        f"ours ({result.path}, {result.plugin_nodes} plugins)": result.ours,
-    }
-    show_table(
-        ("", "median ms", "p99 ms", "samples/s"),
-        [
-            (name, f"{t.median_ms:.3f}", f"{t.p99_ms:.3f}", f"{t.samples_per_second:,.0f}")
-            for name, t in sides.items()
-        ],
-        f"{result.gpu}, {result.tensorrt}, {result.precision.upper()}",
-    )
-    if slowest := sorted(result.sites, key=lambda site: -site.microseconds)[:_MAX_SITE_ROWS]:
-        total = sum(site.microseconds for site in result.sites)
-        show_table(
-            ("site", "activation", "shape", "format", "us", "GB/s"),
-            [
-                (
-                    s.name,
-                    s.activation,
-                    spell(s.shape),
-                    s.format,
-                    f"{s.microseconds:.1f}",
-                    f"{s.gigabytes_per_second:,.0f}",
-                )
-                for s in slowest
-            ],
-            f"The slowest {len(slowest)} of {len(result.sites)} plugins, which take {total:,.0f} "
-            "us in all",
-        )
+    shapes = ", ".join(f"{name}:{spell(shape)}" for name, shape in result.shapes.items())
+    _show_timings(f"{result.gpu}, {result.tensorrt}, {shapes}", {engine.name: result.timing})
+    _show_layers(engine.name, result.layers)
+
+
+def bench(
+    model: ModelOrEngine,
+    flags: ModelFlags,
+    repeats: Annotated[int, Option(min=10, max=1_000_000, help="Timed runs of each.")] = 200,
+    per_site: Annotated[bool, Option("--per-site", help="Also time each plugin alone.")] = False,
+    per_layer: Annotated[bool, Option("--per-layer", help="Also time each layer.")] = False,
+    path: PathFlag = ExecutionPath.auto,
+    json: Json = False,
+) -> None:
+    """Time a model with our plugins beside plain TensorRT. Or time an engine."""
+    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.timing.bench import bench
+
+    if is_engine(model):
+        if per_site or path == ExecutionPath.staged:
+            raise FancyError("--per-site and --path staged need the ONNX model. Try --per-layer.")
+        _bench_engine(model, flags, repeats, per_layer, json)
+        return
+    options = flags.options_for(model)
+    result = bench(model, options, repeats, per_site, path=path.value, per_layer=per_layer)
+    if json:
+        show_json(result)
+        return
+    ours = f"ours ({result.path}, {result.plugin_nodes} plugins)"
+    title = f"{result.gpu}, {result.tensorrt}, {result.precision.upper()}"
+    _show_timings(title, {"plain TensorRT": result.plain, ours: result.ours})
+    _show_sites(result.sites)
+    _show_layers("Plain TensorRT", result.plain_layers)
+    _show_layers("Ours", result.layers)
     say_notes(result.notes)
     say(f"Speed ratio {result.speedup:.2f}. {result.verdict}", "bold")

@@ -93,7 +93,7 @@ def model_inputs(model: ModelProto) -> dict[str, TensorInfo]:
     return {value.name: TensorInfo.of(value.type) for value in walk.required_inputs(model.graph)}
 
 
-def _checked(
+def checked_range(
     name: str, given: Sequence[int] | Sequence[Sequence[int]], declared: TensorInfo
 ) -> ShapeRange:
     try:
@@ -114,8 +114,7 @@ def _checked(
         if any(fixed not in (-1, size) for fixed, size in zip(expected, shape, strict=True)):
             raise FancyError(
                 f"Input {name!r} is {spell(declared.shape or ())} in the model, which "
-                f"{spell(shape)} "
-                "does not fit. Only its dynamic dimensions can be chosen."
+                f"{spell(shape)} does not fit. Only its dynamic dimensions can be chosen."
             )
         if not all(0 <= size <= _MAX_DIM for size in shape):
             raise FancyError(f"The dimensions of {name!r} must be between 0 and {_MAX_DIM}.")
@@ -153,7 +152,9 @@ def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = T
         if name not in inputs:
             known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
             raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
-    profile = {name: _checked(name, given, inputs[name]) for name, given in (shapes or {}).items()}
+    profile = {
+        name: checked_range(name, given, inputs[name]) for name, given in (shapes or {}).items()
+    }
     missing = {
         name: info for name, info in inputs.items() if name not in profile and info.count is None
     }

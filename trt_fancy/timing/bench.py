@@ -3,7 +3,7 @@
 import math
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,10 +19,11 @@ from trt_fancy.execution.staged.program import StagedProgram
 from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import numpy_type
+from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds
-from trt_fancy.inputs.shapes import ShapeRange, resolve_profile, usual_shapes
+from trt_fancy.inputs.shapes import Shapes, checked_range, resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import plain_model, rewrite
 from trt_fancy.timing.layers import LayerTiming, time_alone, time_layers
@@ -192,7 +193,7 @@ def bench(
 
 def bench_engine(
     engine: str | os.PathLike[str],
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     repeats: int = 200,
     per_layer: bool = False,
 ) -> EngineBenchmark:
@@ -211,7 +212,7 @@ def bench_engine(
                 raise FancyError(
                     f"The engine has no input {name!r}. Its inputs: {', '.join(inputs)}."
                 )
-            inputs[name] = replace(inputs[name], shapes=ShapeRange(*[tuple(shape)] * 3))
+            inputs[name] = replace(inputs[name], shapes=checked_range(name, shape, TensorInfo()))
         feeds = random_feeds(replace(runner.interface, inputs=inputs))
         (times,) = time_together([runner], feeds, repeats)
         return EngineBenchmark(

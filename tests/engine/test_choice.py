@@ -1,0 +1,143 @@
+"""`convert` under `auto` keeps plugins only where they earn it, and always leaves a working engine."""
+
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli, cli_json
+from tests.support.graphs import noise
+from trt_fancy import FancyError, MachineError, Options
+from trt_fancy.conversion import choice, trial
+from trt_fancy.execution.isolation import in_fresh_process
+from trt_fancy.graph import nodes, walk
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.gpu import driver
+
+pytestmark = pytest.mark.tensorrt
+FP16 = Options("fp16")
+
+
+def network(activation="m = Mish(a)"):
+    """Thin convolutions around a large activation, and a small Softplus."""
+    body = f"""a = Conv(x, w); {activation}; b = Conv <strides = [8, 8]> (m, k)
+        [asked] s = Softplus(b); y = Conv(s, v)"""
+    weights = {"w": noise(64, 8, 1, 1) / 3, "k": noise(8, 64, 1, 1) / 8, "v": noise(8, 8, 1, 1) / 3}
+    return graphs.model(body, "T[16,8,128,128] x", "T[16,8,16,16] y", **weights)
+
+
+def activations_in(done):
+    return [nodes.op_of(node).activation for node in walk.plugin_nodes(done.rewrite.model)]
+
+
+@pytest.fixture
+def trial_gives(monkeypatch):
+    """Stands in for the run on the GPU, so that what follows from its outcome is tested anywhere."""
+
+    def give(result):
+        def run(chooser, candidate, baseline):
+            if isinstance(result, Exception):
+                raise result
+            return trial.Outcome(chooser._build(candidate), result)
+
+        monkeypatch.setattr(choice.Chooser, "_try", run)
+        monkeypatch.setattr(choice, "driver", type("Present", (), {"why_no_gpu": lambda: None}))
+
+    return give
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize(
+    ("speedup", "left"), [(1.031, ["mish", "softplus"]), (1.029, ["softplus"])]
+)
+def test_three_percent_decides_and_what_was_asked_for_stays(tmp_path, trial_gives, speedup, left):
+    trial_gives(speedup)
+    done = trt_fancy.convert(network(), tmp_path / "m.engine", replace(FP16, include="asked"))
+    assert activations_in(done) == left and done.built.plugin_layers == len(left)
+    assert (tmp_path / "m.engine").read_bytes() == done.built.plan
+    assert "1.03 times" in done.choice.message and done.choice.kept == ("mish" in left)
+    assert [site.activation for site in done.rewrite.sites if site.rewritten] == left
+
+
+@pytest.mark.builds_plugins
+def test_a_failure_of_the_plugins_leaves_the_plain_engine(tmp_path, trial_gives):
+    trial_gives(MachineError("The cause."))
+    done = trt_fancy.convert(network(), tmp_path / "m.engine", FP16)
+    assert done.choice.failed and done.choice.message.endswith("without them. The cause.")
+    assert not trt_fancy.inspect_engine(tmp_path / "m.engine").needs_python
+    assert [site.reason for site in done.rewrite.sites] == [
+        "its plugin could not be used",
+        "the tensor is too small to repay a plugin",
+    ]
+
+
+@pytest.mark.builds_plugins
+def test_an_untimed_choice_says_so(tmp_path):
+    source = graphs.save(network(), tmp_path / "m.onnx")
+    command = ["convert", source, "-o", tmp_path / "m.engine", "--fp16"]
+    report = cli_json(*command, "--no-timing")
+    assert report["plugins"] == 1 and "timing was switched off" in report["choice"]["message"]
+    if driver.why_no_gpu():
+        assert "was not timed: there is no GPU" in cli(*command).stdout
+
+
+def test_a_fresh_process_gives_its_result_its_error_or_its_crash():
+    assert in_fresh_process(os.getpid) != os.getpid()
+    with pytest.raises(FancyError, match="Unknown activation 'nothing'"):
+        in_fresh_process(partial(trt_fancy.Op, "nothing"))
+    with pytest.raises(MachineError, match=r"crashed \(Segmentation fault"):
+        in_fresh_process(partial(signal.raise_signal, signal.SIGSEGV))
+    with pytest.raises(MachineError, match="code 1: ValueError: invalid literal"):
+        in_fresh_process(partial(int, "x"))
+
+
+def assert_runs(engine, model):
+    feeds = graphs.random_inputs(model, 1)
+    with trt_fancy.load(engine) as runner:
+        np.testing.assert_allclose(runner.infer(feeds)["y"], graphs.run(model, feeds)[0], atol=2e-2)
+
+
+@pytest.mark.runs_engines
+def test_the_plugins_are_run_and_timed(tmp_path):
+    done = trt_fancy.convert(network(), tmp_path / "m.engine", FP16)
+    assert not done.choice.failed, done.choice.message
+    assert f"{done.choice.speedup:.2f} times" in done.choice.message
+    fast = done.choice.speedup >= choice.MIN_SPEEDUP
+    assert done.choice.kept == bool(done.built.plugin_layers) == (fast and flavour().hosts_plugins)
+    assert_runs(tmp_path / "m.engine", network())
+
+
+FAULTS = {
+    "wrong": ("-x", "is wrong in"),
+    "crashing": ("(*(volatile float*)8 = x)", "failed"),
+    "slow": (
+        "[](Real v) { const long long t = clock64(); while (clock64() < t + 4000); return log(1 + v * v); }(x)",
+        "left out",
+    ),
+}
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_kernel_is_left_out(tmp_path, fault):
+    """In a process of its own, since activations cannot be taken out of the table."""
+    cuda, words = FAULTS[fault]
+    (tmp_path / "own.py").write_text(
+        "from trt_fancy import Activation, Formula, add_activation\n"
+        f"add_activation(Activation('own', Formula('log(1 + x * x)', {cuda!r}), cost='heavy'))"
+    )
+    model = network(
+        "one = Constant <value = float {1}> (); q = Mul(a, a); p = Add(q, one); m = Log(p)"
+    )
+    source, engine = graphs.save(model, tmp_path / "m.onnx"), tmp_path / "m.engine"
+    report = cli_json(
+        "convert", source, "-o", engine, "--fp16", "--activations", tmp_path / "own.py"
+    )
+    assert words in report["choice"]["message"] and report["choice"]["failed"] == (fault != "slow")
+    assert not report["needs_python"]
+    assert_runs(engine, model)

@@ -1,0 +1,75 @@
+"""What convert and inspect say of an engine."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trt_fancy.cli.flags import ModelFlags
+from trt_fancy.cli.output import say, say_notes, show_json, show_table
+from trt_fancy_plugins.errors import FancyError
+
+if TYPE_CHECKING:
+    from trt_fancy.conversion.describe import EngineReport
+
+_MAX_COPIES = 8
+
+
+def facts(report: "EngineReport") -> dict[str, Any]:
+    from trt_fancy.conversion.describe import count_layers
+
+    counts = {} if report.layers is None else count_layers(report.layers)
+    return {**counts, "needs_python": report.needs_python, "gpus": report.gpus}
+
+
+def say_engine(report: "EngineReport") -> None:
+    if report.layers is not None:
+        say(
+            "The engine launches {kernels} kernel(s): {plugins} plugins, {copies} copies.".format(
+                **facts(report)
+            )
+        )
+    if report.needs_python:
+        say("It needs Python and trt_fancy_plugins at run time.")
+    else:
+        say("It needs no Python: trtexec and C++ programs can load it.")
+    if report.gpus:
+        say(f"It runs on {report.gpus}, under {report.tensorrt}.")
+
+
+def refuse_build_flags(engine: Path, flags: ModelFlags, *allowed: str) -> None:
+    """`allowed` names the fields of `flags` that still mean something for a built engine."""
+    given = [name for name, value in vars(flags).items() if value != getattr(ModelFlags, name)]
+    if set(given) - {"activations", *allowed}:
+        raise FancyError(
+            f"{engine} is already built. Leave out the options that choose its precision, sites "
+            "and range of shapes, or give the ONNX model."
+        )
+
+
+def show_engine(engine: Path, json: bool) -> None:
+    from trt_fancy.conversion.describe import inspect_engine
+    from trt_fancy.inputs.shapes import spell
+
+    report = inspect_engine(engine)
+    interface = report.interface
+    if json:
+        show_json(report, facts(report), interface=interface and interface.to_json())
+        return
+    known = [report.tensorrt, report.precision and report.precision.upper()]
+    say(", ".join([f"{engine}: {report.bytes / 2**20:.1f} MiB", *filter(None, known)]), "bold")
+    if interface:
+        rows = [
+            ("input", name, spec.dtype, str(spec.shapes)) for name, spec in interface.inputs.items()
+        ]
+        rows += [("output", n, i.dtype, spell(i.shape or ())) for n, i in interface.outputs.items()]
+        show_table(("", "name", "type", "shape"), rows)
+    say_engine(report)
+    layers = report.layers or []
+    copies = [
+        (layer.name, *(layers[i].name if 0 <= i < len(layers) else "-" for i in (at - 1, at + 1)))
+        for at, layer in enumerate(layers)
+        if layer.kind == "copy"
+    ]
+    if copies:
+        shown = copies[:_MAX_COPIES]
+        show_table(("copy", "after", "before"), shown, f"Copies ({len(shown)} of {len(copies)})")
+    say_notes(report.notes)
