@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 import trt_fancy
 from tests.support import graphs
 from tests.support.commands import ROOT
-from trt_fancy_plugins import FancyError, Op
+from trt_fancy_plugins import Activation, FancyError, Op
+from trt_fancy_plugins.formulas import registry
 from trt_fancy_plugins.ops import fields
+from trt_fancy_plugins.ops.norm.op import Norm
 
 decode = partial(fields.decode, "FusedBiasAct")
 FIXTURES = ROOT / "tests/fixtures"
@@ -19,15 +21,15 @@ FORMAT_1 = [
     Op("swish", {"beta": 1.5}),
     Op(
         "snake",
-        {"c": 0.5},
-        ("scale", "bias", "addend", "gate", "offset"),
-        ("a",),
-        (1, -1),
-        0.5,
-        -2,
-        1.5,
-        -3,
-        4,
+        params={"c": 0.5},
+        operands=("scale", "bias", "addend", "gate", "offset"),
+        tensor_params=("a",),
+        axes=(1, -1),
+        pre_gain=0.5,
+        addend_gain=-2,
+        gain=1.5,
+        clamp_min=-3,
+        clamp_max=4,
     ),
     Op("relu", operands=("mean", "variance", "gamma", "beta"), axes=(1,), epsilon=2**-10),
     Op("tanh", operands=("grad", "grad_bias"), axes=(1,), gain=2, order=2, saved="output"),
@@ -74,6 +76,21 @@ def test_what_the_parser_makes_of_attributes():
         "alpha": np.array([2], np.int32),
     }
     assert decode(given_fields) == Op("elu", {"alpha": 2.0})
+
+
+def test_a_users_parameter_may_be_named_like_a_field_of_another_family(monkeypatch):
+    row = Activation("bent", "x * tanh(x * x + kind)", {"kind": 0.5})
+    monkeypatch.setitem(registry._table, "bent", row)
+    assert fields.decode("FancyNorm", fields.encode(Norm("rms"))) == Norm("rms")
+    with pytest.raises(FancyError, match="Rename that parameter of bent"):
+        Norm(activation="bent")
+    original = graphs.model(
+        "n = InstanceNormalization(x, g, g); q = Mul(n, n); a = Add(q, k); t = Tanh(a); y = Mul(n, t)",
+        g=graphs.noise(4),
+        k=0.75,
+    )
+    found = graphs.ops(graphs.rewritten(original, tolerance=1e-4))
+    assert [op.activation for op in found] == ["linear", "bent"]
 
 
 def test_a_newer_format_is_refused():

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trt_fancy.families.body import emit_inputs, emit_steps
 from trt_fancy.graph.emitter import Emitter
-from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
-from trt_fancy_plugins.ops.pointwise.step import Step
 
 _Pairs = Sequence[tuple[int, int]]
 
@@ -90,22 +89,12 @@ def _per_channel(out: Emitter, tensor: str, axes: int) -> str:
 
 
 def emit_body(op: FilteredOp, out: Emitter) -> str:
-    names = ["x", *op.operands, *(f"param_{name}" for name in op.tensor_params)]
     inputs = [
         value if op.may_be_full_size(position) else _per_channel(out, value, op.axes)
-        for position, value in enumerate([out.input(name) for name in names])
+        for position, value in enumerate(emit_inputs(op, out))
     ]
-
-    def apply(steps: Sequence[Step], x: str) -> str:
-        for step in steps:
-            values = {"x": x, **{name: inputs[at] for name, at in step.tensors.items()}}
-            for name in sorted(step.scalars.keys() & step.formula.variables):
-                values[name] = out.number(name, step.scalars[name])
-            x = out.lower(parse(step.formula.text), values.__getitem__)
-        return x
-
-    x = apply(op.stages.pre, inputs[0])
+    x = emit_steps(op.stages.pre, out, inputs[0], inputs)
     x = _resample(out, x, op.up, upward=True) if op.up else x
-    x = apply(op.stages.middle, x)
+    x = emit_steps(op.stages.middle, out, x, inputs)
     x = _resample(out, x, op.down, upward=False) if op.down else x
-    return apply(op.stages.post, x)
+    return emit_steps(op.stages.post, out, x, inputs)

@@ -51,5 +51,5 @@ class Filtered(Family[FilteredOp]):
             for direction, fir in (("up", op.up), ("down", op.down))
             if fir and max(*fir.sizes, *fir.factors) > 1
         ]
-        scalars = {"gain": op.gain != 1, "clamp": op.pointwise.clamped}
+        scalars = {"gain": op.gain != 1, "clamp": op.clamped}
         return [*filters, *op.operands, *(name for name, present in scalars.items() if present)]

@@ -12,6 +12,7 @@ from trt_fancy.graph import elementwise
 from trt_fancy.graph.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.ops.norm.op import Norm
 from trt_fancy_plugins.ops.pointwise.op import Op
 
 
@@ -23,6 +24,8 @@ def _is_clamp(core: Core) -> bool:
 
 def _with_tail(block: Block, op: Op, inputs: list[Operand]) -> Block | None:
     """The block, finished by a pointwise Op."""
+    if Norm.clashes(op.activation):
+        return None
     given = dict(zip(op.operands, inputs, strict=False))
     for name, value in given.items():
         if name not in ("gate", "offset") or not (

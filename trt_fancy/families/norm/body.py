@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trt_fancy.families.body import emit_inputs, emit_steps
 from trt_fancy.graph.emitter import Emitter
 from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.ops.norm.op import Norm
@@ -54,11 +55,9 @@ def _normalised(op: Norm, out: Emitter, z: str, rank: int) -> str:
 
 
 def emit_body(op: Norm, out: Emitter, rank: int) -> str:
-    names = ["x", *op.operands, *(f"param_{name}" for name in op.tensor_params)]
-    inputs = [out.input(name) for name in names]
     inputs = [
         out.lay_along(value, [op.axis], rank) if op.is_vector(position) else value
-        for position, value in enumerate(inputs)
+        for position, value in enumerate(emit_inputs(op, out))
     ]
     given = dict(zip(op.operands, inputs[1:], strict=False))
     if op.scale_offset:
@@ -74,9 +73,4 @@ def emit_body(op: Norm, out: Emitter, rank: int) -> str:
     if op.kind == "response":
         x = out.emit("Add", x, z)
     x = combined("Add", combined("Mul", x, "scale"), "bias")
-    for step in op.steps:
-        values = {name: inputs[position] for name, position in step.tensors.items()}
-        for name in sorted(step.scalars.keys() & step.formula.variables):
-            values[name] = out.number(name, step.scalars[name])
-        x = _formula(out, step.formula.text, x=x, **values)
-    return x
+    return emit_steps(op.steps, out, x, inputs)

@@ -7,7 +7,7 @@ y = down(v) * post_scale + residual
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,19 +16,19 @@ import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import Formula
-from trt_fancy_plugins.formulas.registry import activations
 from trt_fancy_plugins.gpu.launch import Plan
 from trt_fancy_plugins.gpu.source import Source
-from trt_fancy_plugins.gpu.view import FLOAT_TYPES, ITEMSIZE, Shape, View
+from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.filtered.fir import Fir, Length
 from trt_fancy_plugins.ops.filtered.plan import Problem
 from trt_fancy_plugins.ops.filtered.source import as_compiled, kernel_source
 from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
 from trt_fancy_plugins.ops.filtered.tiling import Tile, choose_tiles
-from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
+from trt_fancy_plugins.ops.operator import Value
 from trt_fancy_plugins.ops.pointwise.op import Op
-from trt_fancy_plugins.ops.pointwise.step import Step
 from trt_fancy_plugins.ops.sizes import Size
+from trt_fancy_plugins.ops.step import Step
 
 FILTERED = "FancyFilteredActivation"
 
@@ -37,16 +37,11 @@ MAX_LENGTH = 2**28
 
 _AROUND_F = ("scale", "bias", "addend")
 _SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
-_NAME_LISTS = ("operands", "tensor_params")
 _FILTERS = {"up_filter": "up", "down_filter": "down"}
-_FIELDS: dict[str, type] = {
-    **dict.fromkeys(("activation", *_NAME_LISTS, *_FILTERS), str),
-    **dict.fromkeys(_SCALARS, float),
-}
 
 
 @dataclass(frozen=True)
-class FilteredOp(Operator):
+class FilteredOp(FusedOperator):
     """The attributes of a filtered activation. Its inputs: x, `operands`, then `tensor_params`.
 
     x is [N, C, L] for 1-D filters, and [N, C, H, W] for 2-D ones.
@@ -68,6 +63,8 @@ class FilteredOp(Operator):
 
     PLUGINS = (FILTERED,)
     IN_PLACE = False
+    OPERANDS = OPERANDS
+    FIELDS = SHARED_FIELDS | dict.fromkeys(_FILTERS, str)
 
     activation: str = "linear"
     params: Mapping[str, float] = field(default_factory=dict)
@@ -81,10 +78,7 @@ class FilteredOp(Operator):
     clamp_max: float = math.inf
 
     def __post_init__(self) -> None:
-        if unknown := set(self.operands) - set(OPERANDS):
-            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
-        if len(set(self.operands)) < len(self.operands):
-            raise FancyError(f"{list(self.operands)} holds a duplicate. Name each once.")
+        self._check_names()
         object.__setattr__(self, "params", self.pointwise.params)
         filters = [fir for fir in (self.up, self.down) if fir is not None]
         if not filters or not all(isinstance(fir, Fir) for fir in filters):
@@ -97,34 +91,20 @@ class FilteredOp(Operator):
             if any(max(p) >= n for p, n in zip(self.down.pads, self.down.sizes, strict=True)):
                 raise FancyError("The edge padding of `down` must be shorter than its filter.")
 
-    @classmethod
-    def field_kinds(cls) -> dict[str, type]:
-        return {name: float for row in activations().values() for name in row.params} | _FIELDS
-
     def to_fields(self) -> dict[str, Value]:
-        """Activation parameters are always written; other defaults are not."""
-        fields = self.pointwise.to_fields()
-        if self.operands:
-            fields["operands"] = ",".join(self.operands)
         filters = {name: getattr(self, attribute) for name, attribute in _FILTERS.items()}
-        return fields | {name: fir.to_text() for name, fir in filters.items() if fir}
+        return super().to_fields() | {name: fir.to_text() for name, fir in filters.items() if fir}
 
     @classmethod
     def from_fields(cls, values: Mapping[str, Any]) -> Self:
-        own = {name: value for name, value in values.items() if name in _FIELDS}
-        for name in own.keys() & _NAME_LISTS:
-            own[name] = tuple(filter(None, own[name].split(",")))
+        own = cls._arguments(values)
         for name in own.keys() & _FILTERS:
             own[_FILTERS[name]] = Fir.from_text(own.pop(name))
-        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
+        return cls(**own)
 
     @property
     def plugin_name(self) -> str:
         return FILTERED
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return ("x", *self.operands, *self.tensor_params)
 
     def may_be_full_size(self, position: int) -> bool:
         return position == 0 or position in self._full_size
@@ -158,31 +138,15 @@ class FilteredOp(Operator):
             terms = [f"{sign} {n}" for sign, n in (("*", scale), ("+", shift)) if n in tensors]
             return (Step(Formula(" ".join(["x", *terms])), tensors, {}),) if tensors else ()
 
-        inputs = [0, *map(position.__getitem__, self.pointwise.operands)]
-        inputs += range(1 + len(self.operands), len(self.input_names))
-        middle = tuple(
-            replace(step, tensors={name: inputs[i] for name, i in step.tensors.items()})
-            for step in self.pointwise.steps
-        )
         identity = Fir.identity(self.axes)
         return Stages(
             pre=affine("pre_scale", "pre_bias"),
             up=self.up or identity,
-            middle=middle,
+            middle=self._adopt(self.pointwise.steps, self.pointwise.operands),
             down=self.down or identity,
             post=affine("post_scale", "residual"),
             full_size=self._full_size,
         )
-
-    def check_types(self, dtypes: Sequence[str]) -> None:
-        if len(dtypes) != len(self.input_names):
-            raise FancyError(
-                f"It has {len(dtypes)} inputs, but its attributes call for "
-                f"{len(self.input_names)}: {', '.join(self.input_names)}."
-            )
-        for name, dtype in zip(self.input_names, dtypes, strict=True):
-            if dtype not in FLOAT_TYPES:
-                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(FLOAT_TYPES)}.")
 
     @property
     def needs_rank(self) -> bool:

@@ -11,7 +11,7 @@ from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
 from trt_fancy_plugins.ops.filtered.tiling import Tile, X, Y
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.step import Step
 
 _LEAKY, _SNAKE = (get_activation(name).formula() for name in ("leaky_relu", "snake"))
 

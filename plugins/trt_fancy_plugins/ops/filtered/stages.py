@@ -7,7 +7,7 @@ import numpy as np
 
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.filtered.fir import Fir
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.step import Step
 
 FULL_SIZE = ("addend", "residual")
 

@@ -7,25 +7,24 @@ y = clamp(gain * f(v + addend_gain * addend) * gate + offset)
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.formulas.registry import activations, get_activation
+from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.source import Source
-from trt_fancy_plugins.gpu.view import FLOAT_TYPES, ITEMSIZE, Shape, View
+from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
+from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.norm import plan as planning
 from trt_fancy_plugins.ops.norm import source
 from trt_fancy_plugins.ops.norm.reference import error_bound, evaluate
 from trt_fancy_plugins.ops.norm.source import PER_CHANNEL, Access, kernel_source
-from trt_fancy_plugins.ops.operator import Operator, Value
 from trt_fancy_plugins.ops.pointwise.op import Op
-from trt_fancy_plugins.ops.pointwise.source import scalar_values
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.step import Step, scalar_values
 
 NORM = "FancyNorm"
 RANKS = range(3, 6)
@@ -34,17 +33,11 @@ OPERANDS = (*PER_CHANNEL, *FULL_SIZE)
 Kind = Literal["group", "response", "layer", "rms", "l2"]
 
 _VECTORS = ("gamma", "beta")
-_NAME_LISTS = ("operands", "tensor_params")
 _TAIL_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
-_FIELDS: dict[str, type] = {
-    **dict.fromkeys(("kind", "activation", "before", *_NAME_LISTS), str),
-    **dict.fromkeys(("groups", "axis"), int),
-    **dict.fromkeys(("epsilon", "scale_offset", *_TAIL_SCALARS), float),
-}
 
 
 @dataclass(frozen=True)
-class Norm(Operator):
+class Norm(FusedOperator):
     """The attributes of a normalisation node. Its inputs: x, `operands`, then `tensor_params`.
 
     x has rank 3 to 5: samples first, channels on `axis`, and positions on the other axes.
@@ -73,6 +66,13 @@ class Norm(Operator):
     """
 
     PLUGINS = (NORM,)
+    OPERANDS = OPERANDS
+    FIELDS = SHARED_FIELDS | {
+        **dict.fromkeys(("kind", "before"), str),
+        **dict.fromkeys(("groups", "axis"), int),
+        **dict.fromkeys(("epsilon", "scale_offset"), float),
+    }
+    ALWAYS_WRITTEN = ("kind", "activation", "epsilon")
 
     kind: Kind = "group"
     activation: str = "linear"
@@ -92,10 +92,7 @@ class Norm(Operator):
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
             raise FancyError(f"Unknown kind {self.kind!r}. Known: {', '.join(get_args(Kind))}.")
-        if unknown := set(self.operands) - set(OPERANDS):
-            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
-        if len(set(self.operands)) < len(self.operands):
-            raise FancyError(f"{list(self.operands)} holds a duplicate. Name each once.")
+        self._check_names()
         if self.axis not in (1, -1):
             raise FancyError(f"The channels cannot be on axis {self.axis}. Give 1 or -1.")
         if self.groups < 0 or (self.groups and self.kind != "group"):
@@ -128,16 +125,7 @@ class Norm(Operator):
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         """From v to y, with this node's positions for the inputs."""
-        moved = [0, *map(self.position, self._tail.operands)]
-        moved += range(1 + len(self.operands), len(self.input_names))
-        return tuple(
-            replace(step, tensors={name: moved[i] for name, i in step.tensors.items()})
-            for step in self._tail.steps
-        )
-
-    @property
-    def clamped(self) -> bool:
-        return self._tail.clamped
+        return self._adopt(self._tail.steps, self._tail.operands)
 
     @property
     def over_channels(self) -> bool:
@@ -146,10 +134,6 @@ class Norm(Operator):
     @property
     def plugin_name(self) -> str:
         return NORM
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return ("x", *self.operands, *self.tensor_params)
 
     def position(self, operand: str) -> int:
         """Its place among the inputs, or 0 if it is absent."""
@@ -161,32 +145,6 @@ class Norm(Operator):
     def is_vector(self, position: int) -> bool:
         """Whether the input at `position` has one dimension, which lies along the channels."""
         return position > len(self.operands) or self.input_names[position] in _VECTORS
-
-    @classmethod
-    def field_kinds(cls) -> dict[str, type]:
-        return _FIELDS | {name: float for row in activations().values() for name in row.params}
-
-    def to_fields(self) -> dict[str, Value]:
-        always = ("kind", "activation", "epsilon")
-        return {
-            name: ",".join(value) if name in _NAME_LISTS else kind(value)
-            for name, kind in _FIELDS.items()
-            if (value := getattr(self, name)) != getattr(Norm, name) or name in always
-        } | dict(self.params)
-
-    @classmethod
-    def from_fields(cls, values: Mapping[str, Any]) -> Self:
-        own = {name: value for name, value in values.items() if name in _FIELDS}
-        for name in own.keys() & _NAME_LISTS:
-            own[name] = tuple(filter(None, own[name].split(",")))
-        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
-
-    def check_types(self, dtypes: Sequence[str]) -> None:
-        if len(dtypes) != len(self.input_names):
-            raise FancyError(f"It needs these inputs: {', '.join(self.input_names)}.")
-        for name, dtype in zip(self.input_names, dtypes, strict=True):
-            if dtype not in FLOAT_TYPES:
-                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(FLOAT_TYPES)}.")
 
     def takes_channels_last(self, ranks: Sequence[int]) -> bool:
         return self.axis == 1

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import ITEMSIZE
-from trt_fancy_plugins.ops.pointwise.source import scalar_values
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.step import Step, scalar_values
 
 if TYPE_CHECKING:
     from trt_fancy_plugins.ops.norm.op import Norm

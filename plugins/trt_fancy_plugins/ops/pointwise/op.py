@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,16 +15,16 @@ import numpy as np
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.formulas.expression import Formula
-from trt_fancy_plugins.formulas.registry import activations, get_activation
+from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
+from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.magnitude import typical_size
-from trt_fancy_plugins.ops.operator import Operator, Value
 from trt_fancy_plugins.ops.pointwise.params import pack_params
 from trt_fancy_plugins.ops.pointwise.plan import plan_walk
-from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source, scalar_values
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source
+from trt_fancy_plugins.ops.step import Step, scalar_values
 
 ACTIVATION = "FancyActivation"
 BIAS_ACT = "FusedBiasAct"
@@ -37,19 +37,9 @@ FULL_SIZE = ("addend", "gate", "grad", "offset")
 OPERANDS = (*PER_AXIS, *FULL_SIZE)
 SCALARS = ("pre_gain", "addend_gain", "gain", "clamp_min", "clamp_max", "epsilon")
 
-_NAME_LISTS = ("operands", "tensor_params")
-_FIELDS: dict[str, type] = {
-    "activation": str,
-    **dict.fromkeys(_NAME_LISTS, str),
-    "axes": list,
-    "order": int,
-    "saved": str,
-    **dict.fromkeys(SCALARS, float),
-}
-
 
 @dataclass(frozen=True)
-class Op(Operator):
+class Op(FusedOperator):
     """The attributes of a pointwise plugin node. Its inputs: x, `operands`, then `tensor_params`.
 
     Args:
@@ -71,6 +61,13 @@ class Op(Operator):
     """
 
     PLUGINS = (ACTIVATION, BIAS_ACT, BATCH_NORM, GRADIENT)
+    OPERANDS = OPERANDS
+    FIELDS = SHARED_FIELDS | {
+        "axes": list,
+        "order": int,
+        "saved": str,
+        **dict.fromkeys(SCALARS, float),
+    }
 
     activation: str = "linear"
     params: Mapping[str, float] = field(default_factory=dict)
@@ -93,11 +90,9 @@ class Op(Operator):
             raise FancyError(
                 f"{self.activation} has no parameter {min(unknown)!r}; it has {known}."
             )
-        if unknown := set(self.operands) - set(OPERANDS):
-            raise FancyError(f"Unknown operand {min(unknown)!r}. Known: {', '.join(OPERANDS)}.")
-        for names in (self.operands, self.tensor_params, self.axes):
-            if len(set(names)) < len(names):
-                raise FancyError(f"{list(names)} holds a duplicate. Name each once.")
+        self._check_names()
+        if len(set(self.axes)) < len(self.axes):
+            raise FancyError(f"{list(self.axes)} holds a duplicate. Name each once.")
         params = {**declared.params, **self.params}
         scalars = {k: float(v) for k, v in params.items() if k not in self.tensor_params}
         object.__setattr__(self, "params", scalars)
@@ -130,25 +125,6 @@ class Op(Operator):
                 "sign of its input. Save the input instead."
             )
 
-    @classmethod
-    def field_kinds(cls) -> dict[str, type]:
-        return _FIELDS | {name: float for row in activations().values() for name in row.params}
-
-    def to_fields(self) -> dict[str, Value]:
-        """Activation parameters are always written; other defaults are not."""
-        fields: dict[str, Value] = {"activation": self.activation, **self.params}
-        for name, kind in _FIELDS.items():
-            if name not in fields and (value := getattr(self, name)) != getattr(Op, name):
-                fields[name] = ",".join(value) if name in _NAME_LISTS else kind(value)
-        return fields
-
-    @classmethod
-    def from_fields(cls, values: Mapping[str, Any]) -> Self:
-        own = {name: value for name, value in values.items() if name in _FIELDS}
-        for name in own.keys() & _NAME_LISTS:
-            own[name] = tuple(filter(None, own[name].split(",")))
-        return cls(params={n: value for n, value in values.items() if n not in _FIELDS}, **own)
-
     @property
     def plugin_name(self) -> str:
         if self.order:
@@ -156,14 +132,6 @@ class Op(Operator):
         if set(self.operands) & set(STATISTICS):
             return BATCH_NORM
         return ACTIVATION if len(self.steps) == 1 else BIAS_ACT
-
-    @property
-    def clamped(self) -> bool:
-        return (self.clamp_min, self.clamp_max) != (-math.inf, math.inf)
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return ("x", *self.operands, *self.tensor_params)
 
     def is_per_axis(self, position: int) -> bool:
         """Whether the input at `position` is laid along `axes`."""
@@ -212,20 +180,11 @@ class Op(Operator):
         add("clip(x, clamp_min, clamp_max)", when=self.clamped)
         return tuple(steps)
 
-    def check_types(self, dtypes: Sequence[str]) -> None:
-        if len(dtypes) != len(self.input_names):
-            raise FancyError(
-                f"It has {len(dtypes)} inputs, but its attributes call for "
-                f"{len(self.input_names)}: {', '.join(self.input_names)}."
-            )
-        if dtypes[0] == "int8":
-            if not get_activation(self.activation).int8 or len(self.steps) > 1 or len(dtypes) > 1:
-                raise FancyError("INT8 is for plain relu and clip only. Cast the input to a float.")
-            return
-        allowed = ("float64",) if dtypes[0] == "float64" else FLOAT_TYPES
-        for name, dtype in zip(self.input_names, dtypes, strict=True):
-            if dtype not in allowed:
-                raise FancyError(f"Input {name} is {dtype}. Cast it to {' or '.join(allowed)}.")
+    def _accepted_types(self, x: str) -> Sequence[str]:
+        plain = len(self.steps) == len(self.input_names) == 1
+        if x == "int8" and not (plain and get_activation(self.activation).int8):
+            raise FancyError("INT8 is for plain relu and clip only. Cast the input to a float.")
+        return (x,) if x in ("int8", "float64") else FLOAT_TYPES
 
     def placements(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
         """For each input, the axis of the output on which each of its dimensions lies."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import ITEMSIZE
-from trt_fancy_plugins.ops.pointwise.step import Step
+from trt_fancy_plugins.ops.step import Step, scalar_values
 
 MAX_RANK = 8
 
@@ -16,11 +16,6 @@ UNROLL = {8: 2, 4: 2, 2: 2, 1: 1}
 """Vectors for each thread, by the item size of the output."""
 
 _FETCHED_AHEAD = 2  # each takes a register for every element of the thread
-
-
-def scalar_values(steps: Sequence[Step]) -> list[float]:
-    """The kernel's scalar arguments, in the order in which the source reads them."""
-    return [value for step in steps for value in step.scalars.values()] or [0.0]
 
 
 def kernel_source(steps: Sequence[Step], dtypes: Sequence[str], data: Set[int]) -> Source:
