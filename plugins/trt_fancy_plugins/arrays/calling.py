@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 from trt_fancy_plugins.errors import FancyError
@@ -47,7 +48,14 @@ def _check_output(
 
 
 def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
-    """Runs any Op on its inputs, in the order of `op.input_names`."""
+    """Runs any operator.
+
+    Args:
+        op: What to compute: an `Op`, a `FilteredOp` or a `Norm`.
+        *inputs: Its arrays, in the order of `op.input_names`.
+        out: Where to put the result. By default, a new array like the first input.
+        stream: Where to launch. By default, the current stream of that input's library.
+    """
     if len(inputs) != len(op.input_names):
         raise FancyError(f"Pass these inputs: {', '.join(op.input_names)}.")
     handle = stream_handle(stream, inputs[0])
@@ -78,3 +86,26 @@ def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> An
             if nbytes:
                 driver.call("cuMemFreeAsync", addresses[-1], handle)
     return out
+
+
+def split_terms(
+    operands: Mapping[str, Any], params: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """The attributes of a FusedOperator that name these terms, and its inputs after x.
+
+    An operand that is None is absent. A parameter is a number or an array.
+    """
+    present = {name: array for name, array in operands.items() if array is not None}
+    tensors = {name: value for name, value in params.items() if not isinstance(value, Real)}
+    attributes = {
+        "params": {name: value for name, value in params.items() if name not in tensors},
+        "operands": tuple(present),
+        "tensor_params": tuple(tensors),
+    }
+    return attributes, [*present.values(), *tensors.values()]
+
+
+def clamp_bounds(clamp: float | tuple[float, float]) -> dict[str, Any]:
+    """The attributes for (least, greatest), or for one number c that means [-c, c]."""
+    least, greatest = clamp if isinstance(clamp, Sequence) else (-clamp, clamp)
+    return {"clamp_min": least, "clamp_max": greatest}

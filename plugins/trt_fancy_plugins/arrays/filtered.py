@@ -3,10 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply
+from trt_fancy_plugins.arrays.calling import apply, clamp_bounds, split_terms
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
 
@@ -57,23 +56,12 @@ def filtered_activation(
         stream: Where to launch. By default, the current stream of the library that owns x.
         **more: The other parameters of f: numbers, or per-channel arrays.
     """
-    lo, hi = clamp if isinstance(clamp, Sequence) else (-clamp, clamp)
-    terms = (pre_scale, pre_bias, scale, bias, addend, post_scale, residual)
-    operands = {name: t for name, t in zip(OPERANDS, terms, strict=True) if t is not None}
-    given = {**(params or {}), **more}
-    tensors = {name: value for name, value in given.items() if not isinstance(value, Real)}
-    op = FilteredOp(
-        act,
-        params={name: value for name, value in given.items() if name not in tensors},
-        operands=tuple(operands),
-        tensor_params=tuple(tensors),
-        up=up,
-        down=down,
-        gain=gain,
-        clamp_min=lo,
-        clamp_max=hi,
+    arrays = (pre_scale, pre_bias, scale, bias, addend, post_scale, residual)
+    terms, inputs = split_terms(
+        dict(zip(OPERANDS, arrays, strict=True)), {**(params or {}), **more}
     )
-    return apply(op, x, *operands.values(), *tensors.values(), out=out, stream=stream)
+    op = FilteredOp(act, up=up, down=down, gain=gain, **clamp_bounds(clamp), **terms)
+    return apply(op, x, *inputs, out=out, stream=stream)
 
 
 def upfirdn(

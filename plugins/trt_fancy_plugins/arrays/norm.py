@@ -1,10 +1,9 @@
 """Normalisation and an activation on GPU arrays."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply
+from trt_fancy_plugins.arrays.calling import apply, split_terms
 from trt_fancy_plugins.ops.norm.op import Kind, Norm
 
 
@@ -51,17 +50,6 @@ def normalise(
     """
     operands = {"shift": shift, "gamma": gamma, "beta": beta, "scale": scale, "bias": bias}
     operands |= {"addend": addend, "offset": offset}
-    present = {name: array for name, array in operands.items() if array is not None}
-    tensors = {name: value for name, value in (params or {}).items() if not isinstance(value, Real)}
-    op = Norm(
-        kind,
-        act,
-        params={name: value for name, value in (params or {}).items() if name not in tensors},
-        operands=tuple(present),
-        tensor_params=tuple(tensors),
-        groups=groups,
-        axis=axis,
-        epsilon=epsilon,
-        before=before,
-    )
-    return apply(op, x, *present.values(), *tensors.values(), out=out, stream=stream)
+    terms, inputs = split_terms(operands, params or {})
+    op = Norm(kind, act, groups=groups, axis=axis, epsilon=epsilon, before=before, **terms)
+    return apply(op, x, *inputs, out=out, stream=stream)

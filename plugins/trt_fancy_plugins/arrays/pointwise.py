@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply
+from trt_fancy_plugins.arrays.calling import apply, clamp_bounds, split_terms
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
 
@@ -16,29 +15,33 @@ def _call(
     x: Any,
     operands: Mapping[str, Any],
     params: Mapping[str, Any],
+    *,
     axis: Axis,
     out: Any,
     stream: Any,
     **attributes: Any,
 ) -> Any:
-    present = {name: array for name, array in operands.items() if array is not None}
-    tensors = {name: value for name, value in params.items() if not isinstance(value, Real)}
+    terms, inputs = split_terms(operands, params)
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
-    op = Op(
-        params={name: value for name, value in params.items() if name not in tensors},
-        operands=tuple(present),
-        tensor_params=tuple(tensors),
-        axes=axes if tensors or present.keys() & set(PER_AXIS) else (),
-        **attributes,
-    )
-    return apply(op, x, *present.values(), *tensors.values(), out=out, stream=stream)
+    per_axis = terms["tensor_params"] or set(terms["operands"]) & set(PER_AXIS)
+    op = Op(axes=axes if per_axis else (), **terms, **attributes)
+    return apply(op, x, *inputs, out=out, stream=stream)
 
 
 def activation(
     x: Any, act: str, *, axis: Axis = 1, out: Any = None, stream: Any = None, **params: Any
 ) -> Any:
-    """f(x)"""
-    return _call(x, {}, params, axis, out, stream, activation=act)
+    """f(x)
+
+    Args:
+        x: The input, in any layout.
+        act: The name of f in the table.
+        axis: The axis of x, or the axes, along which array parameters lie.
+        out: Where to put the result. It may be an input. By default, a new array.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+        **params: The parameters of f: numbers, or arrays along `axis`.
+    """
+    return _call(x, {}, params, axis=axis, out=out, stream=stream, activation=act)
 
 
 def bias_act(
@@ -57,14 +60,28 @@ def bias_act(
     stream: Any = None,
     **more: Any,
 ) -> Any:
-    """clamp(gain * f(x * scale + bias + addend) * gate). One number c clamps to [-c, c].
+    """clamp(gain * f(x * scale + bias + addend) * gate).
 
-    `params` holds parameters whose names clash with an argument, such as hard_swish's `scale`.
+    Args:
+        x: The input, in any layout.
+        bias: A term along `axis`.
+        act: The name of f in the table.
+        axis: The axis of x, or the axes, along which bias, scale and array parameters lie.
+        scale: A factor along `axis`.
+        addend: A term that broadcasts against x, such as noise or a residual.
+        gate: A factor that broadcasts against x.
+        gain: The factor on f.
+        clamp: (least, greatest), or one number c for [-c, c].
+        params: Parameters of f whose names clash with an argument, such as hard_swish's `scale`.
+        out: Where to put the result. It may be an input. By default, a new array.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+        **more: The other parameters of f: numbers, or arrays along `axis`.
     """
-    lo, hi = clamp if isinstance(clamp, Sequence) else (-clamp, clamp)
     operands = {"scale": scale, "bias": bias, "addend": addend, "gate": gate}
-    attributes = {"activation": act, "gain": gain, "clamp_min": lo, "clamp_max": hi}
-    return _call(x, operands, {**(params or {}), **more}, axis, out, stream, **attributes)
+    attributes = {"activation": act, "gain": gain, **clamp_bounds(clamp)}
+    return _call(
+        x, operands, {**(params or {}), **more}, axis=axis, out=out, stream=stream, **attributes
+    )
 
 
 def bias_act_grad(
@@ -81,9 +98,25 @@ def bias_act_grad(
     stream: Any = None,
     **params: Any,
 ) -> Any:
-    """grad * gain * f'(x + bias), or f'' for order 2. `ref` is x, or the forward output."""
+    """grad * gain * f'(x + bias), or f'' for order 2.
+
+    Args:
+        grad: The incoming gradient.
+        ref: What the forward pass saved: x, or its output.
+        bias: The forward pass's bias, along `axis`. Only with a saved input.
+        act: The name of f in the table.
+        order: Which derivative: 1 or 2.
+        saved: Whether `ref` is the "input" or the "output".
+        axis: The axis, or the axes, along which bias and array parameters lie.
+        gain: The forward pass's gain.
+        out: Where to put the result. It may be an input. By default, a new array.
+        stream: Where to launch. By default, the current stream of the library that owns ref.
+        **params: The parameters of f: numbers, or arrays along `axis`.
+    """
     attributes = {"activation": act, "gain": gain, "order": order, "saved": saved}
-    return _call(ref, {"bias": bias, "grad": grad}, params, axis, out, stream, **attributes)
+    return _call(
+        ref, {"bias": bias, "grad": grad}, params, axis=axis, out=out, stream=stream, **attributes
+    )
 
 
 def batch_norm(
@@ -101,10 +134,24 @@ def batch_norm(
     stream: Any = None,
     **more: Any,
 ) -> Any:
-    """f((x - mean) / sqrt(variance + epsilon) * gamma + beta), with statistics along `axis`.
+    """f((x - mean) / sqrt(variance + epsilon) * gamma + beta)
 
-    `params` holds parameters whose names clash with an argument, such as swish's `beta`.
+    Args:
+        x: The input, in any layout.
+        mean: The running mean, along `axis`.
+        variance: The running variance, likewise.
+        gamma: The factor, likewise.
+        beta: The term, likewise.
+        act: The name of f in the table.
+        epsilon: What is added to the variance.
+        axis: The axis of x, or the axes, that the statistics vary along.
+        params: Parameters of f whose names clash with an argument, such as swish's `beta`.
+        out: Where to put the result. It may be an input. By default, a new array.
+        stream: Where to launch. By default, the current stream of the library that owns x.
+        **more: The other parameters of f: numbers, or arrays along `axis`.
     """
     operands = {"mean": mean, "variance": variance, "gamma": gamma, "beta": beta}
     attributes = {"activation": act, "epsilon": epsilon}
-    return _call(x, operands, {**(params or {}), **more}, axis, out, stream, **attributes)
+    return _call(
+        x, operands, {**(params or {}), **more}, axis=axis, out=out, stream=stream, **attributes
+    )
