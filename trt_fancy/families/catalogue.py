@@ -10,7 +10,7 @@ from trt_fancy.families.site import Site
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.operator import Operator
 
-FAMILIES: tuple[Family[Any], ...] = (Filtered(), Normalisation(), Pointwise())
+FAMILIES: tuple[Family[Any], ...] = (Normalisation(), Filtered(), Pointwise())
 """Larger blocks come first, or their pieces would be claimed one by one."""
 
 
