@@ -1,53 +1,69 @@
-"""Folds weight standardisation, which exporters write as a batch norm in training mode."""
+"""Folds weight standardisation, which exporters write as a batch norm of the weights.
+
+TorchScript's is in training mode, which TensorRT refuses. Dynamo's computes its statistics first.
+"""
 
 from collections import defaultdict
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
+from onnx import GraphProto, ModelProto, numpy_helper
 
-from trt_fancy.graph import batchnorm, walk, weights
+from trt_fancy.graph import batchnorm, constants, walk, weights
 from trt_fancy.graph.scope import Node, Scope
 
+_DEEPEST = 6
 
-def _weight(name: str, scope: Scope) -> np.ndarray | None:
-    """A constant, also one that is too large for the scope to hold."""
+
+def _weight(name: str, scope: Scope, depth: int = _DEEPEST) -> np.ndarray | None:
+    """Like `scope.constant`, but also through means, and for stored weights of any size."""
     if tensor := scope.stored(name):
         return weights.to_array(tensor)
     node = scope.producer(name)
-    if node and node.op == "Reshape" and (tensor := scope.stored(node.sources[0])):
-        target = scope.constant(node.sources[1])
-        if target is not None and target.all():
-            return weights.to_array(tensor).reshape(target)
-    return scope.constant(name)
+    if not depth or not node or node.op not in ("Mul", "ReduceMean", "Reshape", "Sub"):
+        return scope.constant(name)
+    given = (_weight(source, scope, depth - 1) for source in node.sources)
+    if len(inputs := [value for value in given if value is not None]) < len(node.sources):
+        return None
+    if node.op == "Reshape" and inputs[0].size == scope.info(name).count:
+        return inputs[0].reshape(scope.info(name).sizes)
+    return constants.evaluate(node.proto, inputs, scope.opset)
 
 
 def _standardised(node: Node, scope: Scope) -> np.ndarray | None:
-    if any(
-        name in scope.outputs or scope.readers(name) for name in filter(None, node.proto.output[1:])
+    others = filter(None, node.proto.output[1:])
+    if not scope.is_static(node.output) or any(
+        n in scope.outputs or scope.readers(n) for n in others
     ):
         return None
-    x, gamma, beta = (_weight(name, scope) for name in node.proto.input[:3])
-    if x is None or gamma is None or beta is None or not gamma.shape == beta.shape == x.shape[1:2]:
+    names = node.sources[:3] if batchnorm.is_training(node) else node.sources
+    values = [value for name in names if (value := _weight(name, scope)) is not None]
+    if len(values) < len(names) or {v.shape for v in values[1:]} != {values[0].shape[1:2]}:
         return None
-    wide = np.moveaxis(x.astype(np.float64), 1, -1)
-    axes = tuple(range(x.ndim - 1))
-    result = (wide - wide.mean(axes)) / np.sqrt(wide.var(axes) + batchnorm.epsilon(node))
-    return np.moveaxis(result * gamma + beta, -1, 1).astype(x.dtype)
+    x, gamma, beta, *statistics = (value.astype(np.float64) for value in values)
+    x, axes = np.moveaxis(x, 1, -1), tuple(range(x.ndim - 1))
+    mean, variance = statistics or (x.mean(axes), x.var(axes))
+    result = (x - mean) / np.sqrt(variance + batchnorm.epsilon(node)) * gamma + beta
+    return np.moveaxis(result, -1, 1).astype(values[0].dtype)
+
+
+def _may_standardise(graph: GraphProto) -> bool:
+    """An ordinary batch norm has one output, and a stored mean."""
+    means = {node.output[0] for node in walk.all_nodes(graph) if node.op_type == "ReduceMean"}
+    return any(
+        node.op_type == "BatchNormalization" and (node.output[1:] or means.intersection(node.input))
+        for node in walk.all_nodes(graph)
+    )
 
 
 def fold_standardised_weights(model: ModelProto) -> int:
     """Edits `model`, and returns how many weights became constants."""
-    if not any(
-        n.op_type == "BatchNormalization" and n.output[1:] for n in walk.all_nodes(model.graph)
-    ):
-        return 0
     count = 0
     loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Scope.of(model).walk():
+    for scope in Scope.of(model).walk() if _may_standardise(model.graph) else ():
         kept = []
         for node in scope.nodes:
-            training = node.op == "BatchNormalization" and batchnorm.is_training(node)
-            if training and (value := _standardised(node, scope)) is not None:
+            is_norm = node.op == "BatchNormalization"
+            if is_norm and (value := _standardised(node, scope)) is not None:
                 scope.graph.initializer.append(numpy_helper.from_array(value, node.output))
                 loose[scope].update(node.sources)
                 count += 1

@@ -107,7 +107,7 @@ class Blocks(torch.nn.Module):
         torch.manual_seed(0)
         self.functions = functions
         self.w, self.b = (torch.nn.Parameter(torch.rand(C) + 0.5) for _ in range(2))
-        self.kernel = torch.nn.Parameter(torch.randn(4, C, 3, 3))
+        self.kernel = torch.nn.Parameter(torch.randn(4, C, 17, 17))
 
     def forward(self, *inputs):
         return tuple(f(self, *inputs[2 * i : 2 * i + 2]) for i, f in enumerate(self.functions))
@@ -177,16 +177,19 @@ def test_the_last_axis_of_tokens_is_no_site():
         assert "FancyNorm" not in [site.plugin for site in result.sites]
 
 
-def test_standardised_weights_become_constants():
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_standardised_weights_become_constants(dynamo):
+    needs(dynamo)
+
     def standardised(m, x, e):
         w = m.kernel
         flat = F.batch_norm(w.reshape(1, 4, -1), None, None, m.w[:4], training=True, eps=1e-6)
-        return F.conv2d(x, flat.reshape_as(w))
+        return F.conv2d(x, flat.reshape_as(w), padding=8)
 
-    original = export([standardised], False, False, 17)
+    original = export([standardised], dynamo, False)
     assert "BatchNormalization" in [node.op_type for node in original.graph.node]
     result = rewrite(original, Options(sites="none"))
     assert "BatchNormalization" not in graphs.op_types(result)
     feeds = graphs.random_inputs(original)
     expected = standardised(Blocks([]), torch.tensor(feeds["in0"]), None).detach()
-    np.testing.assert_allclose(graphs.run(result.model, feeds)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(graphs.run(result.model, feeds)[0], expected, atol=1e-3)
