@@ -14,8 +14,10 @@ from trt_fancy_plugins.ops.norm.source import Access
 
 SUMS_BYTES = 16
 _LONGEST_RUN = 128  # the most values that a thread sums in FP32
-_BLOCKS = 396
-_MOST_PIECES = 1024
+_PROCESSORS = 132
+_BLOCKS = 3 * _PROCESSORS
+_LAUNCH = 3
+_MOST_SUMS = 2048
 
 
 class Stage(IntEnum):
@@ -208,13 +210,35 @@ def split_passes(summing: Tiling, applying: Tiling, width: int, merge: bool) -> 
     ]
 
 
+def _column_counts(layout: Layout, width: int) -> list[int]:
+    """Those whose slabs hold whole groups, and leave no thread without channels."""
+    return [
+        columns
+        for columns in range(1, source.THREADS // layout.lanes + 1)
+        if layout.all_columns % columns == 0
+        and (columns == layout.all_columns or columns * layout.lanes % width == 0)
+    ]
+
+
+def _cost(tiling: Tiling) -> float:
+    """The time for which the busiest multiprocessor works, in patches."""
+    layout = tiling.layout
+    narrow = layout.columns_first and tiling.columns < min(4, layout.all_columns)
+    penalty = 1 + 0.5 / tiling.columns if narrow else 1
+    return _ceil(tiling.blocks, _PROCESSORS) * (tiling.patches * penalty + 1)
+
+
 def over_positions(layout: Layout, width: int, independent: bool) -> list[Pass]:
     """`width` is the channels of a group. Unless `independent`, a group needs the others' sums."""
-    most = min(layout.all_columns, source.THREADS // layout.lanes)
-    columns = 1
+    counts = _column_counts(layout, width)
+    columns = counts[0] if counts else 1
     if layout.columns_first:
-        columns = _ceil(layout.all_columns, _ceil(layout.all_columns, most))
-    tiling = _spread(layout, columns, _BLOCKS)
-    if independent and tiling.chunks == 1 and (tiling.slabs == 1 or tiling.slab % width == 0):
-        return [Pass(Stage.WHOLE, tiling, width, width)]
-    return split_passes(tiling, _spread(layout, columns, 4 * _BLOCKS), width, tiling.chunks > 8)
+        even = _ceil(layout.all_columns, _ceil(layout.all_columns, source.THREADS // layout.lanes))
+        columns = next((n for n in counts if n >= min(8, layout.all_columns)), even)
+    summing, applying = _spread(layout, columns, _BLOCKS), _spread(layout, columns, 2 * _BLOCKS)
+    wholes = [Tiling.of(layout, n, layout.positions) for n in reversed(counts) if independent]
+    wholes = [whole for whole in wholes if whole.patches * source.DEPTH <= _LONGEST_RUN]
+    if wholes and _cost(whole := min(wholes, key=_cost)) <= _cost(summing) + _LAUNCH:
+        return [Pass(Stage.WHOLE, whole, width, width)]
+    read = summing.chunks * (_ceil(applying.slab, width) if independent else layout.channels)
+    return split_passes(summing, applying, width, merge=summing.chunks > 1 and read > _MOST_SUMS)
