@@ -17,7 +17,7 @@ def _moved(axes: list[int], rank: int) -> list[int]:
     return [channels_from_end(range(rank))[axis] for axis in axes]
 
 
-def _set(node: NodeProto, name: str, value: object) -> None:
+def set_attribute(node: NodeProto, name: str, value: object) -> None:
     walk.drop_named(node.attribute, {name})
     node.attribute.append(helper.make_attribute(name, value))
 
@@ -27,13 +27,13 @@ def _input(node: Node, position: int) -> str:
 
 
 def _one_axis(node: Node, graph: Editor, rank: int) -> bool:
-    _set(node.proto, "axis", *_moved([node.attributes.get("axis", 0)], rank))
+    set_attribute(node.proto, "axis", *_moved([node.attributes.get("axis", 0)], rank))
     return True
 
 
 def _listed_axes(node: Node, graph: Editor, rank: int, position: int) -> bool:
     if "axes" in node.attributes:
-        _set(node.proto, "axes", _moved(node.attributes["axes"], rank))
+        set_attribute(node.proto, "axes", _moved(node.attributes["axes"], rank))
         return True
     axes = graph.scope.constant(_input(node, position)) if _input(node, position) else None
     if axes is None:
@@ -58,7 +58,7 @@ def _global_pool(node: Node, graph: Editor, rank: int) -> bool:
     node.proto.op_type = "ReduceMax" if node.op == "GlobalMaxPool" else "ReduceMean"
     positions = list(range(1, rank - 1))
     if graph.scope.opset < 18:
-        _set(node.proto, "axes", positions)
+        set_attribute(node.proto, "axes", positions)
     else:
         node.proto.input.append(graph.constant(positions))
     return True

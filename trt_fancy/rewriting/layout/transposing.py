@@ -14,7 +14,7 @@ from trt_fancy.graph import elementwise, walk
 from trt_fancy.graph.fixed import FixedGraph
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.layout import regions
-from trt_fancy.rewriting.layout.axes import RESPELLINGS
+from trt_fancy.rewriting.layout.axes import RESPELLINGS, set_attribute
 from trt_fancy.rewriting.layout.editor import Editor
 from trt_fancy.rewriting.layout.padding import pad_convolution, padded_plugins
 from trt_fancy_plugins.gpu.view import Shape
@@ -112,17 +112,6 @@ class _Transposer:
             )
         )
 
-    def _gemm(self, node: Node, rank: int) -> None:
-        graph = self._graph
-        x, weight, *bias = node.sources
-        x = self._read(x, rank)
-        rows = graph.emit("Flatten", x, axis=rank - 1)
-        product = graph.emit("Gemm", rows, graph.emit("Flatten", weight), *bias, transB=1)
-        graph.body[-1].name = node.name
-        kept = graph.emit("Gather", graph.emit("Shape", x), graph.constant(range(rank - 1)))
-        shape = graph.emit("Concat", kept, graph.constant(graph.info(weight).sizes[:1]), axis=0)
-        self._give(node.output, graph.emit("Reshape", product, shape), rank)
-
     def _follow(self, node: Node, rank: int) -> bool:
         """Respells a node that reads a value made channels-last, if it can be and should be."""
         graph = self._graph
@@ -148,6 +137,8 @@ class _Transposer:
     def _keep(self, node: Node, rank: int) -> None:
         graph = self._graph
         if node.op in regions.CONVOLUTIONS:
+            if self._is_gemm(node):  # a dilation changes nothing in a 1x1 filter, but prevents that
+                set_attribute(node.proto, "dilations", [2] * (rank - 2))
             pad_convolution(node, graph, self._padded)
             self._fusable.update([node.output] if rank > 3 else [])
         elif elementwise.is_pointwise(node, graph.scope):
@@ -163,8 +154,6 @@ class _Transposer:
             rank = graph.info(node.output).rank or 0
             if node in self._plugins:
                 self._plugin(node, rank)
-            elif self._is_gemm(node):
-                self._gemm(node, rank)
             elif not self._follow(node, rank):
                 self._keep(node, rank)
         walk.replace_nodes(graph.scope.graph, graph.body)
