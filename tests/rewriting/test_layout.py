@@ -5,7 +5,7 @@ import pytest
 from onnx import NodeProto
 
 import trt_fancy
-from models import darknet
+from models import darknet, entry, model_path
 from tests.support import graphs
 from tests.support.commands import environment, python
 from tests.support.stages import run_stages
@@ -94,6 +94,15 @@ def test_auto_adds_no_copy_to_a_concatenating_network():
     auto, plain = (rewrite(model, Options("fp16", sites, shapes)) for sites in ("auto", "none"))
     assert auto.plugin_nodes
     assert len(copies(auto.model, shapes)) <= len(copies(plain.model, shapes))
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.network
+def test_no_copies_in_a_trained_model():
+    model, shapes = model_path("ocr-classifier"), entry("ocr-classifier").shapes(8)
+    ours, plain = (rewrite(model, Options("fp16", sites, shapes)) for sites in ("all", "none"))
+    assert ours.plugin_nodes > 50
+    assert len(copies(ours.model, shapes)) <= len(copies(plain.model, shapes))
 
 
 @pytest.mark.builds_plugins
