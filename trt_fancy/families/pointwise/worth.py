@@ -15,18 +15,31 @@ _LAYERS = (*LINEAR_LAYERS, "AveragePool", "MaxPool")
 _NEVER_FUSED = frozenset({"cos", "log", "log1p", "sin", "softplus"})
 """A convolution takes in any pointwise maths but these."""
 
+_MEANS = ("GlobalAveragePool", "ReduceMean")
+
 _SAVES = {"mish": 0.8}
 _SAVES_OTHERWISE = 0.4
+_SAVES_BEFORE_MEAN = 0.8
+
+
+def _is_squeezed(site: Site) -> bool:
+    """Squeeze-and-excite: a convolution does not take in the maths that a mean reads."""
+    kinds = [reader.op for reader in site.scope.readers(site.output)]
+    return site.producer == "Conv" and "Mul" in kinds and not set(kinds).isdisjoint(_MEANS)
 
 
 def worth(site: Site, dtype: str) -> Worth:
     row, scope = get_activation(site.activation), site.scope
-    if site.producer in LINEAR_LAYERS and row.formula().symbols.isdisjoint(_NEVER_FUSED):
+    is_squeezed = _is_squeezed(site) and (row.cost != "cheap" or row.name == "hard_swish")
+    is_fusable = site.producer in LINEAR_LAYERS and row.formula().symbols.isdisjoint(_NEVER_FUSED)
+    if is_fusable and not is_squeezed:
         return Worth(False, f"TensorRT fuses it into the {site.producer} for free")
-    if row.cost != "heavy":
+    if row.cost != "heavy" and not is_squeezed:
         return Worth(False, "TensorRT's own kernel runs it at memory speed")
     if dtype == "float32":
         return Worth(False, "in FP32, TensorRT's own kernels keep up")
+    if is_squeezed:
+        return Worth(True, "before a mean, TensorRT runs it as a slow kernel", _SAVES_BEFORE_MEAN)
     x, readers = str(site.inputs[0]), scope.readers(site.output)
     is_stored = not site.producer or not set(scope.readers(x)) <= set(site.nodes)
     if site.producer not in _LAYERS and not is_stored:
