@@ -197,7 +197,7 @@ def test_include_and_exclude():
 
 def test_a_saved_tuning_is_reused_without_a_gpu(tmp_path):
     original, options, path = choice()[2], Options("fp16"), tmp_path / "t.json"
-    fingerprint = tuning._fingerprint(tuning._candidates(original, options))
+    fingerprint = tuning._fingerprint(original)
     tuning.Tuning(
         fingerprint, "fp16", "a GPU", {}, ["r"], [tuning.Trial("relu", 1, 1.1, True)]
     ).save(path)
@@ -206,6 +206,19 @@ def test_a_saved_tuning_is_reused_without_a_gpu(tmp_path):
         tuning.read_tuning(path, graphs.small_network(), options)
     with pytest.raises(FancyError, match="tuned for fp16"):
         tuning.read_tuning(path, original, Options())
+
+
+def test_a_tuning_of_format_1_outlives_new_kinds_of_site(tmp_path):
+    """When this file was written, the Mish was a site, and the normalisation no part of it."""
+    (path := tmp_path / "t.json").write_text(
+        """{"format": 1, "model": "51e96bb411332d990ee4ffe33c38bae2", "precision": "fp32", "gpu": "a GPU", "shapes": {},
+        "sites": ["y"], "trials": [{"group": "mish", "sites": 1, "speedup": 1.1, "kept": true}]}"""
+    )
+    original = model("n = InstanceNormalization(x, g, g); y = Mish(n)", g=[1, 2, 3, 4])
+    chosen = frozenset(tuning.read_tuning(path, original, Options()).sites)
+    assert [site.rewritten for site in rewrite(original, Options(tuned=chosen)).sites] == [True]
+    with pytest.raises(FancyError, match="another model"):
+        tuning.read_tuning(path, model("z = Mish(x)", outputs="T[2,4,3,5] z"), Options())
 
 
 def test_a_huge_constant_is_not_folded():

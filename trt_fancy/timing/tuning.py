@@ -9,8 +9,11 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from onnx import ModelProto
+
 from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.load import load_rewritten
+from trt_fancy.graph import walk
 from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
@@ -24,6 +27,7 @@ from trt_fancy_plugins.gpu import driver
 
 FORMAT = 1
 MAX_GROUPS = 12
+_OF_GRAPH = "graph:"
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Trial:
 @dataclass(frozen=True)
 class Tuning:
     model: str
-    """A digest of the candidate sites. It stays the same when only the weights change."""
+    """A digest of the graph. It stays the same when only the weights change."""
     precision: str
     gpu: str
     shapes: dict[str, list[int]]
@@ -55,8 +59,18 @@ def _candidates(source: Source, options: Options) -> list[SiteReport]:
     return [site for site in rewrite(source, survey).sites if site.optional]
 
 
-def _fingerprint(sites: list[SiteReport]) -> str:
-    return files.digest(*(f"{site.activation}:{site.output}" for site in sites))
+def _fingerprint(model: ModelProto) -> str:
+    nodes = walk.all_nodes(model.graph)
+    return _OF_GRAPH + files.digest(*(f"{node.op_type}:{node.output[:1]}" for node in nodes))
+
+
+def _suits(tuning: Tuning, model: ModelProto) -> bool:
+    """A digest without the prefix covers a release's own list of sites, so it cannot be redone."""
+    if tuning.model.startswith(_OF_GRAPH):
+        return tuning.model == _fingerprint(model)
+    prepared = rewrite(model, Options(sites="none"))
+    values = {name for node in walk.all_nodes(prepared.model.graph) for name in node.output}
+    return values.issuperset(tuning.sites)
 
 
 def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
@@ -78,11 +92,15 @@ def tune(
     """Starts from no plugins and adds one group at a time.
 
     Pass the result's `sites` as `Options.tuned`.
+
+    Args:
+        source: An ONNX model, or its path.
+        options: How to rewrite and build it. It is timed at the opt shapes.
+        on_trial: Called with each group's result.
     """
     model = load_model(source)
     shapes = usual_shapes(resolve_profile(model, options.shapes))
     profile, gpu = resolve_profile(model, shapes), driver.current_gpu()
-    candidates = _candidates(model, options)
     chosen: list[str] = []
     trials = []
     with ExitStack() as stack:
@@ -93,7 +111,7 @@ def tune(
 
         best = build(chosen)
         feeds = random_feeds(best.interface, limits=index_limits(model))
-        for group, outputs in _groups(candidates).items():
+        for group, outputs in _groups(_candidates(model, options)).items():
             trial = build(chosen + outputs)
             before, after = map(statistics.median, time_together([best, trial], feeds, 100))
             trials.append(Trial(group, len(outputs), before / after, before / after > 1 + NOISE))
@@ -102,14 +120,15 @@ def tune(
                 best, trial, chosen = trial, best, chosen + outputs
             trial.close()
     listed = {name: list(shape) for name, shape in shapes.items()}
-    return Tuning(_fingerprint(candidates), options.precision, gpu.name, listed, chosen, trials)
+    return Tuning(_fingerprint(model), options.precision, gpu.name, listed, chosen, trials)
 
 
 def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
     """A saved choice, checked against the model. This needs no GPU."""
     try:
         data = json.loads(read_input(path))
-        if data.pop("format") != FORMAT or not all(isinstance(name, str) for name in data["sites"]):
+        texts = [data["model"], *data["sites"]]
+        if data.pop("format") != FORMAT or not all(isinstance(text, str) for text in texts):
             raise ValueError
         tuning = Tuning(**{**data, "trials": [Trial(**trial) for trial in data["trials"]]})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -121,6 +140,6 @@ def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
             f"{path} was tuned for {tuning.precision}. "
             f"Add --precision {tuning.precision}, or name a new file."
         )
-    if tuning.model != _fingerprint(_candidates(source, options)):
+    if not _suits(tuning, load_model(source)):
         raise FancyError(f"{path} was tuned for another model. Name a new file to tune again.")
     return tuning
