@@ -40,7 +40,7 @@ def trial_gives(monkeypatch):
     """Stands in for the run on the GPU, so that what follows from its outcome is tested anywhere."""
 
     def give(result):
-        def run(chooser, candidate, baseline):
+        def run(chooser, candidate, baseline, timeout):
             if isinstance(result, Exception):
                 raise result
             return trial.Outcome(chooser._build(candidate), result)
@@ -92,6 +92,8 @@ def test_a_fresh_process_gives_its_result_its_error_or_its_crash():
         in_fresh_process(partial(trt_fancy.Op, "nothing"))
     with pytest.raises(MachineError, match=r"crashed \(Segmentation fault"):
         in_fresh_process(partial(signal.raise_signal, signal.SIGSEGV))
+    with pytest.raises(MachineError, match="did not finish in 1 seconds"):
+        in_fresh_process(signal.pause, timeout=1)
     with pytest.raises(MachineError, match="code 1: ValueError: invalid literal"):
         in_fresh_process(partial(int, "x"))
 

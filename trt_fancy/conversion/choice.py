@@ -1,6 +1,7 @@
 """Keeps the plugins that `auto` chose for speed only if the engine is the better for them."""
 
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.trt.flavour import flavour
 
 MIN_SPEEDUP = 1.03
+_PATIENCE_SECONDS, _PATIENCE_BUILDS = 900, 20
+"""A trial hangs if it outlasts the two together, the latter in builds of the plain engine."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Chooser:
     def _build(self, result: Rewrite) -> Built:
         return build_checked(result, self.profile, self.options.tf32, self.progress)
 
-    def _try(self, candidate: Rewrite, baseline: Built) -> Outcome:
+    def _try(self, candidate: Rewrite, baseline: Built, timeout: float) -> Outcome:
         """In another process, since a fault in a plugin can take this one down."""
         with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
             trial = Trial(
@@ -96,7 +99,7 @@ class Chooser:
             # ONNX Runtime cannot run imported nodes until they have their functions.
             save_model(rewrite(self.model, Options(tuned=frozenset())).model, trial.original)
             save_model(candidate.model, trial.candidate)
-            return in_fresh_process(trial.run)
+            return in_fresh_process(trial.run, timeout)
 
     def choose(self, timed: bool) -> Chosen:
         """Sites that TensorRT cannot run, or that were asked for, stay whatever the outcome."""
@@ -110,10 +113,12 @@ class Chooser:
         obstacle = (
             "timing was switched off." if not timed else driver.why_no_gpu() and "there is no GPU."
         )
+        start = time.monotonic()
         plain = None if obstacle else self._build(baseline)
+        patience = _PATIENCE_SECONDS + _PATIENCE_BUILDS * (time.monotonic() - start)
         try:
             if plain:
-                outcome = self._try(candidate, plain)
+                outcome = self._try(candidate, plain, patience)
             else:
                 built = self._build(candidate) if flavour().hosts_plugins else None
                 outcome = Outcome(built, obstacle=obstacle or "")
