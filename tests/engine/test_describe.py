@@ -34,7 +34,8 @@ def test_convert_and_inspect_say_the_same(tmp_path, sites, plugins):
     shown = cli("inspect", engine).stdout
     for text in (said, shown):
         assert (
-            f"{report['kernels']} kernel(s): {plugins} plugins, {report['copies']} copies" in text
+            f"{report['kernels']} kernel(s) (plugins: {plugins}, copies: {report['copies']})"
+            in text
         )
         assert ("needs Python" if plugins else "needs no Python") in text and report["gpus"] in text
     assert "1x3x12x12 to 8x3x12x12" in shown

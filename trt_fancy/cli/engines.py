@@ -22,11 +22,8 @@ def facts(report: "EngineReport") -> dict[str, Any]:
 
 def say_engine(report: "EngineReport") -> None:
     if report.layers is not None:
-        say(
-            "The engine launches {kernels} kernel(s): {plugins} plugins, {copies} copies.".format(
-                **facts(report)
-            )
-        )
+        counts = "{kernels} kernel(s) (plugins: {plugins}, copies: {copies})"
+        say(f"The engine launches {counts.format(**facts(report))}.")
     if report.needs_python:
         say("It needs Python and trt_fancy_plugins at run time.")
     else:
