@@ -57,6 +57,32 @@ def adain(m, x, e):
     return v + (1 / a) * torch.sin(a * v) ** 2
 
 
+def var_mean(x):
+    s, u = torch.var_mean(x, (2, 3), unbiased=False, keepdim=True)
+    return F.relu((x - u) / (s + 1e-5).sqrt())
+
+
+def axis_by_axis(x):
+    d = x - x.mean(2, keepdim=True).mean(3, keepdim=True)
+    return d * torch.rsqrt((d * d).mean(2, keepdim=True).mean(3, keepdim=True) + 1e-8)
+
+
+def flattened(x, e):
+    flat, column = x.flatten(2), (x.shape[0], C, 1, 1)
+    s = (flat.var(2, unbiased=False) + 1e-5).sqrt().view(column)
+    return (x - flat.mean(2).view(column)) / s * e.expand_as(x) + e.cos().expand_as(x)
+
+
+def multiplied_out(m, x):
+    u = x.mean((2, 3), keepdim=True)
+    k = torch.rsqrt((x - u).square().mean((2, 3), keepdim=True) + 1e-3) * m.w.view(1, -1, 1, 1)
+    return x * k + (m.b.view(1, -1, 1, 1) - u * k)
+
+
+def transposed(m, x):
+    return F.gelu(F.layer_norm(x[..., 0].transpose(1, 2), (C,), m.w, m.b).transpose(1, 2))
+
+
 def group(m, x, groups=2):
     return F.group_norm(x, groups, m.w, m.b)
 
@@ -82,6 +108,11 @@ BLOCKS = {
     ),
     "prelu": (lambda m, x, e: F.prelu(group(m, x, C), m.w), "group", "prelu", "gamma beta"),
     "adain": (adain, "group", "snake", "scale bias"),
+    "var_mean": (lambda m, x, e: var_mean(x), "group", "relu", ""),
+    "axis by axis": (lambda m, x, e: axis_by_axis(x), "group", "linear", ""),
+    "flattened": (lambda m, x, e: flattened(x, e), "group", "linear", "scale bias"),
+    "multiplied out": (lambda m, x, e: multiplied_out(m, x), "group", "linear", "gamma beta"),
+    "transposed": (lambda m, x, e: transposed(m, x), "layer", "gelu", "gamma beta"),
     "layer": (lambda m, x, e: channel_layer_norm(m, x), "layer", "linear", "gamma beta"),
     "moments": (lambda m, x, e: moments(m, x), "layer", "linear", "gamma"),
     "variance": (lambda m, x, e: by_variance(m, x), "layer", "linear", "gamma"),

@@ -48,6 +48,26 @@ def test_near_misses_are_left(body):
     assert not norms(body)
 
 
+@pytest.mark.parametrize(
+    ("mean", "found"),
+    [
+        ("k = ReduceMean <keepdims = 0> (x, hw); m = Reshape(k, upright)", 1),
+        ("k = ReduceMean <keepdims = 0> (x, hw); m = Reshape(k, askew)", 0),
+        ("k = ReduceMean(x, hw); a = Reshape(k, askew); m = Expand(a, cube)", 0),
+        ("m = ReduceMean <keepdims = 0> (x, hw)", 0),
+        ("k = ReduceSum(x, hw); m = Div(k, nine)", 1),
+        ("k = ReduceSum(x, hw); m = Div(k, two)", 0),
+        ("k = ReduceMean(x, c); m = ReduceMean(k, hw)", 0),
+    ],
+)
+def test_a_mean_must_reach_the_elements_that_it_is_of(mean, found):
+    body = (
+        f"{mean}; d = Sub(x, m); q = Mul(d, d); v = ReduceMean(q, hw); s = Sqrt(v); y = Div(d, s)"
+    )
+    shapes = {"upright": ints(3, 3, 1, 1), "askew": ints(1, 3, 3, 1), "cube": ints(3, 3, 3, 3)}
+    assert len(norms(body, "T[3,3,3,3] x", nine=9.0, **shapes)) == found
+
+
 def test_a_reshape_that_does_not_go_back_is_left_outside():
     (op,) = norms(f"{GROUPED}; y = Reshape(i, other)", "T[2,4,3,5] x", "T[2,2,6,5] y", other=ints(2, 2, 6, 5))  # fmt: skip
     assert op.groups == 0

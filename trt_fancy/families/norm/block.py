@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trt_fancy.families.norm.statistics import NATIVE, Statistic, changes_nothing
+from trt_fancy.families.norm.reading import changes_nothing
+from trt_fancy.families.norm.statistics import NATIVE, Statistic
 from trt_fancy.graph.elementwise import Operand
 from trt_fancy.graph.scope import Node
 from trt_fancy.graph.symbolic import Symbols
@@ -116,6 +117,11 @@ class Block:
             return replace(self, lacks_x=False) if (node.op, name) == ("Add", self.entry) else None
         if self.opening or "addend" in self.operands:
             return None
+        source = self.symbols.scope.producer(name)
+        if source and source.op == "Expand" and self.symbols.scope.sole_reader(name):
+            if self.is_full_size(name) and self.is_per_channel(source.sources[0]):
+                wider = replace(self, nodes=[*self.nodes, source])
+                return wider._with_tensor(node, source.sources[0])
         if self.is_per_channel(name) and "bias" not in self.operands:
             if node.op == "Mul" and "scale" not in self.operands:
                 return self._with_scale(name)
@@ -172,6 +178,9 @@ def _frames(found: Statistic, symbols: Symbols) -> Iterator[tuple[Node | None, d
     if node.op == "GroupNormalization":
         yield None, {"kind": "group", "groups": node.attributes["num_groups"]}
         return
+    if found.axes == (rank - 1,) and by_channel and source and source.op == "Transpose":
+        if source.attributes.get("perm") == [0, *range(2, rank), 1]:
+            yield source, {"kind": by_channel}
     if found.axes == tuple(range(2, rank)) and by_position:
         outer = symbols.shape(source.sources[0]) if source and source.op == "Reshape" else None
         if outer and outer[0] == inner[0] and by_position == "group":
@@ -184,9 +193,6 @@ def _frames(found: Statistic, symbols: Symbols) -> Iterator[tuple[Node | None, d
         yield None, {"kind": by_channel}
     if found.axes == tuple(range(1, rank - 1)) and by_position:
         yield None, {"kind": by_position, "axis": -1}
-    if found.axes == (rank - 1,) and by_channel and source and source.op == "Transpose":
-        if source.attributes.get("perm") == [0, *range(2, rank), 1]:
-            yield source, {"kind": by_channel}
 
 
 def _with_own_affine(block: Block, node: Node) -> Block | None:
@@ -210,6 +216,15 @@ def _with_own_affine(block: Block, node: Node) -> Block | None:
     return block.adding(**dict(zip(("gamma", "beta"), vectors, strict=False)))
 
 
+def _with_folded(block: Block, found: Statistic) -> Block | None:
+    """Takes the constants that stand inside a spelled-out norm."""
+    factor, term = (
+        block.vector(block.symbols.scope.constant(name)) if name else neutral
+        for name, neutral in ((found.factor, 1.0), (found.term, 0.0))
+    )
+    return None if factor is None or term is None else block.scaled(found.gain * factor, term)
+
+
 def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[Block]:
     """The statistic alone, in each way that the kernel could take it, the best first."""
     last = found.nodes[-1]
@@ -227,9 +242,6 @@ def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[Block]:
         nodes = [opening, *found.nodes] if opening else found.nodes
         start = Block(symbols, nodes, entry, last.output, attributes, opening=opening)
         start = replace(start, lacks_x=found.form == "response")
-        block = _with_own_affine(start, last) if last.op in NATIVE else start.scaled(found.gain)
-        for name in found.factors:
-            factor = start.vector(symbols.scope.constant(name))
-            block = block.scaled(factor) if block and factor is not None else None
+        block = _with_own_affine(start, last) if last.op in NATIVE else _with_folded(start, found)
         if block:
             yield block

@@ -9,7 +9,8 @@ from trt_fancy.families.norm import statistics
 from trt_fancy.families.norm.activations import Activations
 from trt_fancy.families.norm.block import Block, blocks_of
 from trt_fancy.families.norm.neighbours import CONVOLUTIONS, is_among_convolutions
-from trt_fancy.families.norm.statistics import NATIVE, REDUCTIONS, Statistic
+from trt_fancy.families.norm.reading import REDUCTIONS, reduced_axes
+from trt_fancy.families.norm.statistics import NATIVE, Statistic
 from trt_fancy.families.site import Site
 from trt_fancy.graph import symbolic
 from trt_fancy.graph.elementwise import Operand
@@ -36,7 +37,7 @@ def _may_hold_a_site(scope: Scope) -> bool:
             if node.op in NATIVE:
                 last = node.attributes.get("axis", -1) in (-1, (rank or 0) - 1)
             else:
-                last = not rank or statistics.reduced_axes(node, scope) == (rank - 1,)
+                last = not rank or reduced_axes(node, scope) == (rank - 1,)
             if not last or convolves or (source and source.op in ("Reshape", "Transpose")):
                 return True
     return False
@@ -184,7 +185,7 @@ def _sites_in(scope: Scope, claimed: Set[Node]) -> Iterator[Site]:
     symbols = symbolic.resolve(scope)
     candidates = []
     for node in scope.nodes:
-        if node.op in (*NATIVE, "Mul", "Div") and not scope.is_static(node.output):
+        if node.op in (*NATIVE, "Add", "Mul", "Div") and not scope.is_static(node.output):
             found = statistics.read(node, symbols)
             if found and (blocks := list(blocks_of(found, symbols))):
                 candidates.append((found, blocks))
