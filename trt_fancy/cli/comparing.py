@@ -46,20 +46,22 @@ def _tolerances(values: list[str] | None) -> dict[str, float]:
 
 
 def _show(result: "Comparison") -> None:
-    from trt_fancy.comparison import rows
+    from trt_fancy.comparison import tables
 
-    say(rows.summary(result))
+    say(tables.summary(result))
     for output in result.outputs:
-        show_table(rows.output_header(result), rows.output_rows(output), f"Output {output.name}")
+        show_table(
+            tables.output_header(result), tables.output_rows(output), f"Output {output.name}"
+        )
     if result.sites:
         centre = next((i for i, site in enumerate(result.sites) if site.name == result.suspect), 0)
         start = max(0, centre - _MAX_SITE_ROWS // 2)
         shown = result.sites[start : start + _MAX_SITE_ROWS]
         title = f"Sites {start + 1} to {start + len(shown)} of {len(result.sites)}"
-        show_table(rows.SITE_HEADER, map(rows.site_row, shown), title)
+        show_table(tables.SITE_HEADER, map(tables.site_row, shown), title)
     say_notes(result.notes)
     say_notes(result.warnings, "warning", "yellow")
-    say_notes(rows.cure_lines(result), "search", "")
+    say_notes(tables.cure_lines(result), "search", "")
     say_notes(result.findings, "finding", "red")
     if not result.passed:
         say("FAILED", "bold red")

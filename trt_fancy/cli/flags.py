@@ -152,7 +152,7 @@ class ModelFlags:
 
     def _searched(self, model: Path, options: "Options") -> "Options":
         from trt_fancy.comparison.compare import find_keep_fp32
-        from trt_fancy.comparison.rows import ON_RANDOM_DATA
+        from trt_fancy.comparison.tables import ON_RANDOM_DATA
         from trt_fancy.graph.io import load_model
         from trt_fancy.inputs.feeds import read_feeds
         from trt_fancy.inputs.shapes import model_inputs

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from trt_fancy.comparison import rows
+from trt_fancy.comparison import tables
 from trt_fancy.comparison.metrics import USAGE_EDGES
 from trt_fancy.comparison.report import Comparison, OutputReport
 
@@ -121,23 +121,25 @@ def render_page(comparison: Comparison, title: str, command: str = "") -> str:
     verdict = "pass" if comparison.passed else "fail"
     parts = [
         f'<h1><span class="{verdict}">{verdict.upper()}</span> {escape(title)}</h1>',
-        f"<p>{escape(rows.summary(comparison))}</p>",
+        f"<p>{escape(tables.summary(comparison))}</p>",
     ]
     for kind, lines in (
         ("finding", comparison.findings),
-        ("cure", rows.cure_lines(comparison)),
+        ("cure", tables.cure_lines(comparison)),
         ("warning", comparison.warnings),
         ("note", comparison.notes),
     ):
         parts += [f'<p class="{kind}">{escape(line)}</p>' for line in lines]
     for output in comparison.outputs:
-        table = _table(rows.output_header(comparison), rows.output_rows(output))
+        table = _table(tables.output_header(comparison), tables.output_rows(output))
         parts.append(
             f"<h2>Output {escape(output.name)}</h2>"
             f'<div class="pair">{table}{_histogram(output, comparison.baseline)}</div>'
         )
     if comparison.sites:
-        table = _table(rows.SITE_HEADER, map(rows.site_row, comparison.sites), comparison.suspect)
+        table = _table(
+            tables.SITE_HEADER, map(tables.site_row, comparison.sites), comparison.suspect
+        )
         parts.append(f"<h2>Error by site</h2>{_drift_chart(comparison)}{table}")
     parts.append(_record(comparison, command))
     policy = "default-src 'none'; style-src 'unsafe-inline'"

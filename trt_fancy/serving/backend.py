@@ -29,7 +29,7 @@ def _open(folder: Path, settings: Settings, gpu: int) -> Runner:
     return load(path, Options(sites="none", shapes=profile, tf32=settings.tf32), device=gpu)
 
 
-class Backend:
+class ServedModel:
     folder: ClassVar[Path]
 
     def initialize(self, arguments: dict[str, str]) -> None:

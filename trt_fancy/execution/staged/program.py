@@ -36,7 +36,7 @@ _MAX_BUILDERS = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class PreparedStage:
     """A stage that is ready to run. A plugin has no context."""
 
     stage: Stage
@@ -95,7 +95,7 @@ class StagedProgram(Program):
             if last in buffers:
                 buffers.setdefault(name, buffers[last])
 
-    def _prepare_all(self) -> list[Step]:
+    def _prepare_all(self) -> list[PreparedStage]:
         stages, infos = self.cut.stages, self.cut.infos
         sources = [
             source
@@ -110,13 +110,13 @@ class StagedProgram(Program):
         with ThreadPoolExecutor(builders) as pool:
             return list(pool.map(self._prepare, stages, stacks))
 
-    def _prepare(self, stage: Stage, resources: ExitStack) -> Step:
+    def _prepare(self, stage: Stage, resources: ExitStack) -> PreparedStage:
         with driver.on_device(self._gpu.index):
             if isinstance(stage.work, NodeProto):
                 return self._host(stage, stage.work, resources)
             return self._build(stage, stage.work, resources)
 
-    def _host(self, stage: Stage, node: NodeProto, resources: ExitStack) -> Step:
+    def _host(self, stage: Stage, node: NodeProto, resources: ExitStack) -> PreparedStage:
         names, infos = [*stage.inputs, *stage.outputs], self.cut.infos
         enqueue = host_plugin(
             node.op_type,
@@ -128,17 +128,19 @@ class StagedProgram(Program):
             workspace=lambda nbytes: Buffer(resources, nbytes).address if nbytes else 0,
         )
         name = walk.node_name(node)
-        return Step(stage, enqueue, [Layer(name, "plugin", [name])])
+        return PreparedStage(stage, enqueue, [Layer(name, "plugin", [name])])
 
-    def _build(self, stage: Stage, piece: ModelProto, resources: ExitStack) -> Step:
+    def _build(self, stage: Stage, piece: ModelProto, resources: ExitStack) -> PreparedStage:
         piece = with_formats(piece, self.cut.formats)
         built = build_engine(piece, resolve_profile(piece, None), self._tf32, self.cut.formats)
         context = Context(built.plan, resources)
         for name in (*stage.inputs, *stage.outputs):
             context.bind(name, self.buffers[name].address)
-        return Step(stage, partial(context.enqueue, self._stream.handle), built.layers, context)
+        return PreparedStage(
+            stage, partial(context.enqueue, self._stream.handle), built.layers, context
+        )
 
-    def _run_checked(self, step: Step) -> list[Step]:
+    def _run_checked(self, step: PreparedStage) -> list[PreparedStage]:
         """Runs it, and returns the steps that between them write all its outputs."""
         stage = step.stage
         outputs = {name: (self.buffers[name], self.cut.infos[name]) for name in stage.outputs}

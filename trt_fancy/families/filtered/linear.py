@@ -86,7 +86,7 @@ def is_zeros(name: str, scope: Scope) -> bool:
     return value is not None and not np.count_nonzero(value)
 
 
-class Step:
+class LinearNode:
     """One node, which reads the signal as `source`."""
 
     def __init__(self, node: Node, source: str, symbols: Symbols) -> None:
@@ -218,18 +218,18 @@ def _interpolation(call: Call, factor: int) -> np.ndarray:
     raise NoMatchError
 
 
-_RULES: dict[str, Callable[[Step, Trace], Trace]] = {
-    **dict.fromkeys(("Cast", "CastLike", "Identity"), Step._same),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), Step._reshape),
-    **dict.fromkeys(("Div", "Mul"), Step._scale),
-    **dict.fromkeys(("Expand", "Tile"), Step._repeat),
-    **dict.fromkeys(CONVOLUTIONS, Step._convolve),
-    "AveragePool": Step._average,
-    "Concat": Step._concat,
-    "Pad": Step._pad,
-    "Resize": Step._resize,
-    "Slice": Step._slice,
-    "Transpose": Step._transpose,
+_RULES: dict[str, Callable[[LinearNode, Trace], Trace]] = {
+    **dict.fromkeys(("Cast", "CastLike", "Identity"), LinearNode._same),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), LinearNode._reshape),
+    **dict.fromkeys(("Div", "Mul"), LinearNode._scale),
+    **dict.fromkeys(("Expand", "Tile"), LinearNode._repeat),
+    **dict.fromkeys(CONVOLUTIONS, LinearNode._convolve),
+    "AveragePool": LinearNode._average,
+    "Concat": LinearNode._concat,
+    "Pad": LinearNode._pad,
+    "Resize": LinearNode._resize,
+    "Slice": LinearNode._slice,
+    "Transpose": LinearNode._transpose,
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trt_fancy.families.filtered.linear import (
     CONVOLUTIONS,
-    Step,
+    LinearNode,
     bias_of,
     filter_counts,
     shared_filters,
@@ -63,24 +63,26 @@ def _may_filter(node: Node, scope: Scope) -> bool:
     return scope.is_static(name) and count in (-1, *filter_counts(node)) and depth in (-1, 1)
 
 
-def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[Step]:
+def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[LinearNode]:
     scope = symbols.scope
-    steps = [Step(anchor, anchor.sources[0], symbols)]
+    steps = [LinearNode(anchor, anchor.sources[0], symbols)]
     for _ in range(_REACH):
         node = scope.producer(steps[0].source)
         source = signal_of(node, scope) if node and node not in claimed else None
         if not node or not source or not only_reader(node.output, scope):
             break
-        steps.insert(0, Step(node, source, symbols))
+        steps.insert(0, LinearNode(node, source, symbols))
     for _ in range(_REACH):
         node = only_reader(steps[-1].node.output, scope)
         if not node or node in claimed or not (source := signal_of(node, scope)):
             break
-        steps.append(Step(node, source, symbols))
+        steps.append(LinearNode(node, source, symbols))
     return steps
 
 
-def _runs_from(steps: Sequence[Step], anchor: Node, mode: Mode, symbols: Symbols) -> Iterator[Run]:
+def _runs_from(
+    steps: Sequence[LinearNode], anchor: Node, mode: Mode, symbols: Symbols
+) -> Iterator[Run]:
     """Every run that starts with the first of `steps`. Raises NoMatchError where they end."""
     entry = steps[0].source
     if (first := symbols.shape(entry)) is None or not 3 <= len(first) <= 5:
