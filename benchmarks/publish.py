@@ -42,7 +42,8 @@ def errors() -> str:
         own, native = measured[row.name], "-"
         if theirs := own["tensorrt"]:
             native = f"{theirs['worst']:,.2f}"
-            native += f", and {theirs['non_finite']:,} non-finite" * bool(theirs["non_finite"])
+            if theirs["non_finite"]:
+                native += f", and {theirs['non_finite']:,} non-finite"
         gradients = " / ".join(f"{own['gradients'][dtype]:.2f}" for dtype in TYPES)
         rows.append((row.name, native, *(f"{own['forward'][d]:.2f}" for d in TYPES), gradients))
     return table(
@@ -73,7 +74,9 @@ def kernel_misses() -> str:
         behind: dict[str, float] = defaultdict(float)
         for row in results(name)["rows"]:
             if (ratio := row["ours"] / row["copy"]) > (1.25 if "awkward" in row["group"] else 1.1):
-                label = row["name"].split(",")[0] + " gradient" * (row["group"] == "gradient")
+                label = row["name"].split(",")[0]
+                if row["group"] == "gradient":
+                    label += " gradient"
                 worst[label] = max(worst[label], ratio)
             best = min((row[peer] for peer in PEERS if row.get(peer)), default=row["ours"])
             if row["ours"] > 1.03 * best:

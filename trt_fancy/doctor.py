@@ -72,18 +72,7 @@ def why_no_engines() -> str | None:
 def _run_in_fresh_process(model: Path, *flags: str) -> str:
     inputs, outputs = model.with_name("in.npz"), model.with_name("out.npz")
     save_arrays(inputs, {"x": _X})
-    command = [
-        sys.executable,
-        "-m",
-        "trt_fancy",
-        "run",
-        model,
-        "--inputs",
-        inputs,
-        "-o",
-        outputs,
-        *flags,
-    ]
+    command = [sys.executable, "-m", "trt_fancy", "run", model, "--inputs", inputs, "-o", outputs]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -91,7 +80,7 @@ def _run_in_fresh_process(model: Path, *flags: str) -> str:
     }
     try:
         done = subprocess.run(
-            list(map(str, command)),
+            [*map(str, command), *flags],
             capture_output=True,
             text=True,
             env=environment,
@@ -179,10 +168,8 @@ def _pycuda() -> str:
 
 
 def _tensorrt() -> str:
-    return (
-        f"{flavour().label}, which {'hosts' if flavour().hosts_plugins else 'cannot host'} Python "
-        "plugins"
-    )
+    ability = "hosts" if flavour().hosts_plugins else "cannot host"
+    return f"{flavour().label}, which {ability} Python plugins"
 
 
 def diagnose() -> list[Check]:

@@ -50,10 +50,9 @@ def test_formulas_and_derivatives_agree_with_torch_autograd(row):
             y = value = 1.5 * eval(IN_TORCH.get(row.name, f"x.{row.name}()"), names)
             for _ in range(order):
                 (value,) = torch.autograd.grad((value + 0 * x * x).sum(), x, create_graph=True)
-            op = Op(row.name, params, ("grad",) * bool(order), gain=1.5, order=order, saved=saved)
-            got = op.reference(
-                (y if saved == "output" else x).detach().numpy(), *[np.ones(401)] * bool(order)
-            )
+            grad = {"grad": np.ones(401)} if order else {}
+            op = Op(row.name, params, tuple(grad), gain=1.5, order=order, saved=saved)
+            got = op.reference((y if saved == "output" else x).detach().numpy(), *grad.values())
             np.testing.assert_allclose(got, value.detach(), rtol=2e-7, atol=1e-12, err_msg=str(op))
 
 

@@ -32,16 +32,20 @@ def test_every_body_equals_its_reference(row, opset):
     x = np.concatenate([np.linspace(-9, 9, 144), [0.5, 1, 2]]).astype(np.float32)
     for order, saved in variants(row):
         for params in parameter_sets(row, saved):
-            op = Op(row.name, params, ("grad",) if order else (), order=order, saved=saved)
+            grad = {"grad": np.ones_like(x)} if order else {}
+            op = Op(row.name, params, tuple(grad), order=order, saved=saved)
             given = row.reference(x, **params).astype(np.float32) if saved == "output" else x
-            check_body(op, given, *[np.ones_like(x)] * bool(order), opset=opset)
+            check_body(op, given, *grad.values(), opset=opset)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("opset", [11, 18])
 def test_every_term(opset, dtype):
     operands = ("mean", "variance", "gamma", "beta", "scale", "bias", "addend", "gate", "offset")
-    op = Op("snake", {"c": 0.5}, operands, ("a",), (1, -1), 0.5, -2, 1.5, -3, 4, 1e-3)
+    numbers = {"pre_gain": 0.5, "addend_gain": -2, "gain": 1.5, "clamp_min": -3, "clamp_max": 4}
+    op = Op(
+        "snake", {"c": 0.5}, operands, tensor_params=("a",), axes=(1, -1), epsilon=1e-3, **numbers
+    )
     per_axis = [(noise(4, 5, seed=i) ** 2 / 4 + 0.5).astype(np.float32) for i in range(7)]
     full = [noise(*shape).astype(dtype) for shape in [(2, 4, 3, 5), (3, 1), (2, 4, 3, 5), (5,)]]
     check_body(op, full[0], *per_axis[:6], *full[1:], per_axis[6], opset=opset)

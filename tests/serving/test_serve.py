@@ -147,7 +147,8 @@ def processes_in_session(session):
             state, _, _, own = path.read_text().rpartition(")")[2].split()[:4]
         except OSError:
             continue
-        found += [path] * (int(own) == session and state != "Z")
+        if int(own) == session and state != "Z":
+            found.append(path)
     return found
 
 
@@ -164,7 +165,8 @@ def test_a_signal_drains_and_leaves_no_process(tmp_path, number):
         np.testing.assert_allclose(in_flight.result()["y"], expected, rtol=1e-5)
         assert child.wait(60) == (-9 if number == signal.SIGKILL else 0)
     for _ in range(300 if number == signal.SIGKILL else 10):
-        time.sleep(0.1 * bool(processes_in_session(report["pid"])))
+        if processes_in_session(report["pid"]):
+            time.sleep(0.1)
     assert not processes_in_session(report["pid"])
 
 

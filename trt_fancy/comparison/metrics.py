@@ -177,7 +177,17 @@ def measure(
         if own.shape != true.shape:
             problem = f"its shape is {list(own.shape)} and not {list(true.shape)}"
             count = max(sum(array.size for array in reference), 1)
-            return Metrics(np.inf, np.inf, None, 0, None, count, [], problem, total=count)
+            return Metrics(
+                max_abs=np.inf,
+                max_rel=np.inf,
+                cosine=None,
+                non_finite=0,
+                top1=None,
+                mismatched=count,
+                histogram=[],
+                problem=problem,
+                total=count,
+            )
     used = flat([usage(own, true, tolerance) for own, true in _stacked(got, reference)])
     a, b = flat(got), flat(reference)
     finite = np.isfinite(a) & np.isfinite(b)

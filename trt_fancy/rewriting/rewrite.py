@@ -223,7 +223,13 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
             f"The file already computes in {precision.upper()}, and those parts keep that type."
         )
     return Rewrite(
-        model, precision, reports, len(walk.plugin_nodes(model)), kept_fp32, notes, narrowed
+        model,
+        precision,
+        sites=reports,
+        plugin_nodes=len(walk.plugin_nodes(model)),
+        kept_fp32=kept_fp32,
+        notes=notes,
+        narrowed=narrowed,
     )
 
 

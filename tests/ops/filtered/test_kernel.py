@@ -65,7 +65,7 @@ def test_real_blocks(backend, name, dtype):
 def random_op(seed):
     """Each has kernels of its own, so there are only as many as can be compiled quickly."""
     rng = np.random.default_rng(seed)
-    axes = 1 + (seed % 3 > 0)
+    axes = 2 if seed % 3 else 1
 
     def fir(longest_pad):
         sizes = rng.integers(1, 8, axes)
@@ -84,15 +84,14 @@ def random_op(seed):
     activation, per_channel = [("mish", ()), ("prelu", ("alpha",)), ("sigmoid", ())][seed // 3 % 3]
     return FilteredOp(
         activation,
-        {},
-        tuple(rng.permutation(operands).tolist()),
-        per_channel,
-        up,
-        down,
-        0.5,
-        1.5,
-        -1,
-        2,
+        operands=tuple(rng.permutation(operands).tolist()),
+        tensor_params=per_channel,
+        up=up,
+        down=down,
+        addend_gain=0.5,
+        gain=1.5,
+        clamp_min=-1,
+        clamp_max=2,
     )
 
 

@@ -15,7 +15,7 @@ CASES = [(row, order, saved) for row in BUILT_IN for order, saved in accuracy.va
 def test_sweep(backend, row, order, saved, dtype):
     for params in accuracy.parameter_sets(row, saved):
         result = accuracy.sweep(
-            row.name, dtype, params, order, saved, backend.execute, backend.stride
+            row.name, dtype, params, order, saved, execute=backend.execute, stride=backend.stride
         )
         assert result.worst <= accuracy.BOUNDS[dtype], (params, result)
         assert result.non_finite == 0, (params, result)
