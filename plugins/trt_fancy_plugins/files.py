@@ -1,6 +1,7 @@
 """Atomic writes, and a checksummed cache that any number of processes may share."""
 
 import hashlib
+import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import BinaryIO
 from platformdirs import user_cache_path
 
 from trt_fancy_plugins.errors import FancyError
+
+_log = logging.getLogger(__name__)
 
 
 def cache_dir() -> Path:
@@ -76,5 +79,7 @@ def cache_get(name: str) -> bytes | None:
 
 def cache_put(name: str, data: bytes) -> None:
     """Stores `data` if it can. A read-only or full cache costs time and nothing else."""
-    with suppress(FancyError, OSError):
+    try:
         write_file(cache_dir() / name, seal(data))
+    except (FancyError, OSError) as error:
+        _log.info("Could not cache %s: %s", name, error)

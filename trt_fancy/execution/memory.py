@@ -1,9 +1,10 @@
 """Device memory, pinned memory, streams, events and graphs, each released by an ExitStack."""
 
 import ctypes
+import logging
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.driver import call
 
+_log = logging.getLogger(__name__)
+
 
 def _release(name: str, handle: Any) -> None:
     # After a fault every driver call fails; that must not hide the error being reported.
-    with suppress(MachineError):
+    try:
         call(name, handle)
+    except MachineError as error:
+        _log.info("%s failed: %s", name, error)
 
 
 class Buffer:
