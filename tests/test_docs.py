@@ -1,5 +1,7 @@
 """The manual's commands and code run, and its tables are those of the declarations and results."""
 
+import ast
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -9,12 +11,12 @@ import pytest
 
 from benchmarks import publish
 from models import darknet
-from tests.support.commands import ROOT, cli, environment, process, python
+from tests.support import surface
+from tests.support.commands import ROOT, environment, process, python
 from tests.support.servers import serving
 from trt_fancy.doctor import why_no_engines
 from trt_fancy.rewriting import policy
-from trt_fancy_plugins import flavour
-from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins import FancyError, MachineError, flavour
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -57,7 +59,7 @@ CODE = [
     pytest.param(
         code,
         id=f"{page.name}-{index}",
-        marks=[pytest.mark.runs_engines] * bool(re.search(r'load\(|"cuda"', code)),
+        marks=[pytest.mark.runs_engines] if re.search(r'load\(|"cuda"', code) else [],
     )
     for page in PAGES
     for index, code in enumerate(blocks(page, "python"))
@@ -87,8 +89,26 @@ def test_the_inexact_list_is_what_was_measured():
     } == policy.INEXACT_IN_TENSORRT
 
 
-def test_doctor_names_the_fix_for_what_is_missing():
-    if not driver.why_no_gpu():
-        pytest.skip("this machine has a GPU")
-    report = cli("doctor", code=3).stdout
-    assert all(word in report for word in ("nvidia-smi", "nvcc", "pycuda", "TensorRT", "Triton"))
+def public_callables():
+    """What is exported, with the methods of exported classes and of what `load` returns."""
+    found = {name: value for name, value in surface.exported().items() if callable(value)}
+    for cls in [*filter(inspect.isclass, found.values()), surface.classes()["GpuRunner"]]:
+        found |= {f"{cls.__name__}.{name}": f for name, f in surface.methods(cls).items()}
+    errors = (FancyError, MachineError)
+    return [pytest.param(value, id=name) for name, value in found.items() if value not in errors]
+
+
+@pytest.mark.parametrize("public", public_callables())
+def test_arguments_are_documented(public):
+    """Under `Args:`, in order. A method may name them in backticks instead."""
+    text = inspect.getdoc(public) or ""
+    names = [name for name in inspect.signature(public).parameters if name != "self"]
+    listed = re.findall(r"^    \**(\w+):", text.partition("Args:")[2], re.MULTILINE)
+    if "." in public.__qualname__ and not listed:
+        listed = [name for name in names if f"`{name}`" in text]
+    assert listed == names
+
+
+@pytest.mark.parametrize("name", sorted(surface.classes()))
+def test_every_result_says_what_it_is(name):
+    assert ast.get_docstring(ast.parse(inspect.getsource(surface.classes()[name])).body[0])

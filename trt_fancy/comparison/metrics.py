@@ -46,6 +46,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Metrics:
+    """One output's errors, over all batches."""
+
     max_abs: float
     max_rel: float
     """Over elements of at least a thousandth of the typical size, since zeros have no ratio."""

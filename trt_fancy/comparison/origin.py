@@ -24,6 +24,8 @@ _CHOOSERS = {"Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"}
 
 @dataclass(frozen=True)
 class Overflow:
+    """Where values leave the range of the 16-bit type."""
+
     node: str
     magnitude: float
     """The largest value, or for an underflow the smallest."""

@@ -16,6 +16,8 @@ from trt_fancy_plugins import files
 
 @dataclass(frozen=True)
 class OutputReport:
+    """How far one output is from the reference, and how far it may be."""
+
     name: str
     tolerance: Tolerance
     ours: Metrics

@@ -22,6 +22,8 @@ from trt_fancy_plugins.ops.magnitude import typical_size
 
 @dataclass(frozen=True)
 class SiteError:
+    """How far off one plugin is."""
+
     name: str
     activation: str
     kernel_error: float | None

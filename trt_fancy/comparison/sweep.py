@@ -25,12 +25,15 @@ Execute = Callable[..., np.ndarray]
 
 @dataclass(frozen=True)
 class Sweep:
+    """A kernel's greatest error, and the input `at` which it occurs."""
+
     worst: float
     """In ULP, after the allowances. Infinite where the result is wrongly NaN."""
     at: float
     non_finite: int
     """Results that are infinite or NaN although the true value is representable."""
     worst_finite: float
+    """The same as `worst`, over the finite results alone."""
 
 
 def run_on_gpu(op: Op, *inputs: np.ndarray) -> np.ndarray:

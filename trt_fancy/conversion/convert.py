@@ -22,6 +22,8 @@ from trt_fancy_plugins.trt.flavour import flavour, tf32_overridden
 
 @dataclass(frozen=True)
 class Conversion:
+    """The model that was built, its engine, and the description saved beside that."""
+
     rewrite: Rewrite
     built: Built
     manifest: Manifest

@@ -30,6 +30,8 @@ Progress = Callable[[str, int, int], None]
 
 @dataclass(frozen=True)
 class Built:
+    """A serialized engine, and what is in it."""
+
     plan: bytes
     plugin_layers: int
     layer_types: dict[str, int]

@@ -20,6 +20,8 @@ _LOGGED = re.compile(r"^Name: (.*?), LayerType: ([^,]+),.*?(?:Metadata: (.*))?$"
 
 @dataclass(frozen=True)
 class Layer:
+    """One launch of an engine."""
+
     name: str
     kind: Kind
     """A copy only moves data: it transposes, pads, slices or concatenates."""

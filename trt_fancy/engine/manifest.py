@@ -56,6 +56,8 @@ def kernel_sources(kernels: list[Kernel]) -> list[Source]:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What OUT.engine.json says of the plan whose checksum is `digest`."""
+
     digest: str
     tensorrt: str
     precision: Precision

@@ -80,6 +80,8 @@ class Program:
 
 
 class GpuRunner(Runner):
+    """A model on a GPU, from `load`. Close it, or use it in a `with`, to free its memory."""
+
     def __init__(self, device: int | None) -> None:
         super().__init__()
         self._device = driver.current_gpu().index if device is None else device
@@ -129,7 +131,7 @@ class GpuRunner(Runner):
             return {name: tensor.host.copy() for name, tensor in program.outputs.items()}
 
     def time(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
-        """The GPU time of each of `repeats` runs in milliseconds, without the copies."""
+        """The GPU time of each of `repeats` runs on `feeds` in milliseconds, without copies."""
         with self._lock, self.on_device():
             return self.stream.time(self._upload(self._conformed(feeds)).launch, repeats)
 

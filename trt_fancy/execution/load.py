@@ -65,7 +65,15 @@ def load(
     path: ExecutionPath = "auto",
     device: int | None = None,
 ) -> GpuRunner:
-    """An engine file, or an ONNX model that is rewritten and built in memory, ready to `infer`."""
+    """An engine file, or an ONNX model that is rewritten and built in memory, ready to `infer`.
+
+    Args:
+        source: The path of an engine or of an ONNX model, or the model itself.
+        options: The precision, the sites and the shapes. Not for an engine.
+        path: "engine" for one engine, or "staged" for plain engines with the plugins between
+            them. "auto" takes the first wherever this TensorRT can host the plugins.
+        device: The number of the GPU. By default, the current one.
+    """
     if not isinstance(source, ModelProto) and is_engine(Path(source)):
         if path == "staged" or (options or Options()) != Options():
             raise FancyError(

@@ -36,7 +36,7 @@ class Runner(ABC):
         return arrays
 
     def infer(self, feeds: Mapping[str, Any]) -> Feeds:
-        """numpy arrays in, numpy arrays out. The results are the caller's to keep."""
+        """`feeds` and the result hold numpy arrays by name. The result is the caller's to keep."""
         with self._lock:
             return self._infer(self._conformed(feeds))
 

@@ -31,6 +31,8 @@ SHAPE_DATA_LIMIT = 256
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """An element type, or "" if unknown, and a shape, or None if even the rank is unknown."""
+
     dtype: str = ""
     shape: tuple[Dim, ...] | None = None
 

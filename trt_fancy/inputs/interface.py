@@ -22,12 +22,16 @@ def without_bf16(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Input:
+    """An input's element type, and the shapes that it may have."""
+
     dtype: str
     shapes: ShapeRange
 
 
 @dataclass(frozen=True)
 class Interface:
+    """A model's inputs and outputs, by name."""
+
     inputs: dict[str, Input]
     outputs: dict[str, TensorInfo]
     """A dimension that varies is None."""

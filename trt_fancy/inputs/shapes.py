@@ -28,6 +28,8 @@ _EXAMPLE = "Write NAME:1x3x224x224, or NAME:MIN,OPT,MAX for a range."
 
 
 class ShapeRange(NamedTuple):
+    """The least shape, the one to optimise for, and the greatest."""
+
     min: Shape
     opt: Shape
     max: Shape

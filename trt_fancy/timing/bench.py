@@ -39,6 +39,8 @@ NOISE = 0.01
 
 @dataclass(frozen=True)
 class Timing:
+    """The latency and the throughput of repeated runs."""
+
     median_ms: float
     p99_ms: float
     samples_per_second: float
@@ -54,6 +56,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class SiteTiming:
+    """One plugin, timed alone."""
+
     name: str
     activation: str
     shape: list[int]
@@ -64,6 +68,8 @@ class SiteTiming:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The speed of a model with our plugins, beside plain TensorRT."""
+
     gpu: str
     tensorrt: str
     precision: str
@@ -82,6 +88,8 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class EngineBenchmark:
+    """The speed of an engine file."""
+
     gpu: str
     tensorrt: str
     shapes: dict[str, Shape]

@@ -18,6 +18,8 @@ _PROFILED_RUNS = 7
 
 @dataclass(frozen=True)
 class LayerTiming:
+    """The GPU time of one launch."""
+
     name: str
     kind: str
     """One of "kernel", "copy" or "plugin"."""

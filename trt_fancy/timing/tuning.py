@@ -32,6 +32,8 @@ _OF_GRAPH = "graph:"
 
 @dataclass(frozen=True)
 class Trial:
+    """One group of sites, timed against the best model without it."""
+
     group: str
     sites: int
     speedup: float
@@ -40,15 +42,19 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The sites that paid on one GPU, at one precision and one set of shapes."""
+
     model: str
     """A digest of the graph. It stays the same when only the weights change."""
     precision: str
     gpu: str
     shapes: dict[str, list[int]]
     sites: list[str]
+    """The outputs of the sites to rewrite, for `Options.tuned`."""
     trials: list[Trial]
 
     def save(self, path: Path) -> None:
+        """Writes to `path` a file for `--tuning`."""
         files.write_file(path, json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
 
 
@@ -89,7 +95,7 @@ def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
 def tune(
     source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None
 ) -> Tuning:
-    """Starts from no plugins and adds one group at a time.
+    """Starts from no plugins and adds one group of sites at a time, keeping those that pay.
 
     Pass the result's `sites` as `Options.tuned`.
 

@@ -33,6 +33,8 @@ def tf32_overridden() -> bool:
 
 @dataclass(frozen=True)
 class Flavour:
+    """The TensorRT in use: its Python `module`, and that module's `name`."""
+
     module: Any
     name: str
 

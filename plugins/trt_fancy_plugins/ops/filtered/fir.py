@@ -120,6 +120,7 @@ class Fir:
 
     @classmethod
     def identity(cls, axes: int) -> Self:
+        """The filter that changes nothing, over this many `axes`."""
         return cls(((1.0,),) * axes, (1,) * axes, ((0, 0),) * axes)
 
     def to_text(self) -> str:
@@ -127,6 +128,7 @@ class Fir:
 
     @classmethod
     def from_text(cls, text: str) -> Self:
+        """Reads the `text` of `to_text`."""
         try:
             return cls(**json.loads(text))
         except (TypeError, ValueError) as error:
@@ -161,10 +163,12 @@ class Fir:
         return replace(self, taps=tuple(tuple(map(abs, row)) for row in self.taps))
 
     def up_lengths(self, lengths: Sequence[Length]) -> list[Length]:
+        """What `upsample` makes of the `lengths` of the filtered axes."""
         axes = zip(lengths, self.factors, self.pads, self.sizes, strict=True)
         return [n * factor + (sum(pads) - size + 1) for n, factor, pads, size in axes]
 
     def down_lengths(self, lengths: Sequence[Length]) -> list[Length]:
+        """What `downsample` makes of the `lengths` of the filtered axes."""
         axes = zip(lengths, self.factors, self.pads, self.sizes, strict=True)
         return [(n + (sum(pads) - size + factor)) // factor for n, factor, pads, size in axes]
 

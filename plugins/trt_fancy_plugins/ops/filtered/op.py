@@ -223,7 +223,7 @@ class FilteredOp(FusedOperator):
         return self.stages.reference(self._arrays(inputs))
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """Half an ULP of the output, plus a few FP32 ULPs of the sum of the terms' sizes."""
+        """Half an ULP of `expected`, plus a few FP32 ULPs of the sum of the terms from `inputs`."""
         info = ml_dtypes.finfo(inputs[0].dtype)
         arithmetic = self.stages.arithmetic_error(self._arrays(inputs))
         _, exponent = np.frexp(np.maximum(np.abs(expected) + arithmetic, float(info.tiny)))

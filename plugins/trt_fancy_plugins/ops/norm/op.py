@@ -136,7 +136,7 @@ class Norm(FusedOperator):
         return NORM
 
     def position(self, operand: str) -> int:
-        """Its place among the inputs, or 0 if it is absent."""
+        """The place of `operand` among the inputs, or 0 if it is absent."""
         return 1 + self.operands.index(operand) if operand in self.operands else 0
 
     def may_be_full_size(self, position: int) -> bool:

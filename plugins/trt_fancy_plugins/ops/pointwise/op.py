@@ -187,7 +187,7 @@ class Op(FusedOperator):
         return (x,) if x in ("int8", "float64") else FLOAT_TYPES
 
     def placements(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
-        """For each input, the axis of the output on which each of its dimensions lies."""
+        """For inputs of `ranks`, the axis of the output on which each dimension lies."""
         rank = max(r for position, r in enumerate(ranks) if not self.is_per_axis(position))
         if rank > MAX_RANK:
             raise FancyError(f"Rank {rank} is above the limit of {MAX_RANK}. Reshape the input.")
@@ -260,7 +260,7 @@ class Op(FusedOperator):
         return x
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """One rounding of the result, plus FP32 maths on terms that may cancel."""
+        """One rounding of `expected` to the type of `inputs`, plus FP32 maths that may cancel."""
         info = ml_dtypes.finfo(inputs[0].dtype)
         rounding = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
         return rounding + 1e-5 * (np.abs(expected) + typical_size(expected))
