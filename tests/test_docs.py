@@ -82,6 +82,18 @@ def test_tables_are_current_and_links_lead_somewhere(page):
         ]
 
 
+def test_the_map_has_every_folder_and_no_path_that_is_gone():
+    named = set(
+        re.findall(r"`([\w/]+(?:/|\.py|\.cuh))`", (ROOT / "docs/architecture.md").read_text())
+    )
+    packages = [ROOT / "trt_fancy", ROOT / "plugins/trt_fancy_plugins"]
+    folders = {f"{file.parent.name}/" for top in packages for file in top.glob("*/**/__init__.py")}
+    assert folders <= named
+    for path in named - folders:
+        pattern = path.replace("NAME/", "")
+        assert (ROOT / pattern).exists() or any((top / pattern).exists() for top in packages), path
+
+
 def test_the_inexact_list_is_what_was_measured():
     rows = publish.results("errors")["rows"]
     assert {
