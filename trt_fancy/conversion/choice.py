@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from trt_fancy.conversion.trial import Outcome, Trial
+from trt_fancy.conversion.trial import Outcome, TrialRun
 from trt_fancy.engine.build import Built, Progress, build_checked
 from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy.graph.io import save_model
@@ -88,7 +88,7 @@ class Chooser:
     def _try(self, candidate: Rewrite, baseline: Built, timeout: float) -> Outcome:
         """In another process, since a fault in a plugin can take this one down."""
         with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
-            trial = Trial(
+            trial = TrialRun(
                 original=Path(folder, "original.onnx"),
                 candidate=Path(folder, "candidate.onnx"),
                 baseline=baseline.plan,

@@ -35,7 +35,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     """original, candidate: ONNX files, as the user gave it and with the plugins.
 
     baseline: the plan to beat.
