@@ -77,9 +77,9 @@ def test_tables_are_current_and_links_lead_somewhere(page):
     assert publish.filled(text) == text, "run: python -m benchmarks.publish"
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         linked = (page.parent / target if target else page).read_text()
-        assert not anchor or anchor in [
-            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", linked, re.MULTILINE)
-        ]
+        headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
+        slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in slugs
 
 
 def test_the_map_has_every_folder_and_no_path_that_is_gone():
