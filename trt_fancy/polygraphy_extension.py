@@ -25,7 +25,6 @@ def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | 
     from trt_fancy.execution.portable import PortableRunner
     from trt_fancy.execution.runner import Runner
     from trt_fancy.graph.filetypes import is_engine
-    from trt_fancy.inputs.shapes import resolve_profile
     from trt_fancy.options import Options
     from trt_fancy.rewriting.rewrite import rewrite
 
@@ -35,7 +34,7 @@ def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | 
             if device == "gpu":
                 return load(model, None if is_engine(Path(model)) else options)
             portable = rewrite(model, options).model
-            return PortableRunner(portable, resolve_profile(portable, options.shapes))
+            return PortableRunner(portable, options.profile(portable))
         except FancyError as error:
             G_LOGGER.critical(str(error).replace("--shape ", "--input-shapes "))
             raise

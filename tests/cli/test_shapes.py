@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_fancy import FancyError
-from trt_fancy.inputs.shapes import parse_shapes, spell
+from trt_fancy.inputs.parsing import parse_shapes
+from trt_fancy.inputs.shapes import spell
 
 
 @pytest.mark.parametrize(

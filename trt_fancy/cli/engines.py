@@ -55,7 +55,14 @@ def show_engine(engine: Path, json: bool) -> None:
     say(", ".join([f"{engine}: {report.bytes / 2**20:.1f} MiB", *filter(None, known)]), "bold")
     if interface:
         rows = [
-            ("input", name, spec.dtype, str(spec.shapes)) for name, spec in interface.inputs.items()
+            (
+                f"input, profile {index}" if interface.profiles else "input",
+                name,
+                spec.dtype,
+                str(spec),
+            )
+            for index, own in enumerate(interface.profiles or [interface.inputs])
+            for name, spec in own.items()
         ]
         rows += [("output", n, i.dtype, spell(i.shape or ())) for n, i in interface.outputs.items()]
         show_table(("", "name", "type", "shape"), rows)

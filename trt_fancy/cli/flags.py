@@ -79,7 +79,28 @@ class ModelFlags:
     ] = None
     shape: Annotated[
         list[str] | None,
-        _model_flag("--shape", metavar="NAME:SHAPE", help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX."),
+        _model_flag(
+            "--shape",
+            "--shapes",
+            metavar="NAME:SHAPE",
+            help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX.",
+        ),
+    ] = None
+    dim: Annotated[
+        list[str] | None,
+        _model_flag(
+            "--dim",
+            metavar="NAME=SIZE",
+            help="A named dimension of every input: SIZE, or MIN,OPT,MAX.",
+        ),
+    ] = None
+    profile: Annotated[
+        list[str] | None,
+        _model_flag(
+            "--profile",
+            metavar="SHAPES",
+            help="One of several optimisation profiles, written like --shape and --dim.",
+        ),
     ] = None
     min_shapes: Annotated[str | None, _model_flag("--minShapes", help="As in trtexec.")] = None
     opt_shapes: Annotated[str | None, _model_flag("--optShapes", help="As in trtexec.")] = None
@@ -123,7 +144,7 @@ class ModelFlags:
 
     def options(self) -> "Options":
         """Everything but what is searched for, which `options_for` adds once shapes are known."""
-        from trt_fancy.inputs.shapes import parse_shapes
+        from trt_fancy.inputs.parsing import parse_dims, parse_shapes
         from trt_fancy.options import Options
 
         if self.fp16 and self.precision not in (None, Precision.fp16):
@@ -143,6 +164,8 @@ class ModelFlags:
             keep_fp32=tuple(self.keep_fp32 or ()),
             cast_io=self.cast_io,
             tf32=self.tf32,
+            dims=parse_dims(self.dim or ()),
+            profiles=tuple(parse_shapes([text]) for text in self.profile or ()),
         )
 
     def options_for(self, model: Path, options: "Options | None" = None) -> "Options":

@@ -17,7 +17,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.inline import inline_own_functions, without_plugins
 from trt_fancy.inputs.feeds import copied, index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
-from trt_fancy.inputs.shapes import Profile, resolve_profile
+from trt_fancy.inputs.shapes import Profile
 from trt_fancy.options import Options, with_shapes_of
 from trt_fancy.rewriting.precision.doubles import without_float64_ends
 from trt_fancy.rewriting.prepare import prepare as prepare_for_rewrite
@@ -106,7 +106,7 @@ def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, 
     if not given and batches < 1:
         raise FancyError("There is nothing to compare. Give inputs, or one batch or more.")
     options = with_shapes_of(replace(options, tf32=False), model, given)
-    original, runner = _reference(model, resolve_profile(model, options.shapes))
+    original, runner = _reference(model, options.profile(model))
     with runner:
         interface, limits = runner.interface, {} if given else index_limits(spelled_out(model))
         batches_fed = given or [

@@ -1,7 +1,7 @@
 """ONNX file in, engine file out."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnx import ModelProto
@@ -13,7 +13,6 @@ from trt_fancy.graph.filetypes import refuse_overwriting
 from trt_fancy.graph.io import Source, data_files, load_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
-from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins import files
@@ -53,9 +52,9 @@ def convert(
     inputs = [*([] if isinstance(source, ModelProto) else [Path(source)]), *data_files(model)]
     for path in (output, manifest_path(output)):
         refuse_overwriting(path, inputs)
-    profile = resolve_profile(model, options.shapes)
+    profile = options.profile(model)
     result, built, choice = Chooser(model, options, profile, progress).choose(timed)
-    interface = Interface(Interface.of(result.model, profile).inputs, built.outputs)
+    interface = replace(Interface.of(result.model, profile), outputs=built.outputs)
     manifest = Manifest(
         digest=files.digest(built.plan),
         tensorrt=flavour().label,

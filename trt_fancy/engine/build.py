@@ -1,6 +1,8 @@
 """ONNX model to TensorRT plan."""
 
+import math
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.inline import inline_own_functions, without_plugins
 from trt_fancy.graph.io import handed_over
-from trt_fancy.inputs.shapes import Profile, usual_shapes
+from trt_fancy.inputs.shapes import Profile, spell, usual_shapes
 from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins import files, register
@@ -101,9 +103,8 @@ def _unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
     """TensorRT takes dimensions of one name to be equal, but some exporters call them all "?"."""
     named = defaultdict(list)
     for value in walk.required_inputs(model.graph):
-        for dim, *sizes in zip(
-            value.type.tensor_type.shape.dim, *profile[value.name], strict=False
-        ):
+        shapes = [shape for part in profile.each for shape in part[value.name]]
+        for dim, *sizes in zip(value.type.tensor_type.shape.dim, *shapes, strict=False):
             if dim.dim_param:
                 named[dim.dim_param].append((dim, tuple(sizes)))
     for name, uses in named.items():
@@ -133,12 +134,27 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
 def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> None:
     ranges = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
-        if tensor.is_shape_tensor:
+        name = tensor.name
+        if not tensor.is_shape_tensor:
+            if name in profile.contents:
+                raise FancyError(
+                    f"{profile.contents[name]} is not the shape of input {name!r}, and its values "
+                    "decide no shape. Leave it out."
+                )
+            ranges.set_shape(name, *profile[name])
+        elif name in profile.contents:
+            ranges.set_shape_input(name, *profile.contents[name])
+        elif -1 in tuple(tensor.shape) or len(tensor.shape) > 1:
             raise FancyError(
-                f"The values of input {tensor.name!r} decide a shape, which trt-fancy cannot put "
-                "in a profile. Export the model with that input as a constant."
+                f"The values of input {name!r} decide a shape, so TensorRT needs it to be a scalar "
+                "or a vector of a fixed length. Export the model that way."
             )
-        ranges.set_shape(tensor.name, *profile[tensor.name])
+        else:
+            example = ",".join(spell([size] * math.prod(tensor.shape)) for size in (8, 64, 256))
+            raise FancyError(
+                f"The values of input {name!r} decide a shape. Give their min, opt and max in "
+                f"place of its shape, for example: --shape {shlex.quote(f'{name}:{example}')}"
+            )
     config.add_optimization_profile(ranges)
 
 
@@ -250,7 +266,8 @@ def build_engine(
     (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     flavour().target_gpu(config, architecture)
-    _add_profile(builder, network, config, profile)
+    for part in profile.each:
+        _add_profile(builder, network, config, part)
     monitor = _monitor(progress) if progress else None
     if monitor:
         config.progress_monitor = monitor

@@ -89,7 +89,8 @@ def _parsed(data: dict[str, Any]) -> Manifest:
     interface, listed = Interface.from_json(data["interface"]), data.get("layers")
     layers = None if listed is None else [Layer(**layer) for layer in listed]
     own = Manifest(**{**data, "interface": interface, "layers": layers})
-    ranges = [spec.shapes for spec in interface.inputs.values()]
+    parts = [interface.profile, *interface.profile.parts]
+    ranges = [own for part in parts for own in (*part.values(), *part.contents.values())]
     dtypes = [spec.dtype for spec in interface.inputs.values()]
     dtypes += [info.dtype for info in interface.outputs.values()]
     sound = {

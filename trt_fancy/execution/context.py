@@ -9,8 +9,8 @@ from trt_fancy.engine import layers, log
 from trt_fancy.engine.layers import Layer
 from trt_fancy.execution.memory import Buffer
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.inputs.interface import Input, Interface
-from trt_fancy.inputs.shapes import ShapeRange, spell
+from trt_fancy.inputs.interface import Interface
+from trt_fancy.inputs.shapes import Profile, ShapeRange, spell
 from trt_fancy_plugins import files, register
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
@@ -53,28 +53,30 @@ class Context:
     @property
     def interface(self) -> Interface:
         engine, trt = self._engine, flavour().module
-        inputs, outputs = {}, {}
+        dtypes, outputs = {}, {}
+        parts = [Profile() for _ in range(engine.num_optimization_profiles)]
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            dtype, shape = (
-                DTYPES.get(engine.get_tensor_dtype(name).name),
-                tuple(engine.get_tensor_shape(name)),
-            )
-            plain = engine.get_tensor_format(name) == trt.TensorFormat.LINEAR
-            if (
-                not dtype
-                or not plain
-                or engine.get_tensor_location(name) != trt.TensorLocation.DEVICE
-            ):
+            dtype = DTYPES.get(engine.get_tensor_dtype(name).name)
+            shape = tuple(engine.get_tensor_shape(name))
+            is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+            on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+            is_linear = engine.get_tensor_format(name) == trt.TensorFormat.LINEAR
+            if not dtype or not is_linear or (on_host and not is_input):
                 raise FancyError(
                     f"The engine's tensor {name!r} is not a plain array on the device. "
                     "Build the engine with trt-fancy convert, or run it with TensorRT's own API."
                 )
-            if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT:
+            if not is_input:
                 outputs[name] = TensorInfo(dtype, tuple(n if n >= 0 else None for n in shape))
-            else:
-                shapes = engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
-                inputs[name] = Input(dtype, ShapeRange(*map(tuple, shapes)))
-        return Interface(inputs, outputs)
+                continue
+            dtypes[name] = dtype
+            for index, part in enumerate(parts):
+                ends = engine.get_tensor_profile_shape(name, index) if -1 in shape else [shape] * 3
+                part[name] = ShapeRange(*map(tuple, ends))
+                if on_host:  # the binding takes the index first, whatever its signature says
+                    ends = engine.get_tensor_profile_values(index, name)
+                    part.contents[name] = ShapeRange(*map(tuple, ends))
+        return Interface.within(Profile.around(parts), dtypes, outputs)
 
     @property
     def layers(self) -> list[Layer]:
@@ -91,6 +93,13 @@ class Context:
         self._context.profiler = self._profiler = Profiler()
         self.enqueue(stream)
         return dict(times)
+
+    def use_profile(self, index: int, stream: int) -> None:
+        """Shapes and addresses must be set again after a change."""
+        if index != self._context.active_optimization_profile:
+            log.begin()
+            if not self._context.set_optimization_profile_async(index, stream):
+                raise log.failure(f"TensorRT could not switch to profile {index}")
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
         log.begin()

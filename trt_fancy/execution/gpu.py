@@ -96,10 +96,12 @@ class GpuRunner(Runner):
             yield
 
     @abstractmethod
-    def _program_for(self, shapes: dict[str, Shape]) -> Program: ...
+    def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
+        """`values` are those of the inputs that decide a shape. No program uploads them."""
 
     def _upload(self, feeds: Feeds) -> Program:
-        self.program = program = self._program_for({name: a.shape for name, a in feeds.items()})
+        shapes = {name: array.shape for name, array in feeds.items()}
+        self.program = program = self._program_for(shapes, self.interface.values_in(feeds))
         for name, tensor in program.inputs.items():
             if tensor.nbytes:
                 tensor.host[...] = feeds[name]

@@ -13,7 +13,7 @@ from trt_fancy.execution.single import EngineRunner
 from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph.filetypes import is_engine
 from trt_fancy.graph.io import Source, load_model
-from trt_fancy.inputs.shapes import Profile, resolve_profile
+from trt_fancy.inputs.shapes import Profile
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy_plugins.errors import FancyError
@@ -83,5 +83,5 @@ def load(
         return load_engine(Path(source), device)
     options = options or Options()
     model = load_model(source)
-    profile = resolve_profile(model, options.shapes)
+    profile = options.profile(model)
     return load_rewritten(rewrite(model, options), profile, options.tf32, path, device)

@@ -13,7 +13,7 @@ class EngineRunner(GpuRunner):
 
     def __init__(self, plan: bytes, device: int | None = None) -> None:
         super().__init__(device)
-        self._shapes: dict[str, Shape] | None = None
+        self._key: tuple[dict[str, Shape], ...] | None = None
         with self.on_device(), ExitStack() as unless_loaded:
             unless_loaded.callback(self.close)
             self.context = Context(plan, self._resources)
@@ -25,16 +25,19 @@ class EngineRunner(GpuRunner):
             self._graphs = self._resources.enter_context(ExitStack())
             unless_loaded.pop_all()
 
-    def _program_for(self, shapes: dict[str, Shape]) -> Program:
-        if shapes == self._shapes and self.program:
+    def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
+        if (shapes, values) == self._key and self.program:
             return self.program
         # A graph holds the context's state for its shapes, so it does not outlive a change.
-        self._shapes = None
+        self._key = None
         self._graphs.close()
+        self.context.use_profile(self.interface.choose(shapes, values), self.stream.handle)
         self.context.set_shapes(shapes)
         for name, tensor in self._inputs.items():
             tensor.resize(shapes[name])
-            self.context.bind(name, tensor.buffer.address)
+            if name in values:  # TensorRT reads these on the host
+                tensor.host.flat[:] = values[name]
+            self.context.bind(name, tensor.buffer.host if name in values else tensor.buffer.address)
         capturable = True
         for name, tensor in self._outputs.items():
             if -1 in (shape := self.context.output_shape(name)):
@@ -43,6 +46,7 @@ class EngineRunner(GpuRunner):
             else:
                 tensor.resize(shape)
                 self.context.bind(name, tensor.buffer.address)
-        self._shapes = shapes
+        self._key = shapes, values
         enqueue = partial(self.context.enqueue, self.stream.handle)
-        return Program(self.stream, enqueue, self._inputs, self._outputs, self._graphs, capturable)
+        inputs = {name: tensor for name, tensor in self._inputs.items() if name not in values}
+        return Program(self.stream, enqueue, inputs, self._outputs, self._graphs, capturable)

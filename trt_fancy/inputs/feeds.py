@@ -1,6 +1,7 @@
 """Input data: seeded random arrays, or the user's files."""
 
 import io
+import math
 import runpy
 import sys
 import zipfile
@@ -15,7 +16,7 @@ from onnx import ModelProto
 from trt_fancy.graph.dtypes import is_float, numpy_type
 from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.scope import Scope
-from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
+from trt_fancy.inputs.interface import Feeds, Inputs, Interface, without_bf16
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
@@ -45,19 +46,32 @@ def index_limits(model: ModelProto) -> dict[str, int]:
     return limits
 
 
+def _profile_at(interface: Interface, at: str) -> Inputs:
+    """The first profile for "opt", and otherwise the one that reaches the furthest that way."""
+
+    def size(inputs: Inputs) -> int:
+        return sum(math.prod(getattr(spec.values or spec.shapes, at)) for spec in inputs.values())
+
+    profiles = interface.profiles or [interface.inputs]
+    return profiles[0] if at == "opt" else (min if at == "min" else max)(profiles, key=size)
+
+
 def random_feeds(
     interface: Interface, seed: int = 0, limits: Mapping[str, int] | None = None, at: str = "opt"
 ) -> Feeds:
     """Normal floats; indices within their tables; masks that pad the end of some rows;
     full lengths."""
     rng = np.random.default_rng(seed)
-    shapes = {name: getattr(spec.shapes, at) for name, spec in interface.inputs.items()}
+    inputs = _profile_at(interface, at)
+    shapes = {name: getattr(spec.shapes, at) for name, spec in inputs.items()}
     longest = min((shape[-1] for shape in shapes.values() if len(shape) > 1), default=1)
     feeds = {}
-    for name, spec in interface.inputs.items():
+    for name, spec in inputs.items():
         shape = shapes[name]
         value: Any
-        if "mask" in name.lower() and shape:
+        if spec.values:
+            value = np.reshape(getattr(spec.values, at), shape)
+        elif "mask" in name.lower() and shape:
             value = np.arange(shape[-1]) < rng.integers(
                 (shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1)
             )

@@ -1,7 +1,8 @@
 """What a model takes and gives, and how a user's arrays are fitted to that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from trt_fancy.graph.dtypes import is_float, numpy_type
 from trt_fancy.graph.inference import TensorInfo, infer, tensor_infos
 from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs, spell
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
 
 Feeds = dict[str, np.ndarray]
 
@@ -26,6 +28,35 @@ class Input:
 
     dtype: str
     shapes: ShapeRange
+    values: ShapeRange | None = None
+    """The range of its values, if they decide a shape."""
+
+    def __str__(self) -> str:
+        return f"{self.shapes} with the values {self.values}" if self.values else str(self.shapes)
+
+    def to_json(self) -> dict[str, Any]:
+        def ends(ranges: ShapeRange) -> dict[str, list[int]]:
+            return {end: list(sizes) for end, sizes in ranges._asdict().items()}
+
+        values = {"values": ends(self.values)} if self.values else {}
+        return {"dtype": self.dtype, **ends(self.shapes), **values}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Input":
+        def ranges(ends: Mapping[str, Any]) -> ShapeRange:
+            return ShapeRange(*(tuple(ends[end]) for end in ShapeRange._fields))
+
+        return cls(
+            data["dtype"], ranges(data), ranges(data["values"]) if "values" in data else None
+        )
+
+
+Inputs = dict[str, Input]
+
+
+def _profile_of(inputs: Inputs, parts: Sequence[Profile] = ()) -> Profile:
+    contents = {name: spec.values for name, spec in inputs.items() if spec.values}
+    return Profile({name: spec.shapes for name, spec in inputs.items()}, contents, parts)
 
 
 @dataclass(frozen=True)
@@ -35,12 +66,20 @@ class Interface:
     inputs: dict[str, Input]
     outputs: dict[str, TensorInfo]
     """A dimension that varies is None."""
+    profiles: list[Inputs] = field(default_factory=list)
+    """If there are several optimisation profiles, those. `inputs` then spans them all."""
+
+    @classmethod
+    def within(
+        cls, profile: Profile, dtypes: Mapping[str, str], outputs: dict[str, TensorInfo]
+    ) -> "Interface":
+        def inputs(own: Profile) -> Inputs:
+            return {n: Input(dtype, own[n], own.contents.get(n)) for n, dtype in dtypes.items()}
+
+        return cls(inputs(profile), outputs, [inputs(part) for part in profile.parts])
 
     @classmethod
     def of(cls, model: ModelProto, profile: Profile) -> "Interface":
-        inputs = {
-            name: Input(info.dtype, profile[name]) for name, info in model_inputs(model).items()
-        }
         ends = [
             tensor_infos(infer(model, {n: r[end] for n, r in profile.items()})) for end in (0, 2)
         ]
@@ -56,21 +95,21 @@ class Interface:
             ]
             shape = None if low.shape is None else tuple(n if n >= 0 else None for n in sizes)
             outputs[value.name] = TensorInfo(declared.dtype or low.dtype, shape)
-        return cls(inputs, outputs)
+        dtypes = {name: info.dtype for name, info in model_inputs(model).items()}
+        return cls.within(profile, dtypes, outputs)
 
     @property
     def profile(self) -> Profile:
-        return {name: spec.shapes for name, spec in self.inputs.items()}
+        return _profile_of(self.inputs, [_profile_of(own) for own in self.profiles])
 
     def to_json(self) -> dict[str, Any]:
+        inputs, *profiles = (
+            {name: spec.to_json() for name, spec in own.items()}
+            for own in (self.inputs, *self.profiles)
+        )
         return {
-            "inputs": {
-                name: {
-                    "dtype": spec.dtype,
-                    **{k: list(v) for k, v in spec.shapes._asdict().items()},
-                }
-                for name, spec in self.inputs.items()
-            },
+            "inputs": inputs,
+            **({"profiles": profiles} if profiles else {}),
             "outputs": {
                 name: {
                     "dtype": info.dtype,
@@ -82,26 +121,45 @@ class Interface:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Interface":
-        return cls(
-            {
-                name: Input(
-                    spec["dtype"], ShapeRange(*(tuple(spec[k]) for k in ShapeRange._fields))
-                )
-                for name, spec in data["inputs"].items()
-            },
-            {
-                name: TensorInfo(
-                    spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"])
-                )
-                for name, spec in data["outputs"].items()
-            },
+        inputs, *profiles = (
+            {name: Input.from_json(spec) for name, spec in own.items()}
+            for own in (data["inputs"], *data.get("profiles", ()))
         )
+        outputs = {
+            name: TensorInfo(spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"]))
+            for name, spec in data["outputs"].items()
+        }
+        return cls(inputs, outputs, profiles)
 
     def _refuse(self, problem: str) -> FancyError:
-        expected = "; ".join(
-            f"{n!r}: {spec.dtype} {spec.shapes}" for n, spec in self.inputs.items()
+        expected = ", or ".join(
+            "; ".join(f"{name!r}: {spec.dtype} {spec}" for name, spec in own.items())
+            for own in self.profiles or [self.inputs]
         )
         return FancyError(f"{problem} The model expects {expected or 'no inputs'}.")
+
+    def values_in(self, feeds: Feeds) -> dict[str, Shape]:
+        """Those of the inputs whose values decide a shape."""
+        return {
+            n: tuple(feeds[n].ravel().tolist()) for n, spec in self.inputs.items() if spec.values
+        }
+
+    def choose(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> int:
+        """The number of the profile that holds these and whose opt is the nearest."""
+        distances = {}
+        for index, own in enumerate(self.profiles or [self.inputs]):
+            pairs = [(spec.shapes, shapes[name]) for name, spec in own.items()]
+            pairs += [(spec.values, values[name]) for name, spec in own.items() if spec.values]
+            if all(ranges.holds(given) for ranges, given in pairs):
+                distances[index] = sum(
+                    abs(math.log((size + 1) / (usual + 1)))
+                    for ranges, given in pairs
+                    for size, usual in zip(given, ranges.opt, strict=True)
+                )
+        if not distances:
+            given = ", ".join(f"{n}:{spell(own)}" for n, own in {**shapes, **values}.items())
+            raise self._refuse(f"No profile holds {given}.")
+        return min(distances, key=distances.__getitem__)
 
     def _converted(self, name: str, array: np.ndarray) -> np.ndarray:
         """Floats may be rounded to other floats. Any other value must survive exactly."""
@@ -132,13 +190,12 @@ class Interface:
             if name not in feeds:
                 raise self._refuse(f"Input {name!r} is missing.")
             array = np.asarray(feeds[name])
-            low, _, high = spec.shapes
-            if array.ndim != len(low) or not all(
-                a <= size <= b for a, size, b in zip(low, array.shape, high, strict=True)
-            ):
+            if not spec.shapes.holds(array.shape):
                 raise self._refuse(f"Input {name!r} has shape {spell(array.shape)}.")
             if array.dtype != numpy_type(spec.dtype):
                 notes.append(f"Converted input {name!r} from {array.dtype.name} to {spec.dtype}.")
                 array = self._converted(name, array)
             arrays[name] = array
+        if (values := self.values_in(arrays)) or self.profiles:
+            self.choose({name: array.shape for name, array in arrays.items()}, values)
         return arrays, notes

@@ -151,7 +151,7 @@ def _mixers(one: _Sizes, many: _Sizes, rows: int) -> Iterator[Node]:
 def batch_limit(profile: Profile) -> int:
     """The most rows that the inputs take, or 0 unless they share one varying first dimension."""
     ranges = {(shapes.min[:1], shapes.max[:1]) for shapes in profile.values()}
-    if len(ranges) != 1:
+    if len(ranges) != 1 or profile.parts or profile.contents:
         return 0
     ((low, high),) = ranges
     return high[0] if low and low[0] <= 1 < high[0] else 0
@@ -159,6 +159,8 @@ def batch_limit(profile: Profile) -> int:
 
 def why_not_batched(model: ModelProto, profile: Profile) -> str:
     """Empty if each output provably has a row for each input row, and no node joins them."""
+    if profile.parts or profile.contents:
+        return "it has several profiles, or an input whose values decide a shape"
     if not (limit := batch_limit(profile)):
         return "the inputs do not share a first dimension that starts at 1"
     names = {info.shape[0] for info in model_inputs(model).values() if info.shape}

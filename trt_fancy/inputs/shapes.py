@@ -1,7 +1,5 @@
-"""Input shapes: as people type them, and as optimisation profiles."""
+"""Input shapes, and the optimisation profiles that hold their ranges."""
 
-import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,18 +11,7 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 
 _MAX_DIM = 2**31 - 1
-_NUMBER = r"[0-9]{1,18}"
-_DIMS = (
-    rf"\[\s*(?:{_NUMBER}(?:\s*[,xX]\s*{_NUMBER})*\s*,?\s*)?\]"  # [1, 3, 8]
-    rf"|\(\s*(?:{_NUMBER}(?:\s*,\s*{_NUMBER})*\s*,?\s*)?\)"  # (1, 3, 8)
-    rf"|{_NUMBER}(?:\s*[xX\u00d7]\s*{_NUMBER})*"  # 1x3x8
-)
-# A name ends at the first colon after which only shapes follow, up to the end or the next name.
-_ENTRY = re.compile(
-    rf"""\s*(?P<name>'[^']+'|"[^"]+"|.+?)\s*[:=]\s*"""
-    rf"(?P<shapes>(?:{_DIMS})(?:\s*,\s*(?:{_DIMS}))*)\s*(?:$|,(?=.*[:=]))"
-)
-_EXAMPLE = "Write NAME:1x3x224x224, or NAME:MIN,OPT,MAX for a range."
+HOW_TO_WRITE = "Write NAME:1x3x224x224, or NAME:MIN,OPT,MAX for a range."
 
 
 class ShapeRange(NamedTuple):
@@ -39,56 +26,76 @@ class ShapeRange(NamedTuple):
             spell(self.opt) if self.min == self.max else f"{spell(self.min)} to {spell(self.max)}"
         )
 
+    def holds(self, sizes: Sequence[int]) -> bool:
+        return len(sizes) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, sizes, self.max, strict=True)
+        )
 
-Profile = dict[str, ShapeRange]
+    @classmethod
+    def around(cls, ranges: Sequence["ShapeRange"]) -> "ShapeRange":
+        """The smallest that holds them all, with the first one's opt."""
+        lows, opts, highs = zip(*ranges, strict=True)
+        return cls(
+            tuple(map(min, zip(*lows, strict=True))),
+            opts[0],
+            tuple(map(max, zip(*highs, strict=True))),
+        )
+
+
+class Profile(dict[str, ShapeRange]):
+    """The range of each input's shape.
+
+    contents: for inputs whose values decide a shape, the range of those values.
+    parts: if an engine has several optimisation profiles, those. This one then spans them all.
+    """
+
+    def __init__(
+        self,
+        shapes: Mapping[str, ShapeRange] | None = None,
+        contents: Mapping[str, ShapeRange] | None = None,
+        parts: Sequence["Profile"] = (),
+    ) -> None:
+        super().__init__(shapes or {})
+        self.contents, self.parts = dict(contents or {}), list(parts)
+
+    @classmethod
+    def around(cls, parts: Sequence["Profile"]) -> "Profile":
+        def spanned(sides: Sequence[Mapping[str, ShapeRange]]) -> dict[str, ShapeRange]:
+            shared = [name for name in sides[0] if all(name in side for side in sides)]
+            return {name: ShapeRange.around([side[name] for side in sides]) for name in shared}
+
+        if len(parts) == 1:
+            return parts[0]
+        return cls(spanned(parts), spanned([part.contents for part in parts]), parts)
+
+    @property
+    def each(self) -> list["Profile"]:
+        """The optimisation profiles, be there one or several."""
+        return self.parts or [self]
+
+    def covers(self, other: "Profile") -> bool:
+        """Whether it holds all that `other` does. Both are single profiles of the same inputs."""
+        return all(
+            name in inner and own.holds(inner[name].min) and own.holds(inner[name].max)
+            for outer, inner in ((self, other), (self.contents, other.contents))
+            for name, own in outer.items()
+        )
+
+    def at_opt(self) -> "Profile":
+        """With nothing left to vary."""
+        shapes, contents = (
+            {name: ShapeRange(*[own.opt] * 3) for name, own in side.items()}
+            for side in (self, self.contents)
+        )
+        return Profile(shapes, contents)
+
+
 Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
-"""For each input, one shape or (min, opt, max)."""
+"""For each input, one shape or (min, opt, max). For one whose values decide a shape, those."""
 
 
 def spell(shape: Iterable[object]) -> str:
     return "x".join("?" if size in (None, -1) else str(size) for size in shape) or "[]"
-
-
-def _entries(text: str) -> Iterable[tuple[str, list[Shape]]]:
-    position = 0
-    while position == 0 or position < len(text):
-        if len(text) > 4096 or not (found := _ENTRY.match(text, position)):
-            raise FancyError(f"Cannot read the shape {text[:200]!r}. {_EXAMPLE}")
-        name = found["name"]
-        name = name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
-        parts = re.findall(_DIMS, found["shapes"])
-        yield name, [tuple(map(int, re.findall(_NUMBER, part))) for part in parts]
-        position = found.end()
-
-
-def parse_shapes(
-    specs: Iterable[str] = (),
-    smallest: str | None = None,
-    usual: str | None = None,
-    largest: str | None = None,
-) -> Profile:
-    """Reads --shape values, and trtexec's --minShapes, --optShapes and --maxShapes."""
-    profile: Profile = {}
-
-    def add(name: str, shapes: Sequence[Shape]) -> None:
-        if name in profile:
-            raise FancyError(f"The shape of {name!r} is given twice. Give it once.")
-        if len(shapes) not in (1, 3):
-            raise FancyError(f"{name!r} is given {len(shapes)} shapes. {_EXAMPLE}")
-        profile[name] = ShapeRange(*(list(shapes) * 3)[:3])
-
-    for spec in specs:
-        for name, shapes in _entries(spec):
-            add(name, shapes)
-    lists = [dict(_entries(text)) if text else {} for text in (smallest, usual, largest)]
-    for name in {**lists[0], **lists[1], **lists[2]}:
-        if name not in lists[1] and not (name in lists[0] and name in lists[2]):
-            raise FancyError(
-                f"Give {name!r} in --optShapes, or in both --minShapes and --maxShapes."
-            )
-        middle = lists[1].get(name) or lists[2][name]
-        add(name, [*lists[0].get(name, middle), *middle, *lists[2].get(name, middle)])
-    return profile
 
 
 def model_inputs(model: ModelProto) -> dict[str, TensorInfo]:
@@ -111,7 +118,7 @@ def checked_range(
         if len(shape) != len(expected):
             raise FancyError(
                 f"Input {name!r} has rank {len(expected)} ({spell(expected)}), but the shape "
-                f"{spell(shape)} has rank {len(shape)}. {_EXAMPLE}"
+                f"{spell(shape)} has rank {len(shape)}. {HOW_TO_WRITE}"
             )
         if any(fixed not in (-1, size) for fixed, size in zip(expected, shape, strict=True)):
             raise FancyError(
@@ -126,15 +133,6 @@ def checked_range(
             "min <= opt <= max. Give them in that order."
         )
     return ShapeRange(*shapes)
-
-
-def _suggestion(name: str, info: TensorInfo) -> str:
-    sizes = (-1, 3, -1, -1) if info.shape is None else info.sizes
-    guess = [
-        size if size >= 0 else 1 if axis == 0 else 224 if len(sizes) == 4 else 128
-        for axis, size in enumerate(sizes)
-    ]
-    return "--shape " + shlex.quote(f"{name}:{spell(guess)}")
 
 
 def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = True) -> Profile:
@@ -154,23 +152,30 @@ def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = T
         if name not in inputs:
             known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
             raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
-    profile = {
-        name: checked_range(name, given, inputs[name]) for name, given in (shapes or {}).items()
-    }
+    profile, contents = {}, dict(shapes.contents if isinstance(shapes, Profile) else {})
+    for name, given in (shapes or {}).items():
+        may_be_values = inputs[name].dtype in ("int32", "int64") and inputs[name].rank in (0, 1)
+        own = checked_range(name, given, TensorInfo() if may_be_values else inputs[name])
+        # As in trtexec, what stands for the shape of a vector of integers may be its values.
+        if (
+            may_be_values
+            and len(own.opt) == inputs[name].count
+            and set(own) != {inputs[name].sizes}
+        ):
+            contents[name] = own
+        else:
+            profile[name] = checked_range(name, given, inputs[name])
     missing = {
         name: info for name, info in inputs.items() if name not in profile and info.count is None
     }
     if missing and complete:
-        flags = " ".join(_suggestion(*item) for item in missing.items())
-        raise FancyError(
-            f"The shape of {', '.join(map(repr, missing))} is dynamic. Add, with your own sizes: "
-            f"{flags} (or NAME:MIN,OPT,MAX for a range)."
-        )
-    return {
+        raise FancyError(f"The shape of {', '.join(map(repr, missing))} is dynamic. Give it.")
+    ranges = {
         name: profile.get(name) or ShapeRange(*[info.sizes] * 3)
         for name, info in inputs.items()
         if name not in missing
     }
+    return Profile(ranges, contents, shapes.parts if isinstance(shapes, Profile) else ())
 
 
 def usual_shapes(profile: Profile) -> dict[str, Shape]:

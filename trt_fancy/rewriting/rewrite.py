@@ -15,7 +15,8 @@ from trt_fancy.graph.filetypes import refuse_overwriting
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.io import Source, data_files, load_model, save_model
 from trt_fancy.graph.scope import Scope
-from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
+from trt_fancy.inputs.conflicts import check_conflicts
+from trt_fancy.inputs.shapes import Profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.precision.cast import cast_model
@@ -188,11 +189,8 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
 def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     """`model` is checked, and is ours to edit."""
     prepared = prepare(model)
-    shapes = (
-        usual_shapes(resolve_profile(model, options.shapes, complete=False))
-        if options.shapes
-        else {}
-    )
+    profile = options.profile(model, complete=False) if options.gives_shapes else Profile()
+    shapes = usual_shapes(profile)
     prepared += upgrade_for(model, options.precision)
 
     whole, edited = survey(model, options, shapes)
@@ -203,6 +201,7 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     precision, model = _own_precision(whole.root), edited.model
     notes += float64_notes(whole.root)
     splice(model, edited.root, edited.chosen)
+    notes += check_conflicts(model, profile)
 
     kept_fp32: dict[str, list[str]] = {}
     narrowed: dict[str, str] = {}

@@ -49,6 +49,8 @@ def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int], settings: Se
     dims = f"dims: {_dims(sizes, settings) or [1]}"
     if settings.max_batch_size and len(sizes) == 1:
         dims += " reshape { shape: [] }"
+    if settings.backend == "tensorrt" and name in settings.interface.profile.contents:
+        dims += " is_shape_tensor: true"
     return f"{kind} {{ name: {_quoted(name)} {_data_type(name, dtype)} {dims} }}"
 
 
@@ -74,7 +76,7 @@ def contract(settings: Settings) -> list[str]:
 def _warm_up(settings: Settings) -> list[str]:
     """Triton's own warm-up sends zeros, and crashes if they give an empty output."""
     fixed = all(info.count for info in settings.interface.outputs.values())
-    if not (fixed or settings.stacks):
+    if not (fixed or settings.stacks) or settings.interface.profile.contents:
         return []
     lines = ["model_warmup {", '  name: "zeros"', "  batch_size: 1"]
     for key, spec in settings.interface.inputs.items():
@@ -88,7 +90,10 @@ def render_config(name: str, settings: Settings, instances: int, queue_delay_us:
     lines = [f"name: {_quoted(name)}", f'backend: "{settings.backend}"', *contract(settings)]
     if settings.backend == "tensorrt":
         lines.insert(2, 'platform: "tensorrt_plan"')
-    lines.append(f"instance_group {{ count: {instances} kind: KIND_{settings.device.upper()} }}")
+    group = f"count: {instances} kind: KIND_{settings.device.upper()}"
+    if settings.backend == "tensorrt":  # it uses only the first profile, unless told
+        group += "".join(f' profile: "{n}"' for n in range(len(settings.interface.profiles)))
+    lines.append(f"instance_group {{ {group} }}")
     if settings.max_batch_size:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
     return "\n".join([*lines, *_warm_up(settings), ""])

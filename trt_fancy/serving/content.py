@@ -15,7 +15,7 @@ from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
-from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs, resolve_profile
+from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy.serving.config import max_batch_size
@@ -131,7 +131,7 @@ def _default_batches(model: ModelProto, options: Options) -> dict[str, ShapeRang
     return {
         name: ShapeRange(*((size, *info.sizes[1:]) for size in (1, 1, DEFAULT_BATCH)))
         for name, info in model_inputs(model).items()
-        if not options.shapes and info.sizes[:1] == (-1,) and -1 not in info.sizes[1:]
+        if not options.gives_shapes and info.sizes[:1] == (-1,) and -1 not in info.sizes[1:]
     }
 
 
@@ -163,8 +163,8 @@ def from_onnx(path: Path, options: Options, device: Device, backend: Backend) ->
             "--backend tensorrt serves an engine. Make one with trt-fancy convert --sites none."
         )
     batches = _default_batches(model, options)
-    options = replace(options, shapes={**batches, **options.shapes})
-    profile = resolve_profile(model, options.shapes)
+    options = replace(options, shapes=batches or options.shapes)
+    profile = options.profile(model)
     result = as_built(rewrite(model, options))
     default = f"No --shape was given, so the first dimension may be 1 to {DEFAULT_BATCH}."
     notes = [default, *result.notes] if batches else list(result.notes)

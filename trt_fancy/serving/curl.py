@@ -5,13 +5,15 @@ import math
 import shlex
 from pathlib import Path
 
+import numpy as np
+
 from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.serving.config import DATA_TYPES
 from trt_fancy.serving.settings import Settings
 
 
 def curl_line(settings: Settings, url: str, body: Path) -> str:
-    """A command that sends zeros. It reads them from `body`, which is written here."""
+    """A command that sends zeros for data. It reads them from `body`, which is written here."""
     inputs, data = [], b""
     for key, spec in settings.interface.inputs.items():
         usual = spec.shapes.opt
@@ -19,7 +21,7 @@ def curl_line(settings: Settings, url: str, body: Path) -> str:
         size = math.prod(shape) * numpy_type(spec.dtype).itemsize
         described = {"name": key, "datatype": DATA_TYPES[spec.dtype], "shape": shape}
         inputs.append({**described, "parameters": {"binary_data_size": size}})
-        data += bytes(size)
+        data += np.array(spec.values.opt, spec.dtype).tobytes() if spec.values else bytes(size)
     # Triton's JSON cannot carry FP16, so inputs go as binary data, and so do such outputs.
     binary = any(info.dtype == "float16" for info in settings.interface.outputs.values())
     header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": binary}}).encode()

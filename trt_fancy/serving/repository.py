@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from operator import le
 from pathlib import Path
 
 from trt_fancy.serving.config import contract, max_batch_size
@@ -75,9 +74,9 @@ def _covers(new: Settings, old: Settings) -> bool:
     """Whether every request that `old` answers gets an answer of the same form from `new`."""
     if _types(new) != _types(old):
         return False
-    profiles = zip(new.interface.profile.values(), old.interface.profile.values(), strict=True)
+    wide, narrow = new.interface.profile.each, old.interface.profile.each
     outputs = zip(new.interface.outputs.values(), old.interface.outputs.values(), strict=True)
-    return all(all(map(le, a.min + b.max, b.min + a.max)) for a, b in profiles) and all(
+    return all(any(part.covers(own) for part in wide) for own in narrow) and all(
         size in (served, -1)
         for a, b in outputs
         for size, served in zip(a.sizes, b.sizes, strict=True)

@@ -22,8 +22,8 @@ from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
-from trt_fancy.inputs.interface import Feeds
-from trt_fancy.inputs.shapes import Shapes, checked_range, resolve_profile, usual_shapes
+from trt_fancy.inputs.interface import Feeds, Interface
+from trt_fancy.inputs.shapes import Shapes, checked_range
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import plain_model, rewrite
 from trt_fancy.timing.layers import LayerTiming, time_alone, time_layers
@@ -165,9 +165,8 @@ def bench(
         per_layer: Also time each layer of both sides.
     """
     options, model = options or Options(), load_model(source)
-    profile = resolve_profile(model, options.shapes)
     # Both sides get the one shape: a range would handicap the engine against the staged path.
-    profile = resolve_profile(model, usual_shapes(profile))
+    profile = options.profile(model).at_opt()
     result = rewrite(model, options)
     with ExitStack() as stack:
         ours = stack.enter_context(load_rewritten(result, profile, options.tf32, path))
@@ -220,8 +219,11 @@ def bench_engine(
                 raise FancyError(
                     f"The engine has no input {name!r}. Its inputs: {', '.join(inputs)}."
                 )
-            inputs[name] = replace(inputs[name], shapes=checked_range(name, shape, TensorInfo()))
-        feeds = random_feeds(replace(runner.interface, inputs=inputs))
+            spec, given = inputs[name], checked_range(name, shape, TensorInfo())
+            inputs[name] = (
+                replace(spec, values=given) if spec.values else replace(spec, shapes=given)
+            )
+        feeds = random_feeds(Interface(inputs, {}))
         (times,) = time_together([runner], feeds, repeats)
         return EngineBenchmark(
             gpu=driver.current_gpu().name,

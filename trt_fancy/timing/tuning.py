@@ -17,7 +17,6 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.filetypes import read_input
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
-from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import SiteReport, rewrite
 from trt_fancy.timing.bench import NOISE, time_together
@@ -105,8 +104,7 @@ def tune(
         on_trial: Called with each group's result.
     """
     model = load_model(source)
-    shapes = usual_shapes(resolve_profile(model, options.shapes))
-    profile, gpu = resolve_profile(model, shapes), driver.current_gpu()
+    profile, gpu = options.profile(model).at_opt(), driver.current_gpu()
     chosen: list[str] = []
     trials = []
     with ExitStack() as stack:
@@ -125,7 +123,7 @@ def tune(
             if trials[-1].kept:
                 best, trial, chosen = trial, best, chosen + outputs
             trial.close()
-    listed = {name: list(shape) for name, shape in shapes.items()}
+    listed = {name: list(shapes.opt) for name, shapes in profile.items()}
     return Tuning(_fingerprint(model), options.precision, gpu.name, listed, chosen, trials)
 
 

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from contextlib import ExitStack
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, numpy_helper
 
 from trt_fancy.execution.gpu import GpuRunner, Program
 from trt_fancy.execution.staged.partition import partition
@@ -48,16 +49,27 @@ class StagedRunner(GpuRunner):
         while len(self._programs) > keep:
             self._programs.popitem(last=False)[1].resources.close()
 
-    def _program_for(self, shapes: dict[str, Shape]) -> Program:
-        key = tuple(shapes.values())
+    def _with_constant(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> ModelProto:
+        model = walk.copy_of(self._model) if values else self._model
+        walk.drop_named(model.graph.input, set(values))
+        for name, own in values.items():
+            array = np.array(own, self.interface.inputs[name].dtype).reshape(shapes[name])
+            walk.raise_ir_version(model, 4)
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+        return model
+
+    def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
+        key = (*shapes.values(), *values.values())
         if key not in self._programs:
             self._evict(MAX_PROGRAMS - 1)
             with ExitStack() as unless_built:
                 resources = unless_built.enter_context(ExitStack())
-                cut = partition(self._model, shapes, half_hwc=flavour().is_rtx)
+                data = {name: shape for name, shape in shapes.items() if name not in values}
+                cut = partition(self._with_constant(shapes, values), data, flavour().is_rtx)
+                inputs = {name: self.interface.inputs[name] for name in data}
                 self._programs[key] = StagedProgram(
                     cut,
-                    self.interface,
+                    Interface(inputs, self.interface.outputs),
                     self.stream,
                     resources,
                     tf32=self._tf32,

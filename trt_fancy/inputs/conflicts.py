@@ -1,0 +1,80 @@
+"""Shapes that give one named dimension two sizes.
+
+Some exporters reuse a name for dimensions that have nothing to do with each other, so only a run
+can tell whether such shapes are a mistake.
+"""
+
+import logging
+from collections.abc import Mapping
+
+import onnxruntime
+from onnx import ModelProto
+
+from trt_fancy.graph.io import handed_over
+from trt_fancy.inputs.dimensions import Place, named_places, sizes_at
+from trt_fancy.inputs.feeds import index_limits, random_feeds
+from trt_fancy.inputs.interface import Input, Interface
+from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
+
+_log = logging.getLogger(__name__)
+
+
+def _runs(model: ModelProto, shapes: Mapping[str, Shape], profile: Profile) -> bool:
+    inputs = {
+        name: Input(info.dtype, ShapeRange(*[shapes[name]] * 3), profile.contents.get(name))
+        for name, info in model_inputs(model).items()
+    }
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        with handed_over(model) as handle:
+            session = onnxruntime.InferenceSession(handle, options, ["CPUExecutionProvider"])
+            session.run(None, random_feeds(Interface(inputs, {}), limits=index_limits(model)))
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        _log.info("The model does not run at %s: %s", dict(shapes), error)
+        return False
+    return True
+
+
+def _agreeing(shapes: Mapping[str, Shape], sizes: Mapping[Place, int]) -> dict[str, Shape]:
+    """The same shapes, with all those places as large as the largest."""
+    return {
+        name: tuple(
+            max(sizes.values()) if (name, axis) in sizes else size
+            for axis, size in enumerate(shape)
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _judged(model: ModelProto, profile: Profile) -> list[str]:
+    named = {name: sizes_at(profile, places) for name, places in named_places(model).items()}
+    for end in range(3):  # the smallest shapes are the quickest to run
+        shapes = agreeing = {name: ranges[end] for name, ranges in profile.items()}
+        said = []
+        for name, ranges in named.items():
+            if len(set((sizes := {at: own[end] for at, own in ranges.items()}).values())) > 1:
+                agreeing = _agreeing(agreeing, sizes)
+                uses = " and ".join(f"{size} in {at!r}" for (at, _), size in sizes.items())
+                said.append((name, f"The dimension {name!r} is {uses}"))
+        if not said:
+            continue
+        name, conflict = said[0]
+        is_complete = profile.keys() == model_inputs(model).keys()
+        if is_complete and not _runs(model, shapes, profile) and _runs(model, agreeing, profile):
+            raise FancyError(
+                f"{conflict}, and the model cannot run at those shapes. Give one shape and let "
+                f"the others follow, or use --dim {name}=MIN,OPT,MAX."
+            )
+        return [
+            f"Warning: {text[0].lower()}{text[1:]}, so those are built as unrelated."
+            for _, text in said
+        ]
+    return []
+
+
+def check_conflicts(model: ModelProto, profile: Profile) -> list[str]:
+    """Raises FancyError for a conflict that keeps `model` from running. Others give notes."""
+    return list(dict.fromkeys(note for part in profile.each for note in _judged(model, part)))
