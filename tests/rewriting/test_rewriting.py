@@ -221,6 +221,13 @@ def test_a_tuning_of_format_1_outlives_new_kinds_of_site(tmp_path):
         tuning.read_tuning(path, model("z = Mish(x)", outputs="T[2,4,3,5] z"), Options())
 
 
+def test_tuned_sites_that_are_gone_are_reported():
+    original = model("a = InstanceNormalization(x, g, g); y = Mish(a)", g=[1, 2, 3, 4])
+    for tuned, expected in [({"a", "y"}, 1), ({"y"}, 0)]:
+        notes = rewrite(original, Options(tuned=tuned)).notes
+        assert sum("'a', are sites no longer" in note for note in notes) == expected
+
+
 def test_a_huge_constant_is_not_folded():
     original = model(
         "b = ConstantOfShape(shape); z = Add(x, b); y = Relu(z)",

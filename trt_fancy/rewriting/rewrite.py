@@ -115,6 +115,11 @@ def _notes(sites: list[SiteReport], found: list[Site], options: Options) -> list
         notes.append(
             f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
         )
+    if gone := set(options.tuned or ()) - {site.output for site in sites}:
+        notes.append(
+            f"{len(gone)} of the tuned sites, such as {min(gone)!r}, are sites no longer. Any "
+            "larger block that has taken them in was never timed. Tune again."
+        )
     if inexact := sorted({site.activation for site in sites if site.inexact}):
         flags = " ".join(f"--include {name}" for name in inexact)
         notes.append(
