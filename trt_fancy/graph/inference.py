@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from functools import lru_cache
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
@@ -122,11 +123,22 @@ def _skeleton_of(model: ModelProto, trust_shapes: bool = True) -> ModelProto:
     return skeleton
 
 
+@lru_cache(maxsize=64)
+def _log_once(failure: str) -> None:
+    """A model is inferred several times. After the first line of a failure come its effects."""
+    _log.info("Shape inference failed, so some types and shapes are not known: %s", failure)
+
+
 def _inferred(skeleton: ModelProto) -> ModelProto:
+    if _log.isEnabledFor(logging.INFO):  # only the strict mode tells which nodes it gave up on
+        try:
+            onnx.shape_inference.infer_shapes(skeleton, strict_mode=True)
+        except _INFERENCE_ERRORS as error:
+            _log_once(str(error).partition("\n")[0])
     try:
         return onnx.shape_inference.infer_shapes(skeleton)
     except _INFERENCE_ERRORS as error:  # sites that need what stays unknown are declined
-        _log.info("Shape inference failed, so some types and shapes are not known: %s", error)
+        _log_once(str(error).partition("\n")[0])
         return skeleton
 
 
