@@ -1,3 +1,4 @@
+import importlib.util
 import shutil
 from functools import cache
 
@@ -38,10 +39,18 @@ def _why_no_engines():
     return why_no_engines()
 
 
+def _why_no_full_tensorrt():
+    if not _reason("tensorrt") and flavour().name != "tensorrt":
+        return f"it needs full TensorRT, and this is {flavour().label}"
+    return _reason("runs_plugin_engines")
+
+
 _REASONS = {
     "gpu": driver.why_no_gpu,
     "nvcc": lambda: None if find_nvcc() else "nvcc is not installed",
     "tensorrt": lambda: _why_not(flavour),
+    "lean": lambda: None if importlib.util.find_spec("tensorrt_lean") else "it needs tensorrt-lean",
+    "full_tensorrt": _why_no_full_tensorrt,
     "builds_plugins": _why_no_plugin_builds,
     "runs_engines": _why_no_engines,
     "runs_plugin_engines": lambda: _reason("runs_engines") or _reason("builds_plugins"),

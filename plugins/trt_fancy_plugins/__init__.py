@@ -26,6 +26,7 @@ def register() -> None:
     """Registers the plugin creators with TensorRT. Calling it again does nothing."""
     from trt_fancy_plugins.trt.plugin import register_creators
 
+    flavour().require_driver()
     if flavour().hosts_plugins:
         flavour().require_plugins()
     register_creators()

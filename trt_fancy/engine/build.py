@@ -209,10 +209,9 @@ def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
 
 
 def _layers_of(plan: Any) -> list[Layer]:
-    trt = flavour().module
     if flavour().logs_layers:
         return layers.from_log(log.take_listing())
-    runtime = trt.Runtime(log.logger())
+    runtime = flavour().new_runtime(log.logger())
     engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:
         raise log.failure("TensorRT cannot load the engine that it has just built")
@@ -220,6 +219,7 @@ def _layers_of(plan: Any) -> list[Layer]:
 
 
 def _target() -> driver.Gpu | None:
+    flavour().require_builder()
     no_gpu = driver.why_no_gpu()
     if no_gpu and not flavour().builds_without_gpu:
         raise MachineError(
@@ -233,7 +233,7 @@ def check_imports(model: ModelProto, profile: Profile, tf32: bool) -> None:
     gpu = _target()
     flavour().pin_tf32(gpu.architecture if gpu else None, override=not tf32)
     log.begin()
-    _parse(for_parser(without_plugins(model), profile), flavour().module.Builder(log.logger()))
+    _parse(for_parser(without_plugins(model), profile), flavour().new_builder(log.logger()))
 
 
 def build_engine(
@@ -253,7 +253,7 @@ def build_engine(
     flavour().pin_tf32(architecture, override=not tf32, wants_exact=not tf32)
     register()
     log.begin()
-    builder = trt.Builder(log.logger())
+    builder = flavour().new_builder(log.logger())
     network, _parser = _parse(model, builder)
     plugins, layer_types = _census(model, network)
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.trt.flavour import flavour
 
 Kind = Literal["kernel", "copy", "plugin"]
@@ -55,5 +56,10 @@ def from_inspector(information: str) -> list[Layer]:
 
 def of_engine(engine: Any) -> list[Layer]:
     """Asks an engine that is loaded on a GPU."""
+    if flavour().is_lean:
+        raise MachineError(
+            f"{flavour().label} cannot list an engine's layers. Keep the engine's .json beside it, "
+            "or: pip install tensorrt"
+        )
     as_json = flavour().module.LayerInformationFormat.JSON
     return from_inspector(engine.create_engine_inspector().get_engine_information(as_json))

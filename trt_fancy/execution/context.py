@@ -24,7 +24,7 @@ class Context:
         driver.activate()
         register()
         log.begin()
-        self._runtime = flavour().module.Runtime(log.logger())
+        self._runtime = flavour().new_runtime(log.logger())
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:
             raise log.failure(
@@ -60,7 +60,7 @@ class Context:
             shape = tuple(engine.get_tensor_shape(name))
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-            is_linear = engine.get_tensor_format(name) == trt.TensorFormat.LINEAR
+            is_linear = flavour().is_linear(engine, name)
             if not dtype or not is_linear or (on_host and not is_input):
                 raise FancyError(
                     f"The engine's tensor {name!r} is not a plain array on the device. "

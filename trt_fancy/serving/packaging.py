@@ -44,7 +44,7 @@ def _pinned(name: str) -> str:
 def _tensorrt(built_by: str | None) -> str:
     """An engine loads only in the release that built it. An ONNX model gets this machine's."""
     try:
-        return (built_by or flavour().label).lower().replace(" ", "==")
+        return (built_by or flavour().builder_label).lower().replace(" ", "==")
     except MachineError as error:
         _log.info("The Dockerfile does not pin TensorRT: %s", error)
         return "tensorrt"

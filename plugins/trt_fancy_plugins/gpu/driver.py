@@ -8,6 +8,9 @@ from typing import Any
 
 from trt_fancy_plugins.errors import MachineError
 
+FIRST_DRIVER = {12: 525, 13: 580}
+"""The first driver branch for each major version of CUDA."""
+
 
 @cache
 def api() -> Any:
@@ -57,6 +60,25 @@ def why_no_gpu() -> str | None:
     return None
 
 
+def cuda_version() -> tuple[int, int] | None:
+    """The latest CUDA that the driver supports. None without a GPU."""
+    if why_no_gpu():
+        return None
+    version = call("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def require_cuda(major: int, what: str, alternative: str) -> None:
+    """Raises MachineError if `what`, made for that CUDA, is too new for the driver."""
+    if (supported := cuda_version()) and supported[0] < major:
+        branch = f"R{FIRST_DRIVER[major]} or later" if major in FIRST_DRIVER else "a later one"
+        otherwise = f" Or: {alternative}" if supported[0] in FIRST_DRIVER else ""
+        raise MachineError(
+            f"{what} is for CUDA {major}, and this driver stops at CUDA "
+            f"{supported[0]}.{supported[1]}. Update the driver to {branch}.{otherwise}"
+        )
+
+
 @cache
 def _primary_context(device: int) -> Any:
     # Retained once and never released: unbalanced contexts crash at exit.
@@ -104,8 +126,7 @@ def _describe(index: int) -> Gpu:
         )
     )
     name = call("cuDeviceGetName", 128, index).split(b"\0")[0].decode()
-    version = call("cuDriverGetVersion")
-    return Gpu(index, name, 10 * major + minor, f"CUDA {version // 1000}.{version % 1000 // 10}")
+    return Gpu(index, name, 10 * major + minor, "CUDA {}.{}".format(*cuda_version() or ()))
 
 
 def current_gpu() -> Gpu:

@@ -1,26 +1,30 @@
-"""Picks `tensorrt` or `tensorrt_rtx`, and holds every difference between them."""
+"""Picks `tensorrt`, `tensorrt_rtx` or `tensorrt_lean`, and holds the differences between them."""
 
-import ctypes
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
 import sys
-import tempfile
 import threading
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.driver import Gpu
+from trt_fancy_plugins.trt import rtx_parser
 
-MODULES = ("tensorrt", "tensorrt_rtx")
-_FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7)}
-_SHORT_NAME = "libtensorrt_rtx.so"
+_PRODUCTS = {
+    "tensorrt": "TensorRT",
+    "tensorrt_rtx": "TensorRT-RTX",
+    "tensorrt_lean": "TensorRT-Lean",
+}
+MODULES = tuple(_PRODUCTS)
+_FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7), "tensorrt_lean": (10, 7)}
 _lock = threading.Lock()
 
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
@@ -43,8 +47,33 @@ class Flavour:
         return self.name == "tensorrt_rtx"
 
     @property
+    def is_lean(self) -> bool:
+        """The lean runtime loads version-compatible engines, and builds nothing."""
+        return self.name == "tensorrt_lean"
+
+    @property
     def label(self) -> str:
-        return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.module.__version__}"
+        return f"{_PRODUCTS[self.name]} {self.module.__version__}"
+
+    @property
+    def builder_label(self) -> str:
+        """The release that builds engines for this one."""
+        return self.label.replace("-Lean", "")
+
+    @cached_property
+    def cuda_major(self) -> int | None:
+        """The CUDA that its wheel was made for. None if it came another way, or from both."""
+        found = []
+        for major in driver.FIRST_DRIVER if f"{self.name}_libs" in sys.modules else ():
+            with suppress(importlib.metadata.PackageNotFoundError):
+                importlib.metadata.version(f"{self.name}_cu{major}_libs")
+                found.append(major)
+        return found[0] if len(found) == 1 else None
+
+    @property
+    def names_formats(self) -> bool:
+        """The lean runtime's Python lacks TensorFormat, so reading any format raises."""
+        return not self.is_lean
 
     @property
     def hosts_plugins(self) -> bool:
@@ -75,7 +104,7 @@ class Flavour:
 
     def loads_plans_of(self, label: str) -> bool:
         """Plans are tied to the release that built them; the build number does not matter."""
-        return label.split(".")[:3] == self.label.split(".")[:3]
+        return label.split(".")[:3] == self.builder_label.split(".")[:3]
 
     def require_plugins(self) -> None:
         if not self.hosts_plugins:
@@ -85,7 +114,56 @@ class Flavour:
                 "build a plain engine with --sites none."
             )
         if self.is_rtx:
-            _require_short_name()
+            rtx_parser.require_short_name()
+
+    def require_driver(self) -> None:
+        """On a driver that is too old for it, TensorRT gives no reason, or crashes."""
+        if self.cuda_major:
+            package = self.name.replace("_", "-")
+            wheels = " ".join(f"{package}{part}" for part in _wheel_suffixes(self.cuda_major))
+            driver.require_cuda(
+                self.cuda_major,
+                self.label,
+                f"pip uninstall {wheels} && pip install {package}-cu12 'cuda-bindings<13'",
+            )
+
+    def require_builder(self) -> None:
+        if self.is_lean:
+            raise MachineError(
+                f"{self.label} only runs engines. To build one: pip install tensorrt. Or convert "
+                "the model elsewhere with --version-compatible, and bring the engine here."
+            )
+
+    def _start(self, kind: str, logger: Any) -> Any:
+        from trt_fancy_plugins.trt.plugin import registry_lock
+
+        self.require_driver()
+        if not self.is_lean:
+            # The parser imports RoiAlign, DeformConv and others as NVIDIA's own plugins.
+            with registry_lock:
+                self.module.init_libnvinfer_plugins(logger, "")
+        try:
+            return getattr(self.module, kind)(logger)
+        except TypeError as error:  # how the bindings report a null pointer
+            raise MachineError(
+                f"{self.label} could not start its {kind.lower()} on this GPU and driver. "
+                "See what `trt-fancy doctor` advises."
+            ) from error
+
+    def new_builder(self, logger: Any) -> Any:
+        """`logger` must live as long as the process."""
+        self.require_builder()
+        return self._start("Builder", logger)
+
+    def new_runtime(self, logger: Any) -> Any:
+        """`logger` must live as long as the process."""
+        driver.activate()  # with no driver, deserializing crashes
+        return self._start("Runtime", logger)
+
+    def is_linear(self, engine: Any, tensor: str) -> bool:
+        if self.names_formats:
+            return bool(engine.get_tensor_format(tensor) == self.module.TensorFormat.LINEAR)
+        return "linear" in engine.get_tensor_format_desc(tensor).lower()
 
     def new_network(self, builder: Any) -> Any:
         # By its enum: the bit moved between TensorRT 10 and 11.
@@ -130,6 +208,10 @@ class Flavour:
         return engine.create_execution_context(config), _RuntimeCache(config, kernels)
 
 
+def _wheel_suffixes(cuda: int) -> list[str]:
+    return ["", f"-cu{cuda}", f"-cu{cuda}-libs", f"-cu{cuda}-bindings"]
+
+
 class PlanHeader(NamedTuple):
     size: int
     label: str
@@ -154,59 +236,11 @@ class _RuntimeCache:
         return bytes(self.kernels.serialize() or b"")
 
 
-# The ONNX parser in the TensorRT-RTX 1.7 wheel looks in its own folder for libtensorrt_rtx.so,
-# which the wheel ships only as .so.1, and aborts the process at the first plugin node.
-
-
-def _rtx_libraries() -> Path | None:
-    spec = importlib.util.find_spec("tensorrt_rtx_libs")
-    folder = Path(spec.origin).parent if spec and spec.origin else None
-    return folder if folder and (folder / f"{_SHORT_NAME}.1").exists() else None
-
-
-@cache
-def _linked_folder() -> tempfile.TemporaryDirectory[str] | None:
-    """Loads the parser through a private folder of links that has the missing name.
-
-    This writes nothing to site-packages, but works only before the parser is first loaded.
-    """
-    libraries = _rtx_libraries()
-    if not libraries or (libraries / _SHORT_NAME).exists() or "tensorrt_rtx_libs" in sys.modules:
-        return None
-    try:
-        folder = tempfile.TemporaryDirectory(prefix="trt-fancy-")
-        Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
-        for library in libraries.glob("libtensorrt_onnxparser_rtx.so*"):
-            Path(folder.name, library.name).symlink_to(library)
-            ctypes.CDLL(str(Path(folder.name, library.name)))
-    except OSError:
-        return None
-    return folder
-
-
-def _require_short_name() -> None:
-    libraries = _rtx_libraries()
-    if not libraries or _linked_folder() or (libraries / _SHORT_NAME).exists():
-        return
-    with suppress(OSError):
-        ctypes.CDLL(_SHORT_NAME)
-        return
-    try:
-        with suppress(FileExistsError):
-            (libraries / _SHORT_NAME).symlink_to(f"{_SHORT_NAME}.1")
-    except OSError as error:
-        raise MachineError(
-            f"TensorRT-RTX's parser needs {_SHORT_NAME}, and {libraries} is read-only. Call "
-            "trt_fancy_plugins.register() before importing tensorrt_rtx, or run: "
-            f"ln -s {_SHORT_NAME}.1 {libraries / _SHORT_NAME}"
-        ) from error
-
-
 def _candidates() -> list[str]:
     if chosen := os.environ.get("TRT_FANCY_TENSORRT"):
         if chosen not in MODULES:
             raise MachineError(
-                f"TRT_FANCY_TENSORRT must be {' or '.join(MODULES)}, not {chosen!r}."
+                f"TRT_FANCY_TENSORRT must be one of {', '.join(MODULES)}, not {chosen!r}."
             )
         return [chosen]
     if os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0":
@@ -220,7 +254,7 @@ def _load() -> Flavour:
     for name in _candidates():
         if importlib.util.find_spec(name):
             if name == "tensorrt_rtx":
-                _linked_folder()
+                rtx_parser.linked_folder()
             try:
                 return Flavour(importlib.import_module(name), name)
             except ImportError as error:
