@@ -1,12 +1,61 @@
-"""The plugin objects as TensorRT drives them, short of a launch."""
+"""The plugin objects as TensorRT drives them."""
+
+from dataclasses import replace
 
 import pytest
 
+from tests.support import hosted
+from tests.support.hosted import CHANNELS, FAMILIES
 from trt_fancy.execution.staged import hosting
-from trt_fancy_plugins import Op, flavour, register
-from trt_fancy_plugins.ops.catalogue import PLUGINS
+from trt_fancy_plugins import FancyError, Op, flavour, register
+from trt_fancy_plugins.ops.catalogue import OPERATORS, PLUGINS
+from trt_fancy_plugins.trt.order import Order
 
 pytestmark = pytest.mark.tensorrt
+every_family = pytest.mark.parametrize("op", FAMILIES.values(), ids=FAMILIES)
+DYNAMIC, LARGEST = (-1, CHANNELS, -1, 5), (6, CHANNELS, 9, 5)
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    return hosted.OnGpu() if request.param == "gpu" else hosted.OnHost(monkeypatch)
+
+
+def all_shapes(op, x):
+    return [*hosted.shapes_for(op, x), op.output_shape(hosted.shapes_for(op, x))]
+
+
+def negotiated(op, dtypes, shapes, **order):
+    """The builder asks a clone of the plugin to which the network gave its types."""
+    from trt_fancy_plugins.trt.plugin import owned_by_python
+
+    plugin = hosted.create(op, "BUILD", **order)
+    plugin.get_output_data_types(list(map(hosted.data_type, dtypes)))
+    with owned_by_python():
+        return list(hosted.combinations(plugin.clone(), shapes))
+
+
+def loaded(op, x_format, dtype="float16"):
+    """A plugin as an engine holds it, its tensors' types and formats, and its workspace."""
+    offered = negotiated(op, hosted.types_for(op, dtype), all_shapes(op, DYNAMIC))
+    (kinds,) = [kinds for kinds in offered if kinds[0] == (dtype, x_format)]
+    descs = hosted.describe(kinds, all_shapes(op, DYNAMIC))
+    tensors = list(map(hosting.bounded, descs, all_shapes(op, LARGEST)))
+    built = hosted.create(op, "BUILD")
+    built.configure_plugin(tensors[:-1], tensors[-1:])
+    plugin = hosting.create(op.plugin_name, built.get_fields_to_serialize(), "RUNTIME")
+    plugin.set_tactic(max(built.get_valid_tactics(), default=0))
+    return plugin, kinds, built.get_workspace_size(tensors[:-1], tensors[-1:])
+
+
+def announce(plugin, op, kinds, x):
+    descs = hosted.describe(kinds, all_shapes(op, x))
+    plugin.on_shape_change(descs[:-1], descs[-1:])
+    return descs
+
+
+def test_these_tests_cover_every_family():
+    assert {type(op) for op in FAMILIES.values()} == set(OPERATORS)
 
 
 def test_register_is_idempotent():
@@ -32,3 +81,105 @@ def test_fields_survive_serialization_and_enqueue_only_launches(monkeypatch):
     enqueue()
     assert planned == [(op, (160, 1, 40, 8))]
     assert launched == [((16, 32, 48, 0), 7)]
+
+
+@every_family
+@pytest.mark.parametrize("x_format", ["LINEAR", "HWC8"])
+@pytest.mark.parametrize("announced", [DYNAMIC, LARGEST], ids=["unknown", "largest"])
+def test_sizes_change_with_no_announcement(device, op, x_format, announced):
+    """As they do after NonZero or NonMaxSuppression, which may also find nothing."""
+    plugin, kinds, workspace = loaded(op, x_format)
+    announce(plugin, op, kinds, announced)
+    for rows, height in ((2, 3), (6, 9), (0, 4), (1, 2), (2, 3)):
+        hosted.check_enqueue(device, plugin, op, kinds, (rows, CHANNELS, height, 5), workspace)
+
+
+def test_a_shape_is_planned_once(monkeypatch):
+    device, op = hosted.OnHost(monkeypatch), FAMILIES["pointwise"]
+    plugin, kinds, _ = loaded(op, "LINEAR")
+    for rows in (1, 1, 2, 1, 2):
+        announce(plugin, op, kinds, (rows, CHANNELS, 2, 5))
+        hosted.check_enqueue(device, plugin, op, kinds, (rows, CHANNELS, 2, 5), 0)
+    assert device.plans == 2
+
+
+@every_family
+def test_the_builder_times_one_plugin_in_one_format_after_another(device, op):
+    """It promises `on_shape_change` only once for a profile."""
+    plugin, shapes = hosted.create(op, "BUILD"), all_shapes(op, LARGEST)
+    offered = negotiated(op, hosted.types_for(op, "float16"), shapes)
+    for kinds in (kinds for kinds in offered if kinds[0][0] == "float16"):
+        tensors = list(map(hosting.bounded, hosted.describe(kinds, shapes)))
+        plugin.configure_plugin(tensors[:-1], tensors[-1:])
+        workspace = plugin.get_workspace_size(tensors[:-1], tensors[-1:])
+        hosted.check_enqueue(device, plugin, op, kinds, LARGEST, workspace)
+
+
+@every_family
+def test_nothing_is_launched_on_sizes_that_do_not_fit(monkeypatch, op):
+    from trt_fancy_plugins.trt.plugin import take_error
+
+    device = hosted.OnHost(monkeypatch)
+    plugin, kinds, _ = loaded(op, "LINEAR")
+    unknown = announce(plugin, op, kinds, DYNAMIC)
+    known = hosted.describe(kinds, all_shapes(op, LARGEST))
+    small = hosted.describe(kinds, all_shapes(op, (1, *LARGEST[1:])))
+    for inputs, output, cause in ((unknown, unknown, "unknown sizes"), (known, small, "has room")):
+        with pytest.raises(FancyError, match=cause):
+            plugin.enqueue(inputs[:-1], output[-1:], [0] * (len(kinds) - 1), [0], 0, 0)
+        assert cause in str(take_error())
+    assert device.plans == 0
+
+
+@every_family
+@pytest.mark.parametrize("declared", ["float32", "float16"])
+def test_a_weakly_typed_builder_finds_six_combinations(op, declared):
+    offered = negotiated(op, hosted.types_for(op, declared), all_shapes(op, DYNAMIC))
+    assert [kinds[0] for kinds in offered] == [
+        (dtype, name)
+        for dtype, last in (("float32", "HWC"), ("float16", "HWC8"), ("bfloat16", "HWC8"))
+        for name in ("LINEAR", last)
+    ]
+    for x, *others in offered:
+        data = [op.may_be_full_size(i) for i in range(1, len(others))]
+        assert others == [x if is_data else ("float32", "LINEAR") for is_data in (*data, True)]
+
+
+def test_the_networks_own_types_are_always_taken():
+    op, mixed = FAMILIES["pointwise"], ["float16", "bfloat16", "float32"]
+    offered = negotiated(op, mixed, all_shapes(op, DYNAMIC))
+    assert (*((dtype, "LINEAR") for dtype in mixed), ("float16", "LINEAR")) in offered
+
+
+@pytest.mark.parametrize("declared", ["float32", "int8"])
+def test_int8_only_where_the_network_has_it(declared):
+    """INT8 that the builder chooses has scales, and those of input and output may differ."""
+    offered = negotiated(Op("relu"), [declared], [(2, 32, 3, 3)] * 2)
+    assert {x[0] == "int8" for x, _ in offered} == {declared == "int8"}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "order"),
+    [
+        ([(1, 8, 3, 3), (2, 1, 8, 3, 3), (2, 1, 8, 3, 3)], Order()),
+        ([(1, 3, 3, 8)] * 3, Order((0, 1))),
+    ],
+    ids=["an operand of higher rank", "transposed already"],
+)
+def test_channels_last_is_refused_where_it_would_be_wrong(shapes, order):
+    offered = negotiated(Op(operands=("gate",)), ["float16"] * 2, shapes, order=order)
+    assert {name for kinds in offered for _, name in kinds} == {"LINEAR"}
+
+
+@every_family
+def test_equal_plugins_share_their_timings(op):
+    ids = [
+        hosted.create(own, "BUILD", order=order).timing_cache_id
+        for own, order in (
+            (op, Order()),
+            (op, Order()),
+            (replace(op, gain=3), Order()),
+            (op, Order((0,))),
+        )
+    ]
+    assert ids[0] == ids[1] and len(set(ids)) == 3 and all(ids)

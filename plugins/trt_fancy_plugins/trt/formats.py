@@ -21,6 +21,9 @@ DTYPES = {
 _CHANNELS_LAST = {"HWC": (3, 1), "DHWC": (4, 1), "HWC8": (3, 8), "DHWC8": (4, 8)}
 _PACKED_INT8 = {"CHW4": 4, "CHW32": 32}
 
+NOT_LINEAR = (*_CHANNELS_LAST, *_PACKED_INT8)
+"""Engines store positions in this list, and its length. A change needs a new plugin version."""
+
 
 def channels_last_format(dtype: str, rank: int) -> str | None:
     """The format in which convolutions over a tensor of this type and rank run."""

@@ -9,16 +9,18 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 
+from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas import registry
 from trt_fancy_plugins.gpu.launch import Launcher
-from trt_fancy_plugins.gpu.view import View
+from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.operator import Operator
 from trt_fancy_plugins.ops.sizes import Size
+from trt_fancy_plugins.trt import negotiation
 from trt_fancy_plugins.trt.flavour import flavour
-from trt_fancy_plugins.trt.formats import DTYPES, supported_formats, view_of
+from trt_fancy_plugins.trt.formats import DTYPES, view_of
 from trt_fancy_plugins.trt.order import UNCHANGED, Order
 
 trt = flavour().module
@@ -27,6 +29,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _thread = threading.local()
+_PLANS_KEPT = 16
 
 
 def take_error() -> BaseException | None:
@@ -71,6 +74,10 @@ def _given_away(plugin: R) -> R:
 
 def _dtype(data_type: Any) -> str:
     return DTYPES.get(data_type.name, data_type.name)
+
+
+def _offer(desc: Any) -> negotiation.Offer:
+    return negotiation.Offer(_dtype(desc.type), desc.dims[:], desc.format.name)
 
 
 def _field_type(kind: type) -> Any:
@@ -129,30 +136,32 @@ class FancyPlugin(
         self.num_outputs = 1
         self.op, self._order = op, order
         self._serialized: FieldCollection | None = None
-        self._views: list[View] = []
-        self._launch: Launcher | None = None
+        self.timing_cache_id = files.digest(name, repr(fields.encode(op)), repr(order))
+        self._declared: set[negotiation.Signature] = set()
+        self._tactic = 0
+        self._shapes: list[Shape] | None = None
+        self._launch: Launcher
+        self._launcher = functools.lru_cache(_PLANS_KEPT)(op.launcher)
 
     def get_capability_interface(self, capability: Any) -> Self:
         return self
 
     def clone(self) -> Self:
-        return _given_away(type(self)(self._name, self.op, self._order))
+        twin = type(self)(self._name, self.op, self._order)
+        twin._declared, twin._tactic = set(self._declared), self._tactic
+        return _given_away(twin)
 
     def destroy(self) -> None:
         """TensorRT is done with this plugin. Leave as little as possible behind."""
         self.__dict__.clear()
 
-    def _view(self, desc: Any, position: int) -> View:
-        dtype, dims = _dtype(desc.type), tuple(desc.dims)
-        if position in self._order.transposed:
-            return self._order.view(dtype, dims)
-        return view_of(dtype, dims, desc.format.name)
-
     # Building
 
     @_remembered
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        self.op.check_types([_dtype(data_type) for data_type in input_types])
+        dtypes = tuple(map(_dtype, input_types))
+        self.op.check_types(dtypes)
+        self._declared.add(dtypes)
         return [input_types[0]]
 
     @_remembered
@@ -174,24 +183,24 @@ class FancyPlugin(
 
     @_remembered
     def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
-        """x and the output share a format. So do operands as large as x; the rest are LINEAR."""
-        x, this = in_out[0].desc, in_out[pos].desc
-        is_output = pos == num_inputs
-        if is_output:
-            return bool(this.format == x.format and this.type == x.type)
-        if _dtype(this.type) not in ("float32", "float16", "bfloat16", "int8"):
-            return False
-        if pos == 0:
-            ranks = [len(own.desc.dims) for own in in_out[:num_inputs]]
-            if self.op.takes_channels_last(ranks) and not self._order.transposed:
-                return this.format.name in supported_formats(_dtype(x.type), tuple(x.dims))
-            return bool(this.format == trt.TensorFormat.LINEAR)
-        like_x = this.type == x.type and tuple(this.dims) == tuple(x.dims)
-        return bool(this.format == (x.format if like_x else trt.TensorFormat.LINEAR))
+        """The entries after `pos` hold nothing valid yet."""
+        offers = [_offer(tensor.desc) for tensor in in_out[: pos + 1]]
+        if pos == num_inputs:
+            return (offers[pos].dtype, offers[pos].format) == (offers[0].dtype, offers[0].format)
+        dtypes = tuple(offer.dtype for offer in offers)
+        typed = negotiation.accepts_types(self.op, self._declared, dtypes)
+        return typed and negotiation.accepts_format(self.op, self._order, offers)
 
     @_remembered
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self.op.check_shapes(self._order.shapes(tensor.desc.dims for tensor in inputs))
+        self._shapes = None
+        if flavour().names_formats:
+            self._tactic = negotiation.tactic_for([tensor.desc.format.name for tensor in inputs])
+
+    def get_valid_tactics(self) -> list[int]:
+        """There is one plan. Its tactic only records the formats that were configured."""
+        return [self._tactic] if self._tactic else []
 
     @_remembered
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
@@ -207,16 +216,41 @@ class FancyPlugin(
         return self.clone()
 
     def set_tactic(self, tactic: int) -> None:
-        """There is one plan, so there is nothing to choose."""
+        if tactic != self._tactic:
+            self._tactic, self._shapes = tactic, None
+
+    def _view(self, desc: Any, dims: Shape, position: int) -> View:
+        dtype = _dtype(desc.type)
+        if position in self._order.transposed:
+            return self._order.view(dtype, dims)
+        if flavour().names_formats:
+            return view_of(dtype, dims, desc.format.name)
+        return view_of(dtype, dims, negotiation.format_in(self._tactic, position))
+
+    def _plan(self, inputs: Sequence[Any], output: Any) -> None:
+        self._shapes = None
+        shapes, given = [desc.dims[:] for desc in inputs], output.dims[:]
+        if any(size < 0 for shape in shapes for size in shape):
+            raise FancyError(
+                f"TensorRT ran {self._name} on inputs of unknown sizes, {shapes}. "
+                "Leave that node to TensorRT with --exclude."
+            )
+        shape = self._order.output_shape(self.op, shapes)
+        if any(0 <= theirs != own for theirs, own in zip(given, shape, strict=True)):
+            raise FancyError(
+                f"{self._name} makes {list(shape)} of its inputs, but TensorRT has room for "
+                f"{list(given)}. Leave that node to TensorRT with --exclude, and report this."
+            )
+        views = tuple(map(self._view, inputs, shapes, range(len(inputs))))
+        self._launch = self._launcher(views, self._view(output, shape, 0))
+        self._shapes = shapes
 
     @_remembered
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Compiles and plans here, so that `enqueue` only launches."""
-        views = [*map(self._view, inputs, range(len(inputs))), self._view(outputs[0], 0)]
-        if views != self._views:
-            self._views, self._launch = [], None
-            self.op.check_shapes([view.shape for view in views[:-1]])
-            self._views, self._launch = views, self.op.launcher(views[:-1], views[-1])
+        """Compiles and plans here if it can, so that `enqueue` only launches."""
+        self._shapes = None
+        if all(size >= 0 for desc in inputs for size in desc.dims[:]):
+            self._plan(inputs, outputs[0])
 
     def enqueue(
         self,
@@ -227,9 +261,11 @@ class FancyPlugin(
         workspace: int,
         stream: int,
     ) -> None:
+        """Sizes that depend on data, as after NonZero, change with no `on_shape_change`."""
         try:  # not @_remembered: this is the hot path
-            if self._launch is None:
-                raise FancyError(f"{self._name}: enqueue was called before on_shape_change.")
+            # Slicing Dims is five times as quick as iterating over it.
+            if [desc.dims[:] for desc in input_desc] != self._shapes:
+                self._plan(input_desc, output_desc[0])
             self._launch((*inputs, *outputs, workspace), stream)
         except BaseException as error:
             vars(_thread).setdefault("error", error)

@@ -26,6 +26,29 @@ def describe(dtype: str, shape: Shape, format_name: str = "LINEAR") -> Any:
     return desc
 
 
+def create(name: str, collection: Any, phase: str) -> Any:
+    """A plugin from TensorRT's registry, for the phase "BUILD" or "RUNTIME". Python owns it."""
+    from trt_fancy_plugins.trt.plugin import owned_by_python, registry_lock
+
+    register()
+    trt = flavour().module
+    with registry_lock:
+        registry = trt.get_plugin_registry()
+        creator = registry.get_creator(name, fields.PLUGIN_VERSION, fields.NAMESPACE)
+    with owned_by_python():
+        plugin = creator.create_plugin(name, collection, getattr(trt.TensorRTPhase, phase))
+        return plugin.clone() if phase == "BUILD" else plugin.attach_to_context(None)
+
+
+def bounded(desc: Any, largest: Shape | None = None) -> Any:
+    """A tensor as the builder describes it."""
+    trt = flavour().module
+    tensor = trt.DynamicPluginTensorDesc()
+    tensor.desc = desc
+    tensor.min = tensor.opt = tensor.max = desc.dims if largest is None else trt.Dims(largest)
+    return tensor
+
+
 def host_plugin(
     plugin_name: str,
     op: Operator,
@@ -40,31 +63,19 @@ def host_plugin(
 
     `workspace` gives the address of that many bytes of scratch memory.
     """
-    from trt_fancy_plugins.trt.plugin import FieldCollection, owned_by_python, registry_lock
+    from trt_fancy_plugins.trt.plugin import FieldCollection
 
-    register()
-    trt = flavour().module
-    with registry_lock:
-        registry = trt.get_plugin_registry()
-        creator = registry.get_creator(plugin_name, fields.PLUGIN_VERSION, fields.NAMESPACE)
-    dynamic = [trt.DynamicPluginTensorDesc() for _ in descs]
-    for tensor, desc in zip(dynamic, descs, strict=True):
-        tensor.desc = desc
-        tensor.min = tensor.opt = tensor.max = desc.dims
-    given = FieldCollection(op, order)
-    with owned_by_python():
-        built = creator.create_plugin(plugin_name, given.collection, trt.TensorRTPhase.BUILD)
-        built.get_output_data_types([desc.type for desc in descs[:-1]])
-        if not all(
-            built.supports_format_combination(i, dynamic, len(descs) - 1) for i in range(len(descs))
-        ):
-            raise FancyError(f"{plugin_name} does not take this combination of formats.")
-        built.configure_plugin(dynamic[:-1], dynamic[-1:])
-        scratch = workspace(built.get_workspace_size(dynamic[:-1], dynamic[-1:]))
-        loaded = creator.create_plugin(
-            plugin_name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME
-        )
-        plugin = loaded.attach_to_context(None)
+    given, tensors = FieldCollection(op, order), [bounded(desc) for desc in descs]
+    built = create(plugin_name, given.collection, "BUILD")
+    built.get_output_data_types([desc.type for desc in descs[:-1]])
+    if not all(
+        built.supports_format_combination(i, tensors, len(descs) - 1) for i in range(len(descs))
+    ):
+        raise FancyError(f"{plugin_name} does not take this combination of formats.")
+    built.configure_plugin(tensors[:-1], tensors[-1:])
+    scratch = workspace(built.get_workspace_size(tensors[:-1], tensors[-1:]))
+    plugin = create(plugin_name, built.get_fields_to_serialize(), "RUNTIME")
+    plugin.set_tactic(max(built.get_valid_tactics(), default=0))
     inputs, outputs = list(descs[:-1]), list(descs[-1:])
     plugin.on_shape_change(inputs, outputs)
     return partial(
