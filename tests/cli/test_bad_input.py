@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import resource
 import zipfile
 
 import numpy as np
@@ -142,10 +141,7 @@ def test_a_function_bomb_is_refused_under_a_memory_cap(tmp_path):
         calls = " ".join(f"v{i + 1} = local.F{level - 1}(v{i})" for i in range(10))
         functions.append(f"{header} F{level} (v0) => (v10) {{ {calls} }}")
     bomb = graphs.save(model("y = local.F11(x)", extra="\n".join(functions)), tmp_path / "m.onnx")
-    message = refused(
-        "inspect", bomb, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 << 30,) * 2)
-    )
-    assert "1,000,000 nodes" in message
+    assert "1,000,000 nodes" in refused("inspect", bomb, ulimit=f"-d {3 << 20}")
 
 
 def test_limits_on_nodes_and_nesting(monkeypatch):

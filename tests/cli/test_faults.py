@@ -1,6 +1,5 @@
 """A full disk, Ctrl-C or a kill leaves the earlier file whole."""
 
-import resource
 import signal
 
 import pytest
@@ -16,14 +15,7 @@ def files(tmp_path):
 
 
 def test_a_full_disk(files):
-    done = cli(
-        "rewrite",
-        files[0],
-        "-o",
-        files[1],
-        code=2,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
-    )
+    done = cli("rewrite", files[0], "-o", files[1], code=2, ulimit="-f 1")
     assert "untouched" in done.stderr
     assert files[1].read_bytes() == b"earlier" and len(list(files[1].parent.iterdir())) == 2
 

@@ -29,8 +29,10 @@ def process(command, code=0, env=None, **keywords):
     return done
 
 
-def cli(*arguments, code=0, **keywords):
-    done = process([*COMMAND, *arguments], code, **keywords)
+def cli(*arguments, code=0, ulimit=None, **keywords):
+    """`ulimit` has that command's flags. A `preexec_fn` can deadlock in a process with threads."""
+    shell = ["bash", "-c", f'ulimit {ulimit} && exec "$@"', "bash"] if ulimit else []
+    done = process([*shell, *COMMAND, *arguments], code, **keywords)
     assert "Traceback" not in done.stderr
     return done
 
