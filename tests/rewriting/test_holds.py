@@ -42,6 +42,11 @@ VARIANCES = {
         b = Mul(m, i); s = Sub(two, b); y = Add(a, s)""",
     "covariance": f"""{MEAN}; z = Neg(x); q = Mul(x, z); p = ReduceMean(q, last)
         k = ReduceMean(z, last); n = Mul(m, k); v = Sub(p, n); y = Add(v, zeros)""",
+    "minus as a sum": f"""{MOMENTS}; k = Neg(m); d = Add(x, k); r = Sqrt(v); y = Div(d, r)""",
+    "means as products": f"""m = MatMul(x, share); q = Mul(x, x); p = MatMul(q, share)
+        n = Mul(m, m); v = Sub(p, n); {NORMALISE}""",
+    "squares as a product": f"""{MEAN}; t = Einsum <equation = "ijk,ijk->ij"> (x, x); n = Mul(m, m)
+        u = Unsqueeze(t, last); p = Div(u, count); v = Sub(p, n); {NORMALISE}""",
     "under a blur": """m = Conv <pads = [0, 3]> (x, box); q = Mul(x, x); n = Mul(m, m)
         p = Conv <pads = [0, 3]> (q, box); v = Sub(p, n); y = Min(v, two)""",
 }
@@ -51,11 +56,34 @@ VARIANCES = {
 @pytest.mark.parametrize("spelling", VARIANCES)
 def test_every_part_of_a_variance(spelling, sites):
     constants = {"last": ints(-1), "two": 2, "eps": 1e-3, "zeros": np.zeros(64)}
+    constants |= {"share": np.full((64, 1), 1 / 64), "count": 64}
     shape = "T[2,1,64]"
     original = model(
         VARIANCES[spelling], f"{shape} x", f"{shape} y", box=np.full((1, 1, 4), 0.25), **constants
     )
     checked(original, sites, 5e-3, x=50 + 0.4 * noise(2, 1, 64))
+
+
+@both_ways
+def test_a_length(sites):
+    body = "a = Mul(x, x); b = Pow(z, two); s = Add(a, b); r = Sqrt(s); y = Div(x, r)"
+    original = model(body, "T[9] x, T[9] z", "T[9] y", two=2)
+    checked(original, sites, 2e-3, x=900 * noise(9), z=900 * noise(9, seed=1))
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "body",
+    [
+        "d = Sub(x, far)",
+        "t = Transpose(x); d = Sub(x, t)",
+        "f = Floor(x); d = Sub(x, f)",
+        "u = Sub(x, far); p = Mul(u, far); f = Floor(p); d = Sub(p, f)",
+    ],
+)
+def test_a_small_difference_of_large_inputs(body, sites):
+    original = model(f"{body}; y = MatMul(d, k)", "T[8,8] x", "T[8,8] y", far=2000, k=np.eye(8))
+    assert "y" in checked(original, sites, 2e-3, x=2000 + noise(8, 8)).narrowed
 
 
 WIDTH = 2560
@@ -66,6 +94,7 @@ GRIDS = {
     "refined in a loop": """p = Loop(two, true, pixels) <body = l (int64 i, bool go, T[1,1,2560,2] v)
         => (bool on, T[1,1,2560,2] w) { on = Identity(go); w = Add(v, f) }>
         n = Div(p, half); g = Sub(n, one)""",
+    "with a bounded flow": "h = Tanh(f); d = Div(h, half); s = Add(d, even); g = Min(s, one)",
     "homography": "p = MatMul(pixels, turn); q = Add(p, flow); n = Div(q, half); g = Sub(n, one)",
 }
 
@@ -82,6 +111,7 @@ def test_sampling_grids(spelling, sites):
         **{"zero": 0, "one": 1, "width": WIDTH, "half": (WIDTH - 1) / 2, "along": [1, 0]},
         **{"row": ints(1, 1, WIDTH, 1), "two": np.int64(2), "true": np.bool_(True)},
         pixels=np.arange(WIDTH).reshape(1, 1, -1, 1) * [1.0, 0],
+        even=np.linspace(-1, 1, WIDTH)[:, None] * [1, 0],
         turn=[[0.999, 0], [0, 1]],
         k=noise(2, 2, 1, 1) / 2,
     )
@@ -135,6 +165,7 @@ PHASES = {
         "d = Div(t, big); h = Tanh(d); o = Mul(h, big); p = Mul(o, rates)",
         "d h o p y",
     ),
+    "fourier features": ("m = MatMul(x, wide); p = Add(m, rates)", "m p y"),
     "running sum": ("e = Mul(t, rates); p = CumSum(e, one)", "e p y"),
     "with a learnt shift": (
         "m = MatMul(x, k); b = Div(t, big); f = Mul(rates, big); o = Mul(b, f); p = Add(o, m)",
@@ -152,6 +183,7 @@ def test_large_phases(spelling, sites):
         *("T[2,1] t, T[2,8] x", "T[2,8] y"),
         **{"rates": np.geomspace(1, 0.3, 8), "first": ints(0), "one": np.int64(1), "big": 1000},
         k=noise(8, 8) / 3,
+        wide=noise(8, 8) * 30,
     )
     result = checked(original, sites, 3e-3, t=np.array([[981.3], [433.1]]), x=noise(2, 8))
     assert sites == "all" or held(result) == expected
@@ -165,6 +197,8 @@ EXPONENTIALS = {
         d = Sub(e, one); a = Mul(m, x); b = Mul(n, d); y = Add(a, b)""",
     "softmax": "e = Exp(x); s = ReduceSum(e); r = Reciprocal(s); y = Mul(e, r)",
     "log of a sum": "e = Exp(x); s = ReduceSum(e); l = Log(s); y = Sub(x, l)",
+    "log of a running sum": "e = Exp(x); s = CumSum(e, first); y = Log(s)",
+    "log of a complement": "h = Div(x, three); s = Sigmoid(h); c = Sub(one, s); y = Log(c)",
     "log of a softmax": "s = Softmax(x); y = Log(s)",
 }
 
@@ -172,7 +206,8 @@ EXPONENTIALS = {
 @both_ways
 @pytest.mark.parametrize("spelling", EXPONENTIALS)
 def test_exponentials_that_come_back_into_range(spelling, sites):
-    original = model(EXPONENTIALS[spelling], "T[6] x", "T[6] y", one=1, zero=0)
+    constants = {"one": 1, "zero": 0, "three": 3, "first": np.int64(0)}
+    original = model(EXPONENTIALS[spelling], "T[6] x", "T[6] y", **constants)
     checked(original, sites, 0.01, x=np.array([-15.0, 0, 5, 11, 12, 20]))
     assert not rewrite(original, Options("bf16", sites)).kept_fp32
 

@@ -18,6 +18,7 @@ from trt_fancy.rewriting.precision.roles import Role, Roles, Tail, handovers, op
 COORDINATES = "coordinates, such as a sampling grid or boxes"
 PHASES = "phase of a sine or cosine that can be large"
 EXPONENTIALS = "exponential that a logarithm or a division brings back into range"
+DIFFERENCES = "difference of inputs that can be far larger than it"
 SQUARES = "sum of squares, as in normalisation or demodulation"
 
 _COORDINATE_INPUTS = {
@@ -30,6 +31,7 @@ _COORDINATE_INPUTS = {
     "RoiAlign": slice(1, 2),
 }
 _GEOMETRY = ops.SELECTIONS | ops.ARITHMETIC | ops.PRODUCTS | {"AffineGrid", "Exp", "Resize"}
+_FAR = 256  # an input from which this much is taken is no image
 
 Key = tuple[Scope, int]
 
@@ -44,6 +46,7 @@ class _Demand:
 _ALL_GEOMETRY = _Demand(COORDINATES, lambda op, r: op in _GEOMETRY or r.given or r.position)
 _POSITIONS = _Demand(COORDINATES, lambda _, r: r.given or r.position or r.large)
 _PHASES = _Demand(PHASES, _POSITIONS.passes)
+_DIFFERENCES = _Demand(DIFFERENCES, lambda _, r: r.given)
 _EXPONENTIALS = _Demand(EXPONENTIALS, lambda _, r: r.tail != Tail.NONE)
 _MOMENTS = _Demand(SQUARES, lambda _, r: r.given or r.moment > 0)
 
@@ -53,6 +56,18 @@ def _in_order(scope: Scope) -> Iterator[tuple[Node, Scope]]:
         for child in scope.children.get(node.index, ()):
             yield from _in_order(child)
         yield node, scope
+
+
+def _last_operator(node: Node) -> str:
+    """A plugin with operands may add one of them after its activation."""
+    return "Add" if walk.is_plugin(node.proto) and node.sources[1:] else ops.operator(node)
+
+
+def _is_input(name: str, scope: Scope) -> bool:
+    """Whether it is an input of the model, or was only moved out of one."""
+    while (source := scope.producer(name)) and source.op in ops.MOVES:
+        name = source.sources[0]
+    return not (source or scope.parent or scope.is_static(name))
 
 
 def _is_mask(name: str, scope: Scope) -> bool:
@@ -102,10 +117,11 @@ class Demands:
             pending += self._aliases[name]
             for node, scope in self._makers[name]:
                 role = self._roles.of(name, scope)
-                is_layer = node.output in self._roles.layers and not (role.moment or role.tail)
+                is_exact = role.moment or role.tail or (role.large and demand is _PHASES)
+                is_layer = node.output in self._roles.layers and not is_exact
                 if is_layer or node.index in scope.children or scope.info(name).dtype != "float32":
                     continue
-                if demand.passes(ops.operator(node), role):
+                if demand.passes(_last_operator(node), role):
                     self._found.setdefault((scope, node.index), demand.reason)
                     if demand is _MOMENTS:
                         self._hold_product(node, scope)
@@ -160,12 +176,24 @@ class Demands:
         if self._cancels_mean(node, scope, live):
             return _MOMENTS
         to_integer = op in ops.CASTS and scope.info(node.output).dtype in ops.INTEGERS
-        if to_integer or op in ops.ROUNDINGS:
-            return _POSITIONS if roles[0].large else None
+        if (to_integer or op in ops.ROUNDINGS) and roles[0].large:
+            return _POSITIONS
         subtracts = op == "Sub" or op in elementwise.COMPARISONS
         if subtracts and all(r.large for r in roles) and any(r.position for r in roles):
             return _POSITIONS
-        return None
+        return _DIFFERENCES if self._cancels_input(node, scope) else None
+
+    def _cancels_input(self, node: Node, scope: Scope) -> bool:
+        """As end - start, pressure - 1013 and x - floor(x) do. Inputs are FP32, so it is free."""
+        is_fraction = ops.operator(node) in ops.ROUNDINGS and node.sources[0] in node.sources[1:]
+        if not (node.op == "Sub" or is_fraction) or not _is_input(node.sources[0], scope):
+            return False
+        origin = node.sources[-1]
+        if scope.is_static(origin):
+            return self._roles.of(origin, scope).size >= _FAR
+        if (source := scope.producer(origin)) and ops.operator(source) in ops.ROUNDINGS:
+            origin = source.sources[0]
+        return _is_input(origin, scope)
 
     def _adds_moments(self, layer: Node, scope: Scope) -> bool:
         """Whether a plugin takes one local moment, and is given the other as an operand."""
@@ -210,7 +238,8 @@ class Demands:
         readers = scope.readers(node.output)
         onward = [r for r in readers if r.op in ops.MOVES or ops.operator(r) == "Abs"]
         nearby = [node, *readers, *(last for r in onward for last in scope.readers(r.output))]
-        return node.op != "Add" and any(self._held.get((scope, n.index)) == SQUARES for n in nearby)
+        subtracts = node.op != "Add" or any(role.given and not role.moment for role in live)
+        return subtracts and any(self._held.get((scope, n.index)) == SQUARES for n in nearby)
 
     def _hold(self) -> None:
         """Moving a value that is already 16-bit loses nothing, so such a move is not held."""

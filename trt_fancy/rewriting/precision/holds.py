@@ -56,7 +56,7 @@ def _keeps_counts(node: Node) -> bool:
 
 
 def _is_summed(node: Node, scope: Scope) -> bool:
-    """Whether a square goes into a reduction, or through a product into a root.
+    """Whether a square goes into a reduction or, as in a length, into a root.
 
     Snake's square of a sine is bounded, and a squared activation before a layer is no norm.
     """
@@ -69,12 +69,20 @@ def _is_summed(node: Node, scope: Scope) -> bool:
         for current, multiplied in front[:16]:
             for reader in scope.readers(current.output):
                 is_root = ops.power(reader, scope) in (0.5, -0.5)
-                if is_root if multiplied else reader.op in ops.SUMS:
+                if is_root or (reader.op in ops.SUMS and not multiplied):
                     return True
-                if reader.op in ops.MOVES | ops.PRODUCTS | ops.SUMS | {"Add", "Mul"}:
+                if reader.op in ops.MOVES | ops.PRODUCTS | ops.SUMS | {"Add", "Mul", "Sub"}:
                     following.append((reader, multiplied or reader.op in ops.PRODUCTS))
         front = following
     return False
+
+
+def _sums_squares(node: Node, scope: Scope) -> bool:
+    if node.op == "Einsum" and len(set(node.sources)) == 1:
+        terms = node.attributes["equation"].replace(b" ", b"").partition(b"->")[0].split(b",")
+        return len(terms) == 2 and terms[0] == terms[1]
+    is_square = ops.power(node, scope) == 2
+    return node.op == "ReduceSumSquare" or (is_square and _is_summed(node, scope))
 
 
 class _Analysis:
@@ -155,9 +163,7 @@ class _Analysis:
         wide = [mark for mark in marks if mark.reason != COUNTS]
         if not wide and self._reads_out_of_range(node, scope):
             wide = [_Mark(RANGE)]
-        if (
-            ops.power(node, scope) == 2 and _is_summed(node, scope)
-        ) or node.op == "ReduceSumSquare":
+        if _sums_squares(node, scope):
             return SQUARES, _Mark(SQUARES)
         if node.op == "ReduceL2":
             return SQUARES, _Mark(SQUARES, rooted=True)

@@ -70,12 +70,12 @@ def _of_constant(value: np.ndarray) -> Role:
 
 
 def _is_mean(node: Node, scope: Scope) -> bool:
-    """A reduction, or a convolution that only blurs."""
+    """A reduction, a convolution that only blurs, or a product with one column of shares."""
     if walk.is_plugin(node.proto):
         return ops.traits(node).averages
-    if node.op != "Conv" or len(node.sources) > 2:
+    if node.op not in ("Conv", "MatMul") or len(node.sources) > 2:
         return node.op in ops.SUMS
-    if scope.info(node.sources[1]).sizes[1:2] != (1,):
+    if scope.info(node.sources[1]).sizes[1:2] not in ((), (1,)):
         return False
     kernel = scope.constant(node.sources[1])
     return kernel is not None and bool((kernel >= 0).all())
@@ -189,16 +189,25 @@ class Roles:
             return not self._is_geometry(node, scope)
         return not (node.op in _LINEAR | _CURVES or elementwise.is_pointwise(node, scope))
 
+    def _projected_size(self, layer: Node, scope: Scope) -> float:
+        """Only in a first layer do the weights tell the size, as those of Fourier features do."""
+        if layer.op not in ("Gemm", "MatMul") or not self.of(layer.sources[0], scope).given:
+            return 1
+        return max(self.of(layer.sources[1], scope).size, 1)
+
     def _result(self, node: Node, scope: Scope) -> Role:
         op = ops.operator(node)
         if op in _INDICES:
-            return Role(_EXTENT, self.of(node.sources[0], scope).given, position=True)
+            source = self.of(node.sources[0], scope)
+            tail = source.tail if op == "CumSum" else Tail.NONE
+            return Role(_EXTENT, source.given, position=True, tail=tail)
         if op in ("Shape", "Size"):
             return Role(_EXTENT, given=True)
         if self._is_layer(node, scope):
             self.layers.add(node.output)
             mean_moment = 2 if ops.power(node, scope) == 2 else 1
             return Role(
+                size=self._projected_size(node, scope),
                 given=all(map(scope.is_static, node.sources)),
                 moment=mean_moment if _is_mean(node, scope) else 0,
                 tail=Tail.VANISHES if op == "Softmax" else Tail.NONE,
@@ -233,6 +242,8 @@ def _size(node: Node, scope: Scope, roles: list[Role]) -> float:
 
 def _is_position(node: Node, roles: list[Role]) -> bool:
     op = ops.operator(node)
+    if op in ops.ROUNDINGS and roles[0].large:
+        return True
     if walk.is_plugin(node.proto):  # any of its other inputs may be added to the result
         return any(role.position for role in (roles if op in _LINEAR else roles[1:]))
     if op == "Div":
@@ -241,8 +252,6 @@ def _is_position(node: Node, roles: list[Role]) -> bool:
         return any(role.position for role in roles) and any(
             role.given and other.position for role, other in zip(roles, roles[::-1], strict=True)
         )
-    if op in ops.ROUNDINGS and roles[0].large:
-        return True
     return op in _LINEAR | ops.PRODUCTS and any(role.position for role in roles)
 
 
@@ -272,6 +281,7 @@ def _tail(node: Node, scope: Scope, roles: list[Role]) -> Tail:
     if Tail.OVERFLOWS in tails:
         return Tail.OVERFLOWS
     # What is small stays so when it is scaled, or when no more than an epsilon is added.
-    scales = op in ("Div", "Mul", "Pow")
+    # 1 - p vanishes at the other end.
+    scales = op in ("Div", "Mul", "Pow") or (op == "Sub" and scope.is_static(node.sources[0]))
     stays = all(role.tail or (role.given and (scales or role.size < 1e-3)) for role in roles)
     return max(tails) if stays else Tail.NONE
