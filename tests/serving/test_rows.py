@@ -9,8 +9,9 @@ import trt_fancy
 from tests.support import graphs
 from tests.support.graphs import ALL, ints, model, noise
 from trt_fancy import Options
-from trt_fancy.inputs.rows import why_not_batched
+from trt_fancy.inputs.rows import rows_follow, why_not_batched
 from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy.serving.settings import read_settings
 
 SHAPES = {"x": [(1, 4), (1, 4), (8, 4)]}
 CONSTANTS = {
@@ -91,11 +92,51 @@ def test_deploy_says_why_it_does_not_batch(tmp_path):
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize(("axis", "limit"), [(1, 8), (0, 0)])
 def test_the_proof_travels_with_an_engine(tmp_path, axis, limit):
-    engine, description = tmp_path / "m.engine", tmp_path / "m.engine.json"
+    engine = tmp_path / "m.engine"
     trt_fancy.convert(build(f"y = Softmax <axis = {axis}> (x)"), engine, Options(shapes=SHAPES))
     assert trt_fancy.deploy(engine, tmp_path / "r").max_batch_size == limit
+
+
+def released_engine(body, folder):
+    """With a description as the first release wrote it."""
+    engine, description = folder / "m.engine", folder / "m.engine.json"
+    trt_fancy.convert(build(body), engine, Options(sites="none", shapes=SHAPES))
     older = json.loads(description.read_text())
     del older["why_not_batched"]
     description.write_text(json.dumps(older))
-    done = trt_fancy.deploy(engine, tmp_path / "other")
+    return engine
+
+
+@pytest.mark.builds_plugins
+def test_an_engine_with_no_proof_is_batched_only_where_the_server_can_make_one(tmp_path):
+    engine = released_engine("y = Tanh(x)", tmp_path)
+    done = trt_fancy.deploy(engine, tmp_path / "r")
+    assert done.max_batch_size == 8 and read_settings(done.folder).stacks is None
+    assert trt_fancy.deploy(engine, tmp_path / "r", batching=False).max_batch_size == 0
+    done = trt_fancy.deploy(engine, tmp_path / "other", backend="tensorrt")
     assert done.max_batch_size == 0 and "convert it again" in " ".join(done.notes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "follows"),
+    [
+        (lambda rows: (rows, 4), True),
+        (lambda rows: (-1,), False),
+        (lambda rows: (rows, -1), False),
+        (lambda rows: (rows, rows), False),
+        (lambda rows: (min(rows, 3), 4), False),
+    ],
+)
+def test_the_proof_from_an_engines_shapes(shape, follows):
+    profile = resolve_profile(build("y = Tanh(x)"), SHAPES)
+    assert rows_follow(lambda shapes: {"y": shape(shapes["x"][0])}, profile) == follows
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize(("body", "follows"), [("y = Tanh(x)", True), ("y = Reshape(x, pairs)", False)])  # fmt: skip
+def test_an_engine_tells_its_shapes_and_still_runs(tmp_path, body, follows):
+    feeds = {"x": noise(2, 4).astype("f")}
+    with trt_fancy.load(released_engine(body, tmp_path)) as runner:
+        before = runner.infer(feeds)["y"]
+        assert rows_follow(runner.output_shapes, runner.interface.profile) == follows
+        np.testing.assert_array_equal(runner.infer(feeds)["y"], before)

@@ -66,8 +66,8 @@ class Manifest:
     kernels: list[Kernel]
     tf32_override: bool = False
     """It was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
-    why_not_batched: str = "the engine's description predates that check, so convert it again"
-    """Why requests must not be stacked into one batch. Empty if they may be."""
+    why_not_batched: str | None = None
+    """Why requests must not be stacked into one batch. Empty if they may be; None if unknown."""
     layers: list[Layer] | None = None
     gpus: str = ""
 
@@ -95,7 +95,7 @@ def _parsed(data: dict[str, Any]) -> Manifest:
     dtypes += [info.dtype for info in interface.outputs.values()]
     sound = {
         "digest, tensorrt, gpus or why_not_batched": all(
-            type(v) is str for v in (own.digest, own.tensorrt, own.gpus, own.why_not_batched)
+            type(v) is str for v in (own.digest, own.tensorrt, own.gpus, own.why_not_batched or "")
         ),
         "precision": own.precision in PRECISIONS,
         "tf32 or tf32_override": type(own.tf32) is type(own.tf32_override) is bool,

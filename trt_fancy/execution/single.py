@@ -1,5 +1,6 @@
 """Runs one TensorRT engine, with or without plugin layers, at any shapes in its profile."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -24,6 +25,13 @@ class EngineRunner(GpuRunner):
             )
             self._graphs = self._resources.enter_context(ExitStack())
             unless_loaded.pop_all()
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """For inputs of these shapes, without a run. -1 is a size that depends on the data."""
+        with self._lock, self.on_device():
+            self._key = None
+            self.context.set_shapes(shapes)
+            return {name: self.context.output_shape(name) for name in self._outputs}
 
     def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
         if (shapes, values) == self._key and self.program:

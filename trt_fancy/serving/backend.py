@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 from trt_fancy.execution.load import load, load_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.runner import Runner
+from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph.io import load_model
 from trt_fancy.inputs.interface import Feeds
+from trt_fancy.inputs.rows import rows_follow
 from trt_fancy.options import Options
 from trt_fancy.serving import tensors
 from trt_fancy.serving.batching import Batcher
@@ -29,18 +31,26 @@ def _open(folder: Path, settings: Settings, gpu: int) -> Runner:
     return load(path, Options(sites="none", shapes=profile, tf32=settings.tf32), device=gpu)
 
 
+def _is_proven(runner: Runner, settings: Settings) -> bool:
+    """Whether each output has a row for each input row. An engine can tell that itself."""
+    if settings.stacks is None and isinstance(runner, EngineRunner):
+        return rows_follow(runner.output_shapes, settings.interface.profile)
+    return bool(settings.stacks)
+
+
 class ServedModel:
     folder: ClassVar[Path]
 
     def initialize(self, arguments: dict[str, str]) -> None:
         settings = read_settings(self.folder)
         self._runner = _open(self.folder, settings, int(arguments["model_instance_device_id"]))
-        limit = settings.max_batch_size if settings.stacks else 0
+        limit = settings.max_batch_size if _is_proven(self._runner, settings) else 0
         self._batcher = Batcher(self._runner, limit, padded=settings.device == "gpu")
         name = arguments["model_name"]
         rounds_like_fp16 = settings.tf32 and settings.precision == "fp32"
         tensors.log_warning(f"trt-fancy: {name} runs on this path: {self._runner.path}.")
-        if not self._batcher.warm_up("fp16" if rounds_like_fp16 else settings.precision):
+        stay_apart = self._batcher.warm_up("fp16" if rounds_like_fp16 else settings.precision)
+        if not stay_apart or (settings.stacks is None and not limit):
             tensors.log_warning(
                 f"trt-fancy: the rows of a batch affect each other in {name}, "
                 "so requests run one by one."

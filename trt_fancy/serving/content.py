@@ -36,7 +36,7 @@ class Content:
     kernel_sources: list[Source]
     write_model: Callable[[Path], None]
     notes: list[str]
-    why_not_batched: str
+    why_not_batched: str | None
     built_by: str | None = None
     """The TensorRT that built the engine, if it is one."""
 

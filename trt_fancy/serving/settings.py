@@ -29,7 +29,7 @@ class Settings:
     """0 unless Triton sees the first dimension as a batch."""
     activations: list[str]
     stacks: bool | None = None
-    """Requests are proven safe to run as one batch. None in versions from before that proof."""
+    """Requests are proven safe to run as one batch. None if that was not looked into."""
     backend: Backend = "python"
 
     def save(self, folder: Path) -> None:
