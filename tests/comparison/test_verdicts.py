@@ -118,9 +118,12 @@ def plant(proto, value, fault, shapes, rng):
     proto.graph.node.insert(index + 1, node)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("precision", "cpu"),
+    [*((p, True) for p in PRECISIONS), pytest.param("fp16", False, marks=pytest.mark.runs_engines)],
+)
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, monkeypatch):
+def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, cpu, monkeypatch):
     (original, shapes), rng = EXAMPLES[name], np.random.default_rng(0)
     options = Options(precision, "all", shapes)
     sound = trt_fancy.rewrite(original, options)
@@ -129,7 +132,7 @@ def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, m
 
     def verdict(proto, seed=0):
         monkeypatch.setattr(comparing, "rewrite", lambda *_: replace(sound, model=proto))
-        return trt_fancy.compare(original, options, cpu=True, seed=seed)
+        return trt_fancy.compare(original, options, cpu=cpu, seed=seed)
 
     assert all(verdict(sound.model, seed).passed for seed in (0, 3, 6))
     # The order of channels does not matter to a sum of squares.
