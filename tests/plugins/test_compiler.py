@@ -136,3 +136,22 @@ def test_pycuda_does_the_compiling(cache, monkeypatch):
     monkeypatch.setattr(compiler, "_with_nvcc", None)
     assert compiler.compile_kernel(SOURCE, [90]).startswith(FATBIN)
     assert "pycuda.autoinit" not in sys.modules
+
+
+def test_another_nvcc_compiles_again(cache, monkeypatch):
+    compiler.compile_kernel(SOURCE, [90])
+    monkeypatch.setattr(compiler, "nvcc_version", lambda nvcc: "12.0.76")
+    compiler.compile_kernel(SOURCE, [90])
+    assert len(list((cache / "kernels").iterdir())) == 2
+
+
+def test_an_architecture_that_nvcc_lacks_is_not_blamed_on_a_formula(cache):
+    with pytest.raises(MachineError, match=r"nvcc [\d.]+ cannot compile for the architecture 990"):
+        compiler.compile_kernel(SOURCE, [990])
+
+
+def test_an_nvcc_too_new_for_the_driver(cache, monkeypatch):
+    monkeypatch.setattr(compiler, "nvcc_version", lambda nvcc: "13.0.88")
+    monkeypatch.setattr(compiler.driver, "cuda_version", lambda: (12, 4))
+    with pytest.raises(MachineError, match=r"nvcc 13.0.88 is for CUDA 13.* CUDA 12 toolkit"):
+        compiler.kernel_image(SOURCE, 90)
