@@ -139,5 +139,5 @@ def test_bench_and_tuning(tmp_path):
 
 def test_doctor():
     checks = {check["name"]: check for check in cli_json("doctor")["checks"]}
-    assert checks["GPU"]["ok"] and checks["staged path"]["ok"]
+    assert checks["GPU"]["ok"] and checks["staged path"]["ok"], checks
     assert checks["one-engine path"]["ok"] == ("which hosts" in checks["TensorRT"]["detail"])

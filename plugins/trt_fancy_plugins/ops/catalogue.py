@@ -1,5 +1,6 @@
 """The operator families."""
 
+from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 from trt_fancy_plugins.ops.norm.op import Norm
 from trt_fancy_plugins.ops.operator import Operator
@@ -9,3 +10,16 @@ OPERATORS: tuple[type[Operator], ...] = (Op, FilteredOp, Norm)
 
 PLUGINS = {name: operator for operator in OPERATORS for name in operator.PLUGINS}
 """The family of each plugin, by its name."""
+
+
+def samples() -> list[Operator]:
+    """One for each plugin. They take images, and parameters that are vectors over the channels."""
+    taps = [0.125, 0.375, 0.375, 0.125]
+    return [
+        Op("gelu"),
+        Op("mish", operands=("bias",), axes=(1,), gain=1.5),
+        Op("tanh", operands=("mean", "variance"), axes=(1,)),
+        Op("swish", operands=("grad",), order=1),
+        FilteredOp("leaky_relu", operands=("bias",), up=Fir.of(taps, 2, 2, axes=2)),
+        Norm("group", "swish", operands=("gamma", "beta"), groups=4),
+    ]

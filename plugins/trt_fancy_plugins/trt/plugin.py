@@ -31,6 +31,9 @@ R = TypeVar("R")
 _thread = threading.local()
 _PLANS_KEPT = 16
 
+layouts_planned: set[tuple[str, str]] = set()
+"""Each plugin that this process has run, with "linear" or "channels-last" for its x."""
+
 
 def take_error() -> BaseException | None:
     """The first exception that a plugin raised on this thread since the last call.
@@ -244,6 +247,8 @@ class FancyPlugin(
         views = tuple(map(self._view, inputs, shapes, range(len(inputs))))
         self._launch = self._launcher(views, self._view(output, shape, 0))
         self._shapes = shapes
+        is_last = views[0].strides != view_of(views[0].dtype, views[0].shape, "LINEAR").strides
+        layouts_planned.add((self._name, "channels-last" if is_last else "linear"))
 
     @_remembered
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

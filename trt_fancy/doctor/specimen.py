@@ -1,0 +1,123 @@
+"""A model with known answers, which holds every plugin in each way that an engine may hold it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from trt_fancy.execution.load import ExecutionPath, load
+from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.nodes import make_node
+from trt_fancy.inputs.interface import Feeds
+from trt_fancy.inputs.shapes import spell
+from trt_fancy.options import Options
+from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.ops.catalogue import samples
+from trt_fancy_plugins.ops.fields import NAMESPACE
+from trt_fancy_plugins.ops.operator import Operator
+
+T = TypeVar("T")
+
+_CHANNELS = 20
+"""Channels-last pads them."""
+_SMALL, _LARGE = (1, _CHANNELS, 7, 24), (4, _CHANNELS, 32, 24)
+_VECTOR = np.linspace(0.5, 2, _CHANNELS, dtype=np.float32)
+_TYPES = ("float32", "float16")
+OPTIONS = Options(sites="none", shapes=dict.fromkeys(_TYPES, (_SMALL, _LARGE, _LARGE)))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One plugin, on the input named for its type. Its convolutions only rotate the channels."""
+
+    op: Operator
+    dtype: str
+    convolved: bool
+
+    @property
+    def name(self) -> str:
+        place = " between convolutions" if self.convolved else ""
+        return f"{self.op.plugin_name} in {self.dtype}{place}"
+
+    def _operands(self, x: T, vector: T) -> list[T]:
+        positions = range(len(self.op.input_names))
+        return [x if self.op.may_be_full_size(i) else vector for i in positions]
+
+    def nodes(self) -> Iterator[NodeProto]:
+        x, y = self.dtype, self.name
+        if self.convolved:
+            x, y = f"before {y}", f"after {y}"
+            yield helper.make_node("Conv", [self.dtype, "rotation"], [x])
+        yield make_node(self.op, self._operands(x, "vector"), y, f"plugin {self.name}")
+        if self.convolved:
+            yield helper.make_node("Conv", [y, "rotation"], [self.name])
+
+    def check(self, feeds: Feeds, outputs: Feeds) -> None:
+        """Raises MachineError unless its answer is right."""
+        x, got = feeds[self.dtype], outputs[self.name]
+        if self.convolved:
+            x, got = np.roll(x, 1, axis=1), np.roll(got, -1, axis=1)
+        inputs = self._operands(x, _VECTOR)
+        expected = self.op.reference(*inputs)
+        allowed = self.op.error_bound(inputs, expected)
+        if self.convolved:  # a convolution may flush subnormal numbers
+            allowed = allowed + np.finfo(self.dtype).smallest_normal
+        if got.shape != expected.shape or not (np.abs(got - expected) <= allowed).all():
+            raise MachineError(
+                f"{self.name} gave wrong values at the shape {spell(x.shape)}. Do not use plugins "
+                "on this path until that is mended (--sites none), and report this."
+            )
+
+
+def branches() -> list[Branch]:
+    return [Branch(op, dtype, dtype == "float16") for op in samples() for dtype in _TYPES]
+
+
+def model(own: Sequence[Branch]) -> ModelProto:
+    """With no branches, it has no plugins."""
+    nodes = [helper.make_node("Abs", [dtype], [f"size {dtype}"]) for dtype in _TYPES]
+    nodes += [node for branch in own for node in branch.nodes()]
+    shape: list[int | str] = ["n", _CHANNELS, "h", _SMALL[3]]
+    rotation = np.roll(np.eye(_CHANNELS, dtype=np.float16), 1, axis=0)[..., None, None]
+    types = {f"size {dtype}": dtype for dtype in _TYPES} | {
+        branch.name: branch.dtype for branch in own
+    }
+    graph = helper.make_graph(
+        nodes,
+        "specimen",
+        [helper.make_tensor_value_info(dtype, onnx_type(dtype), shape) for dtype in _TYPES],
+        [helper.make_tensor_value_info(n, onnx_type(t), [None] * 4) for n, t in types.items()],
+        [numpy_helper.from_array(_VECTOR, "vector"), numpy_helper.from_array(rotation, "rotation")],
+    )
+    imports = [helper.make_opsetid("", 18), helper.make_opsetid(NAMESPACE, 1)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)
+
+
+def inputs() -> list[Feeds]:
+    """They shrink and grow again."""
+    random = np.random.default_rng(0)
+    return [
+        {dtype: random.uniform(-4, 4, shape).astype(dtype) for dtype in _TYPES}
+        for shape in (_LARGE, _SMALL, _LARGE)
+    ]
+
+
+def check(source: Path | ModelProto, path: ExecutionPath) -> str:
+    """Runs the model of all the branches, or its engine, and says what that showed."""
+    from trt_fancy_plugins.trt.plugin import layouts_planned
+
+    own = branches()
+    with load(source, OPTIONS if isinstance(source, ModelProto) else None, path) as runner:
+        for feeds in inputs():
+            outputs = runner.infer(feeds)
+            for branch in own:
+                branch.check(feeds, outputs)
+    ran = Counter(layout for _, layout in layouts_planned)
+    return (
+        f"all {len(samples())} plugins gave the right values in a fresh process, in FP32 and FP16, "
+        f"at changing shapes; {ran['channels-last']} of them also ran channels-last"
+    )
