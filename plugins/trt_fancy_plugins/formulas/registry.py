@@ -12,11 +12,14 @@ from pathlib import Path
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.activation import Activation, check_derivatives
+from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.formulas.table import BUILT_IN
 
 ENTRY_POINT_GROUP = "trt_fancy.activations"
 
 _table = {activation.name: activation for activation in BUILT_IN}
+_carried: set[str] = set()
+"""The names of the rows that came from a model or an engine."""
 _lock = threading.RLock()
 _discovered = False
 
@@ -27,6 +30,10 @@ loaded_files: list[Path] = []
 """The users' Python files loaded so far, which a deployment takes along."""
 
 
+def _same_function(a: Activation, b: Activation) -> bool:
+    return a.params.keys() == b.params.keys() and parse(a.formula().text) == parse(b.formula().text)
+
+
 def add_activation(activation: Activation) -> Activation:
     """Adds a user's activation. Declaring the very same one again is harmless.
 
@@ -35,12 +42,32 @@ def add_activation(activation: Activation) -> Activation:
     """
     check_derivatives(activation)
     with _lock:
-        known = _table.setdefault(activation.name, activation)
+        name = activation.name
+        if name in _carried and _same_function(_table.get(name, activation), activation):
+            _carried.remove(name)
+            _table[name] = activation
+        known = _table.setdefault(name, activation)
         if vars(known) != vars(activation):
             raise FancyError(f"An activation named {known.name!r} exists. Choose another name.")
         for listener in listeners:
             listener()
     return known
+
+
+def add_carried(activation: Activation) -> bool:
+    """Adds one that a file declares, unless it is known. Returns whether it was new."""
+    with _lock:
+        known = activations().get(activation.name)
+        if not known:
+            add_activation(activation)
+            _carried.add(activation.name)
+        elif not _same_function(known, activation):
+            raise FancyError(
+                f"It was made with {activation.name} = `{activation.formula().text}`, but the one "
+                f"in force is `{known.formula().text}`. Rename or leave out that one, or convert "
+                "the original model again."
+            )
+        return not known
 
 
 def _execute(source: str | Path) -> Path:

@@ -1,28 +1,60 @@
 """An operator as plugin fields: the same names and values in ONNX attributes and inside engines."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.formulas import carried, registry
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.operator import Operator, Value
 
 NAMESPACE = "trt_fancy"
 PLUGIN_VERSION = "1"
 FORMAT = 1
+OWN_ACTIVATIONS = "_activations"
+"""The field that declares the user's activations which an operator names, if it names any."""
 
 _DESCRIPTIONS = {int: "a whole number", float: "a number", str: "text", list: "whole numbers"}
 
 
 def field_kinds(plugin: str) -> dict[str, type]:
     """Every field that the plugin of that name may carry."""
-    return {"format": int, **PLUGINS[plugin].field_kinds()}
+    return {"format": int, OWN_ACTIVATIONS: str, **PLUGINS[plugin].field_kinds()}
 
 
 def encode(op: Operator) -> dict[str, Value]:
-    return {"format": FORMAT, **op.to_fields()}
+    values, table = {"format": FORMAT, **op.to_fields()}, registry.activations()
+    named = [table[value] for value in values.values() if isinstance(value, str) and value in table]
+    if own := [row for row in named if not registry.is_built_in(row)]:
+        # TensorRT's parser drops the parameters of an activation that is not known yet.
+        numbers = {name: values[name] for row in own for name in row.params if name in values}
+        values[OWN_ACTIVATIONS] = json.dumps({"rows": carried.write(own), "values": numbers})
+    return values
+
+
+def _adopt(text: str) -> dict[str, float]:
+    """Declares the activations, and returns the values of their parameters."""
+    try:
+        data = json.loads(text)
+        carried.adopt(data["rows"])
+        return {name: float(np.float32(value)) for name, value in data["values"].items()}
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SyntaxError,
+        RecursionError,
+        MemoryError,
+        OverflowError,
+    ) as error:
+        raise FancyError(
+            f"The activation that it declares is damaged ({str(error)[:200]}). "
+            "Convert the original model again."
+        ) from error
 
 
 def _convert(name: str, kind: type, raw: Any) -> Any:
@@ -51,7 +83,9 @@ def decode(plugin: str, fields: Mapping[str, Any]) -> Operator:
             f"Its fields are in format {version}, and this trt-fancy reads format {FORMAT}. "
             "Upgrade trt-fancy, or convert the original model again."
         )
+    if OWN_ACTIVATIONS in fields:
+        fields = {**_adopt(_convert(OWN_ACTIVATIONS, str, fields[OWN_ACTIVATIONS])), **fields}
     kinds = field_kinds(plugin)
     values = {name: _convert(name, kinds.get(name, float), raw) for name, raw in fields.items()}
-    values.pop("format", None)
-    return PLUGINS[plugin].from_fields(values)
+    own = {name: value for name, value in values.items() if name not in ("format", OWN_ACTIVATIONS)}
+    return PLUGINS[plugin].from_fields(own)
