@@ -3,17 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trt_fancy_plugins import (
-    Activation,
-    FancyError,
-    Formula,
-    MachineError,
-    Op,
-    __version__,
-    add_activation,
-    register,
-)
-
 if TYPE_CHECKING:
     from trt_fancy.comparison.compare import compare as compare
     from trt_fancy.comparison.compare import find_keep_fp32 as find_keep_fp32
@@ -31,6 +20,14 @@ if TYPE_CHECKING:
     from trt_fancy.timing.bench import bench as bench
     from trt_fancy.timing.bench import bench_engine as bench_engine
     from trt_fancy.timing.tuning import tune as tune
+    from trt_fancy_plugins import Activation as Activation
+    from trt_fancy_plugins import FancyError as FancyError
+    from trt_fancy_plugins import Formula as Formula
+    from trt_fancy_plugins import MachineError as MachineError
+    from trt_fancy_plugins import Op as Op
+    from trt_fancy_plugins import __version__ as __version__
+    from trt_fancy_plugins import add_activation as add_activation
+    from trt_fancy_plugins import register as register
 
 # Imported on first use, so that `--help` and `import trt_fancy` stay quick.
 _LAZY = {
@@ -51,7 +48,7 @@ _LAZY = {
     "sweep": "comparison.sweep",
     "tune": "timing.tuning",
 }
-__all__ = [
+_RUN_TIME = [
     "Activation",
     "FancyError",
     "Formula",
@@ -61,10 +58,12 @@ __all__ = [
     "add_activation",
     "register",
 ]
-__all__ += _LAZY
+__all__ = [*_RUN_TIME, *_LAZY]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _RUN_TIME:
+        return getattr(importlib.import_module("trt_fancy_plugins"), name)
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

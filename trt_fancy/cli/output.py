@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,13 @@ def _plain(value: Any) -> Any:
 def show_json(*results: Any, **more: Any) -> None:
     merged = {key: value for result in results for key, value in _plain(result).items()}
     print(json.dumps({**merged, **_plain(more)}, indent=1), flush=True)
+
+
+def show_json_error(message: str) -> None:
+    """Only under --json. That is read from argv, since the error may be in parsing it."""
+    if "--json" in sys.argv[1:]:
+        with suppress(BrokenPipeError):
+            show_json(error=message)
 
 
 @contextmanager
