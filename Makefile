@@ -1,9 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# With a GPU, install pycuda and the TensorRT that suits it. Without one, RTX can still build engines.
-GPU := $(shell nvidia-smi --query-gpu=name --format=csv,noheader --id=0 2>/dev/null | grep -i 'nvidia\|tesla\|quadro' | grep -vi failed)
-EXTRAS ?= $(if $(GPU),$(if $(findstring RTX,$(GPU)),rtx,tensorrt)$(shell echo ,gpu),rtx)
+# With a driver, install pycuda and the TensorRT that suits it: CUDA 13 needs R580.
+# Without one, TensorRT-RTX can still build engines.
+GPU := $(shell nvidia-smi --query-gpu=driver_version,name --format=csv,noheader --id=0 2>/dev/null | grep '^[0-9]')
+DRIVER := $(firstword $(subst ., ,$(GPU)))
+ifeq ($(DRIVER),)
+EXTRAS ?= rtx
+else
+EXTRAS ?= $(if $(findstring RTX,$(GPU)),rtx,tensorrt)$(shell [ $(DRIVER) -ge 580 ] || echo -cu12),gpu
+endif
 
 .PHONY: setup demo test lint check-models bench
 
