@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import ModelProto
 
-from trt_fancy.comparison.criteria import Outputs
+from trt_fancy.comparison.criteria import Criteria, Outputs
+from trt_fancy.comparison.metrics import Tolerance
+from trt_fancy.comparison.quantisers import needed_shares, nudged_copies
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.runner import Runner
 from trt_fancy.execution.single import EngineRunner
 from trt_fancy.graph import walk
+from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.inline import inline_own_functions, without_plugins
 from trt_fancy.inputs.feeds import copied, index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds, Interface, without_bf16
@@ -48,11 +51,18 @@ class Case:
     seed: int | None
     """None if the data is the user's."""
     reference: Outputs
+    step_noise: dict[str, float]
+    """In a quantised model, the relative tolerance that each output needs in any precision."""
     notes: list[str]
 
     @property
     def profile(self) -> Profile:
         return self.interface.profile
+
+    def tolerances(
+        self, criteria: Criteria, precision: Precision, on_gpu: bool
+    ) -> dict[str, Tolerance]:
+        return criteria.tolerances(self.reference, self.step_noise, precision, on_gpu)
 
     def as_reference(self, model: ModelProto) -> Runner:
         return PortableRunner(model, self.profile, _NOT_IN_ONNX_RUNTIME)
@@ -116,6 +126,10 @@ def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, 
         conformed = [interface.conform(batch) for batch in batches_fed]
         feeds = [batch for batch, _ in conformed]
         reference = outputs_of(runner, feeds)
+    nudged = [
+        outputs_of(PortableRunner(copy, interface.profile, _NOT_IN_ONNX_RUNTIME), feeds)
+        for copy in nudged_copies(original)
+    ]
     conversions = dict.fromkeys(note for _, own in conformed for note in own)
     return Case(
         model=model,
@@ -125,5 +139,6 @@ def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, 
         feeds=feeds,
         seed=None if given else seed,
         reference=reference,
+        step_noise=needed_shares(reference, nudged),
         notes=[*conversions, *_own_reading(original)],
     )

@@ -81,7 +81,7 @@ def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -
             ours=measure(got[name], case.reference[name], tolerance),
             plain=measure(plain[name], case.reference[name], tolerance) if plain else None,
         )
-        for name, tolerance in criteria.tolerances(case.reference, precision, on_gpu).items()
+        for name, tolerance in case.tolerances(criteria, precision, on_gpu).items()
     ]
     notes, warnings = findings.nearly_zero(case, outputs)
     warnings += [w for o in outputs if o.ours.passed for w in findings.doubts(o, runs.baseline)]
@@ -97,7 +97,7 @@ def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -
         overflow=None,
         findings=[],
         warnings=findings.weak_oracles(case) + warnings,
-        notes=[*ours.notes, *case.notes, *runs.notes, *notes],
+        notes=[*ours.notes, *case.notes, *runs.notes, *findings.widened(case, outputs), *notes],
         results=runs.results,
         baseline=runs.baseline,
         on_gpu=on_gpu,

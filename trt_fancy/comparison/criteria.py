@@ -54,14 +54,16 @@ class Criteria:
                     raise FancyError(f"{what} the scores that {_flag(key)} needs. Use --min-share.")
 
     def tolerances(
-        self, reference: Outputs, precision: Precision, on_gpu: bool
+        self, reference: Outputs, least: Mapping[str, float], precision: Precision, on_gpu: bool
     ) -> dict[str, Tolerance]:
+        """`least` widens the defaults of some outputs."""
         chosen = {}
         for name, arrays in reference.items():
             own = self._own(name)
             if "atol" in own or "rtol" in own:  # then their formula is the whole rule
                 own["part"] = 0
-            chosen[name] = replace(default_tolerance(arrays, precision, on_gpu), **own)
+            default = default_tolerance(arrays, precision, on_gpu, least.get(name, 0))
+            chosen[name] = replace(default, **own)
         return chosen
 
 

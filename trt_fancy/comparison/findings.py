@@ -72,6 +72,17 @@ def nearly_zero(case: Case, outputs: list[OutputReport]) -> tuple[list[str], lis
     return notes, warnings
 
 
+def widened(case: Case, outputs: list[OutputReport]) -> Iterator[str]:
+    """Notes on outputs whose tolerance the model's quantisers have set."""
+    for output in outputs:
+        if output.tolerance.part and output.tolerance.rtol == case.step_noise.get(output.name):
+            yield (
+                "The model is quantised, so rounding moves some values by a whole step in any "
+                f"runtime. To allow for that, {output.name!r} has a tolerance of "
+                f"{output.tolerance.rtol:.2g}, and a smaller fault in it goes unseen."
+            )
+
+
 def doubts(output: OutputReport, baseline: str) -> Iterator[str]:
     """Warnings about an output that passes."""
     ours, plain, tolerance = output.ours, output.plain, output.tolerance

@@ -146,7 +146,7 @@ class Search:
             result = self._rewritten(kept)
             runner = load_rewritten(result, case.profile) if on_gpu else case.on_cpu(result.model)
             got = outputs_of(runner, case.feeds)
-            tolerances = self._criteria.tolerances(case.reference, self._first.precision, on_gpu)
+            tolerances = case.tolerances(self._criteria, self._first.precision, on_gpu)
             found = (metrics.measure(got[n], case.reference[n], t) for n, t in tolerances.items())
             self._usages[key] = min(max(own.usage for own in found), 1e3)
             if self._report:

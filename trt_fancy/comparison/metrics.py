@@ -14,6 +14,7 @@ DEFAULT_TOLERANCE: dict[str, dict[Precision, float]] = {
     # Plain TensorRT itself needs these: docs/comparing.md has its errors.
     "gpu": {"fp32": 1e-3, "fp16": 4e-2, "bf16": 3.2e-1},
 }
+WIDEST_TOLERANCE = DEFAULT_TOLERANCE["gpu"]["bf16"]
 NEARLY_ZERO: dict[Precision, float] = {"fp32": 2.0**-21, "fp16": 2.0**-14, "bf16": 2.0**-14}
 """Errors that always pass: FP32's noise in a saturated sigmoid, and FP16's least normal number."""
 HISTOGRAM_DECADES = range(-9, 2)
@@ -88,12 +89,12 @@ def _is_distribution(array: np.ndarray) -> bool:
 
 
 def default_tolerance(
-    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False
+    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False, least: float = 0
 ) -> Tolerance:
-    """For an output whose batches are `reference`."""
+    """For an output whose batches are `reference`. Its relative term is no less than `least`."""
     if not is_float(reference[0].dtype.name):
         return Tolerance(0, 0)
-    share = DEFAULT_TOLERANCE["gpu" if on_gpu else "cpu"][precision]
+    share = max(DEFAULT_TOLERANCE["gpu" if on_gpu else "cpu"][precision], least)
     values = flat(reference)
     # Probabilities over many classes are small, and yet not nearly zero.
     floor = NEARLY_ZERO["fp32" if _is_distribution(reference[0]) else precision]

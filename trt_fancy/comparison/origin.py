@@ -19,7 +19,7 @@ from trt_fancy_plugins.ops.magnitude import typical_size
 
 _QUIET = 0.1
 """The trail ends at a value that uses less than this share of the tolerance."""
-_CHOOSERS = {"Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"}
+_CHOOSERS = {"Ceil", "Floor", "Hardmax", "QuantizeLinear", "Round", "Sign", "TopK"}
 
 
 @dataclass(frozen=True)

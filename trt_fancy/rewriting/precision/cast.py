@@ -184,8 +184,8 @@ def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:
         )
     if any(n.op == QUANTISE and (root, n.index) not in holds.nodes for n in root.nodes):
         yield (
-            "FP16 before a QuantizeLinear moves some values to the next step, so compare this "
-            "model by cosine or by top-1, not element by element."
+            "FP16 before a QuantizeLinear moves some values to the next step, which changes the "
+            "outputs by more than FP16 alone does. `compare` allows for that."
         )
     for value in (*walk.required_inputs(root.graph), *root.graph.output) if cast_io else ():
         if (reason := holds.exact.get(value.name)) and root.info(value.name).dtype == FULL:
