@@ -257,10 +257,10 @@ def test_the_cast_goes_on_after_a_fused_operator():
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_node_cases_stay_valid(precision):
-    """The first case of every operator. At opset 8, a Scan cannot be upgraded for BF16."""
+    """The first case of every operator."""
     first = {}
     for name, (original, *_) in all_cases().items():
-        if len(original.graph.node) == 1 and walk.opset_of(original) > 8:
+        if len(original.graph.node) == 1 and walk.opset_of(original) >= 7:
             if original.graph.input and original.graph.input[0].type.tensor_type.elem_type == 1:
                 first.setdefault(original.graph.node[0].op_type, name)
     assert len(first) > 100

@@ -7,7 +7,6 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import Precision
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.rewriting.precision import quantised
-from trt_fancy_plugins.errors import FancyError
 
 _BF16_OPSET = 22  # for Conv and the pooling operators
 
@@ -39,10 +38,10 @@ def _upgrade(model: ModelProto, opset: int) -> str | None:
 def upgrade_for(model: ModelProto, precision: Precision) -> list[str]:
     """Edits `model`, and returns notes. It must come before plugin nodes get their functions."""
     if precision == "bf16" and (problem := _upgrade(model, _BF16_OPSET)):
-        raise FancyError(
-            f"BF16 needs opset {_BF16_OPSET}, and the model could not be upgraded ({problem}). "
-            "Export it at that opset, or use fp16."
-        )
+        return [
+            f"Most operators take BF16 only from opset {_BF16_OPSET} on, and the model could not "
+            f"be upgraded ({problem}). They stay in FP32 unless you export it at that opset."
+        ]
     is_needed = precision == "fp16" and quantised.has_patterns(model)
     if is_needed and (problem := _upgrade(model, quantised.OPSET)):
         return [
