@@ -86,6 +86,32 @@ def test_a_small_difference_of_large_inputs(body, sites):
     assert "y" in checked(original, sites, 2e-3, x=2000 + noise(8, 8)).narrowed
 
 
+@both_ways
+@pytest.mark.parametrize(
+    "body",
+    [
+        "d = Sub(x, mean); s = Div(d, spread)",
+        "m = Div(x, spread); s = Add(m, shift)",
+        "s = BatchNormalization(x, ones, zeros, mean, variance)",
+    ],
+)
+def test_features_that_lie_far_from_zero(body, sites):
+    values = {"mean": 47, "spread": 0.05, "shift": -940, "variance": 0.0025, "ones": 1, "zeros": 0}
+    constants = {name: np.full(8, float(value)) for name, value in values.items()}
+    body += "; t = Tanh(s); y = MatMul(t, k)"
+    original = model(body, "T[4,8] x", "T[4,8] y", k=np.eye(8), **constants)
+    assert "y" in checked(original, sites, 2e-3, x=47 + 0.05 * noise(4, 8)).narrowed
+
+
+@both_ways
+def test_a_cosine_of_long_vectors(sites):
+    body = """u = MatMul(x, k); v = MatMul(z, k); p = Mul(u, v); d = ReduceSum(p, last)
+        a = ReduceL2(u, last); b = ReduceL2(v, last); n = Mul(a, b); y = Div(d, n)"""
+    original = model(body, "T[4,8] x, T[4,8] z", "T[4,1] y", k=np.eye(8), last=ints(-1))
+    result = checked(original, sites, 2e-3, x=900 * noise(4, 8), z=900 * noise(4, 8, seed=1))
+    assert {"u", "v"} <= result.narrowed.keys()
+
+
 WIDTH = 2560
 GRIDS = {
     "range": """r = Range(zero, width, one); n = Div(r, half); c = Sub(n, one); u = Reshape(c, row)

@@ -13,7 +13,7 @@ from trt_fancy.graph import elementwise, walk
 from trt_fancy.graph.dtypes import is_float
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
-from trt_fancy.rewriting.precision.roles import Role, Roles, Tail, handovers, operands
+from trt_fancy.rewriting.precision.roles import LARGE, Role, Roles, Tail, handovers, operands
 
 COORDINATES = "coordinates, such as a sampling grid or boxes"
 PHASES = "phase of a sine or cosine that can be large"
@@ -160,6 +160,8 @@ class Demands:
     def _needs(self, node: Node, scope: Scope) -> _Demand | None:
         """What a node demands of all its operands, if anything."""
         op, names = ops.operator(node), operands(node, scope)
+        if self._standardises_input(node, scope):
+            return _DIFFERENCES
         if node.output in self._roles.layers:
             return _MOMENTS if self._adds_moments(node, scope) else None
         if not any(scope.info(name).dtype == "float32" for name in names):
@@ -173,7 +175,7 @@ class Demands:
             return _PHASES
         if self._can_overflow and self._undoes_exponential(node, scope, live):
             return _EXPONENTIALS
-        if self._cancels_mean(node, scope, live):
+        if self._cancels_mean(node, scope, live) or self._is_correlation(node, scope):
             return _MOMENTS
         to_integer = op in ops.CASTS and scope.info(node.output).dtype in ops.INTEGERS
         if (to_integer or op in ops.ROUNDINGS) and roles[0].large:
@@ -194,6 +196,31 @@ class Demands:
         if (source := scope.producer(origin)) and ops.operator(source) in ops.ROUNDINGS:
             origin = source.sources[0]
         return _is_input(origin, scope)
+
+    def _standardises_input(self, node: Node, scope: Scope) -> bool:
+        """Whether it takes many times its spread from an input, as a scaler of features may."""
+        if not node.sources or scope.info(node.sources[0]).dtype != "float32":
+            return False
+        name, before = node.sources[0], scope.producer(node.sources[0])
+        if before and before.op in ("Div", "Mul", "Sub") and scope.is_static(before.sources[1]):
+            name = before.sources[0]
+        if not _is_input(name, scope):
+            return False
+        steps = (before.op if before else "", node.op)
+        if steps in (("Sub", "Div"), ("Sub", "Mul"), ("Div", "Sub"), ("Mul", "Sub")):
+            return scope.is_static(node.sources[1]) and self._roles.of(node.output, scope).large
+        is_pointwise = walk.is_plugin(node.proto) and node.output not in self._roles.layers
+        shifts = is_pointwise or node.op in ("Add", "BatchNormalization")
+        terms = (scope.constant(n) for n in node.sources[1:] if shifts)
+        return any(term is not None and term.min(initial=0) <= -LARGE for term in terms)
+
+    def _is_correlation(self, node: Node, scope: Scope) -> bool:
+        """A sum of products over two norms, which is as large as their squares."""
+        if node.op != "Div" or self._held.get((scope, node.index)) != SQUARES:
+            return False
+        total = scope.producer(node.sources[0])
+        product = total and total.op.startswith("Reduce") and scope.producer(total.sources[0])
+        return bool(product and product.op == "Mul")
 
     def _adds_moments(self, layer: Node, scope: Scope) -> bool:
         """Whether a plugin takes one local moment, and is given the other as an operand."""
