@@ -1,6 +1,7 @@
 """Times whole models: plain TensorRT, the rule of `--sites auto`, and sites that it leaves.
 
-Processes build side by side, and take turns on the GPU.
+Processes build side by side, and take turns on the GPU. A model in which `auto` takes no site is
+plain TensorRT's own, so its row has no times.
 """
 
 import fcntl
@@ -62,17 +63,20 @@ def time_variants(variants: Mapping[str, Rewrite], profile: Profile) -> dict[str
     }
 
 
-def measure(job: tuple[str, int], precision: Any, forced: bool) -> dict[str, Any]:
+def measure(job: tuple[str, int], precision: Any, forced: list[str]) -> dict[str, Any]:
     name, batch = job
     model, shapes = load_model(model_path(name)), entry(name).shapes(batch)
     choices = {
         "plain": Options(precision, "none", shapes),
         "auto": Options(precision, "auto", shapes),
     }
-    if forced and name in ACTIVATIONS:
-        choices["forced"] = Options(precision, "none", shapes, include=[ACTIVATIONS[name]])
+    activation = ACTIVATIONS.get(name, name.partition("+")[2])
+    if name in forced and activation:
+        choices["forced"] = Options(precision, "none", shapes, include=[activation])
     variants = {key: rewrite(model, options) for key, options in choices.items()}
-    row = {"model": name, "batch": batch} | time_variants(variants, resolve_profile(model, shapes))
+    row: dict[str, Any] = {"model": name, "batch": batch}
+    if any(result.model != variants["plain"].model for result in variants.values()):
+        row |= time_variants(variants, resolve_profile(model, shapes))
     print(row, flush=True)
     return row
 
@@ -83,7 +87,7 @@ def main() -> None:
     parser.add_argument("--precision", default="fp16")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument(
-        "--forced", action="store_true", help="also time the sites that auto leaves"
+        "--forced", nargs="+", default=[], metavar="NAME", help="also time all of its activations"
     )
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     given = parser.parse_args()
