@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trt_fancy.execution.load import load as load
     from trt_fancy.graph.io import save_model as save_model
     from trt_fancy.graph.nodes import make_node as make_node
+    from trt_fancy.options import Builder as Builder
     from trt_fancy.options import Options as Options
     from trt_fancy.rewriting.rewrite import rewrite as rewrite
     from trt_fancy.serving.deploy import deploy as deploy
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` and `import trt_fancy` stay quick.
 _LAZY = {
     "Address": "serving.server",
+    "Builder": "options",
     "Options": "options",
     "Server": "serving.server",
     "bench": "timing.bench",

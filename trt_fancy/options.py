@@ -1,8 +1,9 @@
-"""The choices that shape a rewritten model, shared by every step that makes one."""
+"""The choices that shape a rewritten model and its engine, shared by every step."""
 
-from collections.abc import Mapping, Sequence, Set
+import os
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from onnx import ModelProto
 
@@ -13,6 +14,39 @@ from trt_fancy.inputs.shapes import Profile, ShapeRange, Shapes, model_inputs, s
 from trt_fancy_plugins.errors import FancyError
 
 SiteMode = Literal["auto", "all", "none"]
+Hardware = Literal["ampere+", "same-compute-capability"]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Settings of TensorRT's builder. One that the installed TensorRT lacks is refused by name.
+
+    Args:
+        workspace: The most scratch memory that a layer may use, in bytes.
+        opt_level: 0 builds the soonest, and 5 the fastest engine. TensorRT's default is 3.
+        timing_cache: A file of kernel timings, read if it exists and written after the build.
+        architectures: The GPUs that must run the engine, such as 86.
+        hardware_compatible: Run on other GPUs than the builder's, at some cost in speed:
+            "ampere+" or "same-compute-capability".
+        version_compatible: Load in later releases of the same major version of TensorRT.
+        hook: Called last with the builder's `IBuilderConfig`, to set anything else.
+    """
+
+    workspace: int | None = None
+    opt_level: int | None = None
+    timing_cache: str | os.PathLike[str] | None = None
+    architectures: Sequence[int] = ()
+    hardware_compatible: Hardware | None = None
+    version_compatible: bool = False
+    hook: Callable[[Any], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.workspace is not None and self.workspace not in range(2**63):
+            raise FancyError("The workspace must be a whole number of bytes, from 0 to 2^63.")
+        if self.opt_level not in (None, *range(6)):
+            raise FancyError("The optimisation level must be 0 to 5.")
+        if self.hardware_compatible not in (None, *get_args(Hardware)):
+            raise FancyError(f"hardware_compatible must be {' or '.join(get_args(Hardware))}.")
 
 
 @dataclass(frozen=True)
@@ -35,6 +69,7 @@ class Options:
         dims: For a dimension's name, one size or (min, opt, max), in every input that has it.
         profiles: For several optimisation profiles, what each adds to `shapes` and `dims`, by
             the names of inputs and of dimensions.
+        builder: Settings of TensorRT's builder.
     """
 
     precision: Precision = "fp32"
@@ -48,6 +83,7 @@ class Options:
     tuned: Set[str] | None = None
     dims: Dims = field(default_factory=dict)
     profiles: Sequence[Mapping[str, Any]] = ()
+    builder: Builder = Builder()
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -52,7 +52,7 @@ def network_from_onnx(path: str) -> Any:
     trt_fancy_plugins.flavour().require_plugins()
     from polygraphy.backend.trt import network_from_onnx_bytes, network_from_onnx_path
 
-    from trt_fancy.engine.build import for_parser
+    from trt_fancy.engine.network import for_parser
     from trt_fancy.graph.io import handed_over, load_model
     from trt_fancy.inputs.shapes import resolve_profile
 

@@ -11,7 +11,8 @@ from tests.support.commands import environment, python
 from tests.support.stages import run_stages
 from tests.support.surroundings import COPY_FREE, WITH_MOVES, between_convolutions
 from trt_fancy import Options, rewrite
-from trt_fancy.engine.build import build_engine, for_parser
+from trt_fancy.engine.build import build_engine
+from trt_fancy.engine.network import for_parser
 from trt_fancy.execution.staged.boundaries import with_formats
 from trt_fancy.execution.staged.partition import partition
 from trt_fancy.graph import nodes, walk

@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from trt_fancy.cli import engines
+from trt_fancy.cli.builder import BuildFlags
 from trt_fancy.cli.flags import Json, Model, ModelFlags, ModelOrEngine
 from trt_fancy.cli.output import progress_bar, say, say_notes, show_json, show_table
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.errors import MachineError
 
 if TYPE_CHECKING:
+    from trt_fancy.engine.support import Unsupported
+    from trt_fancy.options import Options
     from trt_fancy.rewriting.rewrite import Rewrite, SiteReport
 
 _MAX_ROWS = 16
@@ -59,8 +64,21 @@ def _summarise(result: "Rewrite", verb: str) -> None:
     say_notes(result.notes)
 
 
+def _unsupported(result: "Rewrite", options: "Options") -> "list[Unsupported] | None":
+    """None, with a note, where there is no TensorRT to ask."""
+    from trt_fancy.engine.support import unsupported
+    from trt_fancy.rewriting.rewrite import as_built
+
+    try:
+        profile = options.profile(result.model, complete=False)
+        return unsupported(as_built(result).model, profile)
+    except MachineError as error:
+        result.notes.append(f"Whether TensorRT takes every operator was not checked. {error}")
+        return None
+
+
 def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None:
-    """List a model's sites, and say which would be rewritten and why. Or describe an engine."""
+    """List a model's sites and the operators that TensorRT lacks. Or describe an engine."""
     from trt_fancy.graph.filetypes import is_engine
     from trt_fancy.rewriting.rewrite import rewrite
 
@@ -69,13 +87,23 @@ def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None
         flags.options()  # loads the user's activations
         engines.show_engine(model, json)
         return
-    result = rewrite(model, flags.options_for(model))
+    options = flags.options_for(model)
+    result = rewrite(model, options)
+    unsupported = _unsupported(result, options)
     if json:
-        show_json(result)
+        show_json(result, unsupported=unsupported)
         return
     if result.sites:
         _show_sites(result.sites)
     _summarise(result, "to be rewritten")
+    if unsupported:
+        rows = [
+            (len(u.nodes), u.operator, _shortened(u.nodes[0]), u.step, u.reason)
+            for u in unsupported
+        ]
+        title = f"{flavour().label} cannot take these"
+        show_table(("nodes", "operator", "first at", "cannot", "why"), rows, title)
+        say("Export the model without them, or with equivalents that it supports.", "yellow")
 
 
 def rewrite(
@@ -102,7 +130,7 @@ def convert(
     output: Annotated[
         Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")
     ],
-    flags: ModelFlags,
+    flags: BuildFlags,
     no_timing: Annotated[
         bool,
         Option(

@@ -34,12 +34,21 @@ def say_engine(report: "EngineReport") -> None:
 
 def refuse_build_flags(engine: Path, flags: ModelFlags, *allowed: str) -> None:
     """`allowed` names the fields of `flags` that still mean something for a built engine."""
-    given = [name for name, value in vars(flags).items() if value != getattr(ModelFlags, name)]
+    given = [name for name, value in vars(flags).items() if value != getattr(type(flags), name)]
     if set(given) - {"activations", *allowed}:
         raise FancyError(
-            f"{engine} is already built. Leave out the options that choose its precision, sites "
-            "and range of shapes, or give the ONNX model."
+            f"{engine} is already built. Leave out the options that choose its precision, sites, "
+            "range of shapes and builder settings, or give the ONNX model."
         )
+
+
+def _spelled(setting: Any) -> str:
+    """Empty for what is off or unset."""
+    if isinstance(setting, list):
+        return "+".join(map(str, setting))
+    if setting is None or isinstance(setting, bool):
+        return "on" if setting else ""
+    return str(setting)
 
 
 def show_engine(engine: Path, json: bool) -> None:
@@ -67,6 +76,10 @@ def show_engine(engine: Path, json: bool) -> None:
         rows += [("output", n, i.dtype, spell(i.shape or ())) for n, i in interface.outputs.items()]
         show_table(("", "name", "type", "shape"), rows)
     say_engine(report)
+    if settings := {name: value for name, value in report.builder.items() if _spelled(value)}:
+        say(
+            "Built with " + ", ".join(f"{name} {_spelled(v)}" for name, v in settings.items()) + "."
+        )
     layers = report.layers or []
     copies = [
         (layer.name, *(layers[i].name if 0 <= i < len(layers) else "-" for i in (at - 1, at + 1)))

@@ -228,12 +228,13 @@ def search_progress(shown: bool) -> Iterator[Callable[[int], None] | None]:
 
 def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows the fields of a command's `flags` parameter to typer as flags of their own."""
-    shared = inspect.signature(ModelFlags).parameters
+    kind: type[ModelFlags] = inspect.signature(command).parameters["flags"].annotation
+    shared = inspect.signature(kind).parameters
     own = {n: p for n, p in inspect.signature(command).parameters.items() if n != "flags"}
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        flags = ModelFlags(**{name: given[name] for name in shared})
+        flags = kind(**{name: given[name] for name in shared})
         if flags.inputs and "inputs" not in own and "auto" not in (flags.keep_fp32 or ()):
             raise FancyError("Here, --inputs goes with --keep-fp32 auto. Add that.")
         command(flags=flags, **{name: given[name] for name in own})

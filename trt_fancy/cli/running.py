@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from trt_fancy.cli.builder import BuildFlags
 from trt_fancy.cli.flags import (
     ExecutionPath,
     Inputs,
     Json,
-    ModelFlags,
     ModelOrEngine,
     PathFlag,
     Seed,
@@ -21,7 +21,7 @@ from trt_fancy_plugins.errors import MachineError
 
 def run(
     model: ModelOrEngine,
-    flags: ModelFlags,
+    flags: BuildFlags,
     inputs: Inputs = None,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")

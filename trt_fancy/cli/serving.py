@@ -1,6 +1,5 @@
 """deploy and serve."""
 
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from trt_fancy.cli.builder import parse_architectures
 from trt_fancy.cli.flags import Json, ModelFlags, ModelOrEngine
 from trt_fancy.cli.output import say, say_notes, show_json
-from trt_fancy_plugins.errors import FancyError
 
 
 class Device(StrEnum):
@@ -21,14 +20,6 @@ class Device(StrEnum):
 class Backend(StrEnum):
     python = "python"
     tensorrt = "tensorrt"
-
-
-def _architectures(values: list[str]) -> list[int]:
-    words = [word for value in values for word in value.replace(",", " ").split()]
-    for word in words:
-        if not re.fullmatch(r"(sm_?)?[0-9]{1,2}\.?[0-9]", word):
-            raise FancyError(f"Cannot read the architecture {word!r}. Write 90, 9.0 or sm_90.")
-    return sorted({int(re.sub("[^0-9]", "", word)) for word in words})
 
 
 def deploy(
@@ -68,7 +59,7 @@ def deploy(
         flags.options_for(model),
         name=name,
         device=device.value,
-        architectures=_architectures(arch or []) or ARCHITECTURES,
+        architectures=parse_architectures(arch or []) or ARCHITECTURES,
         instances=instances,
         queue_delay_us=queue_delay,
         batching=not no_batching,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from trt_fancy.cli.builder import BuildFlags
 from trt_fancy.cli.engines import refuse_build_flags
 from trt_fancy.cli.flags import ExecutionPath, Json, ModelFlags, ModelOrEngine, PathFlag
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
@@ -81,7 +82,7 @@ def _bench_engine(
 
 def bench(
     model: ModelOrEngine,
-    flags: ModelFlags,
+    flags: BuildFlags,
     repeats: Annotated[int, Option(min=10, max=1_000_000, help="Timed runs of each.")] = 200,
     per_site: Annotated[bool, Option("--per-site", help="Also time each plugin alone.")] = False,
     per_layer: Annotated[bool, Option("--per-layer", help="Also time each layer.")] = False,

@@ -83,10 +83,12 @@ class Chooser:
     progress: Progress | None
 
     def _build(self, result: Rewrite) -> Built:
-        return build_checked(result, self.profile, self.options.tf32, self.progress)
+        return build_checked(result, self.profile, self.options, self.progress)
 
     def _try(self, candidate: Rewrite, baseline: Built, timeout: float) -> Outcome:
         """In another process, since a fault in a plugin can take this one down."""
+        builder = self.options.builder
+        builds_here = builder.hook and flavour().hosts_plugins  # a hook cannot be sent there
         with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
             trial = TrialRun(
                 original=Path(folder, "original.onnx"),
@@ -94,7 +96,8 @@ class Chooser:
                 baseline=baseline.plan,
                 profile=self.profile,
                 precision=candidate.precision,
-                tf32=self.options.tf32,
+                options=Options(tf32=self.options.tf32, builder=replace(builder, hook=None)),
+                built=self._build(candidate) if builds_here else None,
             )
             # ONNX Runtime cannot run imported nodes until they have their functions.
             save_model(rewrite(self.model, Options(tuned=frozenset())).model, trial.original)

@@ -66,6 +66,7 @@ def convert(
         why_not_batched=why_not_batched(result.model, profile),
         layers=built.layers,
         gpus=built.gpus,
+        builder=built.settings,
     )
     files.write_file(output, built.plan)
     manifest.save(output)

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trt_fancy.engine.layers import Layer
 from trt_fancy.engine.manifest import manifest_path
@@ -27,6 +28,8 @@ class EngineReport:
     interface: Interface | None
     layers: list[Layer] | None
     notes: list[str]
+    builder: dict[str, Any] = field(default_factory=dict)
+    """The settings that it was built with."""
 
 
 def count_layers(layers: list[Layer]) -> dict[str, int]:
@@ -66,4 +69,5 @@ def inspect_engine(engine: str | os.PathLike[str]) -> EngineReport:
         interface=interface,
         layers=layers,
         notes=notes,
+        builder=manifest.builder if manifest else {},
     )

@@ -16,6 +16,7 @@ from trt_fancy.graph.io import load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds
 from trt_fancy.inputs.shapes import Profile
+from trt_fancy.options import Options
 from trt_fancy.timing.bench import time_together
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
@@ -38,7 +39,7 @@ class Outcome:
 class TrialRun:
     """original, candidate: ONNX files, as the user gave it and with the plugins.
 
-    baseline: the plan to beat.
+    baseline: the plan to beat. built: the candidate's engine, unless the trial is to build it.
     """
 
     original: Path
@@ -46,7 +47,8 @@ class TrialRun:
     baseline: bytes
     profile: Profile
     precision: Precision
-    tf32: bool
+    options: Options
+    built: Built | None = None
 
     def _misses(self, got: Feeds, true: Feeds) -> dict[str, int]:
         def count(name: str) -> int:
@@ -73,8 +75,10 @@ class TrialRun:
     def run(self) -> Outcome:
         """Raises FancyError if the plugins fail, or give wrong values."""
         model = load_model(self.candidate)
-        flavour().pin_tf32(driver.current_gpu().architecture, override=not self.tf32)
-        built = build_engine(model, self.profile, self.tf32) if flavour().hosts_plugins else None
+        flavour().pin_tf32(driver.current_gpu().architecture, override=not self.options.tf32)
+        built = self.built
+        if not built and flavour().hosts_plugins:
+            built = build_engine(model, self.profile, self.options)
         if not find_nvcc():
             return Outcome(built, obstacle="nvcc is not installed.")
         with ExitStack() as stack:
@@ -86,7 +90,9 @@ class TrialRun:
             except FancyError as error:
                 return Outcome(built, obstacle=str(error))
             ours = stack.enter_context(
-                EngineRunner(built.plan) if built else StagedRunner(model, self.profile, self.tf32)
+                EngineRunner(built.plan)
+                if built
+                else StagedRunner(model, self.profile, self.options)
             )
             self._check(ours, plain, feeds)
             if built and any(shapes.min != shapes.max for shapes in self.profile.values()):

@@ -1,28 +1,32 @@
 """ONNX model to TensorRT plan."""
 
-import math
-import re
-import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.engine import layers, log
+from trt_fancy.engine import layers, log, settings, support
 from trt_fancy.engine.layers import Layer
+from trt_fancy.engine.manifest import kernel_sources, kernels_of
+from trt_fancy.engine.network import (
+    NotImported,
+    add_profile,
+    for_parser,
+    new_builder,
+    parse,
+    unname_unequal_dimensions,
+)
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import PRECISIONS
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.graph.inline import inline_own_functions, without_plugins
-from trt_fancy.graph.io import handed_over
-from trt_fancy.inputs.shapes import Profile, spell, usual_shapes
-from trt_fancy.rewriting.layout.transposing import transpose_plugins
+from trt_fancy.inputs.shapes import Profile
+from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite
-from trt_fancy_plugins import files, register
-from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.compiler import precompile
 from trt_fancy_plugins.trt.flavour import flavour
 from trt_fancy_plugins.trt.formats import DTYPES
 
@@ -43,6 +47,8 @@ class Built:
     """What it launches."""
     gpus: str = ""
     """Those that it runs on, in words."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those of the builder."""
 
 
 def _monitor(progress: Progress) -> Any:
@@ -75,112 +81,6 @@ def _monitor(progress: Progress) -> Any:
             self._report(phase, self._totals.get(phase, 0))
 
     return Monitor()
-
-
-def _parse_failure(parser: Any) -> BaseException:
-    from trt_fancy_plugins.trt.plugin import take_error
-
-    if cause := take_error():
-        return cause
-    if not parser.num_errors:
-        return log.failure("TensorRT cannot import the model")
-    error = parser.get_error(0)
-    reason = " ".join(error.desc().split())
-    if re.search("Plugin not found|[Nn]o importer registered", reason):
-        reason = "it has no such operator"
-    where = (
-        f"{error.node_operator()} node {error.node_name()!r}"
-        if error.node_operator()
-        else "the model"
-    )
-    return FancyError(
-        f"{flavour().label} cannot import {where}: {reason[:600].rstrip('.')}. "
-        "Export the model without it, or with an equivalent that TensorRT supports."
-    )
-
-
-def _unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
-    """TensorRT takes dimensions of one name to be equal, but some exporters call them all "?"."""
-    named = defaultdict(list)
-    for value in walk.required_inputs(model.graph):
-        shapes = [shape for part in profile.each for shape in part[value.name]]
-        for dim, *sizes in zip(value.type.tensor_type.shape.dim, *shapes, strict=False):
-            if dim.dim_param:
-                named[dim.dim_param].append((dim, tuple(sizes)))
-    for name, uses in named.items():
-        if name == "?" or len({sizes for _, sizes in uses}) > 1:
-            for dim, _ in uses:
-                dim.Clear()
-
-
-def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
-    """A copy in the layout that this TensorRT needs. Every node has a name of its own, and local
-    functions are opened, so that plugins can be counted."""
-    model = walk.copy_of(model)
-    inline_own_functions(model)
-    namer = walk.Namer(model)
-    seen: set[str] = set()
-    for node in walk.all_nodes(model.graph):
-        name = walk.node_name(node)
-        node.name = namer(name) if name in seen else name
-        seen.add(node.name)
-    if flavour().is_rtx:
-        transpose_plugins(model, usual_shapes(profile))
-    # The parser would use a function in place of a plugin that it cannot find, and not say so.
-    del model.functions[:]
-    return model
-
-
-def _add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> None:
-    ranges = builder.create_optimization_profile()
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        name = tensor.name
-        if not tensor.is_shape_tensor:
-            if name in profile.contents:
-                raise FancyError(
-                    f"{profile.contents[name]} is not the shape of input {name!r}, and its values "
-                    "decide no shape. Leave it out."
-                )
-            ranges.set_shape(name, *profile[name])
-        elif name in profile.contents:
-            ranges.set_shape_input(name, *profile.contents[name])
-        elif -1 in tuple(tensor.shape) or len(tensor.shape) > 1:
-            raise FancyError(
-                f"The values of input {name!r} decide a shape, so TensorRT needs it to be a scalar "
-                "or a vector of a fixed length. Export the model that way."
-            )
-        else:
-            example = ",".join(spell([size] * math.prod(tensor.shape)) for size in (8, 64, 256))
-            raise FancyError(
-                f"The values of input {name!r} decide a shape. Give their min, opt and max in "
-                f"place of its shape, for example: --shape {shlex.quote(f'{name}:{example}')}"
-            )
-    config.add_optimization_profile(ranges)
-
-
-def _build(builder: Any, network: Any, config: Any) -> Any:
-    if not flavour().caches_at_build:
-        return builder.build_serialized_network(network, config)
-    name = f"timing/{files.digest(flavour().label, driver.current_gpu().name)}"
-    timings = config.create_timing_cache(files.cache_get(name) or b"")
-    config.set_timing_cache(timings, False)
-    plan = builder.build_serialized_network(network, config)
-    if plan is not None:
-        files.cache_put(name, bytes(timings.serialize()))
-    return plan
-
-
-def _parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
-    """The network, and the parser that holds its weights."""
-    from trt_fancy_plugins.trt.plugin import registry_lock
-
-    network = flavour().new_network(builder)
-    with handed_over(model) as handle, registry_lock:
-        parser = flavour().module.OnnxParser(network, log.logger())
-        parse = parser.parse_from_file if isinstance(handle, str) else parser.parse
-        if not parse(handle):
-            raise _parse_failure(parser)
-    return network, parser
 
 
 def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
@@ -218,43 +118,46 @@ def _layers_of(plan: Any) -> list[Layer]:
     return layers.of_engine(engine)
 
 
-def _target() -> driver.Gpu | None:
-    flavour().require_builder()
-    no_gpu = driver.why_no_gpu()
-    if no_gpu and not flavour().builds_without_gpu:
-        raise MachineError(
-            f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
-        )
-    return None if no_gpu else driver.current_gpu()
+def _compile_plugins(model: ModelProto, gpu: driver.Gpu | None) -> None:
+    """Full TensorRT runs each plugin as it builds, and would compile their kernels one by one."""
+    if gpu and flavour().caches_at_build:
+        precompile(kernel_sources(kernels_of(model)), gpu.architecture)
 
 
-def check_imports(model: ModelProto, profile: Profile, tf32: bool) -> None:
-    """Raises FancyError if TensorRT cannot import a model's operators. Nothing is built."""
-    gpu = _target()
-    flavour().pin_tf32(gpu.architecture if gpu else None, override=not tf32)
-    log.begin()
-    _parse(for_parser(without_plugins(model), profile), flavour().new_builder(log.logger()))
+def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int) -> BaseException:
+    otherwise = ", or try --sites none" if plugins else ""
+    advice = f"Check that the shapes suit the model{otherwise}."
+    if options.builder.workspace is not None:
+        advice = f"Give a larger --workspace. Or: {advice}"
+    failure = log.failure("TensorRT could not build the engine", advice)
+    if isinstance(failure, FancyError) and support.lacks_kernel(str(failure)):
+        return support.refusal(support.unbuildable(model, profile)) or failure
+    return failure
 
 
 def build_engine(
     model: ModelProto,
     profile: Profile,
-    tf32: bool = False,
+    options: Options | None = None,
     formats: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> Built:
-    """A strongly typed engine. `formats` gives inputs or outputs a layout other than LINEAR."""
-    trt, model = flavour().module, for_parser(model, profile)
-    _unname_unequal_dimensions(model, profile)
+    """A strongly typed engine. Of `options`, only `tf32` and `builder` count.
+
+    `formats` gives inputs or outputs a layout other than LINEAR.
+    """
+    trt, options = flavour().module, options or Options()
+    builder, gpu = new_builder(options.tf32)
+    settings.check(options.builder, gpu, has_plugins=bool(walk.plugin_nodes(model)))
+    given, model = model, for_parser(model, profile)
+    unname_unequal_dimensions(model, profile)
     if walk.plugin_nodes(model):
         flavour().require_plugins()
-    gpu = _target()
-    architecture = gpu.architecture if gpu else None
-    flavour().pin_tf32(architecture, override=not tf32, wants_exact=not tf32)
-    register()
-    log.begin()
-    builder = flavour().new_builder(log.logger())
-    network, _parser = _parse(model, builder)
+        _compile_plugins(given, gpu)
+    try:
+        network, _parser = parse(model, builder)
+    except NotImported as error:
+        raise support.refusal(support.unimportable(given, profile)) or error from None
     plugins, layer_types = _census(model, network)
 
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
@@ -263,21 +166,19 @@ def build_engine(
         if formats and tensor.name in formats:
             tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
     config = builder.create_builder_config()
-    (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    flavour().target_gpu(config, architecture)
     for part in profile.each:
-        _add_profile(builder, network, config, part)
+        add_profile(builder, network, config, part)
     monitor = _monitor(progress) if progress else None
     if monitor:
         config.progress_monitor = monitor
-    plan = _build(builder, network, config)
-    if monitor and monitor.interrupted:
-        raise KeyboardInterrupt
-    if plan is None:
-        otherwise = ", or try --sites none" if plugins else ""
-        advice = f"Check that the shapes suit the model{otherwise}."
-        raise log.failure("TensorRT could not build the engine", advice)
+    settings.configure(config, options, gpu)
+    with settings.timing_cache(config, options.builder, gpu):
+        plan = builder.build_serialized_network(network, config)
+        if monitor and monitor.interrupted:
+            raise KeyboardInterrupt
+        if plan is None:
+            raise _failure(given, profile, options, plugins)
+        log.raise_from_plugin()
     infos = {
         t.name: TensorInfo(
             DTYPES.get(t.dtype.name, ""), tuple(n if n >= 0 else None for n in t.shape)
@@ -290,15 +191,16 @@ def build_engine(
         layer_types=layer_types,
         outputs=infos,
         layers=_layers_of(plan),
-        gpus=flavour().serves(gpu),
+        gpus=settings.serves(options.builder, gpu),
+        settings=settings.recorded(config, options.builder),
     )
 
 
 def build_checked(
-    result: Rewrite, profile: Profile, tf32: bool, progress: Progress | None = None
+    result: Rewrite, profile: Profile, options: Options | None, progress: Progress | None = None
 ) -> Built:
     """Builds, and adds a note to `result` if no layer computes in the precision of the cast."""
-    built = build_engine(result.model, profile, tf32, progress=progress)
+    built = build_engine(result.model, profile, options, progress=progress)
     wanted = PRECISIONS[result.precision]
     if result.narrowed and built.layer_types and wanted not in built.layer_types:
         result.notes.append(

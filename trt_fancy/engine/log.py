@@ -39,6 +39,14 @@ def begin() -> None:
     take_error()
 
 
+def raise_from_plugin() -> None:
+    """After a call that succeeded: a builder goes on past a tactic whose plugin has raised."""
+    from trt_fancy_plugins.trt.plugin import take_error
+
+    if cause := take_error():
+        raise cause
+
+
 def take_listing() -> str:
     """The layer list that this thread's last build logged, if it logged one."""
     return vars(_thread).pop("listing", "")

@@ -1,7 +1,7 @@
 """A description saved beside an engine, because reading the engine itself needs a GPU."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -70,6 +70,8 @@ class Manifest:
     """Why requests must not be stacked into one batch. Empty if they may be; None if unknown."""
     layers: list[Layer] | None = None
     gpus: str = ""
+    builder: dict[str, Any] = field(default_factory=dict)
+    """The settings that it was built with."""
 
     def save(self, engine: Path) -> None:
         data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
@@ -113,6 +115,7 @@ def _parsed(data: dict[str, Any]) -> Manifest:
             and type(kernel["dtypes"]) is list
             for kernel in own.kernels
         ),
+        "builder": type(own.builder) is dict,
         "layers": all(layer.kind in get_args(Kind) for layer in layers or ()),
     }
     if unsound := [name for name, ok in sound.items() if not ok]:

@@ -26,7 +26,8 @@ def read_engine(path: Path, for_this_machine: bool = True) -> tuple[bytes, Manif
             f"damaged. {_AGAIN}, or delete that file if you replaced the engine."
         )
     built_by = manifest.tensorrt if manifest else header.label if header else None
-    if for_this_machine and built_by and not flavour().loads_plans_of(built_by):
+    is_tied = not (manifest and manifest.builder.get("version_compatible"))
+    if for_this_machine and built_by and is_tied and not flavour().loads_plans_of(built_by):
         raise FancyError(
             f"{path} was built by {built_by}, and this is {flavour().label}. "
             f"{_AGAIN} on this machine."

@@ -38,22 +38,24 @@ def load_engine(path: Path, device: int | None = None) -> EngineRunner:
 def load_rewritten(
     result: Rewrite,
     profile: Profile,
-    tf32: bool = False,
+    options: Options | None = None,
     path: ExecutionPath = "auto",
     device: int | None = None,
 ) -> GpuRunner:
-    gpu, result = driver.current_gpu(), as_built(result)
+    result = as_built(result)
     runner: GpuRunner
     if path == "staged" or (path == "auto" and result.plugin_nodes and not flavour().hosts_plugins):
-        runner = StagedRunner(result.model, profile, tf32, device)
+        runner = StagedRunner(result.model, profile, options, device)
         if path == "auto":
             runner.notes.append(
                 f"{flavour().label} cannot put plugins in an engine, so the model runs staged: "
                 "plain engines with the plugins between them."
             )
     else:
-        plan = build_checked(result, profile, tf32).plan
-        precompile(kernel_sources(kernels_of(result.model)), gpu.architecture)
+        # A plan is tuned for the GPU that it is built on.
+        with driver.on_device(driver.current_gpu().index if device is None else device):
+            plan = build_checked(result, profile, options).plan
+            precompile(kernel_sources(kernels_of(result.model)), driver.current_gpu().architecture)
         runner = EngineRunner(plan, device)
     runner.notes[:0] = result.notes
     return runner
@@ -84,4 +86,4 @@ def load(
     options = options or Options()
     model = load_model(source)
     profile = options.profile(model)
-    return load_rewritten(rewrite(model, options), profile, options.tf32, path, device)
+    return load_rewritten(rewrite(model, options), profile, options, path, device)

@@ -8,15 +8,16 @@ from pathlib import Path
 from onnx import ModelProto
 
 import trt_fancy_plugins
-from trt_fancy.engine.build import check_imports
+from trt_fancy.engine import support
 from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
+from trt_fancy.engine.network import new_builder
 from trt_fancy.engine.reading import read_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
 from trt_fancy.inputs.shapes import Profile, ShapeRange, model_inputs
-from trt_fancy.options import Options
+from trt_fancy.options import Builder, Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy.serving.config import max_batch_size
 from trt_fancy.serving.packaging import write_entry_point
@@ -150,9 +151,12 @@ def _check_loads_on_cpu(result: Rewrite, profile: Profile) -> None:
 
 def _check_loads_on_gpu(result: Rewrite, profile: Profile, tf32: bool) -> list[str]:
     try:
-        check_imports(result.model, profile, tf32)
+        new_builder(tf32)  # settles TF32 for this process as the server will
+        refusal = support.refusal(support.unsupported(result.model, profile))
     except MachineError as error:
         return [f"Whether TensorRT can import the model was not checked here. {error}"]
+    if refusal:
+        raise refusal
     return []
 
 
@@ -161,6 +165,11 @@ def from_onnx(path: Path, options: Options, device: Device, backend: Backend) ->
     if backend == "tensorrt":
         raise FancyError(
             "--backend tensorrt serves an engine. Make one with trt-fancy convert --sites none."
+        )
+    if options.builder != Builder():
+        raise FancyError(
+            "The server builds an ONNX model with TensorRT's default settings. To choose them, "
+            "convert the model, and deploy the engine."
         )
     batches = _default_batches(model, options)
     options = replace(options, shapes=batches or options.shapes)

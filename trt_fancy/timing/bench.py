@@ -169,16 +169,16 @@ def bench(
     profile = options.profile(model).at_opt()
     result = rewrite(model, options)
     with ExitStack() as stack:
-        ours = stack.enter_context(load_rewritten(result, profile, options.tf32, path))
+        ours = stack.enter_context(load_rewritten(result, profile, options, path))
         plain = stack.enter_context(
-            EngineRunner(build_engine(plain_model(model, options), profile, options.tf32).plan)
+            EngineRunner(build_engine(plain_model(model, options), profile, options).plan)
         )
         feeds = random_feeds(ours.interface, limits=index_limits(model))
         times = time_together([plain, ours], feeds, repeats)
         theirs, own = (Timing.of(side, _batch_size(feeds)) for side in times)
         sites = []
         if per_site and result.plugin_nodes:
-            staged = StagedRunner(result.model, profile, options.tf32, keep_all=True)
+            staged = StagedRunner(result.model, profile, options, keep_all=True)
             sites = _time_sites(stack.enter_context(staged), feeds)
         speedup = theirs.median_ms / own.median_ms
         return Benchmark(

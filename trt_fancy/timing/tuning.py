@@ -111,7 +111,7 @@ def tune(
 
         def build(outputs: list[str]) -> GpuRunner:
             result = rewrite(model, replace(options, tuned=frozenset(outputs)))
-            return stack.enter_context(load_rewritten(result, profile, options.tf32))
+            return stack.enter_context(load_rewritten(result, profile, options))
 
         best = build(chosen)
         feeds = random_feeds(best.interface, limits=index_limits(model))

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.gpu import driver
-from trt_fancy_plugins.gpu.driver import Gpu
 from trt_fancy_plugins.trt import rtx_parser
 
 _PRODUCTS = {
@@ -94,14 +93,6 @@ class Flavour:
         """RTX lists an engine's kernels as it builds, so reading them needs no GPU."""
         return self.is_rtx
 
-    def serves(self, gpu: Gpu | None) -> str:
-        """The GPUs that run an engine built beside `gpu`, in words."""
-        if gpu and not self.is_rtx:
-            return f"{gpu.name} (compute capability {gpu.architecture / 10})"
-        if gpu and gpu.architecture == 75:
-            return "Turing GPUs (compute capability 7.5)"
-        return "Ampere and later GPUs that TensorRT-RTX supports, not Turing"
-
     def loads_plans_of(self, label: str) -> bool:
         """Plans are tied to the release that built them; the build number does not matter."""
         return label.split(".")[:3] == self.builder_label.split(".")[:3]
@@ -158,7 +149,10 @@ class Flavour:
     def new_runtime(self, logger: Any) -> Any:
         """`logger` must live as long as the process."""
         driver.activate()  # with no driver, deserializing crashes
-        return self._start("Runtime", logger)
+        runtime = self._start("Runtime", logger)
+        if not self.is_rtx:  # a version-compatible plan carries the runtime that reads it
+            runtime.engine_host_code_allowed = True
+        return runtime
 
     def is_linear(self, engine: Any, tensor: str) -> bool:
         if self.names_formats:

@@ -26,6 +26,7 @@ from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy.options import Options
 from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import precompile
@@ -55,7 +56,7 @@ class StagedProgram(Program):
         stream: Stream,
         resources: ExitStack,
         *,
-        tf32: bool,
+        options: Options | None,
         keep_all: bool,
     ) -> None:
         ends = {
@@ -66,7 +67,7 @@ class StagedProgram(Program):
             {n: ends[n] for n in side} for side in (interface.inputs, interface.outputs)
         )
         super().__init__(stream, self._run_steps, inputs, outputs, resources)
-        self.cut, self._tf32, self._gpu = cut, tf32, driver.current_gpu()
+        self.cut, self._options, self._gpu = cut, options, driver.current_gpu()
         self.buffers = {name: tensor.buffer for name, tensor in ends.items()}
         self._allocate(keep_all)
         self.steps = self._prepare_all()
@@ -132,7 +133,7 @@ class StagedProgram(Program):
 
     def _build(self, stage: Stage, piece: ModelProto, resources: ExitStack) -> PreparedStage:
         piece = with_formats(piece, self.cut.formats)
-        built = build_engine(piece, resolve_profile(piece, None), self._tf32, self.cut.formats)
+        built = build_engine(piece, resolve_profile(piece, None), self._options, self.cut.formats)
         context = Context(built.plan, resources)
         for name in (*stage.inputs, *stage.outputs):
             context.bind(name, self.buffers[name].address)

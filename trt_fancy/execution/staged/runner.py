@@ -12,6 +12,7 @@ from trt_fancy.execution.staged.program import StagedProgram
 from trt_fancy.graph import walk
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.shapes import Profile
+from trt_fancy.options import Options
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.trt.flavour import flavour
 
@@ -31,13 +32,13 @@ class StagedRunner(GpuRunner):
         self,
         model: ModelProto,
         profile: Profile,
-        tf32: bool = False,
+        options: Options | None = None,
         device: int | None = None,
         keep_all: bool = False,
     ) -> None:
         self.interface = Interface.of(model, profile)
         super().__init__(device)
-        self._model, self._tf32, self._keep_all = model, tf32, keep_all
+        self._model, self._options, self._keep_all = model, options, keep_all
         self._programs: OrderedDict[tuple[Shape, ...], StagedProgram] = OrderedDict()
         self._resources.callback(self._evict, 0)
         if inner := len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node)):
@@ -72,7 +73,7 @@ class StagedRunner(GpuRunner):
                     Interface(inputs, self.interface.outputs),
                     self.stream,
                     resources,
-                    tf32=self._tf32,
+                    options=self._options,
                     keep_all=self._keep_all,
                 )
                 unless_built.pop_all()

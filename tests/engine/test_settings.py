@@ -1,0 +1,129 @@
+"""The builder's settings reach TensorRT, are recorded, or are refused by name."""
+
+import numpy as np
+import pytest
+
+import trt_fancy
+from tests.support import graphs
+from tests.support.commands import cli, cli_json
+from trt_fancy import Builder, FancyError, Options
+from trt_fancy.cli.builder import parse_size
+from trt_fancy.engine.build import build_engine
+from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy_plugins import flavour
+from trt_fancy_plugins.trt import plugin
+
+MODEL = graphs.small_network(2)
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return graphs.save(MODEL, tmp_path / "m.onnx"), "-o", tmp_path / "m.engine"
+
+
+@pytest.fixture
+def rtx():
+    if not flavour().is_rtx:
+        pytest.skip("this is about TensorRT-RTX")
+
+
+@pytest.fixture
+def full():
+    if flavour().is_rtx:
+        pytest.skip("needs full TensorRT")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("4G", 4 << 30), ("512MiB", 512 << 20), ("1.5 gb", 3 << 29), ("64", 64 << 20), ("9B", 9)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--workspace=-1", "Write 4G"),
+        ("--workspace=99999999T", "whole number of bytes"),
+        ("--opt-level=6", "0 to 5"),
+        ("--arch=ampere", "Write 90"),
+        ("--builder-hook=absent.py", "absent.py"),
+    ],
+)
+def test_bad_values(paths, flag, message):
+    assert message in cli("convert", *paths, flag, code=2).stderr
+
+
+@pytest.mark.builds_plugins
+def test_the_description_has_what_the_config_held(paths, tmp_path):
+    hook = tmp_path / "hook.py"
+    hook.write_text("def configure(config):\n print('hi')\n config.builder_optimization_level -= 1")
+    cli_json("convert", *paths, "--workspace=256M", "--opt-level=2", "--builder-hook", hook)
+    recorded = cli_json("inspect", paths[-1])["builder"]
+    assert [recorded[key] for key in ("workspace", "opt_level", "hook")] == [2**28, 1, "hook.py"]
+    assert "already built" in cli("bench", paths[-1], "--opt-level=2", code=2).stderr
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("", "no function configure"), ("(", "SyntaxError"), ("def configure(c): c.x = 1", "failed")],
+)
+def test_a_faulty_hook(paths, tmp_path, script, message):
+    (tmp_path / "hook.py").write_text(script)
+    assert message in cli("convert", *paths, "--builder-hook", tmp_path / "hook.py", code=2).stderr
+    assert not paths[-1].exists()
+
+
+@pytest.mark.builds_plugins
+def test_target_gpus(paths, rtx):
+    assert cli_json("convert", *paths, "--arch=sm_75,8.6")["gpus"].endswith("capability 7.5, 8.6")
+    assert "Choose from 7.5" in cli("convert", *paths, "--arch=70", code=2).stderr
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize(
+    "flag", ["--timing-cache=t.cache", "--hardware-compatible=ampere+", "--version-compatible"]
+)
+def test_what_rtx_lacks_is_refused_by_name(paths, rtx, flag):
+    assert f"cannot do {flag.partition('=')[0]}" in cli("convert", *paths, flag, code=2).stderr
+
+
+@pytest.mark.runs_engines
+def test_a_compatible_engine_and_its_timing_cache(paths, tmp_path, full):
+    cache = tmp_path / "t.cache"
+    builder = Builder(timing_cache=cache, hardware_compatible="ampere+", version_compatible=True)
+    for _ in range(2):
+        trt_fancy.convert(MODEL, paths[-1], Options(sites="none", builder=builder))
+    assert cache.stat().st_size
+    feeds = graphs.random_inputs(MODEL)
+    with trt_fancy.load(paths[-1]) as runner:
+        np.testing.assert_allclose(runner.infer(feeds)["y"], graphs.run(MODEL, feeds)[0], atol=1e-4)
+
+
+@pytest.mark.runs_engines
+def test_settings_reach_every_stage():
+    levels = []
+    builder = Builder(opt_level=1, hook=lambda c: levels.append(c.builder_optimization_level))
+    with trt_fancy.load(MODEL, Options(sites="all", builder=builder), "staged") as runner:
+        runner.infer(graphs.random_inputs(MODEL))
+    assert len(levels) > 1 and set(levels) == {1}
+
+
+@pytest.mark.builds_plugins
+def test_an_error_in_a_plugin_outlives_a_build_that_succeeds():
+    def fail(config):
+        with pytest.raises(KeyboardInterrupt):
+            plugin._remembered(interrupt)()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(MODEL, resolve_profile(MODEL, None), Options(builder=Builder(hook=fail)))
+
+
+def test_deploy_does_not_drop_them(paths, tmp_path):
+    with pytest.raises(FancyError, match="deploy the engine"):
+        trt_fancy.deploy(paths[0], tmp_path / "repository", Options(builder=Builder(opt_level=5)))

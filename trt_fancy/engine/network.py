@@ -1,0 +1,147 @@
+"""ONNX model to TensorRT network."""
+
+import math
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from typing import Any
+
+from onnx import ModelProto
+
+from trt_fancy.engine import log
+from trt_fancy.graph import walk
+from trt_fancy.graph.inline import inline_own_functions
+from trt_fancy.graph.io import handed_over
+from trt_fancy.inputs.shapes import Profile, spell, usual_shapes
+from trt_fancy.rewriting.layout.transposing import transpose_plugins
+from trt_fancy_plugins import register
+from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.trt.flavour import flavour
+
+_NO_SUCH_OPERATOR = re.compile(
+    "Plugin not found|[Nn]o importer registered|not found in plugin registry|^false$"
+)
+
+
+class NotImported(FancyError):
+    """TensorRT's parser refused a model. `nodes` has its reason for each node that it named."""
+
+    nodes: Mapping[str, str] = {}
+
+
+def _parse_failure(parser: Any) -> BaseException:
+    from trt_fancy_plugins.trt.plugin import take_error
+
+    if cause := take_error():
+        return cause
+    if not parser.num_errors:
+        return log.failure("TensorRT cannot import the model")
+    reasons: dict[str, str] = {}
+    for error in map(parser.get_error, range(parser.num_errors)):
+        reason = " ".join(error.desc().split())[:600].rstrip(".")
+        reason = re.sub(r'^Assertion failed: .*?(?<!:): (?=[A-Z"])', "", reason)
+        is_unknown = _NO_SUCH_OPERATOR.search(reason)
+        reasons.setdefault(error.node_name(), "it has no such operator" if is_unknown else reason)
+    failure = NotImported(
+        f"{flavour().label} cannot import the model: {next(iter(reasons.values()))}. "
+        "Export it again without what that names."
+    )
+    failure.nodes = reasons
+    return failure
+
+
+def unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
+    """TensorRT takes dimensions of one name to be equal, but some exporters call them all "?"."""
+    named = defaultdict(list)
+    for value in walk.required_inputs(model.graph):
+        shapes = [shape for part in profile.each for shape in part[value.name]]
+        for dim, *sizes in zip(value.type.tensor_type.shape.dim, *shapes, strict=False):
+            if dim.dim_param:
+                named[dim.dim_param].append((dim, tuple(sizes)))
+    for name, uses in named.items():
+        if name == "?" or len({sizes for _, sizes in uses}) > 1:
+            for dim, _ in uses:
+                dim.Clear()
+
+
+def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
+    """A copy in the layout that this TensorRT needs. Every node has a name of its own, and local
+    functions are opened, so that plugins can be counted."""
+    model = walk.copy_of(model)
+    inline_own_functions(model)
+    namer = walk.Namer(model)
+    seen: set[str] = set()
+    for node in walk.all_nodes(model.graph):
+        name = walk.node_name(node)
+        node.name = namer(name) if name in seen else name
+        seen.add(node.name)
+    if flavour().is_rtx:
+        transpose_plugins(model, usual_shapes(profile))
+    # The parser would use a function in place of a plugin that it cannot find, and not say so.
+    del model.functions[:]
+    return model
+
+
+def model_name(name: str, known: Container[str]) -> str:
+    """The model's name for an input. The parser puts __ before one that is also an output."""
+    bare = name.removeprefix("__")
+    return bare if bare in known and name not in known else name
+
+
+def add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> None:
+    ranges = builder.create_optimization_profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        name = model_name(tensor.name, profile)
+        if not tensor.is_shape_tensor:
+            if name in profile.contents:
+                raise FancyError(
+                    f"{profile.contents[name]} is not the shape of input {name!r}, and its values "
+                    "decide no shape. Leave it out."
+                )
+            ranges.set_shape(tensor.name, *profile[name])
+        elif name in profile.contents:
+            ranges.set_shape_input(tensor.name, *profile.contents[name])
+        elif -1 in tuple(tensor.shape) or len(tensor.shape) > 1:
+            raise FancyError(
+                f"The values of input {name!r} decide a shape, so TensorRT needs it to be a scalar "
+                "or a vector of a fixed length. Export the model that way."
+            )
+        else:
+            example = ",".join(spell([size] * math.prod(tensor.shape)) for size in (8, 64, 256))
+            raise FancyError(
+                f"The values of input {name!r} decide a shape. Give their min, opt and max in "
+                f"place of its shape, for example: --shape {shlex.quote(f'{name}:{example}')}"
+            )
+    config.add_optimization_profile(ranges)
+
+
+def parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
+    """The network, and the parser that holds its weights."""
+    from trt_fancy_plugins.trt.plugin import registry_lock
+
+    network = flavour().new_network(builder)
+    with handed_over(model) as handle, registry_lock:
+        parser = flavour().module.OnnxParser(network, log.logger())
+        read = parser.parse_from_file if isinstance(handle, str) else parser.parse
+        if not read(handle):
+            raise _parse_failure(parser)
+    return network, parser
+
+
+def new_builder(tf32: bool | None) -> tuple[Any, driver.Gpu | None]:
+    """A builder, and the GPU that it is beside. `tf32` is None if no engine will be kept."""
+    flavour().require_builder()
+    no_gpu = driver.why_no_gpu()
+    if no_gpu and not flavour().builds_without_gpu:
+        raise MachineError(
+            f"{no_gpu} Only TensorRT-RTX builds without one: pip install tensorrt-rtx"
+        )
+    gpu = None if no_gpu else driver.current_gpu()
+    flavour().pin_tf32(
+        gpu.architecture if gpu else None, override=not tf32, wants_exact=tf32 is False
+    )
+    register()
+    log.begin()
+    return flavour().new_builder(log.logger()), gpu

@@ -1,0 +1,134 @@
+"""Puts the user's settings into a builder's config, and reads back what it then holds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trt_fancy.graph.filetypes import read_input
+from trt_fancy.options import Builder, Options
+from trt_fancy_plugins import files
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.driver import Gpu
+from trt_fancy_plugins.trt.flavour import flavour
+
+_LEVELS = {"ampere+": "AMPERE_PLUS", "same-compute-capability": "SAME_COMPUTE_CAPABILITY"}
+_TURING, _AMPERE = 75, 80
+_NOT_IN_RTX = {
+    "timing_cache": "It times no kernels as it builds.",
+    "hardware_compatible": "Its engines run on every GPU that --arch lists.",
+    "version_compatible": "Convert the model again for each release.",
+}
+
+
+def _listed(architectures: Sequence[int]) -> str:
+    return ", ".join(str(number / 10) for number in architectures)
+
+
+def _cannot(what: str, advice: str) -> FancyError:
+    return FancyError(f"{flavour().label} cannot do {what}. {advice}")
+
+
+def check(settings: Builder, gpu: Gpu | None, has_plugins: bool) -> None:
+    """Refuses by name what the installed TensorRT cannot do."""
+    trt = flavour().module
+    if flavour().is_rtx:
+        for name, advice in _NOT_IN_RTX.items():
+            if getattr(settings, name):
+                raise _cannot(f"--{name.replace('_', '-')}", f"{advice} Leave it out.")
+        known = [int(name[2:]) for name in trt.ComputeCapability.__members__ if name[:2] == "SM"]
+        if others := sorted(set(settings.architectures) - set(known)):
+            raise _cannot(f"--arch {_listed(others)}", f"Choose from {_listed(known)}.")
+        return
+    assert gpu
+    if settings.version_compatible and has_plugins:
+        advice = "The runtime in such an engine does not know them. Add --sites none."
+        raise _cannot("--version-compatible with plugins", advice)
+    level = settings.hardware_compatible
+    if level and _LEVELS[level] not in trt.HardwareCompatibilityLevel.__members__:
+        raise _cannot(f"--hardware-compatible {level}", "Upgrade it, or use ampere+.")
+    lowest = _AMPERE if level == "ampere+" else float("inf")
+    if others := [n for n in settings.architectures if n != gpu.architecture and n < lowest]:
+        advice = "Build on such a GPU or, from 8.0 up, add --hardware-compatible ampere+."
+        raise _cannot(f"--arch {_listed(others)} on {gpu.name}", advice)
+
+
+def serves(settings: Builder, gpu: Gpu | None) -> str:
+    """The GPUs that run an engine built beside `gpu`, in words."""
+    if flavour().is_rtx:
+        here = [_TURING] if gpu and gpu.architecture == _TURING else []
+        if targets := sorted(set(settings.architectures)) or here:
+            return f"GPUs of compute capability {_listed(targets)}"
+        return "Ampere and later GPUs that TensorRT-RTX supports (for Turing, give --arch)"
+    assert gpu
+    if settings.hardware_compatible == "ampere+":
+        return "Ampere and later GPUs"
+    capability = f"compute capability {_listed([gpu.architecture])}"
+    return f"GPUs of {capability}" if settings.hardware_compatible else f"{gpu.name} ({capability})"
+
+
+def configure(config: Any, options: Options, gpu: Gpu | None) -> None:
+    trt, settings = flavour().module, options.builder
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    if settings.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
+    if settings.opt_level is not None:
+        config.builder_optimization_level = settings.opt_level
+    if level := settings.hardware_compatible:
+        config.hardware_compatibility_level = getattr(
+            trt.HardwareCompatibilityLevel, _LEVELS[level]
+        )
+    if settings.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    flavour().target_gpu(config, gpu.architecture if gpu else None)
+    if flavour().is_rtx and (targets := sorted(set(settings.architectures))):
+        config.num_compute_capabilities = len(targets)
+        for index, number in enumerate(targets):
+            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{number}"), index)
+    if settings.hook:
+        try:
+            settings.hook(config)
+        except Exception as error:  # the user's code can raise anything
+            raise FancyError(f"The builder hook failed with {error!r}. Correct it.") from error
+
+
+def recorded(config: Any, settings: Builder) -> dict[str, Any]:
+    """For the engine's description. What a hook may have changed is read from `config`."""
+    trt, hook = flavour().module, settings.hook
+    return {
+        "workspace": config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE),
+        "opt_level": config.builder_optimization_level,
+        "timing_cache": settings.timing_cache and str(settings.timing_cache),
+        "architectures": sorted(set(settings.architectures)),
+        "hardware_compatible": settings.hardware_compatible,
+        "version_compatible": config.get_flag(trt.BuilderFlag.VERSION_COMPATIBLE),
+        "hook": getattr(hook, "__qualname__", type(hook).__name__) if hook else None,
+        "flags": [n for n, flag in trt.BuilderFlag.__members__.items() if config.get_flag(flag)],
+    }
+
+
+@contextmanager
+def timing_cache(config: Any, settings: Builder, gpu: Gpu | None) -> Iterator[None]:
+    """Around a build: the user's file of timings, or else our own for this GPU."""
+    if not flavour().caches_at_build or not gpu:
+        yield
+        return
+    name = f"timing/{files.digest(flavour().label, gpu.name)}"
+    path = Path(settings.timing_cache) if settings.timing_cache else None
+    if path:
+        saved = read_input(path) if path.exists() and path.stat().st_size else b""
+    else:
+        saved = files.cache_get(name) or b""
+    timings = config.create_timing_cache(saved)
+    if (timings is None or not config.set_timing_cache(timings, False)) and path:
+        raise FancyError(
+            f"{path} is not a timing cache of {flavour().label} on {gpu.name}. Name a new file."
+        )
+    yield
+    if timings is not None:
+        data = bytes(timings.serialize())
+        if path:
+            files.write_file(path, data)
+        else:
+            files.cache_put(name, data)
