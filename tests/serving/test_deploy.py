@@ -284,3 +284,6 @@ def test_the_dockerfile_pins_the_tensorrt_that_built_the_engine(network, tmp_pat
     replace(manifest, tensorrt="TensorRT 10.9.0.34").save(engine)
     trt_fancy.deploy(engine, tmp_path / "r")
     assert " tensorrt==10.9.0.34" in (tmp_path / "r/Dockerfile").read_text()
+    replace(manifest, tensorrt="TensorRT 11.1.0.2").save(engine)
+    notes = " ".join(trt_fancy.deploy(engine, tmp_path / "r").notes)
+    assert "installs tensorrt==10.9.0.34, and this engine needs tensorrt==11.1.0.2" in notes
