@@ -73,6 +73,7 @@ def test_versions_go_live_under_load_and_a_broken_one_does_not(tmp_path):
         for client in clients:
             client.result()
         assert "PyCapsule" not in Path(report["log"]).read_text()
+        assert Path(report["log"]).read_text().count("Started HTTPService") == 1
     assert seen == {1, 2, 3}
 
 
@@ -92,6 +93,16 @@ def test_a_crash_is_explained_and_restarts_are_bounded(tmp_path, monkeypatch):
         kept = Path(re.search("kept at (.*)", message)[1])
         assert "successfully loaded 'm'" in kept.read_text()
         kept.unlink()
+
+
+def test_a_model_whose_process_dies_comes_back(tmp_path):
+    deploy(tmp_path, plus(1), {"x": (1, 4)})
+    with serving(tmp_path / "r") as (child, report):
+        (pid,) = re.findall(r"process (\d+) serves m;", Path(report["log"]).read_text())
+        os.kill(int(pid), signal.SIGKILL)
+        Path(next_line(child, "The process that runs m crashed").split()[-1]).unlink()
+        next_line(child, "Restarted Triton (1 of")
+        assert ask(report["http"])["y"].max() == 1
 
 
 def test_outputs_that_depend_on_the_data_reach_their_own_clients(tmp_path):

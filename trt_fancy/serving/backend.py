@@ -1,5 +1,6 @@
 """The model that Triton's Python backend runs."""
 
+import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from trt_fancy.graph.io import load_model
 from trt_fancy.inputs.interface import Feeds
 from trt_fancy.inputs.rows import rows_follow
 from trt_fancy.options import Options
-from trt_fancy.serving import tensors
+from trt_fancy.serving import log, tensors
 from trt_fancy.serving.batching import Batcher
 from trt_fancy.serving.settings import Settings, read_settings
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -55,6 +56,7 @@ class ServedModel:
                 f"trt-fancy: the rows of a batch affect each other in {name}, "
                 "so requests run one by one."
             )
+        tensors.log_warning(log.WORKER_STARTED.format(pid=os.getpid(), name=name))
 
     def _feeds(self, request: Any) -> Feeds:
         """Scalars arrive with one dimension of length 1."""
@@ -74,4 +76,5 @@ class ServedModel:
         ]
 
     def finalize(self) -> None:
+        tensors.log_warning(log.WORKER_FINISHED.format(pid=os.getpid()))
         self._runner.close()

@@ -6,6 +6,9 @@ import signal
 
 from trt_fancy_plugins.errors import FancyError, MachineError
 
+WORKER_STARTED = "trt-fancy process {pid} serves {name};"
+WORKER_FINISHED = "trt-fancy process {pid} is finished;"
+
 _RECORD = re.compile(r"[IWE]\d{4} [^\]]*\] ")
 _STACK_FRAME = re.compile(r"\s*\d+# ")
 
@@ -13,6 +16,14 @@ _STACK_FRAME = re.compile(r"\s*\d+# ")
 def notes(log: str) -> list[str]:
     """What our backend told the user."""
     return list(dict.fromkeys(re.findall(r'trt-fancy: (.*?\.)"?$', log, re.MULTILINE)))
+
+
+def follow_workers(log: str, workers: dict[int, str]) -> None:
+    """Keeps `workers` to the backend's processes that should be running, with their models."""
+    for pid, name in re.findall(WORKER_STARTED.format(pid=r"(\d+)", name="(.*?)"), log):
+        workers[int(pid)] = name
+    for pid in re.findall(WORKER_FINISHED.format(pid=r"(\d+)"), log):
+        workers.pop(int(pid), None)
 
 
 def load_error(log: str) -> FancyError | None:

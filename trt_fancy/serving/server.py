@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -202,18 +202,32 @@ class Server:
             time.sleep(0.1)
         raise self.failure()
 
-    def _reloads(self) -> Iterator[str]:
-        """Follows the log until Triton exits."""
+    def _reloads(self) -> Generator[str, None, FancyError]:
+        """Follows the log until Triton or a model's process dies, and returns the cause.
+
+        Without that process Triton stays ready, and fails each of the model's requests.
+        """
         with self.log_path.open("rb") as file:
-            file.seek(0, os.SEEK_END)
-            pending, told = b"", set[str]()
+            file.seek(self._log_start)
+            workers: dict[int, str] = {}
+            lines, _, pending = file.read().rpartition(b"\n")
+            log.follow_workers(lines.decode(errors="replace"), workers)
+            told = set[str]()
             while self.process.poll() is None:
+                gone = [pid for pid in workers if not triton.is_running(pid)]
                 time.sleep(0.2)
                 lines, _, pending = (pending + file.read()).rpartition(b"\n")
                 text = lines.decode(errors="replace")
+                log.follow_workers(text, workers)
                 yield from log.successes(text)
                 yield from set(log.failures(text)) - told  # Triton keeps trying
                 told.update(log.failures(text))
+                if (died := workers.keys() & gone) and self.process.poll() is None:
+                    return MachineError(
+                        f"The process that runs {workers[died.pop()]} crashed, or was ended for "
+                        f"lack of memory. {self._kept_log()}"
+                    )
+        return self.failure()
 
     def watch(self) -> Iterator[str]:
         """Keeps the server up, and yields a line for each new version, crash and restart.
@@ -222,10 +236,10 @@ class Server:
         """
         restarts: list[float] = []
         while True:
-            yield from self._reloads()
-            error, now = self.failure(), time.monotonic()
+            error = yield from self._reloads()
+            now = time.monotonic()
             restarts = [*(t for t in restarts if now - t < RESTART_WINDOW_SECONDS), now]
-            if not self.process.returncode:
+            if self.process.returncode == 0:
                 raise error
             if len(restarts) > MAX_RESTARTS:
                 raise MachineError(f"Gave up after {MAX_RESTARTS} restarts. {error}")
