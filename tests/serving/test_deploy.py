@@ -252,6 +252,24 @@ def test_a_model_that_the_device_cannot_load_is_refused(tmp_path, device):
 
 
 @pytest.mark.builds_plugins
+def test_a_shape_input_needs_its_range_for_the_gpu(tmp_path):
+    proto = model("y = Expand(x, size)", "T[1] x, int64[2] size", "T[?,?] y")
+    source = graphs.save(proto, tmp_path / "m.onnx")
+    with pytest.raises(FancyError, match="values of input 'size' decide a shape"):
+        trt_fancy.deploy(source, tmp_path / "r")
+    assert not (tmp_path / "r").exists()
+    assert trt_fancy.deploy(source, tmp_path / "r", Options(shapes={"size": (2, 3)})).version == 1
+
+
+@pytest.mark.builds_plugins
+def test_an_input_that_is_an_output_needs_the_python_backend(tmp_path):
+    trt_fancy.convert(model("y = Tanh(x)", "T[2] x", "T[2] y, T[2] x"), tmp_path / "m.engine")
+    with pytest.raises(FancyError, match="'x' is an input and an output"):
+        trt_fancy.deploy(tmp_path / "m.engine", tmp_path / "r", backend="tensorrt")
+    assert "--backend" not in str(trt_fancy.deploy(tmp_path / "m.engine", tmp_path / "r").notes)
+
+
+@pytest.mark.builds_plugins
 def test_an_engine_with_no_plugins_can_do_without_python(network, tmp_path):
     plain, fancy = tmp_path / "plain.engine", tmp_path / "fancy.engine"
     for engine, sites in ((plain, "none"), (fancy, "all")):

@@ -264,6 +264,19 @@ def test_on_the_gpu_with_an_empty_cache_and_a_broken_nvcc(tmp_path, way):
             )
 
 
+@pytest.mark.runs_engines
+def test_a_shape_input_and_an_empty_result_on_the_gpu(tmp_path):
+    proto = model("m = Tanh(x); y = Expand(m, size)", "T[1] x, int64[2] size", "T[?,?] y")
+    source = graphs.save(proto, tmp_path / "m.onnx")
+    trt_fancy.deploy(source, tmp_path / "r", Options(shapes={"size": [(1, 0), (2, 2), (8, 8)]}))
+    with serving(tmp_path / "r") as (_, report):
+        for size in ((3, 2), (1, 0), (8, 8)):
+            feeds = {"x": np.float32([1]), "size": graphs.ints(*size)}
+            got = Client(report["http"]).infer("m", feeds)["y"]
+            assert got.shape == size
+            np.testing.assert_allclose(got, np.tanh(1), atol=1e-5)
+
+
 def test_the_server_loads_a_users_activation(tmp_path):
     proto = model(
         "q = Mul(x, x); p = Add(q, b); r = Sqrt(p); s = Add(x, r); y = Div(s, two)", b=3, two=2

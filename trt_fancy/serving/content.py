@@ -9,10 +9,11 @@ from onnx import ModelProto
 
 import trt_fancy_plugins
 from trt_fancy.engine import support
-from trt_fancy.engine.manifest import kernel_sources, kernels_of, manifest_path
-from trt_fancy.engine.network import new_builder
+from trt_fancy.engine.manifest import Manifest, kernel_sources, kernels_of, manifest_path
+from trt_fancy.engine.network import add_profile, for_parser, new_builder, parse
 from trt_fancy.engine.reading import read_engine
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.io import load_model, save_model
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.inputs.rows import why_not_batched
@@ -64,26 +65,40 @@ class Content:
         write_entry_point("model.py.txt", folder)
 
 
-def _backend_notes(backend: Backend, built_by: str, has_plugins: bool) -> list[str]:
-    is_rtx = "RTX" in built_by
-    if backend == "python":
-        advice = "This engine has no plugins, so --backend tensorrt can serve it with no Python"
+def _why_python(manifest: Manifest) -> str | None:
+    """What keeps an engine from Triton's TensorRT backend."""
+    if manifest.kernels:
         return (
-            []
-            if has_plugins
-            else [f"{advice}{', once full TensorRT builds it' if is_rtx else ''}."]
-        )
-    if has_plugins:
-        raise FancyError(
             "This engine has plugins, which Triton's TensorRT backend cannot load. "
             "Leave out --backend tensorrt, or convert the model with --sites none."
         )
+    if both := manifest.interface.inputs.keys() & manifest.interface.outputs.keys():
+        return (
+            f"{min(both)!r} is an input and an output, and has two names inside the engine. "
+            "Leave out --backend tensorrt, or export the model with another name for the output."
+        )
+    return None
+
+
+def _backend_notes(backend: Backend, manifest: Manifest) -> list[str]:
+    built_by, refusal = manifest.tensorrt, _why_python(manifest)
+    is_rtx = "RTX" in built_by
+    if backend == "python":
+        advice = "This engine has no plugins, so --backend tensorrt can serve it with no Python"
+        return [] if refusal else [f"{advice}{', once full TensorRT builds it' if is_rtx else ''}."]
+    if refusal:
+        raise FancyError(refusal)
     loads = (
         f"Triton's TensorRT backend will NOT load this plan, because {built_by} built it. "
         "Deploy a version that full TensorRT built before you serve it."
         if is_rtx
         else f"Triton's TensorRT backend must be one made with {built_by}, which built this plan."
     )
+    if manifest.builder.get("version_compatible"):
+        loads = (
+            f"Triton's TensorRT backend must be one made with {built_by} or a later release of "
+            "that major version. Start it with --backend-config=tensorrt,version-compatible=true."
+        )
     return [loads, "This configuration follows Triton's schema, but has not been run."]
 
 
@@ -121,7 +136,7 @@ def from_engine(path: Path, options: Options, device: Device, backend: Backend) 
         settings,
         kernel_sources(manifest.kernels),
         write_model,
-        notes=_backend_notes(backend, manifest.tensorrt, has_plugins=bool(manifest.kernels)),
+        notes=_backend_notes(backend, manifest),
         why_not_batched=manifest.why_not_batched,
         built_by=manifest.tensorrt,
     )
@@ -151,12 +166,14 @@ def _check_loads_on_cpu(result: Rewrite, profile: Profile) -> None:
 
 def _check_loads_on_gpu(result: Rewrite, profile: Profile, tf32: bool) -> list[str]:
     try:
-        new_builder(tf32)  # settles TF32 for this process as the server will
-        refusal = support.refusal(support.unsupported(result.model, profile))
+        builder, _ = new_builder(tf32)  # settles TF32 for this process as the server will
+        if refusal := support.refusal(support.unsupported(result.model, profile)):
+            raise refusal
+        network, _parser = parse(for_parser(without_plugins(result.model), profile), builder)
+        for part in profile.each:  # refuses an input whose values need a range
+            add_profile(builder, network, builder.create_builder_config(), part)
     except MachineError as error:
         return [f"Whether TensorRT can import the model was not checked here. {error}"]
-    if refusal:
-        raise refusal
     return []
 
 
