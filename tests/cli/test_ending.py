@@ -14,6 +14,7 @@ from tests.support.commands import cli, python
         (["inspect", "nowhere.onnx"], "nowhere.onnx"),
         (["inspect", "m.onnx", "--no-such-flag"], "--no-such-flag"),
         (["convert", "m.onnx"], "Missing option"),
+        (["convert", "m.onnx", "--memPoolSize=workspace:64"], "use --workspace SIZE"),
         (["serve", "nowhere"], "holds no models"),
     ],
 )

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trt_fancy.cli import building, comparing, running, serving, timing
+from trt_fancy.cli import building, comparing, running, serving, timing, trtexec
 from trt_fancy.cli.flags import with_model_flags
 from trt_fancy.cli.output import show_json_error
 from trt_fancy_plugins import __version__
+from trt_fancy_plugins.errors import FancyError
 
 
 class _Commands(TyperGroup):
@@ -17,6 +18,10 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except Exception as error:
+            if (flag := getattr(error, "option_name", "")) in trtexec.INSTEAD:
+                raise FancyError(
+                    f"In place of trtexec's {flag}, use {trtexec.INSTEAD[flag]}."
+                ) from error
             if hasattr(error, "format_message"):  # typer does not export its UsageError
                 show_json_error(error.format_message())
             raise

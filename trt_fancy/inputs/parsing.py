@@ -57,6 +57,11 @@ def parse_shapes(
             raise FancyError(
                 f"Give {name!r} in --optShapes, or in both --minShapes and --maxShapes."
             )
+        if name in profile:
+            raise FancyError(
+                f"The shape of {name!r} is given twice. Beside --minShapes and --maxShapes, use "
+                "--optShapes alone. To time one shape: trt-fancy bench ENGINE --shape."
+            )
         middle = lists[1].get(name) or lists[2][name]
         add(name, [*lists[0].get(name, middle), *middle, *lists[2].get(name, middle)])
     return profile
