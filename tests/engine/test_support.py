@@ -68,3 +68,13 @@ from trt_fancy.cli import main
 main()
 """
     assert "was not checked" in python(script, "inspect", mixed).stdout
+
+
+def test_a_node_that_the_parser_refuses_without_naming_it(tmp_path, rtx):
+    body = """[sum] s = ScatterElements <axis = 1, reduction = "add"> (x, i, x);
+    y = ScatterElements <axis = 1> (s, i, x)"""
+    path = graphs.save(
+        graphs.model(body, "T[2,3] x, int64[2,3] i", "T[2,3] y"), tmp_path / "m.onnx"
+    )
+    (found,) = cli_json("inspect", path)["unsupported"]
+    assert (found["operator"], found["nodes"]) == ("ScatterElements", ["sum"])

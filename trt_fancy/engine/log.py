@@ -1,6 +1,7 @@
 """TensorRT's logger, which keeps errors so that they can be raised with their cause."""
 
 import logging
+import re
 import threading
 from functools import cache
 from typing import Any
@@ -11,6 +12,8 @@ from trt_fancy_plugins.trt.flavour import TF32_OVERRIDE, flavour
 _log = logging.getLogger("trt_fancy.tensorrt")
 _log.addHandler(logging.NullHandler())
 _thread = threading.local()
+_PLACE_IN_SOURCE = re.compile(r"\s*\bIn \S+ at /\S+:\d+")
+_UNFIT_END = re.compile(r"Profile k(MIN|OPT|MAX) values are not self-consistent\. (.*)", re.DOTALL)
 
 
 @cache
@@ -23,19 +26,41 @@ def logger() -> Any:
             if int(severity) <= int(trt.ILogger.ERROR):
                 errors = vars(_thread).setdefault("errors", [])
                 errors[:] = [*errors, message][-8:]
+            elif found := _UNFIT_END.search(message):
+                vars(_thread).setdefault("unfit", {})[found[1].lower()] = tidied(found[2])
             if int(severity) <= int(trt.ILogger.INFO):
                 _log.info("%s", message)
             elif message.startswith("Layers:"):
                 _thread.listing = message
+            elif message.startswith("Parsing node: "):
+                _thread.parsing = message.removeprefix("Parsing node: ").rpartition(" [")[0]
+            elif "] outputs: " in message:
+                _thread.parsing = ""
 
     return Logger()
+
+
+def tidied(message: str) -> str:
+    """On one line, and without the places in TensorRT's own source."""
+    return " ".join(_PLACE_IN_SOURCE.sub("", message).split())
+
+
+def node_being_parsed() -> str:
+    """The one that this thread's parser began and did not finish. Some of its errors name none."""
+    return vars(_thread).get("parsing", "")
+
+
+def take_unfit_shapes() -> dict[str, str]:
+    """Why the model cannot run at "min", "opt" or "max", of which a builder only warns."""
+    return vars(_thread).pop("unfit", {})
 
 
 def begin() -> None:
     """Forgets this thread's earlier errors."""
     from trt_fancy_plugins.trt.plugin import take_error
 
-    vars(_thread).pop("errors", None)
+    for name in ("errors", "parsing", "unfit"):
+        vars(_thread).pop(name, None)
     take_error()
 
 
@@ -59,7 +84,7 @@ def failure(what: str, advice: str = "") -> BaseException:
     if cause := take_error():
         return cause
     errors = list(dict.fromkeys(vars(_thread).pop("errors", [])))
-    details = " ".join(" ".join(errors[:2]).split())[:700] or "it gave no reason"
+    details = tidied(" ".join(errors[:2]))[:700] or "it gave no reason"
     if "out of memory" in details.lower() or "outofmemory" in details.lower():
         return MachineError(
             f"{what}: the GPU is out of memory. Use smaller shapes or free some. ({details})"

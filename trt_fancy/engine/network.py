@@ -40,10 +40,11 @@ def _parse_failure(parser: Any) -> BaseException:
         return log.failure("TensorRT cannot import the model")
     reasons: dict[str, str] = {}
     for error in map(parser.get_error, range(parser.num_errors)):
-        reason = " ".join(error.desc().split())[:600].rstrip(".")
+        reason = log.tidied(error.desc()).partition(" [checkMacros")[0][:600].rstrip(".")
         reason = re.sub(r'^Assertion failed: .*?(?<!:): (?=[A-Z"])', "", reason)
         is_unknown = _NO_SUCH_OPERATOR.search(reason)
-        reasons.setdefault(error.node_name(), "it has no such operator" if is_unknown else reason)
+        node = error.node_name() or log.node_being_parsed()
+        reasons.setdefault(node, "it has no such operator" if is_unknown else reason)
     failure = NotImported(
         f"{flavour().label} cannot import the model: {next(iter(reasons.values()))}. "
         "Export it again without what that names."
