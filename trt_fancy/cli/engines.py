@@ -77,6 +77,8 @@ def show_engine(engine: Path, json: bool) -> None:
         show_table(("", "name", "type", "shape"), rows)
     say_engine(report)
     if settings := {name: value for name, value in report.builder.items() if _spelled(value)}:
+        if isinstance(settings.get("workspace"), int):
+            settings["workspace"] = f"{settings['workspace'] / 2**20:g} MiB"
         say(
             "Built with " + ", ".join(f"{name} {_spelled(v)}" for name, v in settings.items()) + "."
         )

@@ -1,5 +1,6 @@
 """ONNX model to TensorRT plan."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ from trt_fancy_plugins.trt.formats import DTYPES
 
 Progress = Callable[[str, int, int], None]
 """Called with a phase's name, the steps done and the steps in all."""
+
+_NOT_FOR_THAT_GPU = re.compile(r"Cannot compile (for target|operation .* for Turing)")
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,11 @@ def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
     return plugins, {dtype: count for dtype, count in types.items() if "float" in dtype}
 
 
+def _has_fp8(network: Any) -> bool:
+    made = map(network.get_layer, range(network.num_layers))
+    return any(layer.num_outputs and layer.get_output(0).dtype.name == "FP8" for layer in made)
+
+
 def _layers_of(plan: Any) -> list[Layer]:
     if flavour().logs_layers:
         return layers.from_log(log.take_listing())
@@ -130,6 +138,9 @@ def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int
     if options.builder.workspace is not None:
         advice = f"Give a larger --workspace. Or: {advice}"
     failure = log.failure("TensorRT could not build the engine", advice)
+    if isinstance(failure, FancyError) and _NOT_FOR_THAT_GPU.search(str(failure)):
+        remedy = "Leave that GPU out of --arch, or use a precision that it has, such as --fp16."
+        return FancyError(str(failure).removesuffix(advice) + remedy)
     if isinstance(failure, FancyError) and support.lacks_kernel(str(failure)):
         return support.refusal(support.unbuildable(model, profile)) or failure
     return failure
@@ -191,7 +202,7 @@ def build_engine(
         layer_types=layer_types,
         outputs=infos,
         layers=_layers_of(plan),
-        gpus=settings.serves(options.builder, gpu),
+        gpus=settings.serves(options.builder, gpu, _has_fp8(network)),
         settings=settings.recorded(config, options.builder),
     )
 
@@ -199,8 +210,12 @@ def build_engine(
 def build_checked(
     result: Rewrite, profile: Profile, options: Options | None, progress: Progress | None = None
 ) -> Built:
-    """Builds, and adds a note to `result` if no layer computes in the precision of the cast."""
+    """Builds, and adds notes to `result` on shapes that do not fit, or a cast that did nothing."""
     built = build_engine(result.model, profile, options, progress=progress)
+    result.notes.extend(
+        f"Warning: the engine cannot run at its {end} shapes. {reason}"
+        for end, reason in log.take_unfit_shapes().items()
+    )
     wanted = PRECISIONS[result.precision]
     if result.narrowed and built.layer_types and wanted not in built.layer_types:
         result.notes.append(

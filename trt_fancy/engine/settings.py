@@ -53,16 +53,18 @@ def check(settings: Builder, gpu: Gpu | None, has_plugins: bool) -> None:
         raise _cannot(f"--arch {_listed(others)} on {gpu.name}", advice)
 
 
-def serves(settings: Builder, gpu: Gpu | None) -> str:
+def serves(settings: Builder, gpu: Gpu | None, has_fp8: bool = False) -> str:
     """The GPUs that run an engine built beside `gpu`, in words."""
     if flavour().is_rtx:
         here = [_TURING] if gpu and gpu.architecture == _TURING else []
         if targets := sorted(set(settings.architectures)) or here:
             return f"GPUs of compute capability {_listed(targets)}"
+        if has_fp8:
+            return "Ada and later GPUs that TensorRT-RTX supports, since it has FP8"
         return "Ampere and later GPUs that TensorRT-RTX supports (for Turing, give --arch)"
     assert gpu
     if settings.hardware_compatible == "ampere+":
-        return "Ampere and later GPUs"
+        return f"{'Ada' if has_fp8 else 'Ampere'} and later GPUs"
     capability = f"compute capability {_listed([gpu.architecture])}"
     return f"GPUs of {capability}" if settings.hardware_compatible else f"{gpu.name} ({capability})"
 

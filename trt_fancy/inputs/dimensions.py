@@ -62,10 +62,21 @@ def _checked_sizes(name: str, given: Any, places: Mapping[str, list[Place]]) -> 
     return tuple(shape[0] for shape in checked_range(name, ranges, TensorInfo("", (None,))))
 
 
+def _sum_named(name: str, sizes: Mapping[str, Sizes]) -> str | None:
+    """What a name such as "past + 1" comes to. Exporters get these wrong, so it is only advice."""
+    terms = [term.strip() for term in name.split("+")]
+    if len(terms) < 2 or not all(term in sizes or term.isdecimal() for term in terms):
+        return None
+    ends = zip(*(sizes.get(term) or (int(term),) * 3 for term in terms), strict=True)
+    totals = [str(sum(end)) for end in ends]
+    return ",".join(totals if len(set(totals)) > 1 else totals[:1])
+
+
 def _advice(
-    name: str, info: TensorInfo, names: Mapping[int, str], known: Mapping[int, Sizes]
+    name: str, info: TensorInfo, names: Mapping[int, str], given: Mapping[str, Sizes]
 ) -> list[str]:
     """Flags for the dimensions of an input that are still open."""
+    known = {axis: given[own] for axis, own in names.items() if own in given}
     sizes = (-1, 3, -1, -1) if info.shape is None else info.sizes
     guesses = {
         axis: 1 if axis == 0 else 224 if len(sizes) == 4 else 128
@@ -73,7 +84,8 @@ def _advice(
         if size < 0 and axis not in known
     }
     if known and guesses.keys() <= names.keys():
-        return [f"--dim {shlex.quote(f'{names[axis]}={size}')}" for axis, size in guesses.items()]
+        flags = (f"{names[a]}={_sum_named(names[a], given) or size}" for a, size in guesses.items())
+        return [f"--dim {shlex.quote(flag)}" for flag in flags]
     ends = [
         spell(
             known[axis][end] if axis in known else guesses.get(axis, size)
@@ -107,7 +119,7 @@ def _filled(model: ModelProto, shapes: Shapes, dims: Dims, complete: bool) -> Pr
             known = {axis: sizes[n] for axis, n in names.items() if n in sizes}
             axes = [known.get(axis, (size,) * 3) for axis, size in enumerate(info.sizes)]
             if info.shape is None or (-1, -1, -1) in axes:
-                missing[name] = _advice(name, info, names, known)
+                missing[name] = _advice(name, info, names, sizes)
             else:
                 given[name] = ShapeRange(*zip(*axes, strict=True))
     if missing and complete:

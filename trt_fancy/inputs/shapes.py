@@ -95,7 +95,8 @@ Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 
 
 def spell(shape: Iterable[object]) -> str:
-    return "x".join("?" if size in (None, -1) else str(size) for size in shape) or "[]"
+    sizes = ["?" if size in (None, -1) else str(size) for size in shape]
+    return (" x " if any(size[:1].isalpha() for size in sizes) else "x").join(sizes) or "[]"
 
 
 def model_inputs(model: ModelProto) -> dict[str, TensorInfo]:
