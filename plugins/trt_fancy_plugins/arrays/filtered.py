@@ -5,9 +5,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply, clamp_bounds, split_terms
+from trt_fancy_plugins.arrays.calling import Terms, clamp_bounds, run
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
+
+
+def _filtered(terms: Terms, act: str, up: Fir, down: Fir, gain: float, clamp: Any) -> FilteredOp:
+    return FilteredOp(act, up=up, down=down, gain=gain, **clamp_bounds(clamp), **terms)
+
+
+def _upfirdn(terms: Terms, taps: Any, up: Any, down: Any, pads: Any, axes: int) -> FilteredOp:
+    fir, keep = Fir.of(taps, up, pads, axes=axes).flipped, Fir.of([1], down, axes=axes)
+    if max(fir.factors) == 1:
+        return FilteredOp(down=replace(fir, factors=keep.factors))
+    return FilteredOp(up=fir, down=keep)
+
+
+def _antialiased(terms: Terms, taps: Any, act: str, factor: int) -> FilteredOp:
+    low_pass = Fir.of(taps, factor, mode="edge", axes=1)
+    (size,) = low_pass.sizes
+    after = (size - factor) // 2
+    up = Fir.of(
+        [factor * tap for tap in low_pass.taps[0]], factor, (size - 1 - after, after), "edge"
+    )
+    down = replace(low_pass, pads=(((size - 1) // 2, size // 2),))
+    return FilteredOp(act, up=up.flipped, down=down, **terms)
 
 
 def filtered_activation(
@@ -57,11 +79,9 @@ def filtered_activation(
         **more: The other parameters of f: numbers, or per-channel arrays.
     """
     arrays = (pre_scale, pre_bias, scale, bias, addend, post_scale, residual)
-    terms, inputs = split_terms(
-        dict(zip(OPERANDS, arrays, strict=True)), {**(params or {}), **more}
-    )
-    op = FilteredOp(act, up=up, down=down, gain=gain, **clamp_bounds(clamp), **terms)
-    return apply(op, x, *inputs, out=out, stream=stream)
+    operands = dict(zip(OPERANDS, arrays, strict=True))
+    params = {**params, **more} if params else more
+    return run(_filtered, (act, up, down, gain, clamp), x, operands, params, out, stream)
 
 
 def upfirdn(
@@ -87,10 +107,7 @@ def upfirdn(
         stream: Where to launch. By default, the current stream of the library that owns x.
     """
     axes = 1 if len(getattr(x, "shape", ())) == 3 else 2
-    fir, keep = Fir.of(taps, up, pads, axes=axes).flipped, Fir.of([1], down, axes=axes)
-    if max(fir.factors) == 1:
-        return apply(FilteredOp(down=replace(fir, factors=keep.factors)), x, out=out, stream=stream)
-    return apply(FilteredOp(up=fir, down=keep), x, out=out, stream=stream)
+    return run(_upfirdn, (taps, up, down, pads, axes), x, {}, {}, out, stream)
 
 
 def antialiased_activation(
@@ -116,13 +133,4 @@ def antialiased_activation(
         stream: Where to launch. By default, the current stream of the library that owns x.
         **params: The parameters of f: numbers, or arrays of [C]. Snake is x + c * sin(a * x)^2.
     """
-    low_pass = Fir.of(taps, factor, mode="edge", axes=1)
-    (size,) = low_pass.sizes
-    after = (size - factor) // 2
-    up = Fir.of(
-        [factor * tap for tap in low_pass.taps[0]], factor, (size - 1 - after, after), "edge"
-    )
-    down = replace(low_pass, pads=(((size - 1) // 2, size // 2),))
-    return filtered_activation(
-        x, act, up=up.flipped, down=down, params=params, out=out, stream=stream
-    )
+    return run(_antialiased, (taps, act, factor), x, {}, params, out, stream)

@@ -3,8 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply, split_terms
+from trt_fancy_plugins.arrays.calling import Terms, run
 from trt_fancy_plugins.ops.norm.op import Kind, Norm
+
+
+def _norm(
+    terms: Terms, kind: Kind, act: str, groups: int, axis: int, epsilon: float, before: str
+) -> Norm:
+    return Norm(kind, act, groups=groups, axis=axis, epsilon=epsilon, before=before, **terms)
 
 
 def normalise(
@@ -50,6 +56,5 @@ def normalise(
     """
     operands = {"shift": shift, "gamma": gamma, "beta": beta, "scale": scale, "bias": bias}
     operands |= {"addend": addend, "offset": offset}
-    terms, inputs = split_terms(operands, params or {})
-    op = Norm(kind, act, groups=groups, axis=axis, epsilon=epsilon, before=before, **terms)
-    return apply(op, x, *inputs, out=out, stream=stream)
+    settings = (kind, act, groups, axis, epsilon, before)
+    return run(_norm, settings, x, operands, params or {}, out, stream)

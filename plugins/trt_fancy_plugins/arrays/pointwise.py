@@ -4,28 +4,29 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import apply, clamp_bounds, split_terms
+from trt_fancy_plugins.arrays.calling import Terms, clamp_bounds, run
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
 
 Axis = int | Sequence[int]
 
 
-def _call(
-    x: Any,
-    operands: Mapping[str, Any],
-    params: Mapping[str, Any],
-    *,
-    axis: Axis,
-    out: Any,
-    stream: Any,
-    **attributes: Any,
-) -> Any:
-    terms, inputs = split_terms(operands, params)
+def _op(terms: Terms, axis: Axis, **attributes: Any) -> Op:
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
     per_axis = terms["tensor_params"] or set(terms["operands"]) & set(PER_AXIS)
-    op = Op(axes=axes if per_axis else (), **terms, **attributes)
-    return apply(op, x, *inputs, out=out, stream=stream)
+    return Op(axes=axes if per_axis else (), **terms, **attributes)
+
+
+def _bias_act(terms: Terms, act: str, axis: Axis, gain: float, clamp: Any) -> Op:
+    return _op(terms, axis, activation=act, gain=gain, **clamp_bounds(clamp))
+
+
+def _gradient(terms: Terms, act: str, axis: Axis, gain: float, order: int, saved: Saved) -> Op:
+    return _op(terms, axis, activation=act, gain=gain, order=order, saved=saved)
+
+
+def _batch_norm(terms: Terms, act: str, axis: Axis, epsilon: float) -> Op:
+    return _op(terms, axis, activation=act, epsilon=epsilon)
 
 
 def activation(
@@ -41,7 +42,7 @@ def activation(
         stream: Where to launch. By default, the current stream of the library that owns x.
         **params: The parameters of f: numbers, or arrays along `axis`.
     """
-    return _call(x, {}, params, axis=axis, out=out, stream=stream, activation=act)
+    return run(_bias_act, (act, axis, 1.0, math.inf), x, {}, params, out, stream)
 
 
 def bias_act(
@@ -78,10 +79,8 @@ def bias_act(
         **more: The other parameters of f: numbers, or arrays along `axis`.
     """
     operands = {"scale": scale, "bias": bias, "addend": addend, "gate": gate}
-    attributes = {"activation": act, "gain": gain, **clamp_bounds(clamp)}
-    return _call(
-        x, operands, {**(params or {}), **more}, axis=axis, out=out, stream=stream, **attributes
-    )
+    params = {**params, **more} if params else more
+    return run(_bias_act, (act, axis, gain, clamp), x, operands, params, out, stream)
 
 
 def bias_act_grad(
@@ -113,10 +112,8 @@ def bias_act_grad(
         stream: Where to launch. By default, the current stream of the library that owns ref.
         **params: The parameters of f: numbers, or arrays along `axis`.
     """
-    attributes = {"activation": act, "gain": gain, "order": order, "saved": saved}
-    return _call(
-        ref, {"bias": bias, "grad": grad}, params, axis=axis, out=out, stream=stream, **attributes
-    )
+    operands = {"bias": bias, "grad": grad}
+    return run(_gradient, (act, axis, gain, order, saved), ref, operands, params, out, stream)
 
 
 def batch_norm(
@@ -151,7 +148,5 @@ def batch_norm(
         **more: The other parameters of f: numbers, or arrays along `axis`.
     """
     operands = {"mean": mean, "variance": variance, "gamma": gamma, "beta": beta}
-    attributes = {"activation": act, "epsilon": epsilon}
-    return _call(
-        x, operands, {**(params or {}), **more}, axis=axis, out=out, stream=stream, **attributes
-    )
+    params = {**params, **more} if params else more
+    return run(_batch_norm, (act, axis, epsilon), x, operands, params, out, stream)

@@ -85,12 +85,16 @@ def _primary_context(device: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
 
 
+def context() -> int:
+    """The handle of this thread's context, or 0."""
+    return int(api().cuCtxGetCurrent()[1])
+
+
 def activate() -> int:
     """The handle of this thread's context. A worker thread starts with none, and gets GPU 0's."""
-    if not (context := int(call("cuCtxGetCurrent"))):
-        context = int(_primary_context(0))
+    if not context():
         call("cuCtxSetCurrent", _primary_context(0))
-    return context
+    return context()
 
 
 @contextmanager

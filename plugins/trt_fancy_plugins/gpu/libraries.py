@@ -1,0 +1,147 @@
+"""What differs between torch, CuPy and pycuda: streams, new arrays, and quick descriptions."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (it teaches numpy the name bfloat16)
+import numpy as np
+
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
+
+Allocator = Callable[[Any], Any]
+"""Makes a new array, on the GPU of the one that it is given."""
+
+
+class Library:
+    """Any that has DLPack or the CUDA array interface."""
+
+    def current_stream(self, array: Any) -> int:
+        return getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
+
+    def using(self, stream: int) -> AbstractContextManager[Any]:
+        """Makes that the current stream."""
+        return nullcontext()
+
+    def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+        """Equal for arrays that differ only in their addresses. None if there is no quick way."""
+        return None
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        """Those of arrays that have `layouts`."""
+        raise NotImplementedError
+
+    def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
+        """A new contiguous array on the GPU of `beside`."""
+        raise FancyError(f"Cannot allocate a result like a {type(beside).__name__}. Pass out=.")
+
+    def allocator(self, array: Any, shape: Shape) -> Allocator:
+        """For results like `array`, in the same layout where `shape` allows."""
+        return lambda like: self.empty(like, shape, str(getattr(like, "dtype", "")))
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        """A contiguous copy, made on the current stream. None if the library cannot."""
+        return None
+
+
+class Torch(Library):
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        # The public way makes a Stream object, which takes longer than a launch.
+        self._raw_stream: Callable[[int], int] = getattr(
+            self._torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda index: self._torch.cuda.current_stream(index).cuda_stream,
+        )
+
+    def current_stream(self, array: Any) -> int:
+        return self._raw_stream(array.get_device()) if array.is_cuda else 0
+
+    def using(self, stream: int) -> AbstractContextManager[Any]:
+        cuda = self._torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream) if stream else cuda.default_stream())
+
+    def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+        try:
+            return tuple([(type(a), a.shape, a.stride(), a.dtype, a.device) for a in arrays])
+        except (AttributeError, RuntimeError):  # another library's, or sparse
+            return None
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return [array.data_ptr() for array in arrays]
+
+    def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
+        return beside.new_empty(shape, dtype=getattr(self._torch, dtype))
+
+    def allocator(self, array: Any, shape: Shape) -> Allocator:
+        if tuple(array.shape) == shape:
+            return self._torch.empty_like
+        if array.ndim == len(shape) > 2 and array.stride(1) == 1 < array.shape[1]:  # channels-last
+            return lambda like: like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+        return lambda like: like.new_empty(shape)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return self.empty(array, array.shape, dtype).copy_(array.detach())
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def current_stream(self, array: Any) -> int:
+        return self._cupy.cuda.get_current_stream(array.data.device_id).ptr
+
+    def using(self, stream: int) -> AbstractContextManager[Any]:
+        return self._cupy.cuda.ExternalStream(stream)
+
+    def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+        try:
+            return tuple([(type(a), a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays])
+        except AttributeError:  # another library's
+            return None
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return [array.data.ptr for array in arrays]
+
+    def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
+        with beside.device:
+            return self._cupy.empty(shape, np.dtype(dtype))
+
+    def _empty_like(self, shape: Shape, like: Any) -> Any:
+        with like.device:
+            return self._cupy.empty_like(like, shape=shape)
+
+    def allocator(self, array: Any, shape: Shape) -> Allocator:
+        return partial(self._empty_like, shape)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        with array.device:
+            return array.astype(np.dtype(dtype), order="C")
+
+
+class PyCuda(Library):
+    def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
+        return type(beside)(shape, np.dtype(dtype), allocator=beside.allocator)
+
+
+_ARRAYS = {
+    ("torch", "Tensor"): Torch,
+    ("cupy", "ndarray"): CuPy,
+    ("pycuda.gpuarray", "GPUArray"): PyCuda,
+}
+_known: dict[type, Library] = {}
+
+
+def _find(array: Any) -> Library:
+    for (module, name), library in _ARRAYS.items():
+        if module in sys.modules and isinstance(array, getattr(sys.modules[module], name)):
+            return library()
+    return Library()
+
+
+def library_of(array: Any) -> Library:
+    """The one that owns it. None of them is imported here."""
+    return _known.get(type(array)) or _known.setdefault(type(array), _find(array))
