@@ -1,5 +1,6 @@
 """A deserialized engine with its execution context."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,7 +21,9 @@ from trt_fancy_plugins.trt.formats import DTYPES
 
 
 class Context:
-    def __init__(self, plan: bytes, resources: ExitStack) -> None:
+    """With `shared_scratch`, it and its twins have one scratch memory, so they must take turns."""
+
+    def __init__(self, plan: bytes, resources: ExitStack, shared_scratch: bool = False) -> None:
         driver.activate()
         register()
         log.begin()
@@ -35,11 +38,29 @@ class Context:
             f"runtime/{files.digest(plan, flavour().label, driver.current_gpu().name)}"
         )
         self._cached = files.cache_get(self._cache_name)
-        self._context, self._kernels = flavour().new_context(self._engine, self._cached)
+        self._scratch = None
+        if shared_scratch:
+            self._scratch = Buffer(resources, self._engine.device_memory_size_v2)
+        self._open(resources)
+
+    def _open(self, resources: ExitStack) -> None:
+        self._context, self._kernels = flavour().new_context(
+            self._engine, self._cached, allocates=not self._scratch
+        )
         if self._context is None:
             raise log.failure("TensorRT could not create an execution context")
+        if self._scratch:
+            self._context.set_device_memory(self._scratch.address, self._scratch.capacity)
         self._allocators: list[Any] = []
         resources.callback(self._close)
+
+    def twin(self, resources: ExitStack) -> "Context":
+        """Another context of the same engine. It starts with the kernels compiled so far."""
+        self.save_cache()
+        log.begin()
+        other = copy.copy(self)
+        other._open(resources)
+        return other
 
     def _close(self) -> None:
         self.save_cache()

@@ -1,82 +1,23 @@
-"""What the GPU paths share: pinned buffers, one stream, and CUDA graph replay."""
+"""What the GPU paths share: one stream, and calls with arrays on the host or on the GPU."""
 
-import math
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from trt_fancy.execution.memory import Buffer, Stream
+from trt_fancy.execution.exchange import GpuCall, download, upload
+from trt_fancy.execution.memory import Stream, pinned_array
+from trt_fancy.execution.program import Program
 from trt_fancy.execution.runner import Runner
 from trt_fancy.graph.dtypes import numpy_type
 from trt_fancy.inputs.interface import Feeds
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.interop import is_on_gpu
 from trt_fancy_plugins.gpu.view import Shape
-
-
-@dataclass
-class Tensor:
-    buffer: Buffer
-    dtype: np.dtype[Any]
-    shape: Shape
-
-    @classmethod
-    def mirrored(cls, resources: ExitStack, dtype: str, shape: Shape = (0,)) -> "Tensor":
-        tensor = cls(Buffer(resources, mirrored=True), numpy_type(dtype), shape)
-        tensor.resize(shape)
-        return tensor
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def host(self) -> np.ndarray:
-        return self.buffer.host_array(self.dtype, self.shape)
-
-    def resize(self, shape: Shape) -> None:
-        self.shape = shape
-        self.buffer.reserve(self.nbytes)
-
-
-class Program:
-    """Work that is ready to run at one set of input shapes."""
-
-    def __init__(
-        self,
-        stream: Stream,
-        enqueue: Callable[[], None],
-        inputs: dict[str, Tensor],
-        outputs: dict[str, Tensor],
-        resources: ExitStack,
-        capturable: bool = True,
-    ) -> None:
-        self.inputs, self.outputs, self.resources = inputs, outputs, resources
-        self._stream, self._enqueue, self._capturable = stream, enqueue, capturable
-        self._replay: Callable[[], None] | None = None
-        self._has_run = False
-
-    @property
-    def replays(self) -> bool:
-        return self._replay is not None
-
-    def launch(self) -> None:
-        """The first run is direct, since it may still compile and allocate.
-
-        The second is captured.
-        """
-        if self._has_run and self._capturable:
-            self._capturable = False
-            try:
-                self._replay = self._stream.capture(self._enqueue, self.resources)
-            except FancyError:  # loops and branches wait for the GPU; a real fault recurs below
-                self._replay = None
-        (self._replay or self._enqueue)()
-        self._has_run = True
 
 
 class GpuRunner(Runner):
@@ -90,54 +31,84 @@ class GpuRunner(Runner):
         with self.on_device():
             self.stream = Stream(self._resources)
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
-        with driver.on_device(self._device):
-            yield
+    def on_device(self) -> AbstractContextManager[int]:
+        return driver.on_device(self._device)
 
     @abstractmethod
     def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
-        """`values` are those of the inputs that decide a shape. No program uploads them."""
+        """`values` are those of the inputs that decide a shape. No program uploads them.
 
-    def _upload(self, feeds: Feeds) -> Program:
+        Earlier calls may still be running.
+        """
+
+    def _chosen(self, feeds: Feeds) -> Program:
         shapes = {name: array.shape for name, array in feeds.items()}
-        self.program = program = self._program_for(shapes, self.interface.values_in(feeds))
-        for name, tensor in program.inputs.items():
-            if tensor.nbytes:
-                tensor.host[...] = feeds[name]
-                driver.call(
-                    "cuMemcpyHtoDAsync",
-                    tensor.buffer.address,
-                    tensor.buffer.host,
-                    tensor.nbytes,
-                    self.stream.handle,
-                )
-        return program
+        self.program = self._program_for(shapes, self.interface.values_in(feeds))
+        return self.program
 
-    def _infer(self, feeds: Feeds) -> Feeds:
+    def _infer(self, feeds: Feeds, out: Mapping[str, Any] | None = None) -> Feeds:
         with self.on_device():
             try:
-                program = self._upload(feeds)
+                upload(program := self._chosen(feeds), feeds, self.stream)
                 program.launch()
-                for tensor in program.outputs.values():
-                    if tensor.nbytes:
-                        driver.call(
-                            "cuMemcpyDtoHAsync",
-                            tensor.buffer.host,
-                            tensor.buffer.address,
-                            tensor.nbytes,
-                            self.stream.handle,
-                        )
-            finally:
-                self.stream.synchronize()
-            return {name: tensor.host.copy() for name, tensor in program.outputs.items()}
+                return download(program, out or {}, self.stream)
+            except BaseException:
+                self.stream.drain()  # it may still be reading the caller's arrays
+                raise
+
+    def infer(
+        self, feeds: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, stream: Any = None
+    ) -> dict[str, Any]:
+        """The outputs by name, which are the caller's to keep.
+
+        With numpy arrays it waits for them. If any array is on the GPU, they are arrays of that
+        library, which are ready in the order of `stream`, and it does not wait.
+
+        Args:
+            feeds: The inputs by name: numpy, torch, CuPy or pycuda arrays.
+            out: Arrays to write outputs into, by name, in the outputs' types and shapes.
+            stream: For GPU arrays. By default, the current stream of the library of the first.
+        """
+        out = {} if out is None else out
+        if not isinstance(out, Mapping) or not out.keys() <= self.interface.outputs.keys():
+            raise FancyError(
+                "out must be a dict from output names to arrays. "
+                f"The outputs are {', '.join(map(repr, self.interface.outputs))}."
+            )
+        arrays = (*feeds.values(), *out.values()) if isinstance(feeds, Mapping) else ()
+        first = next(filter(is_on_gpu, arrays), None)
+        if first is None and stream is not None:
+            raise FancyError("stream= is for GPU arrays, and these are on the host. Leave it out.")
+        with self._lock:
+            if first is None:
+                return self._infer(self._conformed(feeds), out)
+            with self.on_device():
+                call = GpuCall(first, stream, self.stream, self._device)
+                conformed = self._conformed(call.described(feeds, self.interface))
+                for note in call.notes:
+                    warnings.warn(note, stacklevel=2)
+                return call.run(self._chosen(conformed), feeds, conformed, out)
+
+    def pinned(self, name: str, shape: Sequence[int]) -> np.ndarray:
+        """An unfilled array of `shape`, in the type of the input or output `name`.
+
+        The GPU reads and writes it directly, which saves `infer` a copy. It outlives the model.
+        """
+        tensors: dict[str, Any] = self.interface.inputs | self.interface.outputs
+        if name not in tensors:
+            raise FancyError(f"There is no {name!r}. There are {', '.join(map(repr, tensors))}.")
+        with self.on_device():
+            return pinned_array(numpy_type(tensors[name].dtype), tuple(shape))
 
     def time(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
         """The GPU time of each of `repeats` runs on `feeds` in milliseconds, without copies."""
         with self._lock, self.on_device():
-            return self.stream.time(self._upload(self._conformed(feeds)).launch, repeats)
+            arrays = self._conformed(feeds)
+            upload(program := self._chosen(arrays), arrays, self.stream)
+            return self.stream.time(program.launch, repeats)
 
     def _release(self) -> None:
         self.program = None
         with self.on_device():
+            self.stream.drain()
             super()._release()

@@ -2,7 +2,9 @@
 
 import ctypes
 import logging
+import math
 import statistics
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -22,6 +24,22 @@ def _release(name: str, handle: Any) -> None:
         call(name, handle)
     except MachineError as error:
         _log.info("%s failed: %s", name, error)
+
+
+def pinned_array(dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """Its memory is freed with the last view of it."""
+    nbytes = max(math.prod(shape) * dtype.itemsize, 16)
+    memory = (ctypes.c_char * nbytes).from_address(address := int(call("cuMemAllocHost", nbytes)))
+    weakref.finalize(memory, _release, "cuMemFreeHost", address).atexit = False
+    return np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
+
+
+def is_pinned(array: np.ndarray) -> bool:
+    """Whether the GPU can copy it as one block, with no help from the host."""
+    if array.base is None or not array.flags.c_contiguous:
+        return False
+    status, _ = driver.api().cuMemHostGetFlags(array.ctypes.data)
+    return not status
 
 
 class Buffer:
@@ -74,10 +92,34 @@ class Stream:
         driver.activate()
         flag = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
         self.handle = int(call("cuStreamCreate", flag.value))
-        resources.callback(_release, "cuStreamDestroy", self.handle)
+        self._event = call(
+            "cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        )
+        self._is_open = True
+        resources.callback(self._close)
+
+    def _close(self) -> None:
+        self._is_open = False
+        _release("cuEventDestroy", self._event)
+        _release("cuStreamDestroy", self.handle)
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle)
+
+    def drain(self) -> None:
+        """Waits, but reports no fault."""
+        if self._is_open:
+            _release("cuStreamSynchronize", self.handle)
+
+    def order(self, stream: int, before: int) -> None:
+        """What `stream` has so far comes before later work on the other. The host does not wait."""
+        call("cuEventRecord", self._event, stream)
+        call("cuStreamWaitEvent", before, self._event, 0)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Each address may be on the host or on the GPU."""
+        if nbytes:
+            call("cuMemcpyAsync", target, source, nbytes, self.handle)
 
     def capture(self, work: Callable[[], None], resources: ExitStack) -> Callable[[], None]:
         """Records what `work` enqueues as a CUDA graph, and returns the function that

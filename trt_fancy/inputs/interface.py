@@ -189,7 +189,11 @@ class Interface:
         for name, spec in self.inputs.items():
             if name not in feeds:
                 raise self._refuse(f"Input {name!r} is missing.")
-            array = np.asarray(feeds[name])
+            try:
+                array = np.asarray(feeds[name])
+            except (TypeError, ValueError, RuntimeError) as error:
+                problem = f"Input {name!r} is not an array that numpy can read ({error})."
+                raise self._refuse(problem) from error
             if not spec.shapes.holds(array.shape):
                 raise self._refuse(f"Input {name!r} has shape {spell(array.shape)}.")
             if array.dtype != numpy_type(spec.dtype):

@@ -187,11 +187,19 @@ class Flavour:
                     f"FP32 layers use TF32 in this process. Set {TF32_OVERRIDE}=0.", stacklevel=2
                 )
 
-    def new_context(self, engine: Any, cached: bytes | None) -> tuple[Any, Any]:
-        """An execution context and, for RTX, the cache of kernels that it compiles."""
+    def new_context(
+        self, engine: Any, cached: bytes | None, allocates: bool = True
+    ) -> tuple[Any, Any]:
+        """An execution context and, for RTX, the cache of kernels that it compiles.
+
+        Unless it `allocates` its scratch memory, the caller must give it that.
+        """
+        ways = self.module.ExecutionContextAllocationStrategy
+        allocation = ways.STATIC if allocates else ways.USER_MANAGED
         if not self.is_rtx:
-            return engine.create_execution_context(), None
+            return engine.create_execution_context(allocation), None
         config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(allocation)
         # Lazy specialisation would freeze the slow fallback kernels into a captured graph.
         strategies = self.module.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER

@@ -16,8 +16,8 @@ from onnx import ModelProto, NodeProto
 from trt_fancy.engine.build import build_engine
 from trt_fancy.engine.layers import Layer
 from trt_fancy.execution.context import Context
-from trt_fancy.execution.gpu import Program, Tensor
 from trt_fancy.execution.memory import Buffer, Stream
+from trt_fancy.execution.program import Program, Tensor
 from trt_fancy.execution.staged.boundaries import with_formats
 from trt_fancy.execution.staged.hosting import describe, host_plugin
 from trt_fancy.execution.staged.partition import Partition, Stage, only_for

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
-from trt_fancy.execution.gpu import GpuRunner, Program
+from trt_fancy.execution.gpu import GpuRunner
+from trt_fancy.execution.program import Program
 from trt_fancy.execution.staged.partition import partition
 from trt_fancy.execution.staged.program import StagedProgram
 from trt_fancy.graph import walk
@@ -62,6 +63,7 @@ class StagedRunner(GpuRunner):
     def _program_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> Program:
         key = (*shapes.values(), *values.values())
         if key not in self._programs:
+            self.stream.synchronize()
             self._evict(MAX_PROGRAMS - 1)
             with ExitStack() as unless_built:
                 resources = unless_built.enter_context(ExitStack())
