@@ -16,7 +16,7 @@ from trt_fancy.cli.flags import (
     Seed,
 )
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
-from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.errors import FancyError, MachineError
 
 
 def run(
@@ -28,16 +28,23 @@ def run(
     ] = None,
     seed: Seed = 0,
     path: PathFlag = ExecutionPath.auto,
+    cpu: Annotated[
+        bool, Option("--cpu", help="Run the rewritten ONNX model in ONNX Runtime, with no GPU.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Run an engine, or an ONNX model, on the GPU."""
-    from trt_fancy.execution.load import load
+    from trt_fancy.execution.load import load, load_on_cpu
     from trt_fancy.graph.filetypes import is_engine, refuse_overwriting
     from trt_fancy.graph.io import load_model
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.shapes import model_inputs, spell
     from trt_fancy.options import with_shapes_of
 
+    if cpu and is_engine(model):
+        raise FancyError(f"{model} is an engine, which needs a GPU. Give the ONNX model.")
+    if cpu and path != ExecutionPath.auto:
+        raise FancyError("--path chooses how the GPU runs the model. Leave out --path or --cpu.")
     if output:
         refuse_overwriting(output, [model, *(inputs or ())])
     options, batches, limits = flags.options(), [], {}
@@ -46,7 +53,7 @@ def run(
         batches = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
         options = flags.options_for(model, with_shapes_of(options, graph, batches))
         limits = feeds.index_limits(graph)
-    with load(model, options, path.value) as runner:
+    with load_on_cpu(model, options) if cpu else load(model, options, path.value) as runner:
         batches = batches or feeds.read_feeds(inputs or (), list(runner.interface.inputs))
         notes = [
             *runner.notes,

@@ -1,14 +1,15 @@
 """Picks the way to run a model on the GPU."""
 
+import os
 from pathlib import Path
 from typing import Literal
-
-from onnx import ModelProto
 
 from trt_fancy.engine.build import build_checked
 from trt_fancy.engine.manifest import kernel_sources, kernels_of
 from trt_fancy.engine.reading import read_engine
 from trt_fancy.execution.gpu import GpuRunner
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.single import EngineRunner
 from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph.filetypes import is_engine
@@ -76,7 +77,7 @@ def load(
             them. "auto" takes the first wherever this TensorRT can host the plugins.
         device: The number of the GPU. By default, the current one.
     """
-    if not isinstance(source, ModelProto) and is_engine(Path(source)):
+    if isinstance(source, str | os.PathLike) and is_engine(Path(source)):
         if path == "staged" or (options or Options()) != Options():
             raise FancyError(
                 f"{source} is already built, so its precision, sites, shapes and path are fixed. "
@@ -87,3 +88,12 @@ def load(
     model = load_model(source)
     profile = options.profile(model)
     return load_rewritten(rewrite(model, options), profile, options, path, device)
+
+
+def load_on_cpu(source: Source, options: Options) -> PortableRunner:
+    """The rewritten model in ONNX Runtime, with its 16-bit values rounded as on a GPU."""
+    model = load_model(source)
+    profile, result = options.profile(model), rewrite(model, options)
+    runner = PortableRunner(result.model, profile, NARROW)
+    runner.notes += ["On the CPU, plugins run as their ONNX functions.", *result.notes]
+    return runner
