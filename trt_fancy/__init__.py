@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from trt_fancy_plugins import Op as Op
     from trt_fancy_plugins import __version__ as __version__
     from trt_fancy_plugins import add_activation as add_activation
+    from trt_fancy_plugins import map_operator as map_operator
     from trt_fancy_plugins import register as register
 
 # Imported on first use, so that `--help` and `import trt_fancy` stay quick.
@@ -58,6 +59,7 @@ _RUN_TIME = [
     "Op",
     "__version__",
     "add_activation",
+    "map_operator",
     "register",
 ]
 __all__ = [*_RUN_TIME, *_LAZY]

@@ -3,6 +3,7 @@
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.formulas.activation import Activation
 from trt_fancy_plugins.formulas.expression import Formula
+from trt_fancy_plugins.formulas.operators import map_operator
 from trt_fancy_plugins.formulas.registry import activations, add_activation, load_activations
 from trt_fancy_plugins.ops.pointwise.op import Op
 from trt_fancy_plugins.trt.flavour import flavour
@@ -18,6 +19,7 @@ __all__ = [
     "add_activation",
     "flavour",
     "load_activations",
+    "map_operator",
     "register",
 ]
 

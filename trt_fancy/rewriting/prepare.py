@@ -6,7 +6,7 @@ from collections import Counter
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from trt_fancy.graph import contrib, stylegan, symbolic, transformer, walk
+from trt_fancy.graph import contrib, mapped, stylegan, symbolic, transformer, walk
 from trt_fancy.graph.inference import drop_stale, stale_declarations
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Scope
@@ -77,10 +77,10 @@ def _expand_fused(model: ModelProto) -> Counter[str]:
     defined = {(function.domain, function.name) for function in model.functions}
 
     def fused(node: NodeProto) -> contrib.Fused | None:
-        """A function of the model's own may have the name of one of StyleGAN's operators."""
+        """A function of the model's own may have the name of a custom operator."""
         is_own = (node.domain, node.op_type) in defined
         runtimes = contrib.fused(node, opset) or transformer.fused(node, opset)
-        return runtimes or (None if is_own else stylegan.custom(node))
+        return runtimes or (None if is_own else mapped.custom(node) or stylegan.custom(node))
 
     def holds_fused(body: GraphProto | FunctionProto) -> bool:
         return any(map(fused, walk.all_nodes(body)))
