@@ -6,7 +6,7 @@ The same code then runs on numbers, on dimensions not known yet, and on TensorRT
 import operator
 from collections.abc import Callable
 
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "SUM": operator.add,
     "SUB": operator.sub,
     "PROD": operator.mul,
@@ -27,7 +27,7 @@ class Size:
         number = other if isinstance(other, int) else other.value
         if self.value is None or number is None:
             return Size(None)
-        return Size(_ARITHMETIC[operation](self.value, number))
+        return Size(ARITHMETIC[operation](self.value, number))
 
     def __add__(self, other: "Size | int") -> "Size":
         return self.combine("SUM", other)

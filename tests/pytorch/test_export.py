@@ -1,0 +1,93 @@
+"""Both exporters write one plugin node for each call."""
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_fancy
+from tests.pytorch.calls import CALLS, example, fancy, tensors, torch
+from tests.support import graphs
+from trt_fancy import FancyError, Options
+from trt_fancy.graph import walk
+
+pytest.importorskip("onnxscript")
+pytestmark = pytest.mark.filterwarnings("error::torch.jit.TracerWarning:trt_fancy.*")
+BOTH = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, *inputs):
+        return self.call(*inputs)
+
+
+def check(model, module, inputs, tolerance=1e-5):
+    names = [value.name for value in model.graph.input]
+    (got,) = graphs.run(model, {n: t.numpy() for n, t in zip(names, inputs, strict=True)})
+    np.testing.assert_allclose(got, module(*inputs).detach(), rtol=tolerance, atol=tolerance)
+
+
+@BOTH
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_becomes_one_plugin(name, dynamo, tmp_path):
+    call, inputs = example(name)
+    fancy.export(Calls(call), inputs, tmp_path / "m.onnx", dynamo=dynamo)
+    result = trt_fancy.rewrite(tmp_path / "m.onnx")
+    assert result.plugin_nodes == 1
+    check(result.model, call, inputs)
+
+
+def network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(
+        fancy.GroupNormAct(2, 8),
+        torch.nn.Conv1d(8, 8, 3),
+        fancy.AntiAliasedSnake(8),
+        Calls(lambda x: fancy.upfirdn(x, [0.5, 1, 0.5], up=2)),
+        torch.nn.InstanceNorm1d(8),
+        Calls(lambda x: x.transpose(-1, -2).reshape(x.shape[0], 4, 2 * x.shape[2])),
+        fancy.BiasAct(4, "leaky_relu", alpha=0.2, clamp=1),
+    )
+
+
+DYNAMIC = Options(sites="none", shapes={"input": [(1, 8, 8), (2, 8, 16), (4, 8, 64)]})
+
+
+@BOTH
+@pytest.mark.parametrize("batch", [1, 2])
+def test_dynamic_sizes(batch, dynamo, tmp_path):
+    module = network()
+    fancy.export(module, tensors([(batch, 8, 16)]), tmp_path / "m.onnx", DYNAMIC, dynamo)
+    result = trt_fancy.rewrite(tmp_path / "m.onnx", DYNAMIC)
+    assert result.plugin_nodes == 4
+    check(result.model, module, tensors([(3, 8, 41)]))
+
+
+@pytest.mark.builds_plugins
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_torchs_own_call_and_convert(dtype, dynamo, tmp_path):
+    inputs = tuple(tensors([(2, 8, 16)], dtype=dtype))
+    torch.onnx.export(network().to(dtype).eval(), inputs, tmp_path / "m.onnx", dynamo=dynamo)
+    assert len(walk.plugin_nodes(onnx.load(tmp_path / "m.onnx"))) == 4
+    done = trt_fancy.convert(tmp_path / "m.onnx", tmp_path / "m.engine", Options("fp16", "none"))
+    assert [layer.kind for layer in done.built.layers].count("plugin") == 4
+
+
+@pytest.mark.parametrize(
+    ("module", "examples", "options", "message"),
+    [
+        (torch.nn.ReLU(), [1.0], None, "must be tensors"),
+        (torch.nn.ReLU(), tensors([(2,), (2,)]), None, "do not fit"),
+        (torch.nn.ReLU(), tensors([(2,)]), Options(shapes={"x": (2,)}), "It has input"),
+        (Calls(lambda x: 1), tensors([(2,)]), None, "must return tensors"),
+        (Calls(lambda x: x if x.sum() > 0 else -x), tensors([(2,)]), None, "dynamo=False"),
+    ],
+)
+def test_refusals(module, examples, options, message, tmp_path):
+    with pytest.raises(FancyError, match=message):
+        fancy.export(module, examples, tmp_path / "m.onnx", options)
+    assert not list(tmp_path.iterdir())
