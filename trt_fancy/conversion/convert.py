@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnx import ModelProto
-
 from trt_fancy.conversion.choice import Choice, Chooser
 from trt_fancy.engine.build import Built, Progress
 from trt_fancy.engine.manifest import Manifest, kernels_of, manifest_path
@@ -49,7 +47,10 @@ def convert(
     """
     options, output = options or Options(), Path(output)
     model = load_model(source)
-    inputs = [*([] if isinstance(source, ModelProto) else [Path(source)]), *data_files(model)]
+    inputs = [
+        *([Path(source)] if isinstance(source, str | os.PathLike) else []),
+        *data_files(model),
+    ]
     for path in (output, manifest_path(output)):
         refuse_overwriting(path, inputs)
     profile = options.profile(model)

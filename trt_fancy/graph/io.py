@@ -8,9 +8,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
+import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.filetypes import ENGINE, read_input, sniff
@@ -19,16 +21,30 @@ from trt_fancy.graph.validate import validate
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 
-Source = ModelProto | str | os.PathLike[str]
+Source: TypeAlias = ModelProto | gs.Graph | str | os.PathLike[str]
 
 _log = logging.getLogger(__name__)
 _PROTOBUF_LIMIT = 2**31 - 2**24
 _INLINE_BYTES = 1024
 _ALIGNMENT = 4096
+_USUAL_IR_VERSION = 10
+
+
+def _exported(graph: gs.Graph) -> ModelProto:
+    try:
+        model = gs.export_onnx(graph)
+    except gs.OnnxGraphSurgeonException as error:
+        raise FancyError(f"onnx-graphsurgeon cannot export the graph: {error}") from error
+    # A new graph gets the newest version that onnx knows, which ONNX Runtime may not know yet.
+    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = min(model.ir_version, max(needed, _USUAL_IR_VERSION))
+    return model
 
 
 def load_model(source: Source) -> ModelProto:
     """A checked model. External data stays on disk."""
+    if isinstance(source, gs.Graph):
+        source = _exported(source)
     if isinstance(source, ModelProto):
         validate(source)
         return source
