@@ -7,6 +7,7 @@ import pytest
 import trt_fancy
 from tests.pytorch.calls import CALLS, example, fancy, tensors, torch
 from tests.support import graphs
+from tests.support.commands import cli, python
 from trt_fancy import FancyError, Options
 from trt_fancy.graph import walk
 
@@ -38,6 +39,20 @@ def test_a_call_becomes_one_plugin(name, dynamo, tmp_path):
     result = trt_fancy.rewrite(tmp_path / "m.onnx")
     assert result.plugin_nodes == 1
     check(result.model, call, inputs)
+
+
+@BOTH
+def test_an_activation_of_ones_own_travels_in_the_file(dynamo, tmp_path):
+    script = f"""
+import torch, trt_fancy, trt_fancy.torch as fancy
+trt_fancy.add_activation(trt_fancy.Activation("lisht", "x * tanh(k * x)", {{"k": 1.0}}))
+fancy.export(fancy.BiasAct(4, "lisht", k=0.5), torch.ones(2, 4), "m.onnx", dynamo={dynamo})
+"""
+    python(script, cwd=tmp_path)
+    cli("rewrite", tmp_path / "m.onnx", "-o", tmp_path / "fancy.onnx")
+    model = onnx.load(tmp_path / "fancy.onnx")
+    assert len(walk.plugin_nodes(model)) == 1
+    check(model, lambda x: x * (0.5 * x).tanh(), tensors([(2, 4)]))
 
 
 def network():

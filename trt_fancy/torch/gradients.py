@@ -38,6 +38,8 @@ def _through_plain(
         own = [t.view_as(t) if higher else t.detach() for t in inputs]
         sources = [own[position].requires_grad_() for position in wanted]
         y = plain(op, own)
+        if not y.requires_grad:  # the inputs only choose between branches
+            return {position: torch.zeros_like(inputs[position]) for position in wanted}
         found = torch.autograd.grad(y, sources, dy, create_graph=higher, materialize_grads=True)
     return dict(zip(wanted, found, strict=True))
 

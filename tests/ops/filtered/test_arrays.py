@@ -8,6 +8,7 @@ from scipy import signal
 
 from tests.ops.filtered.blocks import BLOCKS, RADIAL, low_pass
 from trt_fancy_plugins import FancyError, arrays
+from trt_fancy_plugins.arrays.launching import Launches
 
 X = np.random.default_rng(0).normal(size=(2, 4, 14, 19)).astype(np.float32)
 VECTOR = np.float32([0.5, 1, 1.5, 2])
@@ -15,7 +16,7 @@ VECTOR = np.float32([0.5, 1, 1.5, 2])
 
 @pytest.fixture
 def on_numpy(monkeypatch, backend):
-    monkeypatch.setattr(arrays.filtered, "apply", lambda op, *x, **_: backend.execute(op, *x))
+    monkeypatch.setattr(Launches, "run", lambda self, x, *_: backend.execute(self.op, *x))
 
 
 @pytest.mark.parametrize(("up", "down"), [(3, 2), (1, 2)])
