@@ -81,6 +81,13 @@ def test_dynamic_sizes(batch, dynamo, tmp_path):
     check(result.model, module, tensors([(3, 8, 41)]))
 
 
+def test_an_axis_that_differs_between_profiles_is_dynamic(tmp_path):
+    options = Options(profiles=[{"input": (2, 4)}, {"input": (5, 4)}])
+    fancy.export(torch.nn.ReLU(), tensors([(2, 4)]), tmp_path / "m.onnx", options, dynamo=False)
+    profile = options.profile(onnx.load(tmp_path / "m.onnx"))
+    assert [part["input"].opt for part in profile.parts] == [(2, 4), (5, 4)]
+
+
 @pytest.mark.builds_plugins
 @BOTH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

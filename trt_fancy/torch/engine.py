@@ -3,6 +3,7 @@
 import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -94,12 +95,17 @@ def _varying_axes(
     names: Sequence[str], examples: Sequence[Tensor], options: Options
 ) -> dict[str, list[int]]:
     """Those on which an input's shapes in `options` differ from its example's."""
-    if unknown := options.shapes.keys() - set(names):
-        raise FancyError(f"forward has no input {min(unknown)!r}. It has {', '.join(names)}.")
+    choices = [options.shapes, *options.profiles]
+    if unknown := {name for own in (*choices, options.dims) for name in own} - set(names):
+        raise FancyError(
+            f"forward has no input {min(unknown)!r}. It has {', '.join(names)}. "
+            "Give their sizes in `shapes` or `profiles`."
+        )
     varying = {}
     for name, example in zip(names, examples, strict=True):
-        given = options.shapes.get(name, tuple(example.shape))
-        shapes = checked_range(name, given, TensorInfo("", (None,) * example.ndim))
+        info = TensorInfo("", (None,) * example.ndim)
+        ranges = [checked_range(name, own[name], info) for own in choices if name in own]
+        shapes = [shape for own in ranges for shape in own]
         sizes = zip(example.shape, *shapes, strict=True)
         varying[name] = [axis for axis, own in enumerate(sizes) if len(set(own)) > 1]
     return varying
@@ -129,7 +135,7 @@ def export(
         module: Its inputs take the names of `forward`'s arguments.
         examples: A tensor for each of them.
         path: The .onnx file. Large weights go in files beside it.
-        options: An axis is dynamic where `shapes` gives it several sizes.
+        options: An axis is dynamic where `shapes` or `profiles` give it several sizes.
         dynamo: Whether to use the exporter that is built on torch.export, or the TorchScript one.
     """
     examples = (examples,) if isinstance(examples, Tensor) else tuple(examples)
@@ -144,7 +150,9 @@ def export(
     modes = [(layer, layer.training) for layer in module.modules()]
     try:
         flat = _Flat(module).eval()
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings():
+            for kind in (DeprecationWarning, FutureWarning):  # the caller cannot act on them
+                warnings.simplefilter("ignore", kind)
             result = module(*examples)
             leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
             if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
