@@ -111,7 +111,7 @@ def test_no_copies_in_a_trained_model():
 def test_the_stages_have_the_layouts_of_the_engine(name, rtx):
     model = with_plugins(between_convolutions(**EVERY[name]), "fp16")
     profile = resolve_profile(model, None)
-    cut = partition(model, usual_shapes(profile))
+    cut = partition(model, usual_shapes(profile), flavour().has_half_hwc)
     works = [stage.work for stage in cut.stages]
     staged = {n.name: nodes.order_of(n) for n in works if isinstance(n, NodeProto)}
     assert staged == {
@@ -119,6 +119,15 @@ def test_the_stages_have_the_layouts_of_the_engine(name, rtx):
     }
     pieces = [with_formats(work, cut.formats) for work in works if not isinstance(work, NodeProto)]
     assert len(copies(model)) <= sum(len(copies(piece, formats=cut.formats)) for piece in pieces)
+
+
+@pytest.mark.parametrize("half_hwc", [False, True])
+def test_odd_channels_cross_a_cut_in_a_format_that_tensorrt_has(half_hwc):
+    model = between_convolutions(**EVERY["an odd count beside a sum"])
+    feeds = graphs.random_inputs(model, 1)
+    cut = partition(with_plugins(model, "fp16"), {"x": feeds["x"].shape}, half_hwc)
+    assert ("HWC" in cut.formats.values()) == half_hwc
+    np.testing.assert_allclose(run_stages(cut, feeds)["y"], graphs.run(model, feeds)[0], atol=0.03)
 
 
 def test_a_plugin_between_matrix_products_stays_linear():

@@ -80,6 +80,11 @@ class Flavour:
         return version >= _FIRST_WITH_PLUGINS[self.name]
 
     @property
+    def has_half_hwc(self) -> bool:
+        """Whether an engine's FP16 inputs and outputs can be channels-last without padding."""
+        return self.is_rtx and self.hosts_plugins
+
+    @property
     def builds_without_gpu(self) -> bool:
         return self.is_rtx
 

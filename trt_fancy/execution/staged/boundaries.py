@@ -18,7 +18,7 @@ from trt_fancy.rewriting.layout.transposing import Layout
 def dense_format(info: TensorInfo, half_hwc: bool) -> str | None:
     """TensorRT's name for the tensor's channels-last layout without padding, if it has one.
 
-    `half_hwc` says that FP16 may be HWC, which only TensorRT-RTX allows.
+    `half_hwc` says that FP16 may be HWC, which only TensorRT-RTX 1.7 allows.
     """
     prefix = "D" if info.rank == 5 else ""
     if info.dtype == "float32":

@@ -68,7 +68,7 @@ class StagedRunner(GpuRunner):
             with ExitStack() as unless_built:
                 resources = unless_built.enter_context(ExitStack())
                 data = {name: shape for name, shape in shapes.items() if name not in values}
-                cut = partition(self._with_constant(shapes, values), data, flavour().is_rtx)
+                cut = partition(self._with_constant(shapes, values), data, flavour().has_half_hwc)
                 inputs = {name: self.interface.inputs[name] for name in data}
                 self._programs[key] = StagedProgram(
                     cut,
