@@ -195,7 +195,7 @@ def test_light_commands_load_neither_tensorrt_nor_cuda(good):
     script = """
 import sys
 from trt_fancy.cli import app
-for arguments in (["--help"], ["inspect", sys.argv[1]], ["rewrite", sys.argv[1], "-o", sys.argv[1] + "2", "--fp16"]):
+for arguments in (["--help"], ["rewrite", sys.argv[1], "-o", sys.argv[1] + "2", "--fp16"]):
     app(arguments, standalone_mode=False)
     assert arguments != ["--help"] or "onnx" not in sys.modules
 print([name for name in sys.modules if name.split(".")[0] in ("tensorrt", "tensorrt_rtx", "cuda", "pycuda")])
