@@ -95,6 +95,13 @@ def test_an_imported_node_converts_by_default(tmp_path):
     assert trt_fancy.convert(imported(act=3), tmp_path / "m.engine").built.plugin_layers == 1
 
 
+def test_an_input_that_is_also_an_output(tmp_path):
+    model = graphs.model("y = Add(x, state)", "T[N,4] x, T[N,4] state", "T[N,4] y, T[N,4] state")
+    done = trt_fancy.convert(model, tmp_path / "m.engine", Options(dims={"N": (1, 2, 4)}))
+    interface = done.manifest.interface
+    assert (list(interface.inputs), list(interface.outputs)) == (["x", "state"], ["y", "state"])
+
+
 def test_external_data(tmp_path):
     original = model("m = MatMul(x, w); y = Mish(m)", "T[2,64] x", "T[2,64] y", w=noise(64, 64))
     onnx.save(original, tmp_path / "m.onnx", save_as_external_data=True)

@@ -151,6 +151,19 @@ def test_outputs_that_are_inputs_constants_or_read_again(way):
             np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_input_that_is_also_an_output(way, precision):
+    model = graphs.model(
+        "a = Add(x, state); y = Softplus(a)", "T[N,4] x, T[N,4] state", "T[N,4] y, T[N,4] state"
+    )
+    with load(way, precision, model, {"x": [(1, 4), (2, 4), (3, 4)]}) as runner:
+        for batch in (2, 3):
+            x, state = (graphs.noise(batch, 4, seed=seed).astype(np.float32) for seed in (0, 1))
+            got = runner.infer({"x": x, "state": state})
+            np.testing.assert_array_equal(got["state"], state)
+            np.testing.assert_allclose(got["y"], np.logaddexp(0, x + state), atol=5e-3)
+
+
 ALIASES = {
     "a reshape": "r = Reshape(x, same); s = Softplus(r); y = Add(x, s)",
     "a shared sum": "n = Neg(x); a = Add(n, x); b = Add(n, x); c = Mul(n, n); d = Reshape(c, same); s = Softplus(d); t = Add(s, c); y = Sum(t, a, b)",
@@ -232,7 +245,10 @@ def test_a_damaged_engine_without_its_description(tmp_path, damage):
 
 
 def test_200_cycles_do_not_leak(way, tmp_path, monkeypatch):
-    """Counts our own allocations, since free GPU memory also moves with other processes."""
+    """Counts our own allocations, since free GPU memory also moves with other processes.
+
+    What the host's memory gains is TensorRT-RTX's: it leaks as it reads its cache of kernels.
+    """
     model = graphs.model("y = Mish(x)", "T[64,4096] x", "T[64,4096] y")
     source, options = model, Options(sites="all")
     if way[1] == "engine":

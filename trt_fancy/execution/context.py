@@ -8,6 +8,7 @@ from typing import Any
 
 from trt_fancy.engine import layers, log
 from trt_fancy.engine.layers import Layer
+from trt_fancy.engine.network import model_name
 from trt_fancy.execution.memory import Buffer
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.inputs.interface import Interface
@@ -34,6 +35,15 @@ class Context:
                 f"{flavour().label} cannot load the engine",
                 "It is damaged, or was built by another TensorRT. Convert the ONNX model again.",
             )
+        engine, given = self._engine, flavour().module.TensorIOMode.INPUT
+        names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
+        inputs = [name for name in names if engine.get_tensor_mode(name) == given]
+        self.input_names = {model_name(n, set(names) - set(inputs)): n for n in inputs}
+        """The engine's name for each input of the model."""
+        self._is_dynamic = any(
+            -1 in tuple(engine.get_tensor_shape(n)) or engine.is_shape_inference_io(n)
+            for n in names
+        )
         self._cache_name = (
             f"runtime/{files.digest(plan, flavour().label, driver.current_gpu().name)}"
         )
@@ -67,6 +77,9 @@ class Context:
         del self._context, self._kernels, self._engine, self._runtime
 
     def save_cache(self) -> None:
+        # TensorRT-RTX 1.6 leaks about 150 kB in each serialize() and deserialize() of its cache.
+        if self._cached and not self._is_dynamic:
+            return
         if self._kernels and len(data := self._kernels.serialize()) > len(self._cached or b""):
             files.cache_put(self._cache_name, data)
             self._cached = data
@@ -75,6 +88,7 @@ class Context:
     def interface(self) -> Interface:
         engine, trt = self._engine, flavour().module
         dtypes, outputs = {}, {}
+        known_as = {own: name for name, own in self.input_names.items()}
         parts = [Profile() for _ in range(engine.num_optimization_profiles)]
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             dtype = DTYPES.get(engine.get_tensor_dtype(name).name)
@@ -90,13 +104,13 @@ class Context:
             if not is_input:
                 outputs[name] = TensorInfo(dtype, tuple(n if n >= 0 else None for n in shape))
                 continue
-            dtypes[name] = dtype
+            dtypes[known_as[name]] = dtype
             for index, part in enumerate(parts):
                 ends = engine.get_tensor_profile_shape(name, index) if -1 in shape else [shape] * 3
-                part[name] = ShapeRange(*map(tuple, ends))
+                part[known_as[name]] = ShapeRange(*map(tuple, ends))
                 if on_host:  # the binding takes the index first, whatever its signature says
                     ends = engine.get_tensor_profile_values(index, name)
-                    part.contents[name] = ShapeRange(*map(tuple, ends))
+                    part.contents[known_as[name]] = ShapeRange(*map(tuple, ends))
         return Interface.within(Profile.around(parts), dtypes, outputs)
 
     @property
@@ -124,14 +138,15 @@ class Context:
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
         log.begin()
-        if not all(self._context.set_input_shape(name, shape) for name, shape in shapes.items()):
+        own = {self.input_names[name]: shape for name, shape in shapes.items()}
+        if not all(map(self._context.set_input_shape, own, own.values())):
             raise log.failure("TensorRT refused the input shapes")
 
     def output_shape(self, name: str) -> Shape:
         """It holds -1 where the size depends on the data."""
         shape = self._context.get_tensor_shape(name)
         if shape.__len__() < 0:
-            given = (spell(self._context.get_tensor_shape(n)) for n in self.interface.inputs)
+            given = (spell(self._context.get_tensor_shape(n)) for n in self.input_names.values())
             raise log.failure(f"The input shapes {', '.join(given)} do not fit together")
         return tuple(shape)
 

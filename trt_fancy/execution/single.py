@@ -38,7 +38,7 @@ class EngineRunner(GpuRunner):
             self.context = Context(plan, self._resources, shared_scratch=True)
             """The one used last."""
             self.interface = self.context.interface
-            names = (*self.interface.inputs, *self.interface.outputs)
+            names = (*self.context.input_names.values(), *self.interface.outputs)
             self._buffers = {name: Buffer(self._resources, mirrored=True) for name in names}
             self._slots: OrderedDict[tuple[Shape, ...], _Slot] = OrderedDict()
             self._dropped: deque[tuple[Shape, ...]] = deque(maxlen=MAX_CONTEXTS)
@@ -95,13 +95,14 @@ class EngineRunner(GpuRunner):
         context.use_profile(self.interface.choose(shapes, values), self.stream.handle)
         context.set_shapes(shapes)
         for name, spec in self.interface.inputs.items():
+            own = context.input_names[name]
             if name in values:  # TensorRT reads these on the host
                 tensor = Tensor.mirrored(slot.resources, spec.dtype, shapes[name])
                 tensor.host.flat[:] = values[name]
-                context.bind(name, tensor.buffer.host)
+                context.bind(own, tensor.buffer.host)
             else:
-                inputs[name] = Tensor(self._buffers[name], numpy_type(spec.dtype), shapes[name])
-                context.bind(name, inputs[name].reserved())
+                inputs[name] = Tensor(self._buffers[own], numpy_type(spec.dtype), shapes[name])
+                context.bind(own, inputs[name].reserved())
         for name, info in self.interface.outputs.items():
             shape = context.output_shape(name)
             outputs[name] = tensor = Tensor(self._buffers[name], numpy_type(info.dtype), shape)
