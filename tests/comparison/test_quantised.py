@@ -13,14 +13,15 @@ from trt_fancy.comparison import compare as comparing
 from trt_fancy.graph.dtypes import numpy_type
 
 LAYER = """q{n} = QuantizeLinear({x}, step, zero); d{n} = DequantizeLinear(q{n}, step, zero)
-    w{n} = DequantizeLinear(k{n}, fine, zero); m{n} = MatMul(d{n}, w{n}); {y} = Tanh(m{n})"""
+    w{n} = DequantizeLinear(k{n}, fine); m{n} = MatMul(d{n}, w{n}); {y} = Tanh(m{n})"""
 
 
-def network(stored="int8", gain=1.0):
+def network(stored="int8", gain=1.0, by_channel=False):
     layers = [LAYER.format(n=n, x=x, y=y) for n, (x, y) in enumerate(("xa", "ab", "bc"))]
     body = ";".join([*layers, "y = Mul(c, gain)"])
     shapes = "T[32,64] x", "T[32,64] y"
-    original = model(body, *shapes, opset=19, step=0.031, fine=0.0071, gain=gain * np.ones(64))
+    fine = np.linspace(0.005, 0.009, 64) if by_channel else 0.0071
+    original = model(body, *shapes, opset=19, step=0.031, fine=fine, gain=gain * np.ones(64))
     arrays = {f"k{n}": 30 * noise(64, 64, seed=n) for n in range(3)} | {"zero": np.zeros(())}
     for name, array in arrays.items():
         typed = array.clip(-127, 127).astype(numpy_type(stored))
@@ -35,6 +36,15 @@ def test_a_correct_model_passes_with_a_note(stored, cpu):
     assert result.passed and any("has a tolerance of" in note for note in result.notes)
     assert not trt_fancy.compare(
         network(stored), Options("fp16"), cpu=cpu, rtol=0.02, atol=0.01
+    ).passed
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
+def test_sums_beyond_fp16_with_a_scale_for_each_channel(stored):
+    inputs = [{"x": 3.9 * np.sign(noise(64, 64)[:, :32].T).astype("f")}]  # along the weights
+    assert trt_fancy.compare(
+        network(stored, by_channel=True), Options("fp16"), inputs=inputs
     ).passed
 
 

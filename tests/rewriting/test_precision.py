@@ -160,6 +160,16 @@ def test_a_quantised_layer_stays_in_fp32_as_a_whole(fine, kept):
     assert list(result.narrowed) == list("reay")
 
 
+@pytest.mark.parametrize(("operand", "is_narrow"), [("d", False), ("r", False), ("t", True)])
+def test_sums_that_are_scaled_by_channel_stay_in_fp32(operand, is_narrow):
+    body = f"""t = Tanh(x); q = QuantizeLinear(t, s); d = DequantizeLinear(q, s); r = Reshape(d, same)
+        w = DequantizeLinear(k, fine); m = MatMul({operand}, w); y = Add(m, r)"""
+    constants = {"s": 0.125, "fine": np.arange(1, 6) / 8, "same": ints(2, 4, 3, 5)}
+    result = rewrite(model(body, k=np.eye(5, dtype=np.int8), **constants), Options("fp16"))
+    assert "t" in result.narrowed
+    assert all((name in result.narrowed) == is_narrow for name in ("d", "w", "m", operand))
+
+
 def test_a_quantised_layer_keeps_its_bias_when_onnx_runtime_optimises():
     body = """q = QuantizeLinear(x, fine); d = DequantizeLinear(q, fine); w = DequantizeLinear(k, fine)
         c = Conv(d, w, b); r = Relu(c); p = QuantizeLinear(r, s); y = DequantizeLinear(p, s)"""

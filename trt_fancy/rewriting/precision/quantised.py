@@ -3,6 +3,8 @@
 From opset 19 on, a pattern takes the type of its scales. So it goes to FP16 as a whole, or stays.
 """
 
+from collections import Counter
+
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
@@ -15,6 +17,7 @@ OPSET = 19
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 
 _LAYERS = ops.PRODUCTS | {"ConvTranspose"}
+_VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SCALE_ERROR = 2.0**-8  # half a step of INT8, at its largest value
 
 
@@ -76,9 +79,19 @@ def _pattern(dequantise: Node, scope: Scope) -> list[Node]:
     """The node, the moves of its result, such as a Transpose of weights, and their readers."""
     members = [dequantise]
     for member in members:
-        if member is dequantise or (member.op in ops.MOVES and scope.is_static(member.output)):
+        moves = ops.MOVES if scope.is_static(member.output) else _VIEWS
+        if member is dequantise or member.op in moves:
             members += [r for r in scope.readers(member.output) if r not in members]
     return members
+
+
+def _overflows(members: list[Node], scope: Scope, operands: Counter[Node]) -> bool:
+    """Whether it has a scale for each channel, and meets another pattern in a matrix product.
+
+    TensorRT-RTX stores the sums of such a product in the pattern's type before it scales them.
+    """
+    products = (m for m in members if m.op in ops.PRODUCTS - {"Conv"} and operands[m] > 1)
+    return scope.info(members[0].sources[1]).count != 1 and next(products, None) is not None
 
 
 def hold_patterns(scope: Scope, low: str, held: dict[tuple[Scope, int], str]) -> set[str]:
@@ -88,7 +101,12 @@ def hold_patterns(scope: Scope, low: str, held: dict[tuple[Scope, int], str]) ->
             for member in filter(None, (node, scope.producer(node.sources[0]))):
                 held.setdefault((scope, member.index), QUANTISED)
     patterns = [_pattern(node, scope) for node in scope.nodes if node.op == DEQUANTISE]
-    stuck = [members for members in patterns if not _can_narrow(members[0], scope, low)]
+    operands = Counter(member for members in patterns for member in members)
+    stuck = [
+        members
+        for members in patterns
+        if not _can_narrow(members[0], scope, low) or _overflows(members, scope, operands)
+    ]
 
     def has_held_layer(members: list[Node]) -> bool:
         layers = (m for m in members if m is members[0] or m.op in _LAYERS)
