@@ -12,6 +12,8 @@ from tests.support import graphs
 from tests.support.commands import cli, cli_json
 from tests.support.graphs import model, noise
 from trt_fancy import FancyError, Options
+from trt_fancy.comparison.case import prepare
+from trt_fancy.comparison.origin import Failure, find_origin
 
 X = [{"x": np.float32([[1, 2, 3, 4]])}]
 GROW = "p = Mul(v, k); [grow] q = Mul(p, k); [shrink] r = Div(q, k); w = Div(r, k)"
@@ -121,3 +123,11 @@ def test_a_search_that_cannot_succeed_or_is_not_needed_says_so():
         trt_fancy.compare(deep(), Options(keep_fp32="auto"), cpu=True)
     with pytest.raises(FancyError, match="find_keep_fp32"):
         trt_fancy.rewrite(deep(), Options("fp16", keep_fp32="auto"))
+
+
+def test_no_node_is_blamed_for_an_error_that_the_trace_does_not_show():
+    original = model("t = Tanh(x); y = Round(t)", "T[1,4] x", "T[1,4] y")
+    case = prepare(original, Options("fp16"), X, 1, 0)
+    result = trt_fancy.rewrite(original, case.options)
+    seen = Failure("y", case.feeds[0], np.full((1, 4), np.inf))
+    assert find_origin(case, result, result.model, case.on_cpu, seen) is None

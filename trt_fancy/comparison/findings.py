@@ -11,13 +11,12 @@ from trt_fancy.comparison import metrics
 from trt_fancy.comparison.case import Case, outputs_of
 from trt_fancy.comparison.criteria import Criteria, Outputs
 from trt_fancy.comparison.keeping import Search, as_flags
-from trt_fancy.comparison.origin import Origin, find_origin
+from trt_fancy.comparison.origin import Failure, Origin, find_origin
 from trt_fancy.comparison.report import Comparison, OutputReport
 from trt_fancy.comparison.runs import OURS, Runs
 from trt_fancy.comparison.sites import SiteError, first_to_drift, original_name
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import is_float
-from trt_fancy.inputs.interface import Feeds
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.magnitude import typical_size
@@ -26,6 +25,10 @@ _log = logging.getLogger(__name__)
 _RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
 _FEW_NODES, _FEW_BYTES = 24, 2**22
 """In a model and data this small, the search is over in moments, so it is not waited for."""
+_INSIDE_A_KERNEL = (
+    "No single node shows the error, on the CPU or in TensorRT. It probably arises in a kernel "
+    "that TensorRT fuses from several, as in a 16-bit accumulator."
+)
 _REAL_DATA = "Give real data with --inputs."
 
 
@@ -125,23 +128,25 @@ def _plain_passes(failed: list[OutputReport]) -> bool:
     return all(output.plain and output.plain.passed for output in failed)
 
 
-def _worst_batch(case: Case, output: OutputReport, got: Outputs) -> tuple[float, Feeds]:
+def _worst_batch(case: Case, output: OutputReport, got: Outputs) -> tuple[float, Failure]:
     pairs = zip(got[output.name], case.reference[output.name], strict=True)
     usages = [metrics.measure([own], [true], output.tolerance).usage for own, true in pairs]
-    return max(usages), case.feeds[int(np.argmax(usages))]
+    worst = int(np.argmax(usages))
+    return usages[worst], Failure(output.name, case.feeds[worst], got[output.name][worst])
 
 
 def _trace(case: Case, result: Rewrite, report: Comparison, got: Outputs) -> Origin | None:
     """On the CPU if the failure shows there, and otherwise in TensorRT if it needs no plugin."""
     output = max(report.outputs, key=lambda own: own.ours.usage)
-    where = output.name, _worst_batch(case, output, got)[1]
+    where = _worst_batch(case, output, got)[1]
     try:
         if report.on_gpu:
             emulated = outputs_of(case.on_cpu(result.model), case.feeds)
-            if _worst_batch(case, output, emulated)[0] <= 0.5:
-                if not output.plain or output.plain.passed:
-                    return None
-                return find_origin(case, result, case.baseline(result), case.in_tensorrt, where)
+            shows = _worst_batch(case, output, emulated)[0] > 0.5
+            origin = find_origin(case, result, result.model, case.on_cpu, where) if shows else None
+            if origin or not output.plain or output.plain.passed:
+                return origin
+            return find_origin(case, result, case.baseline(result), case.in_tensorrt, where)
         return find_origin(case, result, result.model, case.on_cpu, where)
     except FancyError as error:
         _log.info("The error could not be traced: %s", error)
@@ -211,6 +216,8 @@ def explained(report: Comparison, runs: Runs, criteria: Criteria) -> Comparison:
     elif drifting := first_to_drift(report.sites, report.precision):
         report = replace(report, suspect=drifting[0])
         findings.append(drifting[1])
+    elif report.on_gpu and any(output.plain and not output.plain.passed for output in failed):
+        findings.append(_INSIDE_A_KERNEL)
     if failed and not report.overflow:
         findings.append(_cure(case, criteria, result, report))
     return replace(report, findings=findings)

@@ -45,6 +45,12 @@ class Origin:
     overflow: Overflow | None
 
 
+class Failure(NamedTuple):
+    output: str
+    batch: Feeds
+    got: np.ndarray
+
+
 class _Error(NamedTuple):
     usage: float
     """The share of the tolerance that it uses, which tells whether it matters."""
@@ -60,9 +66,8 @@ class _Trail:
         self._info = float_info(PRECISIONS[precision])
         self._errors: dict[str, _Error | None] = {}
 
-    def _measure(self, name: str) -> _Error | None:
-        got, true = self._ours.get(name), self._truth.get(name)
-        if got is None or true is None:
+    def measure(self, name: str, got: np.ndarray | None) -> _Error | None:
+        if got is None or (true := self._truth.get(name)) is None:
             return None
         tolerance = metrics.Tolerance(0, 0)
         if is_float(self._truth.dtype(name)):
@@ -76,7 +81,7 @@ class _Trail:
     def error(self, name: str) -> _Error | None:
         """None for a value that only one of the two models has."""
         if name not in self._errors:
-            self._errors[name] = self._measure(name)
+            self._errors[name] = self.measure(name, self._ours.get(name))
         return self._errors[name]
 
     def sources(self, name: str) -> Iterator[tuple[_Error, str]]:
@@ -143,14 +148,17 @@ class _Trail:
 
 
 def find_origin(
-    case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: tuple[str, Feeds]
+    case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: Failure
 ) -> Origin | None:
-    """Runs `model`, a rewrite like `result`, with `opener`. `where` is an output and a batch."""
-    output, batch = where
+    """Runs `model`, a rewrite like `result`, with `opener`. None if the failure does not show."""
+    output, batch, got = where
     truth, ours = Values(case.original, batch, case.as_reference), Values(model, batch, opener)
     if output not in truth.makers:
         return None
     trail = _Trail(truth, ours, result.precision)
+    seen, traced = trail.measure(output, got.astype(np.float32)), trail.error(output)
+    if seen and traced and traced.drift < seen.drift / 8:
+        return None
     name, before, after = trail.steepest_step(output)
     node = truth.makers[name][0]
     own = ours.makers.get(name, (node,))[0]
