@@ -5,8 +5,12 @@ import pytest
 
 from tests.support import graphs
 from tests.support.stages import run_stages
+from tests.support.surroundings import between_convolutions
 from trt_fancy import FancyError, Options, rewrite
+from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.staged.partition import partition
+from trt_fancy.execution.staged.widening import with_formats
+from trt_fancy.inputs.shapes import resolve_profile
 
 
 def cut_of(model, feeds, precision="fp32"):
@@ -39,3 +43,16 @@ def test_a_shape_that_depends_on_the_data_is_refused():
     model = graphs.model("n = NonZero(x); c = Cast <to = 1> (n); y = Mish(c)", "T[6] x", "T[1,K] y")
     with pytest.raises(FancyError, match="needs the shape of 'c'"):
         cut_of(model, graphs.random_inputs(model))
+
+
+@pytest.mark.builds_plugins
+def test_pieces_in_1d_end_in_their_convolutions():
+    body = "m = Mish(a); d = ConvTranspose <pads = [1, 0]> (m, w); n = Mish(d); z = CONV(n, w)"
+    model = between_convolutions(body, rank=3)
+    options = Options("fp16", "none", include=["mish"])
+    feeds = graphs.random_inputs(model, 1)
+    cut = partition(rewrite(model, options).model, {"x": feeds["x"].shape})
+    np.testing.assert_allclose(run_stages(cut, feeds)["y"], graphs.run(model, feeds)[0], atol=0.02)
+    middle = with_formats(cut.stages[2].work, cut.formats)
+    layers = build_engine(middle, resolve_profile(middle, None), formats=cut.formats).layers
+    assert [layer.kind for layer in layers] == ["kernel"]

@@ -13,8 +13,8 @@ from tests.support.surroundings import COPY_FREE, WITH_MOVES, between_convolutio
 from trt_fancy import Options, rewrite
 from trt_fancy.engine.build import build_engine
 from trt_fancy.engine.network import for_parser
-from trt_fancy.execution.staged.boundaries import with_formats
 from trt_fancy.execution.staged.partition import partition
+from trt_fancy.execution.staged.widening import with_formats
 from trt_fancy.graph import nodes, walk
 from trt_fancy.inputs.shapes import resolve_profile, usual_shapes
 from trt_fancy_plugins import flavour

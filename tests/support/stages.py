@@ -4,7 +4,7 @@ import numpy as np
 from onnx import NodeProto, numpy_helper
 
 from tests.support import graphs
-from trt_fancy.execution.staged.boundaries import with_formats
+from trt_fancy.execution.staged.widening import with_formats
 from trt_fancy.graph import nodes
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.gpu.view import View

@@ -7,10 +7,8 @@ N x ... x C is LINEAR, and N x C x ... has a channels-last format.
 
 from collections.abc import Container, Mapping
 
-import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import NodeProto
 
-from trt_fancy.graph import walk
 from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.rewriting.layout.transposing import Layout
 
@@ -58,34 +56,3 @@ class Boundaries:
     def home(self, name: str) -> str:
         """The value whose memory this one is."""
         return self.twins[name].input[0] if name in self.twins else name
-
-
-def with_formats(piece: ModelProto, formats: Mapping[str, str]) -> ModelProto:
-    """The piece as TensorRT takes it. Formats begin at rank 4, so N x C x T gains a last axis."""
-    ends = [*piece.graph.input, *piece.graph.output]
-    narrow = [v.name for v in ends if v.name in formats and TensorInfo.of(v.type).rank == 3]
-    if not narrow:
-        return piece
-    piece = walk.copy_of(piece)
-    graph, namer = piece.graph, walk.Namer(piece)
-    inner = {name: namer(f"{name}.inner") for name in narrow}
-    for node in walk.all_nodes(graph):
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    for value in (value for sub in walk.all_graphs(graph)[1:] for value in sub.output):
-        value.name = inner.get(value.name, value.name)
-    axis = numpy_helper.from_array(np.array([3], np.int64), namer("last_axis"))
-    graph.initializer.append(axis)
-
-    def reshape(op_type: str, source: str, target: str) -> NodeProto:
-        if walk.opset_of(piece) < 13:
-            return helper.make_node(op_type, [source], [target], axes=[3])
-        return helper.make_node(op_type, [source, axis.name], [target])
-
-    before = [reshape("Squeeze", v.name, inner[v.name]) for v in graph.input if v.name in inner]
-    after = [reshape("Unsqueeze", inner[v.name], v.name) for v in graph.output if v.name in inner]
-    walk.replace_nodes(graph, [*before, *graph.node, *after])
-    for value in (*graph.input, *graph.output):
-        if value.name in inner:
-            value.type.tensor_type.shape.dim.add(dim_value=1)
-    return piece

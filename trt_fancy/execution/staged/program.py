@@ -18,9 +18,9 @@ from trt_fancy.engine.layers import Layer
 from trt_fancy.execution.context import Context
 from trt_fancy.execution.memory import Buffer, Stream
 from trt_fancy.execution.program import Program, Tensor
-from trt_fancy.execution.staged.boundaries import with_formats
 from trt_fancy.execution.staged.hosting import describe, host_plugin
 from trt_fancy.execution.staged.partition import Partition, Stage, only_for
+from trt_fancy.execution.staged.widening import with_formats
 from trt_fancy.execution.unwritten import run_and_find_unwritten
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import numpy_type
