@@ -47,7 +47,8 @@ def _profiled(runner: GpuRunner, context: Context) -> list[LayerTiming]:
     for name in runs[-1]:
         layer = listed.get(name, Layer(name, "kernel", []))
         microseconds = 1000 * statistics.median(run.get(name, 0) for run in runs)
-        timings.append(LayerTiming(name, layer.kind, layer.nodes, microseconds))
+        if name in listed or microseconds >= 1:  # it also reports waits between streams
+            timings.append(LayerTiming(name, layer.kind, layer.nodes, microseconds))
     return timings
 
 
