@@ -68,12 +68,24 @@ def test_the_description_has_what_the_config_held(paths, tmp_path):
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize(
     ("script", "message"),
-    [("", "no function configure"), ("(", "SyntaxError"), ("def configure(c): c.x = 1", "failed")],
+    [
+        ("", "no function configure"),
+        ("(", "SyntaxError"),
+        ("def configure(c): c.x = 1", "failed"),
+        ("raise SystemExit", "failed"),
+        ("def configure(c): raise SystemExit", "failed"),
+    ],
 )
 def test_a_faulty_hook(paths, tmp_path, script, message):
     (tmp_path / "hook.py").write_text(script)
     assert message in cli("convert", *paths, "--builder-hook", tmp_path / "hook.py", code=2).stderr
     assert not paths[-1].exists()
+
+
+def test_the_engine_does_not_replace_the_hook(paths, tmp_path):
+    (hook := tmp_path / "hook.py").write_text("def configure(config): pass")
+    done = cli("convert", paths[0], "-o", hook, "--builder-hook", hook, code=2)
+    assert "also an input" in done.stderr and hook.read_text().startswith("def")
 
 
 @pytest.mark.builds_plugins

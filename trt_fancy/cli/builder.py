@@ -47,7 +47,7 @@ def _read_hook(path: Path) -> Callable[[Any], object]:
     try:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
             configure = runpy.run_path(str(path)).get("configure")
-    except Exception as error:  # the user's code can raise anything
+    except (Exception, SystemExit) as error:  # the user's code can raise anything
         raise FancyError(f"The builder hook {path} failed with {error!r}. Correct it.") from error
     if not callable(configure):
         raise FancyError(f"{path} has no function configure(config). Define it.")

@@ -143,7 +143,9 @@ def convert(
     from trt_fancy.conversion.convert import convert
     from trt_fancy.conversion.describe import inspect_engine
     from trt_fancy.doctor import check_one_engine_once
+    from trt_fancy.graph.filetypes import refuse_overwriting
 
+    refuse_overwriting(output, filter(None, [flags.builder_hook, flags.timing_cache, flags.tuning]))
     options = flags.options_for(model)
     with progress_bar("Building") as progress:
         done = convert(model, output, options, progress, timed=not no_timing)

@@ -135,6 +135,8 @@ def _compile_plugins(model: ModelProto, gpu: driver.Gpu | None) -> None:
 def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int) -> BaseException:
     otherwise = ", or try --sites none" if plugins else ""
     advice = f"Check that the shapes suit the model{otherwise}."
+    if options.builder.hook:
+        advice = f"Check what the builder hook sets: some of it may need a GPU. Or: {advice}"
     if options.builder.workspace is not None:
         advice = f"Give a larger --workspace. Or: {advice}"
     failure = log.failure("TensorRT could not build the engine", advice)

@@ -91,7 +91,7 @@ def configure(config: Any, options: Options, gpu: Gpu | None) -> None:
     if settings.hook:
         try:
             settings.hook(config)
-        except Exception as error:  # the user's code can raise anything
+        except (Exception, SystemExit) as error:  # the user's code can raise anything
             raise FancyError(f"The builder hook failed with {error!r}. Correct it.") from error
 
 
