@@ -49,6 +49,7 @@ _REASONS = {
     "gpu": driver.why_no_gpu,
     "nvcc": lambda: None if find_nvcc() else "nvcc is not installed",
     "tensorrt": lambda: _why_not(flavour),
+    "rtx": lambda: _reason("tensorrt") or (None if flavour().is_rtx else "it needs TensorRT-RTX"),
     "lean": lambda: None if importlib.util.find_spec("tensorrt_lean") else "it needs tensorrt-lean",
     "full_tensorrt": _why_no_full_tensorrt,
     "builds_plugins": _why_no_plugin_builds,

@@ -10,7 +10,6 @@ from trt_fancy import Builder, FancyError, Options
 from trt_fancy.cli.builder import parse_size
 from trt_fancy.engine.build import build_engine
 from trt_fancy.inputs.shapes import resolve_profile
-from trt_fancy_plugins import flavour
 from trt_fancy_plugins.trt import plugin
 
 MODEL = graphs.small_network(2)
@@ -19,18 +18,6 @@ MODEL = graphs.small_network(2)
 @pytest.fixture
 def paths(tmp_path):
     return graphs.save(MODEL, tmp_path / "m.onnx"), "-o", tmp_path / "m.engine"
-
-
-@pytest.fixture
-def rtx():
-    if not flavour().is_rtx:
-        pytest.skip("this is about TensorRT-RTX")
-
-
-@pytest.fixture
-def full():
-    if flavour().is_rtx:
-        pytest.skip("needs full TensorRT")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +76,8 @@ def test_the_engine_does_not_replace_the_hook(paths, tmp_path):
 
 
 @pytest.mark.builds_plugins
-def test_target_gpus(paths, rtx):
+@pytest.mark.rtx
+def test_target_gpus(paths):
     assert cli_json("convert", *paths, "--arch=sm_75,8.6")["gpus"].endswith("capability 7.5, 8.6")
     assert "Choose from 7.5" in cli("convert", *paths, "--arch=70", code=2).stderr
 
@@ -98,12 +86,13 @@ def test_target_gpus(paths, rtx):
 @pytest.mark.parametrize(
     "flag", ["--timing-cache=t.cache", "--hardware-compatible=ampere+", "--version-compatible"]
 )
-def test_what_rtx_lacks_is_refused_by_name(paths, rtx, flag):
+@pytest.mark.rtx
+def test_what_rtx_lacks_is_refused_by_name(paths, flag):
     assert f"cannot do {flag.partition('=')[0]}" in cli("convert", *paths, flag, code=2).stderr
 
 
-@pytest.mark.runs_engines
-def test_a_compatible_engine_and_its_timing_cache(paths, tmp_path, full):
+@pytest.mark.full_tensorrt
+def test_a_compatible_engine_and_its_timing_cache(paths, tmp_path):
     cache = tmp_path / "t.cache"
     builder = Builder(timing_cache=cache, hardware_compatible="ampere+", version_compatible=True)
     for _ in range(2):

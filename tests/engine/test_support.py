@@ -5,18 +5,11 @@ import pytest
 from tests.support import graphs
 from tests.support.commands import cli, cli_json, python
 from tests.support.graphs import ints
-from trt_fancy_plugins import flavour
 
 pytestmark = pytest.mark.builds_plugins
 
 SELECTS = "s = Sigmoid(logits); [select] keep = NonMaxSuppression(boxes, s, three)"
 BOXES = "T[N,6,4] boxes, T[N,2,6] logits"
-
-
-@pytest.fixture
-def rtx():
-    if not flavour().is_rtx:
-        pytest.skip("full TensorRT has these operators")
 
 
 @pytest.fixture
@@ -29,7 +22,8 @@ def mixed(tmp_path):
     return graphs.save(model, tmp_path / "m.onnx")
 
 
-def test_inspect_lists_every_one_without_shapes(mixed, rtx):
+@pytest.mark.rtx
+def test_inspect_lists_every_one_without_shapes(mixed):
     listed = cli_json("inspect", mixed)["unsupported"]
     assert {(u["operator"], u["step"], *u["nodes"]) for u in listed} == {
         ("Det", "import", "d1", "d2"),
@@ -45,7 +39,8 @@ def test_a_failed_import_names_them_all(mixed, tmp_path):
     assert "import Det node 'd1' and 1 more" in error and "import Unique node 'inner'" in error
 
 
-def test_a_failed_build_names_the_operator(tmp_path, rtx):
+@pytest.mark.rtx
+def test_a_failed_build_names_the_operator(tmp_path):
     model = graphs.model(SELECTS, BOXES, "int64[K,3] keep", three=ints(3))
     path = graphs.save(model, tmp_path / "m.onnx")
     error = cli("convert", path, "-o", tmp_path / "m.engine", "--dim=N=1,2,4", code=2).stderr
@@ -70,7 +65,8 @@ main()
     assert "was not checked" in python(script, "inspect", mixed).stdout
 
 
-def test_a_node_that_the_parser_refuses_without_naming_it(tmp_path, rtx):
+@pytest.mark.rtx
+def test_a_node_that_the_parser_refuses_without_naming_it(tmp_path):
     body = """[sum] s = ScatterElements <axis = 1, reduction = "add"> (x, i, x);
     y = ScatterElements <axis = 1> (s, i, x)"""
     path = graphs.save(

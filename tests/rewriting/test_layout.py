@@ -23,12 +23,6 @@ EVERY = COPY_FREE | WITH_MOVES
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 2e-1}
 
 
-@pytest.fixture
-def rtx():
-    if not flavour().is_rtx:
-        pytest.skip("full TensorRT negotiates formats with plugins")
-
-
 def with_plugins(model, precision, shapes=None):
     return rewrite(
         model, Options(precision, "none", shapes or {}, include=["mish", "softplus"])
@@ -108,7 +102,8 @@ def test_no_copies_in_a_trained_model():
 
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize("name", EVERY)
-def test_the_stages_have_the_layouts_of_the_engine(name, rtx):
+@pytest.mark.rtx
+def test_the_stages_have_the_layouts_of_the_engine(name):
     model = with_plugins(between_convolutions(**EVERY[name]), "fp16")
     profile = resolve_profile(model, None)
     cut = partition(model, usual_shapes(profile), flavour().has_half_hwc)
@@ -140,7 +135,8 @@ def test_a_plugin_between_matrix_products_stays_linear():
 
 
 @pytest.mark.builds_plugins
-def test_the_polygraphy_helper_has_the_same_layout(tmp_path, rtx):
+@pytest.mark.rtx
+def test_the_polygraphy_helper_has_the_same_layout(tmp_path):
     model = with_plugins(between_convolutions("z = Mish(a)", batch="N"), "fp16")
     script = """
 import sys

@@ -7,7 +7,6 @@ from tests.support.surroundings import SQUEEZE, between_convolutions
 from trt_fancy import Options, rewrite
 from trt_fancy.engine.build import build_engine
 from trt_fancy.inputs.shapes import resolve_profile
-from trt_fancy_plugins import flavour
 
 SILU = "t = Sigmoid(a); [f] m = Mul(a, t)"
 PLAIN, SQUEEZED = "z = Identity(m)", f"g = GlobalAveragePool(m); {SQUEEZE}"
@@ -38,11 +37,10 @@ def test_what_auto_takes(name):
     assert not rewrite(network(name, batch=8), Options("fp16")).plugin_nodes
 
 
+@pytest.mark.rtx
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize("name", CASES)
 def test_tensorrt_fuses_into_the_convolution_just_what_auto_leaves(name):
-    if not flavour().is_rtx:
-        pytest.skip("the rule encodes what TensorRT-RTX does")
     model = rewrite(network(name), Options("fp16", "none")).model
     layers = build_engine(model, resolve_profile(model, None)).layers
     (layer,) = [layer for layer in layers if "f" in layer.nodes]
