@@ -5,8 +5,9 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 from trt_fancy.comparison import metrics
@@ -16,7 +17,7 @@ from trt_fancy.comparison.values import in_order
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.execution.rounding import NARROW
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.rewrite import Rewrite, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, recaster
 
 MAX_TRIALS = 100
 _MARGIN = 0.8
@@ -136,9 +137,12 @@ class Search:
             patterns += [f"{names[0]}..{names[-1]}"] if is_run else names
         return tuple(patterns)
 
+    @cached_property
+    def _recast(self) -> Callable[[Sequence[str]], Rewrite]:
+        return recaster(self._case.model, self._case.options)
+
     def _rewritten(self, kept: Set[int]) -> Rewrite:
-        options = replace(self._case.options, keep_fp32=self._patterns(kept))
-        return rewrite(self._case.model, options) if kept else self._first
+        return self._recast(self._patterns(kept)) if kept else self._first
 
     def _usage(self, kept: Set[int], on_gpu: bool = False) -> float:
         case, key = self._case, (on_gpu, self._patterns(kept))

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64
 from trt_fancy.rewriting.precision.opsets import upgrade_for
 from trt_fancy.rewriting.prepare import prepare
 from trt_fancy.rewriting.splice import splice
-from trt_fancy.rewriting.survey import survey
+from trt_fancy.rewriting.survey import Survey, survey
 from trt_fancy_plugins.errors import FancyError
 
 
@@ -193,6 +194,29 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
 
 def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     """`model` is checked, and is ours to edit."""
+    return _cast(_spliced(model, options), options)
+
+
+def recaster(model: ModelProto, options: Options) -> Callable[[Sequence[str]], Rewrite]:
+    """Gives `rewrite`'s result for any `keep_fp32`, and looks for the sites only once."""
+    spliced = _spliced(walk.copy_of(model), options)
+    return lambda keep: _cast(
+        replace(spliced, model=walk.copy_of(spliced.model)), replace(options, keep_fp32=keep)
+    )
+
+
+@dataclass(frozen=True)
+class _Spliced:
+    """A model with its plugins, before the cast."""
+
+    model: ModelProto
+    precision: Precision
+    before: Survey
+    reports: list[SiteReport]
+    notes: list[str]
+
+
+def _spliced(model: ModelProto, options: Options) -> _Spliced:
     prepared = prepare(model)
     profile = options.profile(model, complete=False) if options.gives_shapes else Profile()
     shapes = usual_shapes(profile)
@@ -202,12 +226,17 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     sites = list(whole.decisions)
     reports = [_report(site, decision, options) for site, decision in whole.decisions.items()]
     notes = prepared + _notes(reports, sites, options)
-    kept = _kept_outputs(whole.root, sites, list(options.keep_fp32))
     precision, model = _own_precision(whole.root), edited.model
     notes += float64_notes(whole.root)
     splice(model, edited.root, edited.chosen)
     notes += check_conflicts(model, profile)
+    return _Spliced(model, precision, whole, reports, notes)
 
+
+def _cast(spliced: _Spliced, options: Options) -> Rewrite:
+    model, precision, notes = spliced.model, spliced.precision, list(spliced.notes)
+    sites = list(spliced.before.decisions)
+    kept = _kept_outputs(spliced.before.root, sites, list(options.keep_fp32))
     kept_fp32: dict[str, list[str]] = {}
     narrowed: dict[str, str] = {}
     if options.precision != "fp32":
@@ -229,7 +258,7 @@ def _rewrite(model: ModelProto, options: Options) -> Rewrite:
     return Rewrite(
         model,
         precision,
-        sites=reports,
+        sites=spliced.reports,
         plugin_nodes=len(walk.plugin_nodes(model)),
         kept_fp32=kept_fp32,
         notes=notes,
