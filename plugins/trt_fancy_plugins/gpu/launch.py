@@ -21,12 +21,15 @@ class Launch:
     """One kernel on a one-dimensional grid.
 
     params: its argument. It starts with a 64-bit slot for each of the plan's addresses.
+    early: it may start while the kernel before it in the stream still runs. It must then follow
+        the rules in overlap.cuh.
     """
 
     source: Source
     blocks: int
     threads: int
     params: bytes
+    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,26 @@ def load_kernel(source: Source) -> Any:
     return _functions[key]
 
 
+def _can_start_early(kernel: Any) -> bool:
+    """Code for GPUs before Hopper lacks the wait, also when it is translated for a later one."""
+    target = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PTX_VERSION
+    return bool(driver.call("cuFuncGetAttribute", target, kernel) >= 90)
+
+
 class _Loaded:
     """A launch, packed as the driver wants it. Packing on each call would triple its cost."""
 
     def __init__(self, launch: Launch) -> None:
-        self.geometry = (load_kernel(launch.source), launch.blocks, 1, 1, launch.threads, 1, 1, 0)
+        api = driver.api()
+        self.kernel = load_kernel(launch.source)
+        self.config = config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        if launch.early and _can_start_early(self.kernel):
+            early = api.CUlaunchAttribute()
+            early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
         self.buffer = ctypes.create_string_buffer(launch.params, len(launch.params))
         self._table = ctypes.c_void_p(ctypes.addressof(self.buffer))
         self.address = ctypes.addressof(self._table)
@@ -75,7 +93,7 @@ class Launcher:
             [_Loaded(launch) for launch in plan.launches] for plan in (aligned, unaligned)
         )
         self._write_addresses = struct.Struct(f"{len(self._alignments)}Q").pack_into
-        self._launch = driver.api().cuLaunchKernel
+        self._launch = driver.api().cuLaunchKernelEx
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
         """Only launches, so it can be captured. A workspace that the plan lacks is ignored."""
@@ -83,6 +101,7 @@ class Launcher:
         misaligned = any(map(mod, addresses, self._alignments))
         for call in self._unaligned if misaligned else self._aligned:
             self._write_addresses(call.buffer, 0, *addresses)
-            (status,) = self._launch(*call.geometry, stream, call.address, 0)
+            call.config.hStream = stream
+            (status,) = self._launch(call.config, call.kernel, call.address, 0)
             if status:
-                raise driver.failure("cuLaunchKernel", status)
+                raise driver.failure("cuLaunchKernelEx", status)
