@@ -1,4 +1,4 @@
-"""Prints the polynomial coefficients used in math.cuh, highest power first, with their errors."""
+"""Prints the polynomial coefficients of the kernels, highest power first, with their errors."""
 
 from collections.abc import Callable
 
@@ -36,6 +36,7 @@ def gelu_slope(s: np.ndarray) -> np.ndarray:
 
 if __name__ == "__main__":
     fit("log2(Phi(-a)) + 40", lambda a: special.log_ndtr(-a) / np.log(2) + 40, 0, 15, 10, False)
+    fit("log2(Phi(-a)), for FP16", lambda a: special.log_ndtr(-a) / np.log(2), 0, 6, 7, False)
     fit("Mills ratio", lambda u: mills(u + 0.5), 1 / (1 + 15 / 4) - 0.5, 0.5, 9, True)
     fit("log1p(e) / e", lambda e: np.log1p(e) / e, 0, 1, 5, True)
     fit("log2(1 + f) / f", lambda f: np.log1p(f) / f / np.log(2), -0.293, 0.4143, 9, True)

@@ -157,6 +157,7 @@ HOST_SHUFFLE(__shfl_down_sync, threadIdx.x % width + n)
 template <class T> static T __ldg(const T* address) { return *address; }
 template <class T> static T __ldcg(const T* address) { return *address; }
 template <class T> static T atomicAdd(T* address, T value) { const T old = *address; *address += value; return old; }
+static int __clz(unsigned n) { return n ? __builtin_clz(n) : 32; }
 static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 template <class A, class B> static auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> static auto max(A a, B b) { return a < b ? b : a; }

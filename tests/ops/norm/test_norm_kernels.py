@@ -1,5 +1,8 @@
 """The normalisation kernels against float64, in every layout and in every way of splitting them."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.backends import POISON
+from trt_fancy.execution.memory import Buffer, Stream
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu.view import View
+from trt_fancy_plugins.ops.norm import plan
 from trt_fancy_plugins.ops.norm.op import Norm
 
 BF16 = ml_dtypes.bfloat16
@@ -108,6 +113,27 @@ def test_any_grouping(backend, samples, groups, width, positions, layout, offset
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("op", [GROUP, RESPONSE], ids=["group", "response"])
+def test_the_plan_for_tensors_beyond_l2(backend, monkeypatch, op, layout):
+    monkeypatch.setattr(plan, "_CACHED_BYTES", 0)
+    inputs = inputs_for(op, (2, 280, 2100), np.float16)
+    views = [view(a, layout if i == 0 else "linear") for i, a in enumerate(inputs)]
+    assert len(op.plan(views, views[0]).launches) == 3
+    check(backend, op, inputs, layout)
+
+
+@pytest.mark.parametrize("op", [GROUP, RESPONSE], ids=["swish", "gelu"])
+def test_the_cheaper_fp16_activations_hold_in_their_tails(backend, op):
+    inputs = inputs_for(op, (1, 8, 7936), np.float16)
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    if op is RESPONSE:
+        inputs[0] = np.minimum(every[np.isfinite(every)], 4000).reshape(1, 8, -1)
+    else:
+        inputs[2] = np.geomspace(1, 3000, 8, dtype=np.float32)
+    check(backend, op, inputs, "last")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("op", [INSTANCE, LAYER], ids=["instance", "layer"])
 class TestHardInputs:
     SHAPE = (2, 24, 2000)
@@ -167,8 +193,6 @@ def test_the_reference_is_torchs():
     dtype=st.sampled_from([np.float16, np.float32]),
 )
 def test_the_workspace_holds_any_plan(shape, groups, layout, dtype):
-    from trt_fancy_plugins.ops.norm import plan
-
     shape = (shape[0], shape[1] * (groups or 1), shape[2])
     own = view(np.broadcast_to(dtype(0), shape), layout)
     data = [(own, plan.strides_of("x", own, (0, 1, 2), shape, 1))]
@@ -192,6 +216,31 @@ def test_a_group_of_a_hundred_million_is_accurate_and_repeatable(layout):
     bits = got.view(np.uint16)
     assert (bits.reshape(8, repeats, -1) == bits[0, :, None, :12500]).all()
     assert np.array_equal(bits, run(Gpu(), op, [x], layout).view(np.uint16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2, 64, 50), (2, 320, 4096), (1, 64, 300_000)])
+def test_launches_that_overlap_give_what_they_give_one_by_one(shape):
+    (x,) = inputs_for(INSTANCE, shape, np.float16)
+    own, results = view(x, "last"), []
+    launchers = [op.launcher([own], own) for op in (INSTANCE, LAYER, INSTANCE)]
+    with ExitStack() as resources:
+        stream, scratch = Stream(resources), Buffer(resources, INSTANCE.workspace([shape]))
+        buffers = [Buffer(resources, x.nbytes) for _ in range(2)]
+
+        def chain(after_each=lambda: None):
+            for index, launch in enumerate(launchers * 4):
+                source, target = buffers[index % 2], buffers[1 - index % 2]
+                launch([source.address, target.address, scratch.address], stream.handle)
+                after_each()
+
+        for work in (partial(chain, stream.synchronize), stream.capture(chain, resources)):
+            buffers[0].write(x)
+            buffers[1].write(np.full_like(x, np.nan))
+            work()
+            stream.synchronize()
+            results.append(buffers[0].read(x.dtype, shape))
+    assert np.array_equal(*results)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@
 //   rms     y = z / sqrt(mean of z^2 + epsilon) * gamma + beta
 //   l2      y = z / max(|z|_2, epsilon) * gamma + beta
 //
-// Where one slab holds all channels, x is read once and stays in registers. Otherwise a block
-// walks the slabs again for each statistic.
+// A block's chunk is one patch deep. Where one slab holds all channels, x is read once and stays in
+// registers. Otherwise a block walks the slabs again for each statistic.
 #pragma once
 
 #include "patch.cuh"
@@ -22,12 +22,24 @@ struct Shared {
 // Replaces each of `sums` with finish(its total over the threads of the row).
 template <class Finish>
 FANCY_FN void across_row(const Params& p, const Place& place, Shared& shared, Real* sums, Finish finish) {
+  const u32 columns = p.columns.value, rows = p.rows.value;
+  if (columns_first(p) && columns <= 32 && !(columns & (columns - 1))) {  // a row lies within a warp
+#pragma unroll
+    for (u32 distance = 16; distance; distance /= 2) {
+      if (distance >= columns) continue;
+#pragma unroll
+      for (int u = 0; u < kDepth; ++u) sums[u] += exchange(sums[u], distance);
+    }
+#pragma unroll
+    for (int u = 0; u < kDepth; ++u) sums[u] = finish(sums[u]);
+    return;
+  }
 #pragma unroll
   for (int u = 0; u < kDepth; ++u) shared.of_thread[u][threadIdx.x] = sums[u];
   __syncthreads();
-  const u32 across = p.columns_first ? 1 : p.rows, down = p.columns_first ? p.columns : 1;
+  const u32 across = columns_first(p) ? 1 : rows, down = columns_first(p) ? columns : 1;
   add_up(
-      p.rows * kDepth, p.columns, [&](u32 i, u32 column) { return shared.of_thread[i % kDepth][i / kDepth * down + column * across]; },
+      rows * kDepth, columns, [&](u32 i, u32 column) { return shared.of_thread[i % kDepth][i / kDepth * down + column * across]; },
       [&](u32 i, Real total) { shared.of_position[i] = finish(total); });
   __syncthreads();
 #pragma unroll
@@ -52,6 +64,7 @@ struct Lanes {
 // Normalises a patch's positions. each_slab(work) calls work(place, x, lanes) for all their channels.
 template <class EachSlab>
 FANCY_FN void normalise(const Params& p, const Place& start, Shared& shared, EachSlab each_slab) {
+  const Real share = p.share, most = 1 / p.epsilon;
   // The mean is kept as a distance from the first channel, since FP32 cannot hold a large one.
   Real pivot[kDepth] = {}, mean[kDepth] = {}, factor[kDepth] = {};
   const auto centred = [&](Real z, int u) { return kCentred ? z - pivot[u] - mean[u] : z; };
@@ -70,11 +83,11 @@ FANCY_FN void normalise(const Params& p, const Place& start, Shared& shared, Eac
 #pragma unroll
     for (int u = 0; u < kDepth; ++u) pivot[u] = before(element<Out>(p, 0, start.sample, 0, least(start.position(p, u), start.end - 1)) + shift);
     accumulate(mean, [&](Real sum, Real z, int u) { return sum + (z - pivot[u]); });
-    across_row(p, start, shared, mean, [&](Real sum) { return sum / p.channels; });
+    across_row(p, start, shared, mean, [&](Real sum) { return sum * share; });
   }
   accumulate(factor, [&](Real sum, Real z, int u) { return ::fma(centred(z, u), centred(z, u), sum); });
   across_row(p, start, shared, factor, [&](Real sum) {
-    return kKind == kL2 ? 1 / max(sqrt(sum), p.epsilon) : rsqrt(sum / p.channels + p.epsilon);
+    return kKind == kL2 ? min(rsqrt(sum), most) : rsqrt(::fma(sum, share, p.epsilon));
   });
   each_slab([&](const Place& place, const Patch<Out>& x, const Lanes& lanes) {
     lanes.exit(p, place, [&](int k, int u) { return ::fma(centred(lanes.z(x, k, u), u) * factor[u], lanes.factor[k], lanes.term[k]); });
@@ -84,27 +97,24 @@ FANCY_FN void normalise(const Params& p, const Place& start, Shared& shared, Eac
 FANCY_FN void run(const Params& p) {
   __shared__ Shared shared;
   // Back to front: the layer before wrote the end last, so that is what L2 still holds.
-  Place start(p, gridDim.x - 1 - blockIdx.x);
-  const u32 slab = p.columns * kLanes;
+  const Place start(p, gridDim.x - 1 - blockIdx.x);
+  const u32 slab = p.columns.value * kLanes;
+  await_previous();
+  admit_next();
   if (slab >= p.stored_channels) {
-    Patch<Out> first;
-    first.load(p, 0, start);
+    Patch<Out> x;
+    x.load(p, 0, start);
     const Lanes lanes(p, start);
-    each_patch(p, start, first, [&](const Place& place, const Patch<Out>& x) {
-      normalise(p, place, shared, [&](auto work) { work(place, x, lanes); });
-    });
-    return;
+    return normalise(p, start, shared, [&](auto work) { work(start, x, lanes); });
   }
-  for (; start.at < start.end; start = start.next(p)) {
-    normalise(p, start, shared, [&](auto work) {
+  normalise(p, start, shared, [&](auto work) {
 #pragma unroll 1
-      for (Place place = start; place.slab < p.stored_channels; place.slab += slab) {
-        Patch<Out> x;
-        x.load(p, 0, place);
-        work(place, x, Lanes(p, place));
-      }
-    });
-  }
+    for (Place place = start; place.slab < p.stored_channels; place.slab += slab) {
+      Patch<Out> x;
+      x.load(p, 0, place);
+      work(place, x, Lanes(p, place));
+    }
+  });
 }
 
 }  // namespace fancy

@@ -217,7 +217,8 @@ class Norm(FusedOperator):
         alignments = [16 if i in vectors else ITEMSIZE[v.dtype] for i, v in enumerate(views)]
         return Plan(
             tuple(
-                Launch(kernel, p.blocks, source.THREADS, p.pack(strides, scalars)) for p in passes
+                Launch(kernel, p.blocks, source.THREADS, p.pack(strides, scalars), early=True)
+                for p in passes
             ),
             (*alignments, planning.SUMS_BYTES) if len(passes) > 1 else tuple(alignments),
         )

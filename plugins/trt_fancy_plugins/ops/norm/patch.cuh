@@ -8,6 +8,7 @@
 #pragma once
 
 #include "math.cuh"
+#include "overlap.cuh"
 
 namespace fancy {
 
@@ -26,15 +27,16 @@ struct Params {
   Out* output;
   void* workspace;
   Strides strides[kInputs + 1];
-  u64 groups;          // in all samples together
+  u64 groups;             // in all samples together
   u64 read_at, write_at;  // places in the workspace, counted in Sums
+  double count, share;    // the elements that a statistic is over, and 1 / count
   u32 stage;
   u32 channels, stored_channels, positions;
-  u32 columns, rows, columns_first;
-  u32 slabs, chunks, chunk;
-  u32 width;   // the channels of a group
-  u32 span;    // the channels that a block sums together: it divides both the width and the slab
+  u32 columns_first, chunk;
   u32 pieces;  // the sums that the workspace holds for each group
+  Divisor columns, rows, slabs, chunks;
+  Divisor width;  // the channels of a group
+  Divisor span;   // the channels that a block sums together: it divides both the width and the slab
   Real epsilon, scale_offset;
   Real scalars[kScalars];
 };
@@ -42,7 +44,20 @@ struct Params {
 FANCY_FN Real before(Real x);
 FANCY_FN Real after(Real x, const Real* in, const Real* scalars);
 
+// FP16 holds nothing below 3e-8, so these need not follow the tails as math.cuh's forms do.
+// At minus infinity they give NaN, like ONNX's formulas.
+FANCY_FN Real swish_for_fp16(Real x, Real beta) { return x * rcp_ftz(1 + ex2_ftz(x * (beta * -kLog2e))); }
+// Only for before the statistics, which plus infinity spoils anyway. tools/fit_polynomials.py fits it.
+FANCY_FN Real gelu_for_fp16(Real x) {
+  const Real log_tail = horner(abs(x), -1.83481211e-06f, 6.15983008e-05f, -0.000930524897f, 0.00850789063f,
+                               -0.05396007f, -0.458464384f, -1.15125108f, -0.999995291f);
+  return ::fma(-abs(x), ex2_ftz(log_tail), fmaxf(x, 0));
+}
+
 FANCY_FN u32 least(u32 a, u32 b) { return a < b ? a : b; }
+
+FANCY_FN u32 log2_above(u32 n) { return 32 - __clz(n - 1); }
+FANCY_FN bool columns_first(const Params& p) { return kAccess == kOneByOne ? p.columns_first : kAccess == kAlongChannels; }
 
 // Where a thread stands. Loads beyond an edge repeat the edge, so only sums and stores need a test.
 struct Place {
@@ -52,29 +67,29 @@ struct Place {
   bool active;   // columns x rows may leave some threads over
 
   FANCY_FN Place(const Params& p, u32 block) {
-    slab = block % p.slabs * p.columns * kLanes;
-    chunk = block / p.slabs % p.chunks;
-    sample = block / p.slabs / p.chunks;
+    const u32 rest = p.slabs.quotient(block);
+    slab = p.slabs.remainder(block) * p.columns.value * kLanes;
+    sample = p.chunks.quotient(rest), chunk = p.chunks.remainder(rest);
     at = chunk * p.chunk;
     end = least(at + p.chunk, p.positions);
-    active = threadIdx.x < p.columns * p.rows;
-    const u32 thread = active ? threadIdx.x : 0, inner = p.columns_first ? p.columns : p.rows;
-    column = p.columns_first ? thread % inner : thread / inner;
-    row = p.columns_first ? thread / inner : thread % inner;
+    active = threadIdx.x < p.columns.value * p.rows.value;
+    const u32 thread = active ? threadIdx.x : 0;
+    if (columns_first(p)) row = p.columns.quotient(thread), column = p.columns.remainder(thread);
+    else column = p.rows.quotient(thread), row = p.rows.remainder(thread);
   }
 
   // Neighbouring threads take neighbouring addresses, which decides both of these.
   static FANCY_FN u32 slot(const Params& p, u32 column, u32 k) {
-    return kAccess == kAlongChannels ? column * kLanes + k : column + k * p.columns;
+    return kAccess == kAlongChannels ? column * kLanes + k : column + k * p.columns.value;
   }
   FANCY_FN u32 position(const Params& p, int u) const {
-    return at + (kAccess == kAlongPositions ? row * kDepth + u : row + u * p.rows);
+    return at + (kAccess == kAlongPositions ? row * kDepth + u : row + u * p.rows.value);
   }
   FANCY_FN u32 channel(const Params& p, int k) const { return slab + slot(p, column, k); }
 
   FANCY_FN Place next(const Params& p) const {
     Place moved = *this;
-    moved.at += p.rows * kDepth;
+    moved.at += p.rows.value * kDepth;
     return moved;
   }
 };
@@ -221,37 +236,24 @@ struct Exit {
   }
 };
 
-// Calls work(place, x) for each of the thread's patches. `x` holds the first already.
-template <class Work>
-FANCY_FN void each_patch(const Params& p, Place place, Patch<Out> x, Work work) {
-#pragma unroll 1
-  while (true) {
-    const Place next = place.next(p);
-    Patch<Out> coming;
-    if (kPrefetch && next.at < next.end) coming.load(p, 0, next);
-    work(place, x);
-    if (next.at >= next.end) break;
-    if (!kPrefetch) coming.load(p, 0, next);
-    place = next, x = coming;
-  }
-}
-
 FANCY_FN float exchange(float value, int distance) { return __shfl_xor_sync(0xffffffff, value, distance); }
 
 // For each i < count, calls done(i, the sum of term(i, j) over j < length). The whole block must
 // call it. Each sum gets as much of a warp as the block can spare, and adds in a fixed order.
+// Neighbouring sums start at different terms, which spreads them over the banks of shared memory.
 template <class Term, class Done>
 FANCY_FN void add_up(u32 count, u32 length, Term term, Done done) {
-  u32 bits = 0;
-  while (bits < 5 && count << (bits + 1) <= kThreads && 1u << bits < length) ++bits;
+  const u32 spare = count > kThreads ? 0 : log2_above(kThreads) - log2_above(count);
+  const u32 bits = least(least(spare, log2_above(length)), 5);
   const u32 team = 1 << bits, member = threadIdx.x & (team - 1);
 #pragma unroll 1
   for (u32 first = 0; first < count; first += kThreads >> bits) {
     const u32 i = first + (threadIdx.x >> bits);
     decltype(term(0, 0)) sum{};
     if (i < count) {
+      const u32 turn = length < 8 ? 0 : i << bits & 7;
 #pragma unroll 4
-      for (u32 j = member; j < length; j += team) sum = sum + term(i, j);
+      for (u32 j = member + turn; j < length + turn; j += team) sum = sum + term(i, least(j, j - length));
     }
     for (u32 distance = team / 2; distance; distance /= 2) sum = sum + exchange(sum, distance);
     if (i < count && member == 0) done(i, sum);

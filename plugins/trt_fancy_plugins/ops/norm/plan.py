@@ -8,16 +8,20 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.divisor import pack_divisor
 from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.norm import source
 from trt_fancy_plugins.ops.norm.source import Access
 
 SUMS_BYTES = 16
 _LONGEST_RUN = 128  # the most values that a thread sums in FP32
+
+# These are fitted to an H100. They decide only the speed.
 _PROCESSORS = 132
-_BLOCKS = 3 * _PROCESSORS
-_LAUNCH = 3
-_MOST_SUMS = 2048
+_BLOCKS = 2 * _PROCESSORS
+_CACHED_BYTES = 30 << 20  # the largest tensor whose second reading comes from L2
+_MOST_SUMS = 1024  # what a block may add up for itself
+_LAUNCH = 1.5  # the time that a second launch adds, in patches
 
 
 class Stage(IntEnum):
@@ -101,6 +105,10 @@ class Layout:
     def all_columns(self) -> int:
         return _ceil(self.stored, self.lanes)
 
+    @property
+    def is_cached(self) -> bool:
+        return 16 * self.samples * self.all_columns * self.positions <= _CACHED_BYTES
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -142,11 +150,11 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Pass:
-    """One launch. patch.cuh's Params explains the fields."""
+    """One launch. patch.cuh's Params explains the fields. Over channels, `width` is 0."""
 
     stage: Stage
     tiling: Tiling
-    width: int = 1
+    width: int = 0
     span: int = 1
     pieces: int = 0
     read_at: int = 0
@@ -154,7 +162,7 @@ class Pass:
 
     @property
     def groups(self) -> int:
-        return self.tiling.layout.samples * self.tiling.layout.channels // self.width
+        return self.tiling.layout.samples * self.tiling.layout.channels // max(self.width, 1)
 
     @property
     def blocks(self) -> int:
@@ -167,11 +175,13 @@ class Pass:
         tiling, layout = self.tiling, self.tiling.layout
         params = bytes(8 * (len(strides) + 1))
         params += b"".join(struct.pack("<3q", *own) for own in strides)
-        params += struct.pack("<3QI", self.groups, self.read_at, self.write_at, self.stage)
+        count = self.width * layout.positions if self.width else layout.channels
+        params += struct.pack("<3Q2d", self.groups, self.read_at, self.write_at, count, 1 / count)
+        params += struct.pack("<I", self.stage)
         params += struct.pack("<3I", layout.channels, layout.stored, layout.positions)
-        params += struct.pack("<3I", tiling.columns, tiling.rows, layout.columns_first)
-        params += struct.pack("<3I", tiling.slabs, tiling.chunks, tiling.chunk)
-        params += struct.pack("<3I", self.width, self.span, self.pieces)
+        params += struct.pack("<3I", layout.columns_first, tiling.chunk, self.pieces)
+        divisors = (tiling.columns, tiling.rows, tiling.slabs, tiling.chunks, self.width, self.span)
+        params += b"".join(pack_divisor(max(divisor, 1)) for divisor in divisors)
         # Native packing rounds a value beyond FP32's range to infinity instead of raising.
         params += struct.pack(f"{len(scalars)}f", *scalars)
         return params + bytes(-len(params) % 8)
@@ -184,16 +194,20 @@ def workspace_bytes(samples: int, channels: int, positions: int) -> int:
     return SUMS_BYTES * (2 * samples * channels + split)
 
 
-def _spread(layout: Layout, columns: int, blocks: int, slabs: int = 0) -> Tiling:
-    finest = Tiling.of(layout, columns, 1, slabs)
-    patches = min(_ceil(finest.blocks, blocks), _LONGEST_RUN // source.DEPTH)
-    return Tiling.of(layout, columns, patches, slabs)
+def _spread(layout: Layout, columns: int, blocks: int) -> Tiling:
+    """The finest with at most that many blocks, as far as a thread's run allows."""
+    finest = Tiling.of(layout, columns, 1)
+    chunks = max(blocks // (layout.samples * finest.slabs), 1)
+    patches = min(_ceil(finest.chunks, chunks), _LONGEST_RUN // source.DEPTH)
+    return Tiling.of(layout, columns, patches)
 
 
 def over_channels(layout: Layout) -> list[Pass]:
     most = source.THREADS if layout.columns_first else source.THREADS // 4
     columns = _ceil(layout.all_columns, _ceil(layout.all_columns, most))
-    return [Pass(Stage.WHOLE, _spread(layout, columns, 4 * _BLOCKS, slabs=1))]
+    if not layout.columns_first:  # a power of two of rows keeps to whole sectors of memory
+        columns = 1 << (columns - 1).bit_length()
+    return [Pass(Stage.WHOLE, Tiling.of(layout, columns, patches=1, slabs=1))]
 
 
 def split_passes(summing: Tiling, applying: Tiling, width: int, merge: bool) -> list[Pass]:
@@ -224,21 +238,40 @@ def _cost(tiling: Tiling) -> float:
     """The time for which the busiest multiprocessor works, in patches."""
     layout = tiling.layout
     narrow = layout.columns_first and tiling.columns < min(4, layout.all_columns)
-    penalty = 1 + 0.5 / tiling.columns if narrow else 1
+    penalty = 1 + 1 / tiling.columns if narrow else 1
     return _ceil(tiling.blocks, _PROCESSORS) * (tiling.patches * penalty + 1)
+
+
+def _wholes(layout: Layout, width: int) -> list[Tiling]:
+    """The tilings whose blocks hold whole groups, and find them in a cache the second time."""
+    counts = reversed(_column_counts(layout, width))
+    patch = 16 * source.THREADS * source.DEPTH
+    most = _LONGEST_RUN // source.DEPTH if layout.is_cached else _CACHED_BYTES // (_BLOCKS * patch)
+    tilings = (Tiling.of(layout, columns, layout.positions) for columns in counts)
+    return [tiling for tiling in tilings if tiling.patches <= most]
+
+
+def _split_columns(layout: Layout, width: int, independent: bool) -> int:
+    counts, most = _column_counts(layout, width), source.THREADS // layout.lanes
+    if not layout.columns_first:
+        return counts[0] if counts else 1
+    least = 8 if layout.is_cached and independent else most // 2
+    even = _ceil(layout.all_columns, _ceil(layout.all_columns, most))
+    return next((n for n in counts if n >= min(least, layout.all_columns)), even)
 
 
 def over_positions(layout: Layout, width: int, independent: bool) -> list[Pass]:
     """`width` is the channels of a group. Unless `independent`, a group needs the others' sums."""
-    counts = _column_counts(layout, width)
-    columns = counts[0] if counts else 1
-    if layout.columns_first:
-        even = _ceil(layout.all_columns, _ceil(layout.all_columns, source.THREADS // layout.lanes))
-        columns = next((n for n in counts if n >= min(8, layout.all_columns)), even)
-    summing, applying = _spread(layout, columns, _BLOCKS), _spread(layout, columns, 2 * _BLOCKS)
-    wholes = [Tiling.of(layout, n, layout.positions) for n in reversed(counts) if independent]
-    wholes = [whole for whole in wholes if whole.patches * source.DEPTH <= _LONGEST_RUN]
+    columns = _split_columns(layout, width, independent)
+    if layout.is_cached:
+        spreads = [_spread(layout, columns, blocks) for blocks in (_PROCESSORS, _BLOCKS)]
+        summing = applying = min(spreads, key=_cost)
+    else:
+        summing = _spread(layout, columns, _BLOCKS)
+        applying = Tiling.of(layout, columns, 2 if independent else 8)
+    wholes = _wholes(layout, width) if independent else []
     if wholes and _cost(whole := min(wholes, key=_cost)) <= _cost(summing) + _LAUNCH:
         return [Pass(Stage.WHOLE, whole, width, width)]
     read = summing.chunks * (_ceil(applying.slab, width) if independent else layout.channels)
-    return split_passes(summing, applying, width, merge=summing.chunks > 1 and read > _MOST_SUMS)
+    merge = summing.chunks > 1 and (read > _MOST_SUMS or not layout.is_cached)
+    return split_passes(summing, applying, width, merge)

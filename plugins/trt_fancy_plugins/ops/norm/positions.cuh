@@ -37,20 +37,31 @@ FANCY_FN u32 padded(u32 i) { return i + i / 8; }
 // A slab has at most one channel for each thread.
 struct Shared {
   union {
-    Sums of_thread[kLanesAtOnce * kThreads * 9 / 8];
-    Sums of_group[kThreads];
+    Sums of_thread[kLanes * kThreads];  // a run of `rows` for each channel
     Real norms[kThreads];
   };
-  union {
-    Sums of_channel[kThreads];
-    Line lines[kThreads * 9 / 8];
-  };
+  Sums of_group[kThreads];
+  Line lines[kThreads * 9 / 8];
   Real mean_norm;
 };
 
+// Calls work(place, x) for each of the thread's patches, loading one ahead. `x` holds the first.
+template <class Work>
+FANCY_FN void each_patch(const Params& p, Place place, Patch<Out> x, Work work) {
+#pragma unroll 1
+  while (true) {
+    const Place next = place.next(p);
+    Patch<Out> coming;
+    if (next.at < next.end) coming.load(p, 0, next);
+    work(place, x);
+    if (next.at >= next.end) break;
+    place = next, x = coming;
+  }
+}
+
 FANCY_FN Real median(Real a, Real b, Real c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }
 
-// Fills shared.of_channel for the block's slab and chunk.
+// Fills shared.of_thread for the block's slab and chunk.
 FANCY_FN void sum_channels(const Params& p, const Place& start, const Patch<Out>& first, const Entry& z, Shared& shared) {
   Real pivot[kLanes], values[kLanes] = {}, squares[kLanes] = {};
   u32 count = 0;
@@ -69,31 +80,36 @@ FANCY_FN void sum_channels(const Params& p, const Place& start, const Patch<Out>
       }
     }
   });
+  // Each column starts its runs at another place, which spreads the columns over the banks.
+  const u32 stagger = !columns_first(p) ? 0 : p.columns.value < 5 ? p.columns.quotient(8) : 1;
+  Sums* own = shared.of_thread + p.rows.remainder(start.row + start.column * stagger);
+  if (start.active) {
 #pragma unroll
-  for (int base = 0; base < kLanes; base += kLanesAtOnce) {
-#pragma unroll
-    for (int k = base; k < base + kLanesAtOnce; ++k) {
+    for (int k = 0; k < kLanes; ++k) {
       const double total = double(count) * pivot[k] + values[k];
-      const Sums sums = kCentred ? Sums{total, squares[k] + pivot[k] * (total + values[k])} : Sums{0, squares[k]};
-      shared.of_thread[padded((k - base) * kThreads + threadIdx.x)] = sums;
+      own[Place::slot(p, start.column, k) * p.rows.value] =
+          kCentred ? Sums{total, squares[k] + pivot[k] * (total + values[k])} : Sums{0, squares[k]};
     }
-    __syncthreads();
-    const u32 across = p.columns_first ? 1 : p.rows, down = p.columns_first ? p.columns : 1;
-    add_up(
-        p.columns * kLanesAtOnce, p.rows,
-        [&](u32 i, u32 row) { return shared.of_thread[padded(i % kLanesAtOnce * kThreads + i / kLanesAtOnce * across + row * down)]; },
-        [&](u32 i, Sums sums) { shared.of_channel[Place::slot(p, i / kLanesAtOnce, base + i % kLanesAtOnce)] = sums; });
-    __syncthreads();
   }
+  __syncthreads();
 }
 
 // The mean over a sample's channels of their L2 norms.
 FANCY_FN Real mean_norm(const Params& p, const Sums* sums, Shared& shared) {
+  constexpr int kAtOnce = 4;
   Real total = 0;
-  for (u32 channel = threadIdx.x; channel < p.channels; channel += kThreads) {
-    double squares = 0;
-    for (u32 j = 0; j < p.pieces; ++j) squares += sums[u64(channel) * p.pieces + j].squares;
-    total += ::sqrtf(Real(squares));
+#pragma unroll 1
+  for (u32 first = threadIdx.x; first < p.channels; first += kAtOnce * kThreads) {
+    double squares[kAtOnce] = {};
+#pragma unroll 2
+    for (u32 j = 0; j < p.pieces; ++j) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const u32 channel = first + i * kThreads; channel < p.channels) squares[i] += sums[u64(channel) * p.pieces + j].squares;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) total += sqrt(Real(squares[i]));
   }
   shared.norms[threadIdx.x] = total;
   __syncthreads();
@@ -104,11 +120,11 @@ FANCY_FN Real mean_norm(const Params& p, const Sums* sums, Shared& shared) {
 
 FANCY_FN Line line_of(const Params& p, Sums sums, const Affine& affine, Real mean_norm) {
   if (kKind == kResponse) {
-    const Real response = ::sqrtf(Real(sums.squares)) / (mean_norm + p.epsilon);
+    const Real response = sqrt(Real(sums.squares)) / (mean_norm + p.epsilon);
     return {0, ::fma(affine.gamma, response, Real(1)) * affine.scale, affine.term()};
   }
-  const double count = double(p.width) * p.positions, mean = sums.values / count;
-  const Real variance = max(Real(::fma(-mean, sums.values, sums.squares)) / Real(count), 0);
+  const double rough = sums.values * p.share, mean = ::fma(::fma(-rough, p.count, sums.values), p.share, rough);
+  const Real variance = max(Real(::fma(-mean, sums.values, sums.squares) * p.share), 0);
   const Real factor = rsqrt(variance + p.epsilon) * affine.gamma * affine.scale, centre = Real(mean);
   return {centre, factor, ::fma(Real(centre - mean), factor, affine.term())};
 }
@@ -126,6 +142,8 @@ FANCY_FN void apply(const Params& p, const Place& start, const Patch<Out>& first
 }
 
 FANCY_FN void merge(const Params& p) {
+  admit_next();
+  await_previous();
   Sums* workspace = static_cast<Sums*>(p.workspace);
   const u64 first = u64(blockIdx.x) * (kThreads / 32), left = p.groups - first;
   add_up(
@@ -139,37 +157,51 @@ FANCY_FN void run(const Params& p) {
   if (p.stage == kMerge) return merge(p);
   // Sums go back to front: the layer before wrote the end last, so that is what L2 still holds.
   const Place place(p, p.stage == kApply ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  // Later stages are admitted only once the inputs are there, so they wait just for the sums.
+  if (p.stage != kApply) await_previous();
+  admit_next();
   Patch<Out> x;
   x.load(p, 0, place);
   const Entry z(p, place);
-  const Affine affine(p, place.sample, place.slab + threadIdx.x);
-  const u32 channels = place.slab < p.channels ? least(p.columns * kLanes, p.channels - place.slab) : 0;
-  const u32 first_group = place.slab / p.width;
+  const u32 channel = place.slab + threadIdx.x, first_group = p.width.quotient(place.slab);
+  const u32 channels = place.slab < p.channels ? least(p.columns.value * kLanes, p.channels - place.slab) : 0;
+  const Affine affine(p, place.sample, channel);
   Sums* workspace = static_cast<Sums*>(p.workspace);
+  const Sums* of_group = shared.of_group;
   Real norm = 0;
 
   if (p.stage == kApply) {
-    const Sums* sums = workspace + p.read_at + u64(place.sample) * (p.channels / p.width) * p.pieces;
-    if (kKind == kResponse) norm = mean_norm(p, sums, shared);
-    add_up(
-        channels ? (place.slab + channels - 1) / p.width + 1 - first_group : 0, p.pieces,
-        [&](u32 i, u32 j) { return sums[u64(first_group + i) * p.pieces + j]; },
-        [&](u32 i, Sums total) { shared.of_group[i] = total; });
+    const Sums* of_sample = workspace + p.read_at + u64(place.sample) * p.width.quotient(p.channels) * p.pieces;
+    const Sums* sums = of_sample + u64(first_group) * p.pieces;
+    await_previous();
+    if (kKind == kResponse) norm = mean_norm(p, of_sample, shared);
+    if (p.pieces == 1) {
+      of_group = sums;
+    } else {
+      add_up(
+          channels ? p.width.quotient(place.slab + channels - 1) + 1 - first_group : 0, p.pieces,
+          [&](u32 i, u32 j) { return sums[u64(i) * p.pieces + j]; }, [&](u32 i, Sums total) { shared.of_group[i] = total; });
+      __syncthreads();
+    }
   } else {
+    const u64 first_span = u64(place.sample) * p.span.quotient(p.channels) + p.span.quotient(place.slab);
+    Sums* sums = workspace + first_span * p.chunks.value + place.chunk;
+    const u32 length = p.span.value * p.rows.value;
     sum_channels(p, place, x, z, shared);
-    const u64 first_span = (u64(place.sample) * (p.channels / p.span)) + place.slab / p.span;
+    if (p.stage == kWhole) x.load(p, 0, place);
     add_up(
-        channels / p.span, p.span, [&](u32 i, u32 j) { return shared.of_channel[i * p.span + j]; },
+        p.span.quotient(channels), length, [&](u32 i, u32 j) { return shared.of_thread[i * length + j]; },
         [&](u32 i, Sums total) {
           if (p.stage == kWhole) shared.of_group[i] = total;
-          if (p.stage == kSum) workspace[(first_span + i) * p.chunks + place.chunk] = total;
+          else sums[u64(i) * p.chunks.value] = total;
         });
     if (p.stage == kSum) return;
-    x.load(p, 0, place);
+    __syncthreads();
   }
-  __syncthreads();
-  const Sums sums = threadIdx.x < channels ? shared.of_group[(place.slab + threadIdx.x) / p.width - first_group] : Sums{1, 2};
-  shared.lines[padded(threadIdx.x)] = line_of(p, sums, affine, norm);
+  if (threadIdx.x < p.columns.value * kLanes) {
+    shared.lines[padded(threadIdx.x)] =
+        threadIdx.x < channels ? line_of(p, of_group[p.width.quotient(channel) - first_group], affine, norm) : Line{};
+  }
   __syncthreads();
   apply(p, place, x, z, shared);
 }

@@ -5,6 +5,7 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import ITEMSIZE
 from trt_fancy_plugins.ops.step import Step, scalar_values
@@ -21,8 +22,6 @@ DEPTH = 4
 PER_CHANNEL = ("shift", "gamma", "beta", "scale", "bias")
 """The operands that the kernels know by name."""
 
-TUNE = {"kResident": 3, "kPrefetch": 0, "kLanesAtOnce": 4}
-
 
 class Access(Enum):
     """Along which axis a thread's loads and stores are vectors. Each has its own kernel."""
@@ -32,14 +31,29 @@ class Access(Enum):
     ONE_BY_ONE = "kOneByOne"
 
 
-def _after(steps: Sequence[Step]) -> list[str]:
+def _cuda(step: Step, dtype: str, name: str, for_fp16: str) -> str:
+    """`for_fp16` is a cheaper form of the activation `name`."""
+    is_cheaper = dtype == "float16" and step.formula == get_activation(name).formula()
+    return for_fp16 if is_cheaper else step.formula.to_cuda()
+
+
+def _resident(op: "Norm") -> int:
+    """How many blocks should fit on a multiprocessor, which sets the registers of a thread."""
+    if not op.over_channels:
+        return 2
+    simple = op.kind != "layer" and not op.tensor_params and set(op.operands) <= {"gamma", "beta"}
+    return 4 if simple else 3
+
+
+def _after(steps: Sequence[Step], dtype: str) -> list[str]:
     slots = iter(range(len(scalar_values(steps))))
     lines = []
     for step in steps:
         values = [f"{name} = scalars_[{next(slots)}]" for name in step.scalars]
         values += [f"{name} = in_[{position}]" for name, position in step.tensors.items()]
         names = ", ".join(["x = y_", *values])
-        lines.append(f"  {{ const Real {names}; y_ = {step.formula.to_cuda()}; }}")
+        formula = _cuda(step, dtype, "swish", "swish_for_fp16(x, beta)")
+        lines.append(f"  {{ const Real {names}; y_ = {formula}; }}")
     return lines
 
 
@@ -60,21 +74,21 @@ def kernel_source(op: "Norm", dtypes: Sequence[str], access: Access) -> Source:
         '#include "types.cuh"',
         f"using Out = fancy::{dtypes[0]};",
         f"constexpr int kInputs = {len(dtypes)}, kScalars = {len(scalar_values(op.steps))};",
-        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH};",
-        *(f"constexpr int {name} = {value};" for name, value in TUNE.items()),
+        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH}, kResident = {_resident(op)};",
     ]
     for name in PER_CHANNEL:
         position = op.position(name)
         lines.append(f"constexpr int k{name.capitalize()} = {position};")
         lines.append(f"using {name.capitalize()} = fancy::{dtypes[position]};")
     first = op.first_step
+    before = _cuda(first, dtypes[0], "gelu", "gelu_for_fp16(x)")
     numbers = "".join(f"const Real {k} = {v!r}; " for k, v in first.scalars.items())
     lines += [
         f'#include "{"channels" if op.over_channels else "positions"}.cuh"',
         "namespace fancy {",
-        f"FANCY_FN Real before(Real x) {{ {numbers}return {first.formula.to_cuda()}; }}",
+        f"FANCY_FN Real before(Real x) {{ {numbers}return {before}; }}",
         "FANCY_FN Real after(Real y_, const Real* in_, const Real* scalars_) {",
-        *_after(op.steps),
+        *_after(op.steps, dtypes[0]),
         "  return y_;",
         "}",
         "}\n",
