@@ -3,12 +3,13 @@
 from collections import Counter
 from functools import partial
 
+import onnx
 import pytest
 
 from models import diffusion, normalised
 from models.layers import Layers
 from tests.support import graphs
-from trt_fancy import Options, rewrite
+from trt_fancy import Options, bench, compare, convert, deploy, rewrite
 from trt_fancy.engine.build import build_engine
 from trt_fancy.inputs.shapes import model_inputs, resolve_profile
 
@@ -36,23 +37,63 @@ def test_every_norm_is_found(name):
     assert Counter(site.block for site in result.sites if site.block) == expected
 
 
+def is_padding(layer):
+    """Reflected padding is a copy without plugins too."""
+    return layer.kind == "copy" and any(node.startswith("Pad") for node in layer.nodes)
+
+
+def with_norms(model, precision, batches=(1, 2, 4)):
+    shapes = {
+        key: [(batch, *info.sizes[1:]) for batch in batches]
+        for key, info in model_inputs(model).items()
+    }
+    return Options(precision, "none", shapes, include=["FancyNorm"])
+
+
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("unet-blocks", "fp16"), ("nnunet", "bf16"), ("resnet50-gn", "fp32"), ("convnext-v2", "fp16")],
+    [
+        ("unet-blocks", "fp16"),
+        ("nnunet", "bf16"),
+        ("resnet50-gn", "fp32"),
+        ("convnext-v2", "fp16"),
+        ("wan-decoder", "fp16"),
+        ("style-transfer", "fp16"),
+    ],
 )
 def test_engines_have_no_copies_around_the_plugins(name, precision):
     model = NETWORKS[name][0]()
-    shapes = {
-        key: [(batch, *info.sizes[1:]) for batch in (1, 2, 4)]
-        for key, info in model_inputs(model).items()
-    }
+    options = with_norms(model, precision)
+    built = build_engine(rewrite(model, options).model, resolve_profile(model, options.shapes))
+    kinds = "".join("k" if is_padding(layer) else layer.kind[0] for layer in built.layers)
+    assert kinds.count("p") == sum(NETWORKS[name][1].values())
+    assert "cp" not in kinds and "pc" not in kinds
 
-    def kinds(**options):
-        result = rewrite(model, Options(precision, "none", shapes, **options))
-        built = build_engine(result.model, resolve_profile(model, shapes))
-        return Counter(layer.kind for layer in built.layers)
 
-    ours = kinds(include=["FancyNorm"])
-    assert ours["plugin"] == sum(NETWORKS[name][1].values())
-    assert ours["copy"] <= 2  # the network's own input and output
+@pytest.mark.nvcc
+@pytest.mark.builds_plugins
+def test_a_deployed_engine_ships_a_kernel_for_each_layout(tmp_path):
+    model = normalised.nnunet((8,), 8)
+    onnx.save(model, tmp_path / "net.onnx")
+    convert(tmp_path / "net.onnx", tmp_path / "net.engine", with_norms(model, "fp16"))
+    deploy(tmp_path / "net.engine", tmp_path / "repository", architectures=[80, 90])
+    assert len(list((tmp_path / "repository/net/1/kernels").iterdir())) == 3
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize(
+    ("name", "precision"), [("convnext-v2", "fp16"), ("nnunet", "bf16"), ("style-transfer", "fp32")]
+)
+def test_each_site_agrees_on_the_gpu(name, precision):
+    model = NETWORKS[name][0]()
+    result = compare(model, with_norms(model, precision, [2] * 3), batches=1, per_site=True)
+    assert result.passed
+    assert [site.kernel_error <= 1 for site in result.sites] == [True] * result.plugin_nodes
+
+
+@pytest.mark.runs_engines
+def test_each_site_is_timed():
+    model = normalised.nnunet((8,), 8)
+    result = bench(model, with_norms(model, "fp16"), repeats=10, per_site=True)
+    assert [site.microseconds > 0 for site in result.sites] == [True, True]
