@@ -1,13 +1,10 @@
 """Times the normalisation kernels beside a copy, TensorRT and torch.compile, and takes errors."""
 
-import fcntl
 import math
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,15 +13,18 @@ import torch
 from torch.nn import functional
 
 from benchmarks import peers, report
+from benchmarks.whole_models import gpu_turn
 from models.layers import Layers, Value
 from trt_fancy import Options, rewrite
 from trt_fancy.execution.memory import Stream
 from trt_fancy.graph import nodes, walk
+from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.interop import borrow
 from trt_fancy_plugins.trt.formats import channels_last_format
 
 LAUNCHES = 4
+REPLAYS = 15
 
 
 def _layer_norm(x: Any, gamma: Any, beta: Any) -> Any:
@@ -62,6 +62,8 @@ class Case:
     shape: tuple[int, ...]
     channels_last: bool = True
     dtype: str = "float16"
+    mean: float = 1
+    deviation: float = 2
 
 
 CASES = (
@@ -80,6 +82,18 @@ CASES = (
     Case("Channel L2 + SiLU", (4, 192, 256, 256), channels_last=False),
     Case("Channel LayerNorm", (16, 64, 256, 256)),
 )
+HARD_CASES = tuple(
+    Case(block, shape, dtype != "float32", dtype, mean, deviation)
+    for block, shape in [
+        ("GroupNorm + SiLU", (2, 320, 64, 64)),
+        ("Channel LayerNorm", (2, 64, 64, 64)),
+    ]
+    for dtype, mean, deviation in [
+        ("bfloat16", 1, 2),
+        ("float16", 60000, 500),
+        ("float32", 1000, 1),
+    ]
+)
 
 
 def block_model(case: Case, sites: Any) -> onnx.ModelProto:
@@ -93,10 +107,10 @@ def block_model(case: Case, sites: Any) -> onnx.ModelProto:
 
 
 def _time(work: Callable[[], Any], stream: Stream) -> float:
-    """Microseconds for one call: the median over replays of a graph that holds several."""
+    """Microseconds for one call: the least over replays of a graph that holds several."""
     with ExitStack() as resources:
         replay = stream.capture(lambda: [work() for _ in range(LAUNCHES)], resources)
-        return 1000 * stream.median_time(replay, 11) / LAUNCHES
+        return 1000 * min(stream.time(replay, REPLAYS)) / LAUNCHES
 
 
 def _torch_time(work: Callable[[], Any], stream: Stream) -> float:
@@ -105,7 +119,7 @@ def _torch_time(work: Callable[[], Any], stream: Stream) -> float:
         for _ in range(LAUNCHES):
             work()
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
-        return 1000 * stream.median_time(graph.replay, 11) / LAUNCHES
+        return 1000 * min(stream.time(graph.replay, REPLAYS)) / LAUNCHES
 
 
 def _ulps(got: Any, expected: Any) -> float:
@@ -121,7 +135,9 @@ def measure(case: Case, stream: Stream, with_compile: bool) -> dict[str, Any]:
     (node,) = walk.plugin_nodes(model)
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     weights = [torch.tensor(stored[name].astype(np.float32)).cuda() for name in node.input[1:]]
-    x = (torch.randn(case.shape, device="cuda") * 2 + 1).to(getattr(torch, case.dtype))
+    x = torch.normal(case.mean, case.deviation, case.shape, device="cuda").to(
+        getattr(torch, case.dtype)
+    )
     format_name = "LINEAR"
     if case.channels_last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -131,18 +147,22 @@ def measure(case: Case, stream: Stream, with_compile: bool) -> dict[str, Any]:
     scratch = torch.empty(op.workspace([view.shape for view in views]), dtype=torch.uint8).cuda()
     addresses = [array.data_ptr() for array in (x, *weights, y, scratch)]
     expected = function(x.double(), *(weight.double() for weight in weights))
-    row: dict[str, Any] = {"block": case.block, "shape": case.shape, "format": format_name}
+    row: dict[str, Any] = asdict(case)
     with ExitStack() as resources:
         source, target, handle = x.data_ptr(), y.data_ptr(), stream.handle
-        plain = block_model(case, "none")
-        works = {
-            "ours": partial(op.launcher(views[:-1], views[-1]), addresses, handle),
-            "tensorrt": peers.tensorrt_work(plain, format_name, source, target, handle, resources),
-        }
-        for key, work in works.items():
+        works = {"ours": partial(op.launcher(views[:-1], views[-1]), addresses, handle)}
+        for key, own in {"tensorrt": format_name, "tensorrt_linear": "LINEAR"}.items():
+            try:
+                plain = block_model(case, "none")
+                works[key] = peers.tensorrt_work(plain, own, source, target, handle, resources)
+            except FancyError as error:
+                row[f"{key}_failure"] = str(error)
+            if own == "LINEAR":
+                break
+        for key in works.keys() & {"ours", "tensorrt"}:
             y.fill_(math.nan)
             torch.cuda.synchronize()
-            work()
+            works[key]()
             stream.synchronize()
             row[f"{key}_ulps"] = _ulps(y, expected)
         works["copy"] = partial(driver.call, "cuMemcpyDtoDAsync", target, source, x.nbytes, handle)
@@ -151,8 +171,7 @@ def measure(case: Case, stream: Stream, with_compile: bool) -> dict[str, Any]:
             narrow = [weight.to(x.dtype) for weight in weights]
             compiled = partial(torch.compile(function, dynamic=False), x, *narrow)
             compiled()
-        with Path(tempfile.gettempdir(), "gpu.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with gpu_turn():
             row |= {key: round(_time(work, stream), 1) for key, work in works.items()}
             row["compile"] = round(_torch_time(compiled, stream), 1) if with_compile else None
     print(row, flush=True)
@@ -164,10 +183,12 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
     given = parser.parse_args()
+    torch.manual_seed(0)
     with ExitStack() as resources, torch.no_grad():
         stream = Stream(resources)
         rows = [measure(CASES[index], stream, not given.no_compile) for index in given.cases]
-    report.save(given.json, torch=torch.__version__, rows=rows)
+        hard = [measure(case, stream, with_compile=False) for case in HARD_CASES]
+    report.save(given.json, torch=torch.__version__, rows=rows, hard=hard)
 
 
 if __name__ == "__main__":
