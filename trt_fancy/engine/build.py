@@ -138,7 +138,7 @@ def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int
     if options.builder.hook:
         advice = f"Check what the builder hook sets: some of it may need a GPU. Or: {advice}"
     if options.builder.workspace is not None:
-        advice = f"Give a larger --workspace. Or: {advice}"
+        advice = f"Give a larger --workspace, or check that the shapes suit the model{otherwise}."
     failure = log.failure("TensorRT could not build the engine", advice)
     if isinstance(failure, FancyError) and _NOT_FOR_THAT_GPU.search(str(failure)):
         remedy = "Leave that GPU out of --arch, or use a precision that it has, such as --fp16."
