@@ -10,6 +10,7 @@ from tests.support import graphs
 from trt_fancy import FancyError, Options
 from trt_fancy.execution import single
 from trt_fancy.execution.memory import is_pinned
+from trt_fancy.execution.program import Program
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.runs_engines
@@ -81,6 +82,21 @@ def test_it_follows_the_stream_and_does_not_wait(runner, given):
     assert not consumer.query()
     torch.cuda.synchronize()
     check(copies, host())
+
+
+def test_a_result_may_get_memory_that_another_thread_has_just_freed(runner, monkeypatch):
+    feeds, launch = on_gpu(host()), Program.launch
+
+    def launch_as_the_other_works(program):
+        launch(program)
+        torch.cuda._sleep(BUSY_CYCLES)
+        torch.empty(4, 64, device="cuda").fill_(7)
+
+    for _ in range(2):
+        runner.infer(feeds)
+    torch.empty(4, 64, device="cuda").fill_(7)  # loading a kernel would wait
+    monkeypatch.setattr(Program, "launch", launch_as_the_other_works)
+    check(runner.infer(feeds), host())
 
 
 def test_cupy(runner):

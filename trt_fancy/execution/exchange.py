@@ -162,8 +162,8 @@ class GpuCall:
                     else:
                         new = self._library.empty(self._first, tensor.shape, tensor.type_name)
                         results[name], targets[name] = new, borrow(name, new, self._caller)
-            if out:  # borrowing them may have given the caller's stream more to wait for
-                own.order(self._caller, before=own.handle)
+            # A new array may be memory that another thread has just used on the caller's stream.
+            own.order(self._caller, before=own.handle)
             for name, tensor in program.outputs.items():
                 own.copy(targets[name].address, tensor.buffer.address, tensor.nbytes)
         finally:
