@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trt_fancy.graph.lengths import Length, exact_quotient, least, product_of
+from trt_fancy.graph.lengths import Length, Polynomial, exact_quotient, least, product_of
 from trt_fancy.graph.scope import Node
 
 Lengths = tuple[Length, ...]
@@ -99,8 +99,8 @@ def _position(index: Length, length: Length, is_end: bool) -> Length | None:
     if isinstance(index, int) and abs(index) >= _END:
         return length if index > 0 else 0
     if isinstance(index, int) and index < 0:
-        index += length
-        return 0 if least(-index) >= 0 else index if is_end or least(index) >= 0 else None
+        index, unclamped = index + length, is_end or index == -1
+        return 0 if least(-index) >= 0 else index if unclamped or least(index) >= 0 else None
     if least(index) == -math.inf:
         return None
     if least(index - length) >= 0:
@@ -117,6 +117,8 @@ def slices(call: Call) -> dict[int, tuple[Length, Length, int] | None]:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         first = _position(start, shape[axis], is_end=False)
         last = _position(end, shape[axis], is_end=True)
+        if last is None and first is not None and end == first + 1:  # one value, or none
+            last = end
         known = step > 0 and first is not None and last is not None
         found[axis % len(shape)] = (first, last, step) if known else None  # type: ignore[assignment]
     return found
@@ -186,6 +188,12 @@ def _flattened(call: Call) -> _Result:
     return [product_of(shape[:axis]), product_of(shape[axis:])]
 
 
+def _counted(call: Call) -> _Result:
+    (start,), (end,), (step,) = map(call.argument, range(3))
+    counts_lengths = step == 1 and isinstance(length := end - start, Polynomial)
+    return [length if counts_lengths else None]
+
+
 def _resized(call: Call) -> _Result:
     given, inputs = call.node.attributes, call.node.proto.input
     cropped = given.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
@@ -208,6 +216,7 @@ RULES: dict[str, Callable[[Call], _Result]] = {
     "Expand": _expanded,
     "Flatten": _flattened,
     "Pad": _padded,
+    "Range": _counted,
     "Reshape": _reshaped,
     "Resize": _resized,
     "Slice": _sliced,

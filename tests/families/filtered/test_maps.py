@@ -6,7 +6,7 @@ from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tests.support import graphs
-from tests.support.filters import Signal, filtered_ops, only_plugin
+from tests.support.filters import END, Signal, filtered_ops, only_plugin
 from trt_fancy import rewrite
 from trt_fancy.graph import walk
 
@@ -49,6 +49,65 @@ def test_a_polyphase_upsampling(phases, mode):
     y = net.op("Transpose", net.reshape(y, 0, 3, phases, -1), perm=[0, 1, 3, 2])
     op = only_plugin(net.finish(net.slice(net.reshape(y, 0, 3, -1), 2, 1, -1)))
     assert (op.up.factors, op.up.sizes) == ((phases,), (5 * phases,))
+
+
+@pytest.mark.parametrize(("mode", "whole"), [("CRD", True), ("DCR", False)])
+def test_a_polyphase_upsampling_with_a_pixel_shuffle(mode, whole):
+    net = Signal("N", 3, "H", "W")
+    weight = net.constant(np.tile(graphs.noise(4, 1, 2, 3), (3, 1, 1, 1)))
+    y = net.op("Conv", "x", weight, group=3, pads=[1, 2, 0, 1])
+    result = graphs.rewritten(net.finish(net.op("DepthToSpace", y, blocksize=2, mode=mode)))
+    assert [op.up.sizes for op in filtered_ops(result)] == [(4, 6)] * whole
+
+
+# Ways to put two values before a [N, 3, L] tensor, and three after it. `ends` are their positions.
+
+
+def by_expanding(net, ends):
+    first, last = (net.slice("x", 2, at, at + 1 or END) for at in ends)
+    first, last = (
+        net.op("Expand", first, net.ints(1, 1, 2)),
+        net.op("Tile", last, net.ints(1, 1, 3)),
+    )
+    return net.op("Concat", first, "x", last, axis=2)
+
+
+def by_joining(net, ends):
+    first, last = (net.slice("x", 2, at, at + 1 or END) for at in ends)
+    return net.op("Concat", first, first, "x", last, last, last, axis=-1)
+
+
+def by_gathering(net, ends):
+    length = net.op("Squeeze", net.op("Shape", "x", start=2))
+    before, after, one, low, high = (net.op("Squeeze", net.ints(n)) for n in (-2, 3, 1, *ends))
+    counter = net.op("Range", before, net.op("Add", length, after), one)
+    return net.op("Gather", "x", net.op("Clip", counter, low, net.op("Add", length, high)), axis=2)
+
+
+@pytest.mark.parametrize("length", ["L", 7])
+@pytest.mark.parametrize("extend", [by_expanding, by_joining, by_gathering])
+def test_edges_are_repeated_in_many_ways(extend, length):
+    net = Signal("N", 3, length)
+    op = only_plugin(net.finish(net.filter(extend(net, (0, -1)), 6)), size=1)
+    assert (op.up.mode, op.up.pads) == ("edge", ((2, 3),))
+
+
+@pytest.mark.parametrize("length", ["L", 7])
+@pytest.mark.parametrize("ends", [(1, -1), (0, -2)])
+@pytest.mark.parametrize("extend", [by_expanding, by_joining, by_gathering])
+def test_other_values_are_no_edges(extend, ends, length):
+    net = Signal("N", 3, length)
+    original = net.finish(net.filter(extend(net, ends), 6))
+    (op,) = filtered_ops(graphs.rewritten(original, feeds=graphs.random_inputs(original, size=5)))
+    assert op.up.pads == ((0, 0),)
+
+
+def test_an_activation_between_reshapes_to_the_shape_of_its_input():
+    net = Signal("N", 3, "L")
+    u = net.filter("x", 4, op="ConvTranspose", strides=[2])
+    v = net.op("Reshape", net.op("Tanh", net.reshape(u, 0, 0, -1)), net.op("Shape", u))
+    op = only_plugin(net.finish(net.filter(v, 4, strides=[2])))
+    assert (op.up.factors, op.activation, op.down.factors) == ((2,), "tanh", (2,))
 
 
 def test_a_filter_that_is_normalised_in_the_graph():

@@ -89,16 +89,19 @@ class Block:
     def _is_per_channel(self, value: Operand, beside: str) -> bool:
         return self._fits(value, beside) and set((self._shape(value) or ())[-self._axes :]) <= {1}
 
-    def _grown(self, nodes: list[Node], terms: _Terms, **changes: Any) -> Self | None:
-        """With more nodes, unless something outside needs one of the values that they hide."""
+    def _grown(self, nodes: list[Node], terms: _Terms, **changes: Any) -> Self:
         operands = {**self.operands, **terms}
-        block = replace(self, nodes=(*self.nodes, *nodes), operands=operands, **changes)
-        measures = self.symbols.shape_readers(block.nodes, block.output)
+        return replace(self, nodes=(*self.nodes, *nodes), operands=operands, **changes)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether nothing outside needs one of the values that the block hides."""
+        measures = self.symbols.shape_readers(self.nodes, self.output)
         if measures is None:
-            return None
-        hidden = {name for node in (*block.nodes, *measures) for name in node.proto.output}
-        read = {v for v in (block.entry, *operands.values(), *block.params) if isinstance(v, str)}
-        return block if hidden.isdisjoint(read) else None
+            return False
+        hidden = {name for node in (*self.nodes, *measures) for name in node.proto.output}
+        read = (self.entry, *self.operands.values(), *self.params)
+        return hidden.isdisjoint(value for value in read if isinstance(value, str))
 
     def with_pre(self, chain: Chain) -> Self | None:
         """x * pre_scale + pre_bias"""

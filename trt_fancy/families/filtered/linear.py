@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from trt_fancy.families.filtered.borders import gathered_border, joined_border
 from trt_fancy.families.filtered.resampling import NoMatchError
 from trt_fancy.families.filtered.trace import Trace
 from trt_fancy.graph import weights
@@ -86,16 +87,34 @@ def is_zeros(name: str, scope: Scope) -> bool:
     return value is not None and not np.count_nonzero(value)
 
 
+def _shuffles_phases(conv: Node, shuffle: Node, scope: Scope) -> bool:
+    """Whether a DepthToSpace interleaves the channels that `conv` makes of each."""
+    filters = shared_filters(conv, scope)
+    if filters is None or len(filters) != shuffle.attributes["blocksize"] ** 2:
+        return False
+    return shuffle.attributes.get("mode") == b"CRD" and len(conv.sources) < 3
+
+
 class LinearNode:
-    """One node, which reads the signal as `source`."""
+    """One node, which reads the signal as `source`.
+
+    nodes: itself, and those that mean something only together with it. `output` is their result.
+    """
 
     def __init__(self, node: Node, source: str, symbols: Symbols) -> None:
         self.node, self.source, self._symbols = node, source, symbols
         self._scope, self._call = symbols.scope, symbols.call(node)
+        self._border = joined_border(node, symbols) if node.op == "Concat" else None
+        self.nodes = [*self._border.parts, node] if self._border else [node]
+        reader = self._scope.sole_reader(node.output)
+        if node.op == "Conv" and reader and reader.op == "DepthToSpace":
+            if _shuffles_phases(node, reader, self._scope):
+                self.nodes.append(reader)
+        self.output = self.nodes[-1].output
 
     def __call__(self, trace: Trace) -> Trace:
         try:
-            return _RULES[self.node.op](self, trace).measured(self._shape(self.node.output))
+            return _RULES[self.node.op](self, trace).measured(self._shape(self.output))
         except NotKnownError as error:
             raise NoMatchError from error
 
@@ -139,6 +158,8 @@ class LinearNode:
 
     def _concat(self, trace: Trace) -> Trace:
         names, index = self.node.sources, self.node.attributes["axis"] % len(trace.dimensions)
+        if self._border:
+            return trace.padded(index, self._border.before, self._border.after, "edge")
         if not all(name == self.source or is_zeros(name, self._scope) for name in names):
             raise NoMatchError
         sizes = [0 if name == self.source else fixed(self._shape(name)[index]) for name in names]
@@ -149,6 +170,15 @@ class LinearNode:
             [1.0] if n == self.source else [0.0] * k for n, k in zip(names, sizes, strict=True)
         )
         return trace.copied(index, [weight for part in parts for weight in part])
+
+    def _gather(self, trace: Trace) -> Trace:
+        given, shape, indices = self.node.attributes, self._call.shape(), self._call.shape(1)
+        index = given.get("axis", 0) % len(shape)
+        point = (1,) if self.node.op == "GatherND" else ()
+        if not indices or indices[1:] != point or given.get("batch_dims"):
+            raise NoMatchError
+        before, after = gathered_border(self.node.sources[1], shape[index], self._symbols)
+        return trace.padded(index, before, after, "edge")
 
     def _repeat(self, trace: Trace) -> Trace:
         old, new = self._shape(self.source), self._shape(self.node.output)
@@ -173,6 +203,8 @@ class LinearNode:
     def _convolve(self, trace: Trace) -> Trace:
         if (kernels := shared_filters(self.node, self._scope)) is None:
             raise NoMatchError
+        if len(self.nodes) > 1:
+            return trace.shuffled(kernels, windows(self._call))
         if len(kernels) > 1:
             return trace.phased(kernels, windows(self._call))
         apply = trace.convolved if self.node.op == "Conv" else trace.deconvolved
@@ -223,6 +255,7 @@ _RULES: dict[str, Callable[[LinearNode, Trace], Trace]] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), LinearNode._reshape),
     **dict.fromkeys(("Div", "Mul"), LinearNode._scale),
     **dict.fromkeys(("Expand", "Tile"), LinearNode._repeat),
+    **dict.fromkeys(("Gather", "GatherND"), LinearNode._gather),
     **dict.fromkeys(CONVOLUTIONS, LinearNode._convolve),
     "AveragePool": LinearNode._average,
     "Concat": LinearNode._concat,
@@ -233,8 +266,11 @@ _RULES: dict[str, Callable[[LinearNode, Trace], Trace]] = {
 }
 
 
-def signal_of(node: Node, scope: Scope) -> str | None:
+def signal_of(node: Node, symbols: Symbols) -> str | None:
     """The one live input of a node that may be linear in it."""
+    scope = symbols.scope
+    if node.op == "Concat" and (border := joined_border(node, symbols)):
+        return border.source
     live = [name for name in node.sources if not scope.is_static(name)]
     if node.op not in _RULES or len(set(live)) != 1 or (len(live) > 1 and node.op != "Concat"):
         return None

@@ -46,9 +46,13 @@ class Run:
         return self.nodes[-1].output
 
 
+def _live_readers(name: str, scope: Scope) -> set[Node]:
+    return {node for node in scope.readers(name) if not scope.is_static(node.output)}
+
+
 def only_reader(name: str, scope: Scope) -> Node | None:
     """The one node that reads the value, besides any that measure it."""
-    readers = {node for node in scope.readers(name) if not scope.is_static(node.output)}
+    readers = _live_readers(name, scope)
     return readers.pop() if len(readers) == 1 and name not in scope.outputs else None
 
 
@@ -65,18 +69,29 @@ def _may_filter(node: Node, scope: Scope) -> bool:
 
 def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[LinearNode]:
     scope = symbols.scope
+
+    def step_at(node: Node | None) -> LinearNode | None:
+        if not node or not (source := signal_of(node, symbols)):
+            return None
+        step = LinearNode(node, source, symbols)
+        return step if claimed.isdisjoint(step.nodes) else None
+
+    def alone_reads(step: LinearNode, name: str) -> bool:
+        private = name not in scope.outputs and _live_readers(name, scope) <= set(step.nodes)
+        return private and step.source == name
+
     steps = [LinearNode(anchor, anchor.sources[0], symbols)]
     for _ in range(_REACH):
-        node = scope.producer(steps[0].source)
-        source = signal_of(node, scope) if node and node not in claimed else None
-        if not node or not source or not only_reader(node.output, scope):
+        step = step_at(scope.producer(steps[0].source))
+        if not step or not alone_reads(steps[0], step.output):
             break
-        steps.insert(0, LinearNode(node, source, symbols))
+        steps.insert(0, step)
     for _ in range(_REACH):
-        node = only_reader(steps[-1].node.output, scope)
-        if not node or node in claimed or not (source := signal_of(node, scope)):
+        name = steps[-1].output
+        readers = filter(None, map(step_at, _live_readers(name, scope)))
+        if not (step := next((own for own in readers if alone_reads(own, name)), None)):
             break
-        steps.append(LinearNode(node, source, symbols))
+        steps.append(step)
     return steps
 
 
@@ -91,8 +106,8 @@ def _runs_from(
     for step in steps:
         previous, trace = trace, step(trace)
         work += trace.resampling is not previous.resampling
-        nodes.append(step.node)
-        bias, last = bias_of(step.node, symbols.scope), symbols.shape(step.node.output) or ()
+        nodes += step.nodes
+        bias, last = bias_of(step.node, symbols.scope), symbols.shape(step.output) or ()
         if bias is not None:
             bias = bias.reshape(-1, *[1] * (len(last) - 2))
         if anchor in nodes and trace.is_whole:
@@ -128,7 +143,7 @@ def find_runs(scope: Scope, claimed: Set[Node]) -> list[Run]:
     for node in scope.nodes:
         if node not in taken and _may_filter(node, scope):
             symbols = resolve(scope)
-            if signal_of(node, scope) and (run := _best_run(node, symbols, taken)):
+            if signal_of(node, symbols) and (run := _best_run(node, symbols, taken)):
                 runs.append(run)
                 taken.update(run.nodes)
     return runs

@@ -79,7 +79,7 @@ class _Assembler:
         while self._fused.isdisjoint(core.nodes):
             chain = Chain(core, self._scope, self._claimed | barred, path)
             clamps = {n: c for n, c in self._clamps.items() if barred.isdisjoint(c.nodes)}
-            if grow(chain, clamps) and (block := attach(chain)):
+            if grow(chain, clamps) and (block := attach(chain)) and block.is_closed:
                 return block
             if len(chain.nodes) == len(core.nodes):
                 break
@@ -96,7 +96,16 @@ class _Assembler:
             chain.grow_forwards(clamps)
             return run.bias is None or chain.terms.absorb_affine_before(1.0, run.bias)
 
-        return self._longest(core, grow, block.with_activation_after, set(path))
+        def attach(chain: Chain) -> Block | None:
+            grown = block.with_activation_after(chain)
+            return grown and (self._with_down(grown) or grown)
+
+        return self._longest(core, grow, attach, set(path))
+
+    def _with_down(self, block: Block) -> Block | None:
+        partner = self._run_at.get(block.output)
+        joined = block.with_down(partner) if partner else None
+        return joined if joined and joined.is_closed else None
 
     def _activated_before(self, block: Block) -> Block | None:
         def grow(chain: Chain, clamps: _Clamps) -> bool:
@@ -128,13 +137,13 @@ class _Assembler:
         return grown
 
     def _assemble(self, run: Run) -> Block:
-        block, bias = Block.of(run, self._symbols), run.bias
+        block = Block.of(run, self._symbols)
         after = None if block.down else self._activated_after(block, run)
         if after:
-            block, bias = after, None
-        partner = self._run_at.get(block.output)
-        if partner and not block.down and bias is None and (joined := block.with_down(partner)):
-            block, bias = joined, partner.bias
+            block = after
+        elif not block.down and run.bias is None:
+            block = self._with_down(block) or block
+        bias = block.down.bias if block.down else None if after else run.bias
         if not run.channels:
             alone = block.runs == [run] and not after and not run.resampling.upsamples
             block = (alone and self._activated_before(block)) or self._with_pre(block)

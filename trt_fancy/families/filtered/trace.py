@@ -4,6 +4,7 @@ Zeros are often inserted, and channels folded into the batch, by Reshape and Tra
 dimension of a tensor is held as the factors whose product it is.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -166,6 +167,16 @@ class Trace:
         batch, channels, *rest = trace.dimensions
         copies = _Copies(kernels.reshape(len(kernels), -1), trace._free_axis(long[0]))
         return replace(trace, dimensions=(batch, (*channels, copies), *rest))
+
+    def shuffled(self, kernels: np.ndarray, windows: Sequence[Window]) -> Self:
+        """As by such a Conv in two dimensions, whose channels a pixel shuffle then interleaves."""
+        if any(window.stride > 1 or window.dilation > 1 for window in windows):
+            raise NoMatchError
+        factor, (_, height, width) = math.isqrt(len(kernels)), kernels.shape
+        phases = kernels[:, ::-1, ::-1].reshape(factor, factor, height, width)
+        kernel = phases.transpose(2, 0, 3, 1).reshape(height * factor, width * factor)
+        spread = [Window(n, factor, 1, n - factor, n - factor) for n in kernel.shape]
+        return self.convolved(np.ones((1, 1)), windows).deconvolved(kernel, spread)
 
     def deconvolved(self, kernel: np.ndarray, windows: Sequence[Window]) -> Self:
         """As by ConvTranspose."""

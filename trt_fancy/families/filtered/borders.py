@@ -1,0 +1,72 @@
+"""Edge padding that is spelled without Pad, as models do for runtimes whose Pad lacks the mode."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trt_fancy.graph.lengths import Length
+from trt_fancy.graph.scope import Node
+from trt_fancy.graph.shape_rules import NotKnownError, fixed, slices
+from trt_fancy.graph.symbolic import Symbols
+
+
+class Border(NamedTuple):
+    """`parts` cut the ends off `source` and repeat them, for a Concat to put on either side."""
+
+    source: str
+    parts: list[Node]
+    before: int
+    after: int
+
+
+def _repeated_end(name: str, source: str, axis: int, last: bool, symbols: Symbols) -> list[Node]:
+    """The nodes that make `name`, if it holds nothing but copies of one end of `source`."""
+    nodes = []
+    while (node := symbols.scope.producer(name)) and node.op in ("Expand", "Tile"):
+        nodes.append(node)
+        name = node.sources[0]
+    if not node or node.op != "Slice" or node.sources[0] != source:
+        raise NotKnownError
+    call = symbols.call(node)
+    start = call.shape()[axis] - 1 if last else 0
+    cuts = {i: bounds for i, bounds in slices(call).items() if bounds != (0, call.shape()[i], 1)}
+    if cuts != {axis: (start, start + 1, 1)}:
+        raise NotKnownError
+    return [node, *nodes]
+
+
+def joined_border(concat: Node, symbols: Symbols) -> Border | None:
+    """What a Concat does, if it pads one of its inputs with that input's edges."""
+    call, names = symbols.call(concat), concat.sources
+    for position, source in enumerate(names if len(set(names)) > 1 else ()):
+        try:
+            axis = concat.attributes["axis"] % len(call.shape(position))
+            others = [i for i in range(len(names)) if i != position]
+            parts = [_repeated_end(names[i], source, axis, i > position, symbols) for i in others]
+            sizes = [fixed(call.shape(i)[axis]) for i in others]
+        except NotKnownError:
+            continue
+        nodes = sorted({node for part in parts for node in part}, key=lambda node: node.index)
+        return Border(source, nodes, sum(sizes[:position]), sum(sizes[position:]))
+    return None
+
+
+def gathered_border(indices: str, length: Length, symbols: Symbols) -> tuple[int, int]:
+    """The padding before and after, if `indices` count along an axis and are clamped to it."""
+    scope = symbols.scope
+    if (known := scope.constant(indices)) is not None:
+        count, before = fixed(length), int(np.count_nonzero(known == 0)) - 1
+        after = known.size - count - before
+        expected = np.arange(-before, count + after).clip(0, count - 1)
+        if min(before, after) < 0 or not np.array_equal(known.ravel(), expected):
+            raise NotKnownError
+        return before, after
+    clip = scope.producer(indices)
+    clip = scope.producer(clip.sources[0]) if clip and clip.op == "Unsqueeze" else clip
+    counter = scope.producer(clip.sources[0]) if clip and clip.op == "Clip" else None
+    if not clip or not counter or counter.op != "Range":
+        raise NotKnownError
+    (start,), (end,), step = map(symbols.call(counter).argument, range(3))
+    if [*map(symbols.call(clip).argument, (1, 2)), step] != [[0], [length - 1], [1]]:
+        raise NotKnownError
+    return -fixed(start), fixed(end - length)
