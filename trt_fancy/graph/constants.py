@@ -22,10 +22,10 @@ MAX_TOTAL_ELEMENTS = 1 << 27
 
 FOLDABLE = frozenset(
     """
-    Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos Div Equal Erf Exp Expand
-    Flatten Floor Gather Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Log MatMul Max
-    Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceProd ReduceSum Reshape Shape Sigmoid Sin Size
-    Slice Softplus Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where
+    Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos Div Einsum Equal Erf Exp
+    Expand Flatten Floor Gather Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Log
+    MatMul Max Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceProd ReduceSum Reshape ScatterND
+    Shape Sigmoid Sin Size Slice Softplus Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where
     """.split()
 )
 

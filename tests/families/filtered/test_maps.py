@@ -110,10 +110,14 @@ def test_an_activation_between_reshapes_to_the_shape_of_its_input():
     assert (op.up.factors, op.activation, op.down.factors) == ((2,), "tanh", (2,))
 
 
-def test_a_filter_that_is_normalised_in_the_graph():
+@pytest.mark.parametrize("einsum", [False, True])
+def test_a_filter_that_is_normalised_in_the_graph(einsum):
     net = Signal("N", 3, 8, 8)
     row = net.constant([[1, 2, 1]])
-    taps = net.op("MatMul", net.op("Transpose", row), row)
+    if einsum:
+        taps = net.op("Einsum", row, row, equation="ki,kj->ij")
+    else:
+        taps = net.op("MatMul", net.op("Transpose", row), row)
     taps = net.op("Expand", net.op("Div", taps, net.op("ReduceSum", taps)), net.ints(3, 1, 3, 3))
     assert only_plugin(net.finish(net.op("Conv", "x", taps, group=3))).up.sizes == (3, 3)
 
@@ -166,6 +170,15 @@ def test_a_dense_convolution_with_the_filter_on_its_diagonal():
     y = net.op("Conv", net.pad("x", 1, 1, 1, 1, mode="edge"), net.constant(weight), strides=[2, 2])
     op = only_plugin(net.finish(y))
     assert (op.down.mode, op.down.full) == ("edge", False)
+
+
+def test_a_filter_that_is_assigned_to_the_diagonal_in_the_graph():
+    net = Signal("N", 3, 8, 8)
+    places = net.constant([[0, 0], [1, 1], [2, 2]], np.int64)
+    taps = net.constant(np.tile(graphs.noise(4, 4), (3, 1, 1)))
+    weight = net.op("ScatterND", net.op("ConstantOfShape", net.ints(3, 3, 4, 4)), places, taps)
+    op = only_plugin(net.finish(net.op("ConvTranspose", "x", weight, strides=[2, 2])))
+    assert op.up.factors == (2, 2)
 
 
 def test_channels_that_were_merged_with_the_batch_are_parted():

@@ -30,13 +30,22 @@ _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
 _CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
 
 
+def is_scattered(name: str, scope: Scope) -> bool:
+    """Whether it was assigned into another tensor, as a filter is into a diagonal."""
+    node = scope.producer(name)
+    return node is not None and node.op == "ScatterND"
+
+
 def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
     """The filters of a dense convolution in which no channel reads another."""
-    stored = scope.stored(node.sources[1])
-    if not stored or not 1 < stored.dims[0] == stored.dims[1] or weights.is_external(stored):
+    name = node.sources[1]
+    outputs, inputs, *_ = scope.info(name).sizes
+    if not 1 < outputs == inputs:
         return None
-    dense = weights.to_array(stored)
-    if np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
+    dense = scope.constant(name) if is_scattered(name, scope) else None
+    if (stored := scope.stored(name)) and not weights.is_external(stored):
+        dense = weights.to_array(stored)
+    if dense is None or np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
         return None
     own = dense[np.diag_indices(len(dense))]
     return own[:, None] if np.count_nonzero(own) == np.count_nonzero(dense) else None

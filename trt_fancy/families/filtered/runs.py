@@ -12,6 +12,7 @@ from trt_fancy.families.filtered.linear import (
     LinearNode,
     bias_of,
     filter_counts,
+    is_scattered,
     shared_filters,
     signal_of,
 )
@@ -64,7 +65,8 @@ def _may_filter(node: Node, scope: Scope) -> bool:
     if scope.stored(name):
         return shared_filters(node, scope) is not None
     count, depth, *_ = *scope.info(name).sizes, -1, -1
-    return scope.is_static(name) and count in (-1, *filter_counts(node)) and depth in (-1, 1)
+    depthwise = count in (-1, *filter_counts(node)) and depth in (-1, 1)
+    return scope.is_static(name) and (depthwise or is_scattered(name, scope))
 
 
 def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[LinearNode]:
