@@ -300,6 +300,8 @@ def test_the_dockerfile_pins_the_tensorrt_that_built_the_engine(network, tmp_pat
         network, engine, Options(sites="none", shapes=graphs.BATCHES)
     ).manifest
     replace(manifest, tensorrt="TensorRT 10.9.0.34").save(engine)
+    notes = trt_fancy.deploy(engine, tmp_path / "plain", backend="tensorrt").notes
+    assert "Dockerfile installs" not in " ".join(notes)
     trt_fancy.deploy(engine, tmp_path / "r")
     assert " tensorrt==10.9.0.34" in (tmp_path / "r/Dockerfile").read_text()
     replace(manifest, tensorrt="TensorRT 11.1.0.2").save(engine)

@@ -84,7 +84,7 @@ def write_packaging(
 def stale_pin(repository: Path, built_by: str | None) -> str | None:
     """A note, if the Dockerfile installs a TensorRT that would refuse an engine of `built_by`."""
     text = (repository / "Dockerfile").read_text(errors="replace") if built_by else ""
-    pinned = re.search(r"\btensorrt(-\w+)*==[\w.]+", text)
+    pinned = re.search(r"\btensorrt(-\w+)*==[\w.]*\w", text)
     if pinned and pinned[0].replace("-cu12", "") != _tensorrt(built_by):
         return (
             f"The Dockerfile installs {pinned[0]}, and this engine needs {_tensorrt(built_by)}. "
