@@ -107,6 +107,12 @@ def test_torchs_own_call_and_convert(dtype, dynamo, tmp_path):
         (torch.nn.ReLU(), tensors([(2,)]), Options(shapes={"x": (2,)}), "It has input"),
         (Calls(lambda x: 1), tensors([(2,)]), None, "must return tensors"),
         (Calls(lambda x: x if x.sum() > 0 else -x), tensors([(2,)]), None, "dynamo=False"),
+        (
+            Calls(lambda x: fancy.bias_act(x, gain=x.shape[0] ** -0.5)),
+            tensors([(4,)]),
+            Options(shapes={"inputs_0": [(2,), (4,), (9,)]}),
+            "^A number that is computed from a dynamic size",
+        ),
     ],
 )
 def test_refusals(module, examples, options, message, tmp_path):

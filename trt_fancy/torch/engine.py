@@ -161,6 +161,8 @@ def export(
             choices |= {"input_names": names, "output_names": outputs, "opset_version": OPSET}
             torch.onnx.export(flat, examples, os.fspath(path), dynamo=dynamo, **choices)
     except torch.onnx.OnnxExporterError as error:
+        if isinstance(error.__cause__, FancyError):
+            raise error.__cause__ from None
         reason = str(error.__cause__ or error).strip().split("\n")[0].rstrip(".")
         sizes = ", ".join(spell(example.shape) for example in examples)
         raise FancyError(

@@ -28,6 +28,11 @@ def _text(launches: Launches) -> str:
 def _concrete(value: Any) -> Any:
     """torch.compile may trace a number as a symbol. Reading it makes the graph specific to it."""
     if isinstance(value, torch.SymFloat | torch.SymInt):
+        if torch.onnx.is_in_onnx_export():  # a file would keep the example's value, unchecked
+            raise FancyError(
+                "A number that is computed from a dynamic size cannot be exported: a plugin's "
+                "numbers are constants. Give it in a tensor, such as gate= in place of gain=."
+            )
         return float(value) if isinstance(value, torch.SymFloat) else int(value)
     if isinstance(value, dict):
         return {name: _concrete(item) for name, item in value.items()}
