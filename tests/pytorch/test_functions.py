@@ -129,11 +129,21 @@ def test_group_norm_takes_the_weights_of_torchs():
         (lambda x: fancy.bias_act(x, [1.0] * 4), "bias is a list"),
         (lambda x: fancy.filtered_activation(x, up=TAPS), "Make one with Fir.of"),
         (lambda x: fancy.normalise(x[0]), "x has rank 2"),
+        (lambda x: fancy.bias_act(x, clamp=-1), "clamp is -1"),
+        (lambda x: fancy.bias_act(x, clamp=(None, 6)), "clamp is .None, 6."),
+        (lambda x: fancy.bias_act(x, gain=None), "gain is None"),
+        (lambda x: fancy.filtered_activation(x, down=fancy.Fir.of([1]), gain=[1, 2]), "one number"),
+        (lambda x: fancy.bias_act(x, axis=None), "axis is None"),
     ],
 )
 def test_refusals(call, message, device):
     with pytest.raises(FancyError, match=message):
         call(*tensors([(2, 4, 9)], device))
+
+
+def test_no_clamp_may_be_spelled_none_as_in_stylegan():
+    x = torch.tensor([[-1e9, 1e9]])
+    assert fancy.bias_act(x, clamp=None).equal(x)
 
 
 def test_torch_stays_optional():

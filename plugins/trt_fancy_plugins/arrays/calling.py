@@ -102,7 +102,13 @@ def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> An
     return _decoded(op.plugin_name, fields).run(inputs, out, stream)
 
 
-def clamp_bounds(clamp: float | tuple[float, float]) -> dict[str, Any]:
-    """The attributes for (least, greatest), or for one number c that means [-c, c]."""
-    least, greatest = clamp if isinstance(clamp, Sequence) else (-clamp, clamp)
-    return {"clamp_min": least, "clamp_max": greatest}
+def clamp_bounds(clamp: Any) -> dict[str, Any]:
+    """The attributes for (least, greatest), for one number c that means [-c, c], or for None."""
+    match clamp:
+        case None:
+            return {}
+        case Real() if not clamp < 0:
+            return {"clamp_min": -clamp, "clamp_max": clamp}
+        case (Real() as least, Real() as greatest):
+            return {"clamp_min": least, "clamp_max": greatest}
+    raise FancyError(f"clamp is {clamp!r}. Give a positive number, (least, greatest) or None.")

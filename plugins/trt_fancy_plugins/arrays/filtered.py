@@ -46,7 +46,7 @@ def filtered_activation(
     post_scale: Any = None,
     residual: Any = None,
     gain: float = 1.0,
-    clamp: float | tuple[float, float] = math.inf,
+    clamp: float | tuple[float, float] | None = math.inf,
     params: Mapping[str, Any] | None = None,
     out: Any = None,
     stream: Any = None,

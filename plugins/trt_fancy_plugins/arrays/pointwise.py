@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trt_fancy_plugins.arrays.calling import Terms, clamp_bounds, run
+from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
 
@@ -12,7 +13,9 @@ Axis = int | Sequence[int]
 
 
 def _op(terms: Terms, axis: Axis, **attributes: Any) -> Op:
-    axes = (axis,) if isinstance(axis, int) else tuple(axis)
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    if not all(isinstance(own, int) for own in axes):
+        raise FancyError(f"axis is {axis!r}. Give a whole number, or several.")
     per_axis = terms["tensor_params"] or set(terms["operands"]) & set(PER_AXIS)
     return Op(axes=axes if per_axis else (), **terms, **attributes)
 
@@ -55,7 +58,7 @@ def bias_act(
     addend: Any = None,
     gate: Any = None,
     gain: float = 1.0,
-    clamp: float | tuple[float, float] = math.inf,
+    clamp: float | tuple[float, float] | None = math.inf,
     params: Mapping[str, Any] | None = None,
     out: Any = None,
     stream: Any = None,

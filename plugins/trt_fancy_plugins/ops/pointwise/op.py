@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsFloat
 
 import ml_dtypes
 import numpy as np
@@ -97,6 +97,8 @@ class Op(FusedOperator):
         scalars = {k: float(v) for k, v in params.items() if k not in self.tensor_params}
         object.__setattr__(self, "params", scalars)
         for name, value in [*scalars.items(), *((name, getattr(self, name)) for name in SCALARS)]:
+            if not isinstance(value, SupportsFloat):
+                raise FancyError(f"{name} is {value!r}. Give one number.")
             if math.isnan(value):
                 raise FancyError(f"{name} is NaN. Give a number.")
         if self.clamp_min > self.clamp_max:
