@@ -79,13 +79,16 @@ def test_nodes_that_do_not_fit(body, message):
         ({"activation": "swish", "inputs": ["b"]}, "no parameter 'b'. It has beta"),
         ({"activation": "swish", "inputs": ["beta"], "attributes": {"k": "beta"}}, "twice"),
         ({"activation": "tanh"}, "already mapped"),
+        ({"activation": "swish", "attributes": ["beta"]}, "must be a dict"),
+        ({"activation": "swish", "params": {"beta": "2"}}, "one number"),
+        ({"op_type": "acme::Mine", "activation": "mish"}, "without its domain: 'Mine'"),
     ],
 )
 def test_mappings_that_are_refused(arguments, message):
     map_operator("Mine", "mish")
     map_operator("Mine", "mish")
     with pytest.raises(FancyError, match=message):
-        map_operator("Mine", **arguments)
+        map_operator(**{"op_type": "Mine"} | arguments)
 
 
 def test_from_the_command_line_onto_an_activation_of_ones_own(tmp_path):

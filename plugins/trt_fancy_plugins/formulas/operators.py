@@ -1,6 +1,7 @@
 """Which of users' own ONNX operators are activations. Files for `--activations` declare them."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import NamedTuple
 
 from trt_fancy_plugins.errors import FancyError
@@ -35,6 +36,12 @@ def map_operator(
         inputs: The parameters that the other inputs give, in order. They broadcast as in ONNX.
         params: Values for the parameters that a node does not give.
     """
+    if "::" in op_type:
+        raise FancyError(f"Name the operator without its domain: {op_type.split('::')[-1]!r}.")
+    if not isinstance(attributes or {}, Mapping):
+        raise FancyError("attributes must be a dict from attributes' names to parameters' names.")
+    if not all(isinstance(value, Real) for value in (params or {}).values()):
+        raise FancyError("Each value in params must be one number.")
     names = (inputs,) if isinstance(inputs, str) else tuple(inputs)
     mapping = Mapped(activation, dict(attributes or {}), names, dict(params or {}))
     known = get_activation(activation).params
