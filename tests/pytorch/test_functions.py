@@ -134,6 +134,7 @@ def test_group_norm_takes_the_weights_of_torchs():
         (lambda x: fancy.bias_act(x, gain=None), "gain is None"),
         (lambda x: fancy.filtered_activation(x, down=fancy.Fir.of([1]), gain=[1, 2]), "one number"),
         (lambda x: fancy.bias_act(x, axis=None), "axis is None"),
+        (lambda x: fancy.BiasAct(4, "prelu", slope=x[0, :, 0]), "neither learn nor save"),
     ],
 )
 def test_refusals(call, message, device):

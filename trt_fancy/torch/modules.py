@@ -8,6 +8,7 @@ from scipy.signal import firwin, kaiser_beta
 from torch import Tensor, nn
 
 from trt_fancy.torch import functions
+from trt_fancy_plugins import FancyError
 
 
 class BiasAct(nn.Module):
@@ -21,6 +22,11 @@ class BiasAct(nn.Module):
 
     def __init__(self, channels: int, act: str = "linear", **keywords: Any) -> None:
         super().__init__()
+        if tensors := [name for name, value in keywords.items() if isinstance(value, Tensor)]:
+            raise FancyError(
+                f"{tensors[0]} is a tensor, which this layer would neither learn nor save. "
+                "Hold it in a module of your own, and call bias_act."
+            )
         self.bias = nn.Parameter(torch.zeros(channels))
         self.act, self.keywords = act, keywords
 
