@@ -7,6 +7,8 @@ from tests.ops.norm.test_norm_kernels import ADAIN, GROUP, RESPONSE, inputs_for
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise
 from trt_fancy import Options, rewrite
+from trt_fancy.engine.build import build_engine
+from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy_plugins.ops.norm.op import Norm
 
 CONSTANTS = {
@@ -120,6 +122,28 @@ def test_a_norm_widened_to_fp32_is_taken_whole():
         e = Add(v, k); s = Sqrt(e); n = Div(w, s); h = Cast <to = 10> (n); y = Mul(h, column)"""
     result = graphs.rewritten(model(body, T="float16", **CONSTANTS), tolerance=4e-3)
     assert graphs.op_types(result) == ["FancyNorm"]
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize(
+    "body",
+    [
+        """y = If(flag) <then_branch = a () => (T[2,4,3,5] n) { NORM },
+            else_branch = b () => (T[2,4,3,5] other) { other = Neg(x) }>""",
+        """y = Loop(trips, true, x) <body = a (int64 i, bool go, T[2,4,3,5] old) => (bool on, T[2,4,3,5] new) {
+            on = Identity(go); NORM; new = Add(n, old) }>""",
+    ],
+    ids=["If", "Loop"],
+)  # fmt: skip
+@pytest.mark.parametrize(
+    ("norm", "plugins"), [(LAYER, 1), ("n = InstanceNormalization(x, gamma, gamma)", 0)]
+)
+def test_a_loop_or_branch_takes_only_norms_without_a_workspace(body, norm, plugins):
+    body = body.replace("NORM", norm)
+    loop = {"trips": np.int64(2), "true": np.bool_(True)}
+    original = model(body, "T[2,4,3,5] x, bool flag", **loop, **CONSTANTS)
+    result = rewrite(original, Options(sites="none", include=["FancyNorm"]))
+    assert build_engine(result.model, resolve_profile(original, {})).plugin_layers == plugins
 
 
 @pytest.mark.parametrize(("opset", "length"), [(18, 2), (21, 4)])

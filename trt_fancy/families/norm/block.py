@@ -14,7 +14,7 @@ from trt_fancy.graph.symbolic import Symbols
 from trt_fancy_plugins.ops.norm.op import RANKS
 
 _OVER_CHANNELS = {"centred": "layer", "rms": "rms", "l2": "l2"}
-_OVER_POSITIONS = {"centred": "group", "response": "response"}
+OVER_POSITIONS = {"centred": "group", "response": "response"}
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _frames(found: Statistic, symbols: Symbols) -> Iterator[tuple[Node | None, d
     """The ways to see the statistic as one of the kernel's: an opening node, and attributes."""
     inner, source = symbols.shape(found.entry) or (), symbols.scope.producer(found.entry)
     rank, node = len(inner), found.nodes[-1]
-    by_channel, by_position = _OVER_CHANNELS.get(found.form), _OVER_POSITIONS.get(found.form)
+    by_channel, by_position = _OVER_CHANNELS.get(found.form), OVER_POSITIONS.get(found.form)
     if node.op == "GroupNormalization":
         yield None, {"kind": "group", "groups": node.attributes["num_groups"]}
         return

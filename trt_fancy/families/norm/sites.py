@@ -7,7 +7,7 @@ import numpy as np
 
 from trt_fancy.families.norm import statistics
 from trt_fancy.families.norm.activations import Activations
-from trt_fancy.families.norm.block import Block, blocks_of
+from trt_fancy.families.norm.block import OVER_POSITIONS, Block, blocks_of
 from trt_fancy.families.norm.neighbours import CONVOLUTIONS, is_among_convolutions
 from trt_fancy.families.norm.reading import REDUCTIONS, reduced_axes
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
@@ -126,6 +126,8 @@ def _refusal(block: Block, members: list[Node]) -> str | None:
     scope = block.symbols.scope
     if scope.owner not in ("", "If", "Loop", "Scan"):
         return f"it is inside a {scope.owner}"
+    if scope.owner and block.attributes["kind"] in OVER_POSITIONS.values():
+        return "it needs a workspace, which TensorRT-RTX gives no plugin in a loop or branch"
     for name in (block.entry, *(v for v in block.operands.values() if isinstance(v, str))):
         if (dtype := scope.info(name).dtype) not in FLOAT_TYPES:
             return f"its tensors are {dtype or 'of unknown type'}"
