@@ -94,6 +94,10 @@ BLOCKS = {
         lambda m, x, e: F.mish(group(m, x, 1) * (1 + e) + e.sin()),
         *("group", "mish", "gamma beta scale bias"),
     ),
+    "addcmul": (
+        lambda m, x, e: F.silu(torch.addcmul(e.sin(), group(m, x), e + 1)),
+        *("group", "swish", "gamma beta scale bias"),
+    ),
     "residual": (
         lambda m, x, e: F.relu(group(m, x, 4) + x.cos()),
         *("group", "relu", "gamma beta addend"),

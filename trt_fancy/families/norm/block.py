@@ -83,6 +83,8 @@ class Block:
 
     def scaled(self, times: np.ndarray | float, plus: np.ndarray | float = 0.0) -> "Block | None":
         """Followed by constants for each channel, which are folded in float64."""
+        if np.all(times == 1) and not np.any(plus):
+            return self
         gamma, beta = self.operands.get("gamma", 1.0), self.operands.get("beta", 0.0)
         if isinstance(gamma, str) or isinstance(beta, str):
             return None
