@@ -8,6 +8,7 @@ from tests.support import graphs
 from tests.support.graphs import ints, model, noise
 from trt_fancy import Options, rewrite
 from trt_fancy.engine.build import build_engine
+from trt_fancy.graph import walk
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy_plugins.ops.norm.op import Norm
 
@@ -122,6 +123,24 @@ def test_a_norm_widened_to_fp32_is_taken_whole():
         e = Add(v, k); s = Sqrt(e); n = Div(w, s); h = Cast <to = 10> (n); y = Mul(h, column)"""
     result = graphs.rewritten(model(body, T="float16", **CONSTANTS), tolerance=4e-3)
     assert graphs.op_types(result) == ["FancyNorm"]
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("float", 1), ("float16", 10)])
+@pytest.mark.parametrize(
+    ("opening", "norm", "closing"),
+    [
+        ("Transpose <perm = [0, 2, 3, 1]> (x)", "n = LayerNormalization(w, k)", "Transpose <perm = [0, 3, 1, 2]> (h)"),
+        ("Transpose <perm = [0, 2, 3, 1]> (x)", "q = Mul(w, w); v = ReduceMean(q, last); s = Sqrt(v); n = Div(w, s)", "Transpose <perm = [0, 3, 1, 2]> (h)"),
+        ("Reshape(x, groups)", "n = InstanceNormalization(w, k, k)", "Reshape(h, whole)"),
+    ],
+)  # fmt: skip
+def test_casts_may_stand_inside_the_moves_around_a_norm(opening, norm, closing, dtype, code):
+    body = f"""k = Cast <to = 1> (gamma); t = {opening}; w = Cast <to = 1> (t); {norm}
+        h = Cast <to = {code}> (n); y = {closing}"""
+    shapes = {"groups": ints(0, 4, -1), "whole": ints(2, 4, 3, 5), "last": ints(-1)}
+    result = graphs.rewritten(model(body, T=dtype, gamma=noise(4), **shapes), tolerance=4e-3)
+    (node,) = walk.plugin_nodes(result.model)
+    assert (node.input[0], node.output[0]) == ("x", "y")
 
 
 @pytest.mark.builds_plugins

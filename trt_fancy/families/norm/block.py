@@ -9,12 +9,19 @@ import numpy as np
 from trt_fancy.families.norm.reading import changes_nothing
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
 from trt_fancy.graph.elementwise import Operand
-from trt_fancy.graph.scope import Node
+from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.symbolic import Symbols
 from trt_fancy_plugins.ops.norm.op import RANKS
 
 _OVER_CHANNELS = {"centred": "layer", "rms": "rms", "l2": "l2"}
 OVER_POSITIONS = {"centred": "group", "response": "response"}
+
+
+def _loses_nothing(node: Node, scope: Scope) -> bool:
+    """Whether it is a copy, or a cast from 16 bits to FP32."""
+    if node.op == "Cast" and scope.info(node.output).dtype == "float32":
+        return scope.info(node.sources[0]).dtype in ("float16", "bfloat16", "float32")
+    return changes_nothing(node, scope)
 
 
 @dataclass(frozen=True)
@@ -162,9 +169,8 @@ class Block:
     def preceded_by(self, node: Node) -> "Block | None":
         """With the node that makes the entry: a widening Cast, an embedding's or a bias's Add."""
         scope, block = self.symbols.scope, replace(self, nodes=[node, *self.nodes])
-        if node.op == "Cast" and scope.info(node.output).dtype == "float32":
-            narrow = scope.info(node.sources[0]).dtype in ("float16", "bfloat16", "float32")
-            return replace(block, entry=node.sources[0]) if narrow else None
+        if _loses_nothing(node, scope):
+            return replace(block, entry=node.sources[0])
         if node.op == "Add" and "shift" not in self.operands:
             for x, shift in (node.sources, node.sources[::-1]):
                 if self.is_full_size(x) and self.is_per_channel(shift) and not scope.is_static(x):
@@ -172,9 +178,20 @@ class Block:
         return None
 
 
-def _frames(found: Statistic, symbols: Symbols) -> Iterator[tuple[Node | None, dict[str, Any]]]:
+def _source(name: str, scope: Scope) -> tuple[Node | None, list[Node]]:
+    """The node that makes the values in `name`, and the casts that they pass through."""
+    casts: list[Node] = []
+    while (node := scope.producer(name)) and _loses_nothing(node, scope):
+        casts.insert(0, node)
+        name = node.sources[0]
+    return node, casts
+
+
+def _frames(
+    found: Statistic, source: Node | None, symbols: Symbols
+) -> Iterator[tuple[Node | None, dict[str, Any]]]:
     """The ways to see the statistic as one of the kernel's: an opening node, and attributes."""
-    inner, source = symbols.shape(found.entry) or (), symbols.scope.producer(found.entry)
+    inner = symbols.shape(found.entry) or ()
     rank, node = len(inner), found.nodes[-1]
     by_channel, by_position = _OVER_CHANNELS.get(found.form), OVER_POSITIONS.get(found.form)
     if node.op == "GroupNormalization":
@@ -232,7 +249,8 @@ def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[Block]:
     last = found.nodes[-1]
     if symbols.shape(last.output) != symbols.shape(found.entry) or not 0 <= found.epsilon < 1e30:
         return
-    for opening, attributes in _frames(found, symbols):
+    source, casts = _source(found.entry, symbols.scope)
+    for opening, attributes in _frames(found, source, symbols):
         attributes = {"axis": 1, "groups": 0, "epsilon": found.epsilon, **attributes}
         entry = opening.sources[0] if opening else found.entry
         shape, groups = symbols.shape(entry) or (), attributes["groups"]
@@ -241,7 +259,7 @@ def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[Block]:
             continue
         if groups < 0 or channels % (groups or 1):
             continue
-        nodes = [opening, *found.nodes] if opening else found.nodes
+        nodes = [opening, *casts, *found.nodes] if opening else found.nodes
         start = Block(symbols, nodes, entry, last.output, attributes, opening=opening)
         start = replace(start, lacks_x=found.form == "response")
         block = _with_own_affine(start, last) if last.op in NATIVE else _with_folded(start, found)

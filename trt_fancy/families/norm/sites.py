@@ -26,6 +26,14 @@ _NAMES = {
 }
 
 
+def _was_moved(name: str, scope: Scope) -> bool:
+    """Whether a Reshape or Transpose made the tensor, or what it is a cast or a square of."""
+    node = scope.producer(name)
+    while node and node.op in ("Abs", "Cast", "Mul", "Pow"):
+        node = scope.producer(node.sources[0])
+    return bool(node and node.op in ("Reshape", "Transpose"))
+
+
 def _may_hold_a_site(scope: Scope) -> bool:
     """Spares transformers, all of whose statistics are over the last axis, the search."""
     convolves = any(node.op in CONVOLUTIONS for node in scope.nodes)
@@ -33,12 +41,12 @@ def _may_hold_a_site(scope: Scope) -> bool:
         if node.op in NATIVE[:2]:
             return True
         if node.op in (*NATIVE, *REDUCTIONS):
-            rank, source = scope.info(node.sources[0]).rank, scope.producer(node.sources[0])
+            rank = scope.info(node.sources[0]).rank
             if node.op in NATIVE:
                 last = node.attributes.get("axis", -1) in (-1, (rank or 0) - 1)
             else:
                 last = not rank or reduced_axes(node, scope) == (rank - 1,)
-            if not last or convolves or (source and source.op in ("Reshape", "Transpose")):
+            if not last or convolves or _was_moved(node.sources[0], scope):
                 return True
     return False
 
