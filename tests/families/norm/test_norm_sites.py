@@ -143,6 +143,21 @@ def test_casts_may_stand_inside_the_moves_around_a_norm(opening, norm, closing, 
     assert (node.input[0], node.output[0]) == ("x", "y")
 
 
+@pytest.mark.parametrize(
+    ("inside", "activations"),
+    [
+        ("a = Tanh(n)", ["tanh"]),
+        ("a = PRelu(n, gamma)", ["prelu"]),
+        ("a = PRelu(n, column)", []),
+        ("r = Relu(n); a = Add(r, x)", []),
+    ],
+)
+def test_an_activation_may_come_before_the_transpose_back(inside, activations):
+    body = f"""t = Transpose <perm = [0, 2, 3, 1]> (x); n = LayerNormalization(t, gamma); {inside}
+        y = Transpose <perm = [0, 3, 1, 2]> (a)"""
+    assert [op.activation for op in norms(body, "T[2,4,4,4] x", "T[2,4,4,4] y")] == activations
+
+
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize(
     "body",

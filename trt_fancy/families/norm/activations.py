@@ -27,6 +27,8 @@ def _with_tail(block: Block, op: Op, inputs: list[Operand]) -> Block | None:
     if Norm.clashes(op.activation):
         return None
     given = dict(zip(op.operands, inputs, strict=False))
+    if given and block.opening:  # they would be laid out as the opened tensor is
+        return None
     for name, value in given.items():
         if name not in ("gate", "offset") or not (
             isinstance(value, str) and block.is_full_size(value)

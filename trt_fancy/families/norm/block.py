@@ -148,6 +148,13 @@ class Block:
         rank = len(self.shape)
         return node.attributes.get("perm") == [0, rank - 1, *range(1, rank - 1)]
 
+    def closed(self) -> "Block | None":
+        """With the node that undoes the opening, if one is needed."""
+        if not self.opening:
+            return self
+        node = self.symbols.scope.sole_reader(self.output)
+        return self.taking(node, opening=None) if node and self._closes(node) else None
+
     def followed_by(self, node: Node) -> "Block | None":
         """With a node that reads the output and comes before any activation."""
         scope = self.symbols.scope

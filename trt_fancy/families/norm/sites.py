@@ -88,8 +88,8 @@ def _grown(block: Block, activations: Activations) -> Iterator[Block]:
             break
         stages.append(longer)
     for stage in reversed(stages):
-        if not stage.opening and not stage.lacks_x:
-            yield from activations.after(stage)
+        if not stage.lacks_x:
+            yield from filter(None, map(Block.closed, activations.after(stage)))
         yield stage
 
 
