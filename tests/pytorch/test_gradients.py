@@ -4,7 +4,8 @@ from tests.pytorch.calls import CALLS, DEVICES, example, fancy, tensors, torch
 from trt_fancy.torch import gradients
 from trt_fancy_plugins import activations
 
-F = torch.nn.functional
+F, forward_ad = torch.nn.functional, torch.autograd.forward_ad
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 
 
 def check(call, inputs):
@@ -101,3 +102,25 @@ def test_checkpointing():
     y = torch.utils.checkpoint.checkpoint(call, *inputs, use_reentrant=False)
     expected = torch.autograd.grad(call(*inputs).sum(), inputs)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), inputs), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["stylegan", "anti-aliased", "group"])
+def test_forward_mode_and_vmap(name, device):
+    call, (x, *rest) = example(name, device, torch.float64)
+    along = lambda x: call(x, *rest)  # noqa: E731
+    expected = torch.autograd.functional.jvp(along, x, x.cos())
+    torch.testing.assert_close(torch.func.jvp(along, (x,), (x.cos(),)), expected)
+    with forward_ad.dual_level():
+        got = forward_ad.unpack_dual(along(forward_ad.make_dual(x, x.cos())))
+    torch.testing.assert_close(tuple(got), expected)
+    torch.testing.assert_close(torch.vmap(along)(torch.stack([-x, x]))[1], expected[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tracers_see_the_op(device):
+    call, inputs = example("stylegan", device)
+    others = [-tensor for tensor in inputs]
+    for traced in (make_fx(call)(*inputs), torch.jit.trace(call, inputs)):
+        assert "trt_fancy.fused" in traced.code
+        torch.testing.assert_close(traced(*others), call(*others))

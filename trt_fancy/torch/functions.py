@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from trt_fancy.torch import gradients, symbolic  # noqa: F401  (gradients registers itself)
-from trt_fancy.torch.library import as_text, fused
+from trt_fancy.torch import gradients, symbolic
+from trt_fancy.torch.library import as_text
 from trt_fancy_plugins import FancyError, arrays
 from trt_fancy_plugins.arrays import Fir
 from trt_fancy_plugins.arrays.calling import DEFERRED
@@ -52,9 +53,9 @@ def _call(function: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> 
     for name, value in zip(launches.op.input_names, inputs, strict=True):
         if not isinstance(value, Tensor):
             raise FancyError(f"{name} is a {type(value).__name__}. Give a torch tensor.")
-    if torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+    if is_in_torch_dispatch_mode() and torch.onnx.is_in_onnx_export():  # only dynamo has a mode
         return symbolic.for_dynamo(inputs, _text(launches))
-    return fused(inputs, _text(launches))
+    return gradients.call(inputs, _text(launches))
 
 
 def activation(x: Tensor, act: str, **keywords: Any) -> Tensor:

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trt_fancy.graph.dtypes import numpy_type
-from trt_fancy.torch.library import as_text, fused, launches_of
+from trt_fancy.torch.library import as_text, fused, launches_of, on_gpu, output_shape
 from trt_fancy.torch.plain import laid_out, plain
 from trt_fancy_plugins import Op
 from trt_fancy_plugins.formulas.registry import get_activation
@@ -23,6 +25,7 @@ from trt_fancy_plugins.ops.operator import Operator
 Gradients = dict[int, Tensor]
 """By the position of the input."""
 
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _FACTORS = ("gate", "grad")
 _ADDED = ("bias", "addend")
 
@@ -103,13 +106,13 @@ def _through_kernels(
     factor = next((i for i, name in enumerate(op.operands, 1) if name in _FACTORS), None)
     early = [i for i in range(count) if i != factor]
     terms = [inputs[i] for i in early]
-    u = [fused(terms, parts.before)] if parts.before else terms
+    u = [call(terms, parts.before)] if parts.before else terms
     found: Gradients = {}
     if factor and factor in wanted:
-        found[factor] = fused([*u, dy, *inputs[count:]], parts.value)
+        found[factor] = call([*u, dy, *inputs[count:]], parts.value)
     if needed := [i for i in early if i in wanted]:
         dy = dy * inputs[factor] if factor else dy
-        du = fused([*u, dy, *inputs[count:]], parts.slope)
+        du = call([*u, dy, *inputs[count:]], parts.slope)
         if parts.before and any(op.input_names[i] not in _ADDED for i in early[1:]):
             before = launches_of(parts.before).op
             places = [early.index(i) for i in needed]
@@ -120,24 +123,61 @@ def _through_kernels(
     return {i: _summed(g, inputs[i]).reshape(given[i].shape) for i, g in found.items()}
 
 
-def save(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Sequence[Tensor], str], output: Tensor) -> None:
     tensors, ctx.text = inputs
     op = launches_of(ctx.text).op
     needs_output = isinstance(op, Op) and op.clamped and _parts(ctx.text)
     ctx.save_for_backward(*tensors, output if needs_output else None)
 
 
-def backward(ctx: Any, dy: Tensor) -> tuple[list[Tensor | None], None]:
+def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
     *inputs, y = ctx.saved_tensors
     op, parts = launches_of(ctx.text).op, _parts(ctx.text)
-    wanted = [position for position, needs in enumerate(ctx.needs_input_grad[0]) if needs]
+    wanted = [position for position, needs in enumerate(needed) if needs]
     found: Gradients = {}
     if parts and isinstance(op, Op):
-        found = _through_kernels(
-            op, parts, inputs, dy if y is None else _unclamped(op, y, dy), wanted
-        )
+        passed = dy if y is None else _unclamped(op, y, dy)
+        found = _through_kernels(op, parts, inputs, passed, wanted)
     found |= _through_plain(op, inputs, dy, [i for i in wanted if i not in found])
-    return [found.get(position) for position in range(len(inputs))], None
+    return [found.get(position) for position in range(len(inputs))]
 
 
-fused.register_autograd(backward, setup_context=save)
+fused.register_autograd(
+    lambda ctx, dy: (_gradients(ctx, dy, ctx.needs_input_grad[0]), None), setup_context=_save
+)
+
+
+class _Fused(torch.autograd.Function):
+    """The op without the dispatcher, which takes several times as long as the launch."""
+
+    @staticmethod
+    def forward(ctx: Any, text: str, *inputs: Tensor) -> Tensor:
+        y = on_gpu(list(inputs), text)
+        _save(ctx, (inputs, text), y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, dy, ctx.needs_input_grad[1:])
+
+
+def _is_watched(inputs: Sequence[Tensor]) -> bool:
+    """Whether a tracer, a mode or a subclass may need to see the op."""
+    return (
+        not _ORDINARY.issuperset(map(type, inputs))
+        or is_in_torch_dispatch_mode()
+        or torch.overrides.has_torch_function(inputs)
+        or torch._C._is_tracing()
+    )
+
+
+def call(inputs: list[Tensor], text: str) -> Tensor:
+    """The op, by the quickest way that is right."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        output_shape(op := launches_of(text).op, inputs)
+        return plain(op, inputs)  # the op would drop tangents, and not say so
+    if not inputs[0].is_cuda or _is_watched(inputs):
+        return fused(inputs, text)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return _Fused.apply(text, *inputs)
+    return on_gpu(inputs, text)

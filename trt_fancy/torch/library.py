@@ -74,17 +74,19 @@ def fused(inputs: list[Tensor], text: str) -> Tensor:
 fused.register_fake(_empty_result)
 
 
-@fused.register_kernel("cuda")
-def _on_gpu(inputs: list[Tensor], text: str) -> Tensor:
+def on_gpu(inputs: list[Tensor], text: str) -> Tensor:
     launches = launches_of(text)
-    op, dtype = launches.op, inputs[0].dtype
-    if dtype == torch.float64 and not isinstance(op, Op):  # only the pointwise kernel has FP64
-        return _empty_result(inputs, text).copy_(plain(op, inputs))
-    if dtype == torch.float64:
+    op, dtypes = launches.op, [tensor.dtype for tensor in inputs]
+    if dtypes[0] == torch.float64:
+        if not isinstance(op, Op):  # only the pointwise kernel has FP64
+            return _empty_result(inputs, text).copy_(plain(op, inputs))
         inputs = [tensor.double() for tensor in inputs]
-    else:
+    elif torch.float64 in dtypes:
         inputs = [t.float() if t.dtype == torch.float64 else t for t in inputs]
     if isinstance(op, Norm):
         dense = [op.may_be_full_size(i) and t.ndim > 2 for i, t in enumerate(inputs)]
         inputs = [_dense(t) if wanted else t for t, wanted in zip(inputs, dense, strict=True)]
     return launches.run(inputs)
+
+
+fused.register_kernel("cuda")(on_gpu)
