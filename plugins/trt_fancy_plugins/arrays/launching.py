@@ -1,8 +1,9 @@
 """Runs an operator on other libraries' GPU arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -22,21 +23,19 @@ MAX_KEPT = 256
 class _Ready:
     """All that a call needs but its addresses and its stream. The last array is the output."""
 
-    launcher: Launcher
+    launch: Callable[[list[int], int], None]
     context: int
     views: tuple[View, ...]
     reaches: tuple[tuple[int, int], ...]
-    workspace: int
     allocate: Allocator
 
-    def launch(self, addresses: list[int], stream: int) -> None:
-        if not self.workspace:
-            return self.launcher(addresses, stream)
-        workspace = int(driver.call("cuMemAllocAsync", self.workspace, stream))
-        try:
-            return self.launcher([*addresses, workspace], stream)
-        finally:
-            driver.call("cuMemFreeAsync", workspace, stream)
+
+def _with_workspace(launcher: Launcher, nbytes: int, addresses: list[int], stream: int) -> None:
+    workspace = int(driver.call("cuMemAllocAsync", nbytes, stream))
+    try:
+        launcher([*addresses, workspace], stream)
+    finally:
+        driver.call("cuMemFreeAsync", workspace, stream)
 
 
 def _check_output(out: Borrowed, dtype: str, shape: Shape) -> None:
@@ -111,9 +110,10 @@ class Launches:
         with driver.on_device(devices.pop()) as context:
             exact = (get_ident(), context, views, type(x))
             if not (ready := self._ready.get(exact)):
-                launcher = op.launcher(views[:-1], views[-1])
+                launcher, nbytes = op.launcher(views[:-1], views[-1]), op.workspace(shapes)
+                launch = partial(_with_workspace, launcher, nbytes) if nbytes else launcher.__call__
                 reaches = tuple(array.reach for array in arrays)
-                ready = _Ready(launcher, context, views, reaches, op.workspace(shapes), allocate)
+                ready = _Ready(launch, context, views, reaches, allocate)
             if len(self._ready) >= MAX_KEPT:
                 self._ready.clear()
             self._ready |= dict.fromkeys(filter(None, (exact, key)), ready)

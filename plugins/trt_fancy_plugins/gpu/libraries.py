@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it teaches numpy the name bfloat16)
@@ -50,6 +51,7 @@ class Library:
 class Torch(Library):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        self._address = self._torch.Tensor.data_ptr
         # The public way makes a Stream object, which takes longer than a launch.
         self._raw_stream: Callable[[int], int] = getattr(
             self._torch._C,
@@ -58,7 +60,7 @@ class Torch(Library):
         )
 
     def current_stream(self, array: Any) -> int:
-        return self._raw_stream(array.get_device()) if array.is_cuda else 0
+        return self._raw_stream(index) if (index := array.get_device()) >= 0 else 0
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
         cuda = self._torch.cuda
@@ -66,12 +68,15 @@ class Torch(Library):
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
         try:
-            return tuple([(type(a), a.shape, a.stride(), a.dtype, a.device) for a in arrays])
+            found: tuple[Any, ...] = ()
+            for a in arrays:
+                found += (type(a), a.shape, a.stride(), a.dtype, a.get_device(), a.is_neg())
+            return found
         except (AttributeError, RuntimeError):  # another library's, or sparse
             return None
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [array.data_ptr() for array in arrays]
+        return [*map(self._address, arrays)]
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         return beside.new_empty(shape, dtype=getattr(self._torch, dtype))
@@ -95,7 +100,10 @@ class CuPy(Library):
         return self._cupy.cuda.get_current_stream(array.data.device_id).ptr
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
-        return self._cupy.cuda.ExternalStream(stream)
+        cuda = self._cupy.cuda
+        if not hasattr(cuda.Stream, "from_external"):  # before CuPy 14
+            return cuda.ExternalStream(stream)
+        return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
         try:
