@@ -128,6 +128,7 @@ def test_group_norm_takes_the_weights_of_torchs():
         (lambda x: fancy.bias_act(x, x[0, 0, :3]), "length 3 on axis 1"),
         (lambda x: fancy.bias_act(x, [1.0] * 4), "bias is a list"),
         (lambda x: fancy.filtered_activation(x, up=TAPS), "Make one with Fir.of"),
+        (lambda x: fancy.bias_act(x, gain=x.sum().requires_grad_()), "cannot be a gain"),
         (lambda x: fancy.normalise(x[0]), "x has rank 2"),
         (lambda x: fancy.bias_act(x, clamp=-1), "clamp is -1"),
         (lambda x: fancy.bias_act(x, clamp=(None, 6)), "clamp is .None, 6."),

@@ -29,11 +29,13 @@ def _frozen(value: Any) -> Hashable:
         return tuple(value if _IMMUTABLE.issuperset(map(type, value)) else map(_frozen, value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if hasattr(value, "tolist") and not is_on_gpu(value):
+    if hasattr(value, "tolist") and not (
+        is_on_gpu(value) or getattr(value, "requires_grad", False)
+    ):
         return _frozen(value.tolist())
     raise FancyError(
         f"A {type(value).__name__} cannot be a gain, a clamp, an axis or a filter. "
-        "Give numbers on the host."
+        "Give numbers on the host, with no gradient."
     )
 
 
