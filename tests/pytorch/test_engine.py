@@ -1,5 +1,7 @@
 """From a module to a module that runs the engine."""
 
+import gc
+
 import pytest
 
 import trt_fancy
@@ -55,8 +57,27 @@ def test_a_saved_engine_loads_again(tmp_path):
     module, examples = Network(fused=False), tensors([(2, 8, 16), (2, 1, 1)])
     options = Options(sites="none", shapes=SHAPES)
     check(fancy.to_engine(module, examples, options, save=tmp_path / "m.engine"), module)
-    structure = {"audio": 0, "more": (0, None)}
+    structure = {"audio": "output_0", "more": ("output_1", None)}
     check(fancy.EngineModule(trt_fancy.load(tmp_path / "m.engine"), structure), module)
+
+
+class Odd(torch.nn.Module):
+    def forward(self, a, unused, b):
+        y = a.mul_(2) - b
+        return y, y, b
+
+
+@pytest.mark.runs_engines
+def test_arguments_that_are_unused_changed_or_returned():
+    a, b = tensors([(2, 3)] * 2, "cuda")
+    options = Options(shapes={"unused": (2, 3)})
+    engine = fancy.to_engine(Odd(), (a, a, a), options, dynamo=False)
+    torch.testing.assert_close(engine(a, a, b), Odd()(a.clone(), a, b))
+    runner = engine.runner
+    del engine
+    gc.collect()
+    with pytest.raises(FancyError, match="closed"):
+        runner.infer({})
 
 
 @pytest.mark.skipif(not driver.why_no_gpu(), reason="this machine has a GPU")

@@ -55,6 +55,18 @@ fancy.export(fancy.BiasAct(4, "lisht", k=0.5), torch.ones(2, 4), "m.onnx", dynam
     check(model, lambda x: x * (0.5 * x).tanh(), tensors([(2, 4)]))
 
 
+@BOTH
+def test_a_tensor_given_twice_and_an_input_that_is_returned(dynamo, tmp_path):
+    module, (a, b) = Calls(lambda a, b: (a.mul_(2) - b, b, b)), tensors([(2, 3)] * 2)
+    example = torch.ones(2, 3)
+    names = fancy.export(module, (example, example), tmp_path / "m.onnx", dynamo=dynamo)
+    assert names == ("output_0", "output_1", "output_2")
+    assert (example == 1).all()
+    feeds = {"inputs_0": a.numpy(), "inputs_1": b.numpy()}
+    got = graphs.run(onnx.load(tmp_path / "m.onnx"), feeds)
+    np.testing.assert_allclose(got, module(a, b), rtol=1e-6)
+
+
 def network():
     torch.manual_seed(0)
     return torch.nn.Sequential(

@@ -4,11 +4,14 @@ import inspect
 import os
 import tempfile
 import warnings
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -30,20 +33,25 @@ class EngineModule(nn.Module):
 
     Args:
         runner: What `trt_fancy.load` returns. `close` closes it.
-        structure: An example of what to return: any nesting of tuples, lists and dicts, with a leaf
-            for each output. By default, the only output, or a tuple of them all.
+        structure: What to return: outputs' names, or None, in any nesting of tuples, lists and
+            dicts. By default, the only output, or a tuple of them all.
+        arguments: The names of its arguments, in order. Those that the model lacks are ignored.
+            By default, the model's inputs.
     """
 
-    def __init__(self, runner: GpuRunner, structure: Any = None) -> None:
+    def __init__(
+        self, runner: GpuRunner, structure: Any = None, arguments: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         self.runner = runner
+        self._arguments = list(arguments or runner.interface.inputs)
+        self._unused = set(arguments) - runner.interface.inputs.keys()
         names = tuple(runner.interface.outputs)
         if structure is None:
             structure = names[0] if len(names) == 1 else names
-        leaves, self._nesting = pytree.tree_flatten(structure)
-        self._present = [leaf is not None for leaf in leaves]
-        if sum(self._present) != len(names):
-            raise FancyError(f"structure needs a leaf for each of {', '.join(names)}.")
+        self._leaves, self._nesting = pytree.tree_flatten(structure)
+        if not all(leaf is None or (type(leaf) is str and leaf in names) for leaf in self._leaves):
+            raise FancyError(f"structure may hold only these names: {', '.join(names)}.")
         self._resources = ExitStack()
         self._resources.callback(runner.close)
 
@@ -52,18 +60,18 @@ class EngineModule(nn.Module):
         """Starts the run, and returns without waiting for it.
 
         Args:
-            *tensors: The inputs, in the model's order.
+            *tensors: The inputs, in the order of `arguments`.
             **named: The rest, by name.
         """
-        names = list(self.runner.interface.inputs)
+        names = self._arguments
         if len(tensors) > len(names) or named.keys() & names[: len(tensors)]:
             raise FancyError(f"The inputs are {', '.join(names)}. Give each once.")
-        feeds = dict(zip(names, tensors, strict=False)) | named
-        if not any(isinstance(value, Tensor) and value.is_cuda for value in feeds.values()):
+        given = dict(zip(names, tensors, strict=False)) | named
+        feeds = {name: tensor for name, tensor in given.items() if name not in self._unused}
+        if not any(map(_is_cuda, feeds.values())):
             raise FancyError("The engine runs on the GPU. Move the inputs there with .cuda().")
-        results = iter(self.runner.infer(feeds).values())
-        leaves = [next(results) if present else None for present in self._present]
-        return pytree.tree_unflatten(leaves, self._nesting)
+        results = self.runner.infer(feeds)
+        return pytree.tree_unflatten(map(results.get, self._leaves), self._nesting)
 
     def close(self) -> None:
         """Frees the engine's memory."""
@@ -72,6 +80,15 @@ class EngineModule(nn.Module):
     def extra_repr(self) -> str:
         inputs = self.runner.interface.inputs.items()
         return ", ".join([self.runner.path, *(f"{n}: {i.dtype} {i.shapes}" for n, i in inputs)])
+
+
+def _listed(examples: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (examples,) if isinstance(examples, Tensor) else tuple(examples)
+
+
+def _copies(examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """A module may change its inputs, and a tracer takes a tensor given twice for one input."""
+    return tuple(example.detach().clone() for example in examples)
 
 
 def _input_names(module: nn.Module, examples: Sequence[Any]) -> list[str]:
@@ -129,7 +146,9 @@ def export(
     options: Options | None = None,
     dynamo: bool = True,
 ) -> Any:
-    """Writes the module, in evaluation mode, as ONNX. Returns its result for the examples.
+    """Writes the module, in evaluation mode, as ONNX. Returns its result's structure.
+
+    That is the result with the outputs' names, output_0 and so on, in place of the tensors.
 
     Args:
         module: Its inputs take the names of `forward`'s arguments.
@@ -138,7 +157,7 @@ def export(
         options: An axis is dynamic where `shapes` or `profiles` give it several sizes.
         dynamo: Whether to use the exporter that is built on torch.export, or the TorchScript one.
     """
-    examples = (examples,) if isinstance(examples, Tensor) else tuple(examples)
+    examples = _listed(examples)
     names = _input_names(module, examples)
     varying = _varying_axes(names, examples, options or Options())
     if dynamo:
@@ -153,13 +172,13 @@ def export(
         with torch.no_grad(), warnings.catch_warnings():
             for kind in (DeprecationWarning, FutureWarning):  # the caller cannot act on them
                 warnings.simplefilter("ignore", kind)
-            result = module(*examples)
+            result = module(*_copies(examples))
             leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
             if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
                 raise FancyError("forward must return tensors, alone or in tuples, lists or dicts.")
             outputs = [f"output_{index}" for index in range(len(leaves))]
             choices |= {"input_names": names, "output_names": outputs, "opset_version": OPSET}
-            torch.onnx.export(flat, examples, os.fspath(path), dynamo=dynamo, **choices)
+            torch.onnx.export(flat, _copies(examples), os.fspath(path), dynamo=dynamo, **choices)
     except torch.onnx.OnnxExporterError as error:
         if isinstance(error.__cause__, FancyError):
             raise error.__cause__ from None
@@ -172,7 +191,18 @@ def export(
     finally:
         for layer, training in modes:
             layer.training = training
-    return result
+    in_turn = iter(outputs)
+    return pytree.tree_map_only(Tensor, lambda _: next(in_turn), result)
+
+
+def _for_inputs_of(path: Path, options: Options) -> Options:
+    """The TorchScript exporter drops the arguments that are not used."""
+    kept = {value.name for value in onnx.load(path, load_external_data=False).graph.input}
+    shapes, *profiles = (
+        {name: sizes for name, sizes in own.items() if name in kept}
+        for own in (options.shapes, *options.profiles)
+    )
+    return replace(options, shapes=shapes, profiles=profiles)
 
 
 def to_engine(
@@ -185,6 +215,8 @@ def to_engine(
 ) -> EngineModule:
     """Exports, rewrites and builds the module, with its weights as they are now.
 
+    The engine's memory is freed with the result, or by its `close`.
+
     Args:
         module: On the CPU or a GPU. It is not changed.
         examples: A tensor for each argument of `forward`. The engine runs on their GPU, if any.
@@ -192,18 +224,21 @@ def to_engine(
         save: Where to keep the engine, as `convert` writes it.
         dynamo: Whether to use the exporter that is built on torch.export, or the TorchScript one.
     """
-    driver.api()  # a machine without a GPU says so before the export
     device = next((t.get_device() for t in pytree.tree_leaves(examples) if _is_cuda(t)), None)
+    device = driver.current_gpu().index if device is None else device
     with ExitStack() as unless_loaded:
         # The staged path reads the weights again for each new shape.
         folder = unless_loaded.enter_context(tempfile.TemporaryDirectory(prefix="trt-fancy-"))
         path = Path(folder, "model.onnx")
-        result = export(module, examples, path, options, dynamo)
+        structure = export(module, examples, path, options, dynamo)
+        options = _for_inputs_of(path, options or Options())
         if save:
-            convert(path, save, options)
+            with driver.on_device(device):
+                convert(path, save, options)
         runner = load(save, device=device) if save else load(path, options, device=device)
-        engine = EngineModule(runner, result)
+        engine = EngineModule(runner, structure, _input_names(module, _listed(examples)))
         engine._resources.enter_context(unless_loaded.pop_all())
+    weakref.finalize(engine, engine._resources.close).atexit = False
     return engine
 
 
