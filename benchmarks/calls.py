@@ -1,6 +1,5 @@
 """What a call costs beyond its GPU work: `infer` with each kind of array, and the array API."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -20,11 +19,11 @@ from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import arrays
 
 IMAGE = (3, 224, 224)
-ROUNDS = 9
+ROUNDS = 25
 
 
 def side_by_side(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """Wall-clock milliseconds a call, with one wait after `repeats`: the median of the rounds."""
+    """Wall-clock milliseconds a call, with one wait after `repeats`: the best of the rounds."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for call in [*calls.values()] * 4:
         call()
@@ -36,7 +35,7 @@ def side_by_side(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[s
                 call()
             torch.cuda.synchronize()
             times[name].append(1000 * (time.perf_counter() - start) / repeats)
-    return {name: round(statistics.median(own), 5) for name, own in times.items()}
+    return {name: round(min(own), 5) for name, own in times.items()}
 
 
 def kinds_of_array(runner: GpuRunner, batch: int) -> dict[str, float]:
@@ -59,14 +58,14 @@ def kinds_of_array(runner: GpuRunner, batch: int) -> dict[str, float]:
         "pinned": partial(runner.infer, {name: pinned}, out={output: y}),
         "numpy": partial(runner.infer, {name: x}),
     }
-    return side_by_side(calls, 20)
+    return side_by_side(calls, 10)
 
 
 def alternating(runner: GpuRunner, batches: Iterable[int]) -> dict[str, float]:
     """The same numpy calls, in runs of one shape and with a new shape at each call."""
     (name,) = runner.interface.inputs
     feeds = [{name: np.ones((batch, *IMAGE), np.float32)} for batch in batches]
-    orders = {"steady": [own for own in feeds for _ in range(20)], "alternating": feeds * 20}
+    orders = {"steady": [own for own in feeds for _ in range(6)], "alternating": feeds * 6}
 
     def run(order: list[Any]) -> None:
         for own in order:
@@ -79,7 +78,7 @@ def alternating(runner: GpuRunner, batches: Iterable[int]) -> dict[str, float]:
 def array_calls() -> dict[str, float]:
     """On tensors so small that only the host's time counts."""
     x, bias = torch.randn(2, 16, 8, 8, device="cuda").half(), torch.randn(16, device="cuda")
-    y = torch.empty_like(x)
+    y, learned = torch.empty_like(x), bias.clone().requires_grad_()
     calls = {
         "torch: x + y": lambda: x + y,
         "torch: leaky_relu": lambda: torch.nn.functional.leaky_relu(x, 0.2),
@@ -87,9 +86,10 @@ def array_calls() -> dict[str, float]:
         "arrays.activation": lambda: arrays.activation(x, "leaky_relu", alpha=0.2),
         "arrays.bias_act": lambda: arrays.bias_act(x, bias, "leaky_relu", alpha=0.2),
         "arrays.bias_act, out=": lambda: arrays.bias_act(x, bias, "leaky_relu", alpha=0.2, out=y),
-        "torch.bias_act": lambda: fancy.bias_act(x, bias, "leaky_relu", alpha=0.2),
+        "trt_fancy.torch.bias_act": lambda: fancy.bias_act(x, bias, "leaky_relu", alpha=0.2),
+        "trt_fancy.torch.bias_act, recording": lambda: fancy.bias_act(x, learned, "tanh"),
     }
-    return side_by_side(calls, 500)
+    return side_by_side(calls, 100)
 
 
 def main() -> None:

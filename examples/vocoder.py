@@ -88,9 +88,9 @@ def contenders(channels: int, mel: Tensor) -> tuple[Tensor, dict[str, Callable[[
 
     return expected, {
         "eager": in_fp16(plain.half()),
-        "torch.compile": in_fp16(torch.compile(plain, mode="reduce-overhead")),
         "eager, with trt_fancy.torch": in_fp16(copy.deepcopy(vocoder).half()),
         f"to_engine ({engine.runner.path})": engine,
+        "torch.compile": in_fp16(torch.compile(plain, mode="reduce-overhead")),
     }
 
 
