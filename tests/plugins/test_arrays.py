@@ -175,3 +175,19 @@ def test_compute_sanitizer_finds_nothing():
     ]
     done = process(["compute-sanitizer", "--error-exitcode=9", sys.executable, *tests], cwd=ROOT)
     assert "ERROR SUMMARY: 0 errors" in done.stdout and " passed" in done.stdout
+
+
+def test_a_repeated_call_reads_its_arguments_again():
+    z = torch.complex(normal(4, 6), normal(4, 6) + 1)
+    for x in (z.imag, z.imag, z.real):
+        torch.testing.assert_close(arrays.activation(x, "relu"), x.relu())
+    with pytest.raises(FancyError, match="negated view"):
+        arrays.activation(z.conj().imag, "relu")
+    x, gain = normal(8, 6), np.array(2.0)
+    for _ in range(2):
+        gain += 1
+        torch.testing.assert_close(
+            arrays.bias_act(x[:4], gain=gain, out=x[4:]), x[:4] * gain.item()
+        )
+    with pytest.raises(FancyError, match="overlaps"):
+        arrays.bias_act(x[:4], gain=gain, out=x[1:5])
