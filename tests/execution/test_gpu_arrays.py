@@ -9,6 +9,7 @@ import trt_fancy
 from tests.support import graphs
 from trt_fancy import FancyError, Options
 from trt_fancy.execution import single
+from trt_fancy.execution.exchange import GpuCall
 from trt_fancy.execution.memory import is_pinned
 from trt_fancy.execution.program import Program
 
@@ -159,6 +160,13 @@ def test_refusals_leave_it_usable(runner, call, message):
     with pytest.raises(FancyError, match=message):
         call(runner.infer, *on_gpu(host()).values())
     check(runner.infer(on_gpu(host())), host())
+
+
+def test_another_gpu_is_refused(runner):
+    feeds = on_gpu(host())
+    call = GpuCall(feeds["x"], None, runner.stream, device=7)
+    with pytest.raises(FancyError, match=r"'x' is on GPU 0, and the model on GPU 7.*device=0"):
+        call.described(feeds, runner.interface)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
