@@ -13,6 +13,8 @@ from tests.support.commands import cli, cli_json
 from tests.support.graphs import model, noise
 from trt_fancy import FancyError, Options
 from trt_fancy.comparison.case import prepare
+from trt_fancy.comparison.criteria import Criteria
+from trt_fancy.comparison.keeping import Search
 from trt_fancy.comparison.origin import Failure, find_origin
 
 X = [{"x": np.float32([[1, 2, 3, 4]])}]
@@ -131,3 +133,20 @@ def test_no_node_is_blamed_for_an_error_that_the_trace_does_not_show():
     result = trt_fancy.rewrite(original, case.options)
     seen = Failure("y", case.feeds[0], np.full((1, 4), np.inf))
     assert find_origin(case, result, result.model, case.on_cpu, seen) is None
+
+
+def test_the_search_goes_on_past_a_cast_that_tensorrt_refuses(monkeypatch):
+    body = (
+        "m = MatMul(x, w); a = Add(m, far); b = MatMul(a, eye); d = Sub(b, far); y = MatMul(d, w)"
+    )
+    original = model(body, w=noise(5, 5), eye=np.eye(5)[::-1], far=4096)
+    case = prepare(original, Options("fp16"), (), 1, 0)
+
+    def load(result, _):
+        if result.kept_fp32 and result.narrowed:
+            raise FancyError("TensorRT could not create an execution context")
+        return case.on_cpu(result.model)
+
+    monkeypatch.setattr("trt_fancy.comparison.keeping.load_rewritten", load)
+    cure = Search(case, Criteria({}), trt_fancy.rewrite(original, case.options)).run(on_gpu=True)
+    assert cure.passed and cure.nodes == cure.of_nodes == 5

@@ -1,6 +1,7 @@
 """Searches for a small set of nodes to keep in FP32, so that a 16-bit model passes."""
 
 import heapq
+import logging
 import math
 import shlex
 import time
@@ -18,11 +19,15 @@ from trt_fancy.execution.load import load_rewritten
 from trt_fancy.execution.rounding import NARROW
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.rewrite import Rewrite, recaster
+from trt_fancy_plugins.errors import FancyError
 
+_log = logging.getLogger(__name__)
 MAX_TRIALS = 100
 _MARGIN = 0.8
 """The share of the tolerance to aim for, which leaves room for other data."""
 _GPU_ROUNDS = 3
+_NOT_RUN = 1.5
+"""The usage of a cast that TensorRT refuses: it fails, and the next round keeps more."""
 _SHORTEST_RUN = 4
 
 
@@ -144,15 +149,24 @@ class Search:
     def _rewritten(self, kept: Set[int]) -> Rewrite:
         return self._recast(self._patterns(kept)) if kept else self._first
 
+    def _trial(self, result: Rewrite, on_gpu: bool) -> float:
+        case = self._case
+        runner = load_rewritten(result, case.profile) if on_gpu else case.on_cpu(result.model)
+        got = outputs_of(runner, case.feeds)
+        tolerances = case.tolerances(self._criteria, self._first.precision, on_gpu)
+        found = (metrics.measure(got[n], case.reference[n], t) for n, t in tolerances.items())
+        return min(max(own.usage for own in found), 1e3)
+
     def _usage(self, kept: Set[int], on_gpu: bool = False) -> float:
-        case, key = self._case, (on_gpu, self._patterns(kept))
+        key = (on_gpu, self._patterns(kept))
         if key not in self._usages:
-            result = self._rewritten(kept)
-            runner = load_rewritten(result, case.profile) if on_gpu else case.on_cpu(result.model)
-            got = outputs_of(runner, case.feeds)
-            tolerances = case.tolerances(self._criteria, self._first.precision, on_gpu)
-            found = (metrics.measure(got[n], case.reference[n], t) for n, t in tolerances.items())
-            self._usages[key] = min(max(own.usage for own in found), 1e3)
+            try:
+                self._usages[key] = self._trial(self._rewritten(kept), on_gpu)
+            except FancyError as error:
+                if not (on_gpu and 0 < len(kept) < self.size):
+                    raise
+                _log.info("TensorRT cannot run this mix of types: %s", error)
+                self._usages[key] = _NOT_RUN
             if self._report:
                 self._report(len(self._usages))
         return self._usages[key]
