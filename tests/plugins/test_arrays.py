@@ -7,6 +7,7 @@ import pytest
 from tests.support.commands import ROOT, process
 from trt_fancy_plugins import FancyError, Op, arrays
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.gpu.interop import borrow
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -92,6 +93,17 @@ def test_it_runs_on_the_callers_stream():
         assert (arrays.activation(x, "square") == 9).all()
 
 
+def test_a_temporary_is_not_reused_before_another_stream_has_read_it():
+    x, side = torch.ones(1 << 16, device="cuda"), torch.cuda.Stream()
+    for cycles in (1, 200_000_000):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(cycles)
+        y = arrays.activation(x * 2, "relu", stream=side)
+        torch.full_like(x, 7)
+        torch.cuda.synchronize()
+        assert (y == 2).all()
+
+
 def test_it_can_be_captured_by_torch():
     x, graph = normal(100), torch.cuda.CUDAGraph()
     arrays.activation(x, "abs")
@@ -110,6 +122,9 @@ def test_cupy_with_a_negative_stride():
         Op("elu", {"alpha": 2}).reference(x.get()),
         rtol=1e-6,
     )
+    assert borrow("x", x, 0).view.strides == (-1,)
+    with pytest.raises(FancyError, match="overlaps"):
+        arrays.activation(x[:50], "elu", out=x[::-1][:50])
 
 
 def test_pycuda():

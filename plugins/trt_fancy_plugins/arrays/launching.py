@@ -9,7 +9,7 @@ from typing import Any
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
-from trt_fancy_plugins.gpu.interop import Borrowed, borrow, stream_handle
+from trt_fancy_plugins.gpu.interop import Borrowed, borrow, stream_handle, wait
 from trt_fancy_plugins.gpu.launch import Launcher
 from trt_fancy_plugins.gpu.libraries import Allocator, library_of
 from trt_fancy_plugins.gpu.view import Shape, View
@@ -120,4 +120,7 @@ class Launches:
             addresses = [array.address for array in arrays]
             self._check_overlap(ready, addresses)
             ready.launch(addresses, stream)
+            pooled = [array for array in (*inputs, out) if library_of(array).RECYCLES]
+            for owner in {stream_handle(None, array) for array in pooled}:
+                wait(owner, stream)
         return out

@@ -110,9 +110,12 @@ def _from_dlpack(array: Any, stream: int) -> Borrowed:
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = _DLPACK_KINDS.get(tensor.code, "an unsupported type of width ")
     dtype = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
+    itemsize, strides = max(tensor.bits // 8, 1), None
+    if tensor.strides:  # CuPy divides a negative step in bytes as if it had no sign
+        steps = (ctypes.c_int64(n * itemsize).value for n in tensor.strides[: tensor.ndim])
+        strides = tuple(step // itemsize for step in steps)
     view = _view(dtype, tuple(tensor.shape[: tensor.ndim]), strides)
-    return Borrowed(view, tensor.bits // 8, tensor.data + tensor.byte_offset, capsule)
+    return Borrowed(view, itemsize, tensor.data + tensor.byte_offset, capsule)
 
 
 def _from_interface(name: str, array: Any, stream: int) -> Borrowed:

@@ -20,6 +20,9 @@ Allocator = Callable[[Any], Any]
 class Library:
     """Any that has DLPack or the CUDA array interface."""
 
+    RECYCLES = False
+    """Whether a freed array's memory goes at once to later work on the current stream."""
+
     def current_stream(self, array: Any) -> int:
         return getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
 
@@ -49,6 +52,8 @@ class Library:
 
 
 class Torch(Library):
+    RECYCLES = True
+
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._address = self._torch.Tensor.data_ptr
@@ -93,6 +98,8 @@ class Torch(Library):
 
 
 class CuPy(Library):
+    RECYCLES = True
+
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 
