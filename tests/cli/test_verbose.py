@@ -7,7 +7,9 @@ from tests.support.commands import cli
 def test_a_failed_shape_inference_is_named_once(tmp_path):
     misfit = graphs.model("[culprit] a = Add(x, b); y = Mish(a)", b=graphs.noise(7))
     path = graphs.save(misfit, tmp_path / "m.onnx")
-    assert cli("-v", "inspect", path).stderr.count("culprit") == 1
+    lines = cli("-v", "inspect", path).stderr.splitlines()
+    (failure,) = [line for line in lines if line.startswith("Shape inference failed")]
+    assert "culprit" in failure
     assert not cli("inspect", path).stderr
 
 
