@@ -8,6 +8,7 @@ from tests.support import graphs
 from tests.support.commands import cli, cli_json
 from tests.support.graphs import ints, noise
 from trt_fancy import FancyError, Options
+from trt_fancy.inputs.conflicts import check_conflicts
 from trt_fancy.inputs.feeds import random_feeds
 from trt_fancy.inputs.interface import Interface
 from trt_fancy.options import with_shapes_of
@@ -139,6 +140,17 @@ def test_values_of_an_input_that_decides_no_shape_are_refused(tmp_path):
 def test_compare_draws_the_ends_of_the_values():
     result = trt_fancy.compare(RESIZE, Options(sites="all", shapes=SIZES), cpu=True)
     assert result.passed and result.outputs[0].ours.total == 2 * (4 * 4 + 6 * 8 + 16 * 16)
+
+
+def test_a_profiles_own_shape_overrules_a_shared_dimension():
+    profile = Options(dims={"batch": (1, 2, 9)}, profiles=SHORT_AND_LONG).profile(SPEECH)
+    assert [part["mask"].opt for part in profile.each] == [(2, 16), (2, 1000), (9, 5000)]
+
+
+def test_a_conflict_is_found_beyond_a_min_shape_that_broadcasts():
+    shapes = {"audio": (9, 16), "mask": [(1, 16), (2, 16), (9, 16)]}
+    with pytest.raises(FancyError, match="9 in 'audio' and 2 in 'mask'"):
+        check_conflicts(SPEECH, Options(shapes=shapes).profile(SPEECH))
 
 
 def check(runner, model, feeds):

@@ -51,6 +51,7 @@ def _agreeing(shapes: Mapping[str, Shape], sizes: Mapping[Place, int]) -> dict[s
 
 def _judged(model: ModelProto, profile: Profile) -> list[str]:
     named = {name: sizes_at(profile, places) for name, places in named_places(model).items()}
+    notes: dict[str, str] = {}
     for end in range(3):  # the smallest shapes are the quickest to run
         shapes = agreeing = {name: ranges[end] for name, ranges in profile.items()}
         said = []
@@ -68,11 +69,12 @@ def _judged(model: ModelProto, profile: Profile) -> list[str]:
                 f"{conflict}, and the model cannot run at those shapes. Give one shape and let "
                 f"the others follow, or use --dim {name}=MIN,OPT,MAX."
             )
-        return [
-            f"Warning: {text[0].lower()}{text[1:]}, so those are built as unrelated."
-            for _, text in said
-        ]
-    return []
+        for name, text in said:
+            note = f"Warning: {text[0].lower()}{text[1:]}, so those are built as unrelated."
+            notes.setdefault(name, note)
+        if end:  # the min shapes may run only because a size of 1 broadcasts
+            break
+    return list(notes.values())
 
 
 def check_conflicts(model: ModelProto, profile: Profile) -> list[str]:

@@ -138,14 +138,15 @@ def profile_for(
     profiles: Sequence[Mapping[str, Any]],
     complete: bool,
 ) -> Profile:
-    """Each of `profiles` adds to `shapes` and `dims`, by the name of an input or a dimension."""
+    """Each of `profiles` adds to `shapes` and `dims` or overrules them, by name."""
     if not profiles:
         return _filled(model, shapes, dims, complete)
-    inputs, parts = model_inputs(model), []
+    inputs, places, parts = model_inputs(model), named_places(model), []
     for own in profiles:
         of_inputs = {name: given for name, given in own.items() if name in inputs}
         of_dims = {name: given for name, given in own.items() if name not in inputs}
-        parts.append(_filled(model, {**shapes, **of_inputs}, {**dims, **of_dims}, complete))
+        shared = {n: dims[n] for n in dims if all(at not in own for at, _ in places.get(n, ()))}
+        parts.append(_filled(model, {**shapes, **of_inputs}, {**shared, **of_dims}, complete))
     if len({frozenset(part.contents) for part in parts}) > 1:
         raise FancyError("Give the values of an input in every profile, or in none.")
     return Profile.around(parts)
