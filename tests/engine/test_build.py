@@ -12,6 +12,7 @@ from tests.support.commands import ROOT, cli, cli_json, python
 from tests.support.graphs import imported, model, noise
 from trt_fancy import FancyError, Op, Options, rewrite
 from trt_fancy.engine.build import build_engine
+from trt_fancy.engine.network import for_parser
 from trt_fancy.graph.dtypes import PRECISIONS, numpy_type
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy_plugins import MachineError, flavour
@@ -100,6 +101,29 @@ def test_an_input_that_is_also_an_output(tmp_path):
     done = trt_fancy.convert(model, tmp_path / "m.engine", Options(dims={"N": (1, 2, 4)}))
     interface = done.manifest.interface
     assert (list(interface.inputs), list(interface.outputs)) == (["x", "state"], ["y", "state"])
+
+
+def test_a_loop_whose_condition_is_an_input(tmp_path):
+    body = "b (int64 i, bool c, T[2,4] s) => (bool d, T[2,4] t) { d = Identity(c); t = Tanh(s) }"
+    trips = graphs.ints(3).reshape(())
+    model = graphs.model(
+        f"y = Loop(n, go, x) <body = {body}>", "T[2,4] x, bool go", "T[2,4] y", n=trips
+    )
+    assert list(trt_fancy.convert(model, tmp_path / "m.engine").manifest.interface.inputs) == [
+        "x",
+        "go",
+    ]
+
+
+def test_elus_beside_an_lstm():
+    body = """h = LSTM <hidden_size = 4> (x, w, w); a = Elu <alpha = 0.5> (h); b = MatMul(a, k);
+    y = Elu(b)"""
+    weights = {"w": graphs.noise(1, 16, 4), "k": graphs.noise(4, 4)}
+    model = graphs.model(body, "T[5,2,4] x", "T[5,1,2,4] y", **weights)
+    profile, feeds = resolve_profile(model, None), graphs.random_inputs(model)
+    assert build_engine(model, profile).layers
+    respelled = graphs.run(for_parser(model, profile), feeds)[0]
+    np.testing.assert_allclose(respelled, graphs.run(model, feeds)[0], atol=1e-6)
 
 
 def test_external_data(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.engine import log
+from trt_fancy.engine import log, respelling
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.io import handed_over
@@ -78,7 +78,9 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
         name = walk.node_name(node)
         node.name = namer(name) if name in seen else name
         seen.add(node.name)
+    respelling.shield_loop_conditions(model)
     if flavour().is_rtx:
+        respelling.spell_elu_as_selu(model)
         transpose_plugins(model, usual_shapes(profile))
     # The parser would use a function in place of a plugin that it cannot find, and not say so.
     del model.functions[:]
