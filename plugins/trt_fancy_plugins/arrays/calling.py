@@ -1,6 +1,6 @@
 """From a function's arguments to its operator, which is made once for all the calls alike."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
@@ -19,9 +19,11 @@ DEFERRED = object()
 """As `out`, it makes a function return its operator's Launches and its inputs, and run nothing."""
 
 _IMMUTABLE = frozenset((str, int, float, Fir, type(None)))
+_MAX_KEPT = 1024
+_kept: dict[tuple[Any, ...], Launches] = {}
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """The same numbers, in a form that can be a key. An array may change after the call."""
     if type(value) in _IMMUTABLE:
         return value
@@ -39,18 +41,20 @@ def _frozen(value: Any) -> Hashable:
     )
 
 
-@lru_cache(maxsize=1024)
-def _made(
-    make: Callable[..., Operator], settings: tuple[Any, ...], operands: int, *names: Any
-) -> Launches:
-    """`names`: those of the `operands`, then each parameter's, with its value if a number."""
-    params = names[operands:]
-    terms = {
-        "operands": names[:operands],
-        "params": dict(param for param in params if isinstance(param, tuple)),
-        "tensor_params": tuple(param for param in params if isinstance(param, str)),
-    }
-    return Launches(make(terms, *settings))
+def _made(make: Callable[..., Operator], settings: Any, *terms: Any) -> Launches:
+    """A term is an operand's name, or a parameter's with its number, which an array lacks."""
+    key = (make, settings := _frozen(settings), *terms)
+    if not (launches := _kept.get(key)):
+        params: dict[str, Any] = dict(term for term in terms if isinstance(term, tuple))
+        named = {
+            "operands": tuple(term for term in terms if isinstance(term, str)),
+            "params": {name: value for name, value in params.items() if value is not None},
+            "tensor_params": tuple(name for name, value in params.items() if value is None),
+        }
+        if len(_kept) >= _MAX_KEPT:
+            _kept.clear()
+        launches = _kept[key] = Launches(make(named, *settings))
+    return launches
 
 
 def run(
@@ -67,20 +71,22 @@ def run(
     An operand that is None is absent. A parameter is a number or an array.
     """
     inputs = [x]
-    names: list[Any] = []
+    key: tuple[Any, ...] = (make, settings)
     for name, array in operands.items():
         if array is not None:
             inputs.append(array)
-            names.append(name)
-    count = len(names)
+            key += (name,)
     for name, value in params.items():
         if type(value) is float or isinstance(value, Real):
-            names.append((name, value))
+            key += ((name, value),)
         else:
             inputs.append(value)
-            names.append(name)
-    key: Any = settings if _IMMUTABLE.issuperset(map(type, settings)) else _frozen(settings)
-    launches = _made(make, key, count, *names)
+            key += ((name, None),)
+    try:
+        launches = _kept[key]
+    except (KeyError, TypeError):  # new, or with settings that can change, which no key holds
+        launches = None
+    launches = launches or _made(*key)
     return (launches, inputs) if out is DEFERRED else launches.run(inputs, out, stream)
 
 

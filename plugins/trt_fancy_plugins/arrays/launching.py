@@ -70,7 +70,7 @@ class Launches:
             handle = library.current_stream(x)
             if stream is None or stream_handle(stream, x) == handle:
                 result = ready.allocate(x) if out is None else out
-                addresses = library.addresses([*inputs, result])
+                addresses = [*map(library.address, inputs), library.address(result)]
                 if out is not None:
                     self._check_overlap(ready, addresses)
                 ready.launch(addresses, handle)

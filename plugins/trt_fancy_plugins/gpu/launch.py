@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import gcd, lcm
 from operator import mod
 from typing import Any
 
@@ -69,6 +70,7 @@ class _Loaded:
         api = driver.api()
         self.kernel = load_kernel(launch.source)
         self.config = config = api.CUlaunchConfig()
+        config.hStream = self.stream = 0
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         if launch.early and _can_start_early(self.kernel):
@@ -88,7 +90,7 @@ class Launcher:
     """
 
     def __init__(self, aligned: Plan, unaligned: Plan) -> None:
-        self._alignments = aligned.alignments
+        self._alignments, self._widest = aligned.alignments, lcm(*aligned.alignments)
         self._aligned, self._unaligned = (
             [_Loaded(launch) for launch in plan.launches] for plan in (aligned, unaligned)
         )
@@ -97,11 +99,14 @@ class Launcher:
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
         """Only launches, so it can be captured. A workspace that the plan lacks is ignored."""
-        addresses = addresses[: len(self._alignments)]
-        misaligned = any(map(mod, addresses, self._alignments))
-        for call in self._unaligned if misaligned else self._aligned:
+        if len(addresses) > len(self._alignments):
+            addresses = addresses[: len(self._alignments)]
+        aligned = gcd(self._widest, *addresses) == self._widest  # the usual case, and quick to see
+        aligned = aligned or not any(map(mod, addresses, self._alignments))
+        for call in self._aligned if aligned else self._unaligned:
             self._write_addresses(call.buffer, 0, *addresses)
-            call.config.hStream = stream
+            if stream != call.stream:
+                call.config.hStream = call.stream = stream
             (status,) = self._launch(call.config, call.kernel, call.address, 0)
             if status:
                 raise driver.failure("cuLaunchKernelEx", status)

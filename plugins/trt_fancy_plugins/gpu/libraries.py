@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,9 @@ class Library:
     RECYCLES = False
     """Whether a freed array's memory goes at once to later work on the current stream."""
 
+    address: Callable[[Any], int]
+    """That of an array which has `layouts`."""
+
     def current_stream(self, array: Any) -> int:
         return getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
 
@@ -33,10 +37,6 @@ class Library:
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
         """Equal for arrays that differ only in their addresses. None if there is no quick way."""
         return None
-
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        """Those of arrays that have `layouts`."""
-        raise NotImplementedError
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         """A new contiguous array on the GPU of `beside`."""
@@ -56,7 +56,7 @@ class Torch(Library):
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
-        self._address = self._torch.Tensor.data_ptr
+        self.address = self._torch.Tensor.data_ptr
         # The public way makes a Stream object, which takes longer than a launch.
         self._raw_stream: Callable[[int], int] = getattr(
             self._torch._C,
@@ -80,9 +80,6 @@ class Torch(Library):
         except (AttributeError, RuntimeError):  # another library's, or sparse
             return None
 
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [*map(self._address, arrays)]
-
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         return beside.new_empty(shape, dtype=getattr(self._torch, dtype))
 
@@ -102,6 +99,7 @@ class CuPy(Library):
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+        self.address = attrgetter("data.ptr")
 
     def current_stream(self, array: Any) -> int:
         return self._cupy.cuda.get_current_stream(array.data.device_id).ptr
@@ -117,9 +115,6 @@ class CuPy(Library):
             return tuple([(type(a), a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays])
         except AttributeError:  # another library's
             return None
-
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [array.data.ptr for array in arrays]
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         with beside.device:
