@@ -78,6 +78,7 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
         name = walk.node_name(node)
         node.name = namer(name) if name in seen else name
         seen.add(node.name)
+    respelling.state_defaults(model)
     respelling.shield_loop_conditions(model)
     if flavour().is_rtx:
         respelling.spell_elu_as_selu(model)

@@ -5,6 +5,15 @@ from onnx import ModelProto, helper
 from trt_fancy.graph import walk
 
 _RECURRENT = ("GRU", "LSTM", "RNN", "Loop", "Scan")
+_ONNX_DEFAULTS = {"RoiAlign": {"sampling_ratio": 0}, "Trilu": {"upper": 1}}
+
+
+def state_defaults(model: ModelProto) -> None:
+    """The parser has other defaults than ONNX for these attributes."""
+    for node in walk.all_nodes(model.graph):
+        for name, value in _ONNX_DEFAULTS.get(walk.standard_op(node), {}).items():
+            if name not in walk.attributes(node):
+                node.attribute.append(helper.make_attribute(name, value))
 
 
 def shield_loop_conditions(model: ModelProto) -> None:
