@@ -115,7 +115,8 @@ def test_any_grouping(backend, samples, groups, width, positions, layout, offset
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("op", [GROUP, RESPONSE], ids=["group", "response"])
 def test_the_plan_for_tensors_beyond_l2(backend, monkeypatch, op, layout):
-    monkeypatch.setattr(plan, "_CACHED_BYTES", 0)
+    for limit in ("_CACHED_BYTES", "_CACHED_PATCHES", "_MOST_CHUNKS"):
+        monkeypatch.setattr(plan, limit, 0)
     inputs = inputs_for(op, (2, 280, 2100), np.float16)
     views = [view(a, layout if i == 0 else "linear") for i, a in enumerate(inputs)]
     assert len(op.plan(views, views[0]).launches) == 3
@@ -191,13 +192,15 @@ def test_the_reference_is_torchs():
     groups=st.sampled_from([0, 1, 32]),
     layout=st.sampled_from(LAYOUTS),
     dtype=st.sampled_from([np.float16, np.float32]),
+    independent=st.booleans(),
+    resident=st.sampled_from([2, 3]),
 )
-def test_the_workspace_holds_any_plan(shape, groups, layout, dtype):
+def test_the_workspace_holds_any_plan(shape, groups, layout, dtype, independent, resident):
     shape = (shape[0], shape[1] * (groups or 1), shape[2])
     own = view(np.broadcast_to(dtype(0), shape), layout)
     data = [(own, plan.strides_of("x", own, (0, 1, 2), shape, 1))]
     width = shape[1] // groups if groups else 1
-    last = plan.over_positions(plan.Layout.of(data, 1, True), width, independent=False)[-1]
+    last = plan.over_positions(plan.Layout.of(data, 1, True), width, independent, resident)[-1]
     used = plan.SUMS_BYTES * (last.read_at + last.groups * last.pieces)
     assert used <= Norm(groups=groups).workspace([shape])
 

@@ -209,8 +209,8 @@ class Norm(FusedOperator):
         if self.over_channels:
             passes = planning.over_channels(layout)
         else:
-            width = self._width(layout.channels)
-            passes = planning.over_positions(layout, width, independent=self.kind == "group")
+            width, independent = self._width(layout.channels), self.kind == "group"
+            passes = planning.over_positions(layout, width, independent, source.resident(self))
         kernel = kernel_source(self, dtypes, layout.access)
         scalars = [self.epsilon, self.scale_offset, *scalar_values(self.steps)]
         vectors = data if layout.access != Access.ONE_BY_ONE else []

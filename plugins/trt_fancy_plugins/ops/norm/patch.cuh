@@ -121,11 +121,14 @@ struct Patch {
 #pragma unroll
       for (int k = 0; k < kLanes; ++k) vectors[k] = vector(data + least(place.channel(p, k), p.channels - 1) * s.channel);
     } else {
+      i64 offsets[kDepth];  // in bytes, which leaves one addition for each address
 #pragma unroll
-      for (int u = 0; u < kDepth; ++u) {
-        const T* line = data + least(place.position(p, u), place.end - 1) * s.position;
+      for (int u = 0; u < kDepth; ++u) offsets[u] = least(place.position(p, u), place.end - 1) * (s.position * i64(sizeof(T)));
 #pragma unroll
-        for (int k = 0; k < kLanes; ++k) elements[k][u] = line[least(place.channel(p, k), p.channels - 1) * s.channel];
+      for (int k = 0; k < kLanes; ++k) {
+        const T* line = data + least(place.channel(p, k), p.channels - 1) * s.channel;
+#pragma unroll
+        for (int u = 0; u < kDepth; ++u) elements[k][u] = *reinterpret_cast<const T*>(reinterpret_cast<const char*>(line) + offsets[u]);
       }
     }
   }
@@ -156,9 +159,10 @@ FANCY_FN void store(const Params& p, const Place& place, Value value) {
 #pragma unroll
     for (int i = 0; i < kLength; ++i) values[i] = kAccess == kAlongChannels ? value(i, u) : value(k, i);
     if constexpr (kAccess == kOneByOne) {
+      Out* target = data + channel * s.channel + position * s.position;
+      const i64 step = p.rows.value * s.position;
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) {
-        Out* target = data + channel * s.channel + place.position(p, i) * s.position;
+      for (int i = 0; i < kLength; ++i, target += step) {
         if (place.position(p, i) < place.end) narrow(*target, channel < p.channels ? values[i] : 0);
       }
     } else {

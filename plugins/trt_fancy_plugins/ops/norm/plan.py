@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from trt_fancy_plugins.errors import FancyError
@@ -15,12 +16,14 @@ from trt_fancy_plugins.ops.norm.source import Access
 
 SUMS_BYTES = 16
 _LONGEST_RUN = 128  # the most values that a thread sums in FP32
+_MOST_PATCHES = _LONGEST_RUN // source.DEPTH
 
 # These are fitted to an H100. They decide only the speed.
 _PROCESSORS = 132
-_BLOCKS = 2 * _PROCESSORS
-_CACHED_BYTES = 30 << 20  # the largest tensor whose second reading comes from L2
+_CACHED_BYTES = 24 << 20  # the largest tensor whose second reading comes from L2
+_CACHED_PATCHES = 7  # the same for each block, in a larger tensor
 _MOST_SUMS = 1024  # what a block may add up for itself
+_MOST_CHUNKS = 16  # the same for each group, where many short blocks would each add them
 _LAUNCH = 1.5  # the time that a second launch adds, in patches
 
 
@@ -147,6 +150,11 @@ class Tiling:
     def blocks(self) -> int:
         return self.layout.samples * self.slabs * self.chunks
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it reads memory in pieces of less than 64 bytes."""
+        return self.layout.columns_first and self.columns < min(4, self.layout.all_columns)
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -190,16 +198,15 @@ class Pass:
 def workspace_bytes(samples: int, channels: int, positions: int) -> int:
     """It grows with each argument, as TensorRT's sizing by a profile's maximum requires."""
     count = samples * channels * positions
-    split = min(count, 2 * _BLOCKS * source.THREADS + count // _LONGEST_RUN)
+    split = min(count, 8 * _PROCESSORS * source.THREADS + count // _LONGEST_RUN)
     return SUMS_BYTES * (2 * samples * channels + split)
 
 
-def _spread(layout: Layout, columns: int, blocks: int) -> Tiling:
-    """The finest with at most that many blocks, as far as a thread's run allows."""
-    finest = Tiling.of(layout, columns, 1)
-    chunks = max(blocks // (layout.samples * finest.slabs), 1)
-    patches = min(_ceil(finest.chunks, chunks), _LONGEST_RUN // source.DEPTH)
-    return Tiling.of(layout, columns, patches)
+def _fits_the_workspace(summing: Tiling) -> bool:
+    """At worst, each channel has a sum for each chunk and a merged one. The longest chunks fit."""
+    layout = summing.layout
+    needed = SUMS_BYTES * layout.samples * layout.channels * (summing.chunks + 1)
+    return needed <= workspace_bytes(layout.samples, layout.channels, layout.positions)
 
 
 def over_channels(layout: Layout) -> list[Pass]:
@@ -234,44 +241,53 @@ def _column_counts(layout: Layout, width: int) -> list[int]:
     ]
 
 
-def _cost(tiling: Tiling) -> float:
+def _cost(tiling: Tiling, resident: int) -> float:
     """The time for which the busiest multiprocessor works, in patches."""
-    layout = tiling.layout
-    narrow = layout.columns_first and tiling.columns < min(4, layout.all_columns)
-    penalty = 1 + 1 / tiling.columns if narrow else 1
-    return _ceil(tiling.blocks, _PROCESSORS) * (tiling.patches * penalty + 1)
+    block = tiling.patches * (1 + 1 / tiling.columns if tiling.is_narrow else 1) + 1
+    if tiling.blocks <= _PROCESSORS:
+        return block
+    return block * _ceil(tiling.blocks, resident * _PROCESSORS) * (resident + 1) / 2
 
 
 def _wholes(layout: Layout, width: int) -> list[Tiling]:
     """The tilings whose blocks hold whole groups, and find them in a cache the second time."""
     counts = reversed(_column_counts(layout, width))
-    patch = 16 * source.THREADS * source.DEPTH
-    most = _LONGEST_RUN // source.DEPTH if layout.is_cached else _CACHED_BYTES // (_BLOCKS * patch)
     tilings = (Tiling.of(layout, columns, layout.positions) for columns in counts)
-    return [tiling for tiling in tilings if tiling.patches <= most]
+    if layout.is_cached:
+        return [tiling for tiling in tilings if tiling.patches <= _MOST_PATCHES]
+    return [t for t in tilings if t.patches <= _CACHED_PATCHES and not t.is_narrow]
 
 
 def _split_columns(layout: Layout, width: int, independent: bool) -> int:
+    """Wide slabs read memory best, and narrow ones leave each block fewer sums to add."""
     counts, most = _column_counts(layout, width), source.THREADS // layout.lanes
     if not layout.columns_first:
         return counts[0] if counts else 1
-    least = 8 if layout.is_cached and independent else most // 2
+    least = 8 if layout.is_cached and independent and width == 1 else 16
+    if not independent and layout.all_columns > 8 * most:  # each block reads every channel's sum
+        least = most
     even = _ceil(layout.all_columns, _ceil(layout.all_columns, most))
     return next((n for n in counts if n >= min(least, layout.all_columns)), even)
 
 
-def over_positions(layout: Layout, width: int, independent: bool) -> list[Pass]:
-    """`width` is the channels of a group. Unless `independent`, a group needs the others' sums."""
-    columns = _split_columns(layout, width, independent)
+def over_positions(layout: Layout, width: int, independent: bool, resident: int) -> list[Pass]:
+    """`width` is the channels of a group. Unless `independent`, a group needs the others' sums.
+
+    A multiprocessor holds `resident` blocks.
+    """
+    cost, columns = partial(_cost, resident=resident), _split_columns(layout, width, independent)
+    splits = [Tiling.of(layout, columns, patches) for patches in range(_MOST_PATCHES, 0, -1)]
+    summing = min(filter(_fits_the_workspace, splits), key=cost)
+    if independent and (wholes := _wholes(layout, width)):
+        whole = min(wholes, key=cost)
+        if cost(whole) <= cost(summing) * (1 if layout.is_cached else 1.5) + _LAUNCH:
+            return [Pass(Stage.WHOLE, whole, width, width)]
+    merge = summing.chunks > 1 and summing.chunks * _ceil(summing.slab, width) > _MOST_SUMS
+    if not (independent and layout.is_cached):
+        merge |= summing.chunks > _MOST_CHUNKS
     if layout.is_cached:
-        spreads = [_spread(layout, columns, blocks) for blocks in (_PROCESSORS, _BLOCKS)]
-        summing = applying = min(spreads, key=_cost)
+        one_wave = [tiling for tiling in splits if tiling.blocks <= resident * _PROCESSORS]
+        applying = one_wave[-1] if one_wave else summing
     else:
-        summing = _spread(layout, columns, _BLOCKS)
-        applying = Tiling.of(layout, columns, 2 if independent else 8)
-    wholes = _wholes(layout, width) if independent else []
-    if wholes and _cost(whole := min(wholes, key=_cost)) <= _cost(summing) + _LAUNCH:
-        return [Pass(Stage.WHOLE, whole, width, width)]
-    read = summing.chunks * (_ceil(applying.slab, width) if independent else layout.channels)
-    merge = summing.chunks > 1 and (read > _MOST_SUMS or not layout.is_cached)
+        applying = Tiling.of(layout, columns, 2 if merge else 4)
     return split_passes(summing, applying, width, merge)

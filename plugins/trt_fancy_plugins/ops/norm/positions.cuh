@@ -48,13 +48,15 @@ struct Shared {
 // Calls work(place, x) for each of the thread's patches, loading one ahead. `x` holds the first.
 template <class Work>
 FANCY_FN void each_patch(const Params& p, Place place, Patch<Out> x, Work work) {
+  constexpr bool kAhead = kAccess != kOneByOne;  // there, a patch takes too many registers
 #pragma unroll 1
   while (true) {
     const Place next = place.next(p);
     Patch<Out> coming;
-    if (next.at < next.end) coming.load(p, 0, next);
+    if (kAhead && next.at < next.end) coming.load(p, 0, next);
     work(place, x);
     if (next.at >= next.end) break;
+    if (!kAhead) coming.load(p, 0, next);
     place = next, x = coming;
   }
 }

@@ -37,12 +37,12 @@ def _cuda(step: Step, dtype: str, name: str, for_fp16: str) -> str:
     return for_fp16 if is_cheaper else step.formula.to_cuda()
 
 
-def _resident(op: "Norm") -> int:
+def resident(op: "Norm") -> int:
     """How many blocks should fit on a multiprocessor, which sets the registers of a thread."""
-    if not op.over_channels:
-        return 2
-    simple = op.kind != "layer" and not op.tensor_params and set(op.operands) <= {"gamma", "beta"}
-    return 4 if simple else 3
+    simple = not op.tensor_params and set(op.operands) <= {"shift", "gamma", "beta"}
+    if op.over_channels:
+        return 4 if simple and op.kind != "layer" and "shift" not in op.operands else 3
+    return 3 if simple and op.kind == "response" else 2
 
 
 def _after(steps: Sequence[Step], dtype: str) -> list[str]:
@@ -74,7 +74,7 @@ def kernel_source(op: "Norm", dtypes: Sequence[str], access: Access) -> Source:
         '#include "types.cuh"',
         f"using Out = fancy::{dtypes[0]};",
         f"constexpr int kInputs = {len(dtypes)}, kScalars = {len(scalar_values(op.steps))};",
-        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH}, kResident = {_resident(op)};",
+        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH}, kResident = {resident(op)};",
     ]
     for name in PER_CHANNEL:
         position = op.position(name)
