@@ -42,9 +42,9 @@ class Layers(Net):
         bias = self.normal(channels, std=0.1)
         return Value(self.op("Conv", x.name, weight, bias, **attributes), channels)
 
-    def conv_transpose(self, x: Value, channels: int) -> Value:
+    def conv_transpose(self, x: Value, channels: int, gain: float) -> Value:
         twos = [2] * self.dimensions
-        weight = self._weight(x.channels, channels, *twos, fan_in=x.channels)
+        weight = self.normal(x.channels, channels, *twos, std=gain * x.channels**-0.5)
         return Value(self.op("ConvTranspose", x.name, weight, strides=twos), channels)
 
     def linear(self, x: Value, channels: int) -> Value:

@@ -83,5 +83,6 @@ def nnunet(widths: tuple[int, ...] = (32, 64, 128, 256, 320, 320), size: int = 1
         skips.append(stage(skips[-1], width, first_stride=2))
     x = skips.pop()
     for skip in reversed(skips):
-        x = stage(net.joined(net.conv_transpose(x, skip.channels), skip), skip.channels)
+        # Each random layer magnifies rounding. At full gain, even plain FP16 fails `compare`.
+        x = stage(net.joined(net.conv_transpose(x, skip.channels, gain=1 / 8), skip), skip.channels)
     return net.finished("nnunet", {"volume": [4, *[size] * 3]}, net.conv(x, 4, 1), *[size] * 3)
