@@ -81,11 +81,12 @@ CASES = (
     Case("Channel L2 + SiLU", (4, 96, 512, 512)),
     Case("Channel L2 + SiLU", (4, 192, 256, 256), channels_last=False),
     Case("Channel LayerNorm", (16, 64, 256, 256)),
+    Case("InstanceNorm + ReLU", (1, 512, 31999), channels_last=False),
 )
 HARD_CASES = tuple(
     Case(block, shape, dtype != "float32", dtype, mean, deviation)
     for block, shape in [
-        ("GroupNorm + SiLU", (2, 320, 64, 64)),
+        ("GroupNorm + SiLU", (32, 256, 14, 14)),
         ("Channel LayerNorm", (2, 64, 64, 64)),
     ]
     for dtype, mean, deviation in [
@@ -185,10 +186,11 @@ def main() -> None:
     given = parser.parse_args()
     torch.manual_seed(0)
     with ExitStack() as resources, torch.no_grad():
-        stream = Stream(resources)
-        rows = [measure(CASES[index], stream, not given.no_compile) for index in given.cases]
+        stream, rows = Stream(resources), []
         hard = [measure(case, stream, with_compile=False) for case in HARD_CASES]
-    report.save(given.json, torch=torch.__version__, rows=rows, hard=hard)
+        for index in given.cases:
+            rows.append(measure(CASES[index], stream, not given.no_compile))
+            report.save(given.json, torch=torch.__version__, rows=rows, hard=hard)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
-"""Times the networks that have normalisations in FP16: plain TensorRT, and `auto`, staged."""
+"""Times the networks that have normalisations in FP16: plain TensorRT, and `auto`, staged.
+
+Where `auto` takes no site, all the normalisations are also forced.
+"""
 
 import multiprocessing
-from functools import partial
 from typing import Any
 
-from benchmarks import report, whole_models
+from benchmarks import report
+from benchmarks.whole_models import time_variants
+from models import entry
+from trt_fancy import Options, rewrite
+from trt_fancy.inputs.shapes import resolve_profile
 
 CASES = (
     "convnext-v2:32",
@@ -19,16 +25,31 @@ CASES = (
 """Each network, with its batch."""
 
 
+def measure(case: str) -> dict[str, Any]:
+    name, batch = case.split(":")
+    model, shapes = entry(name).make(), entry(name).shapes(int(batch))
+    variants = {
+        "plain": rewrite(model, Options("fp16", "none", shapes)),
+        "auto": rewrite(model, Options("fp16", "auto", shapes)),
+    }
+    if not variants["auto"].plugin_nodes:
+        variants["forced"] = rewrite(model, Options("fp16", "none", shapes, include=["FancyNorm"]))
+    times = time_variants(variants, resolve_profile(model, shapes))
+    row = {"model": name, "batch": int(batch), **times}
+    print(row, flush=True)
+    return row
+
+
 def main() -> None:
     parser = report.arguments(__doc__, "norm-models")
     parser.add_argument("cases", nargs="*", default=CASES, metavar="NAME:BATCH")
     parser.add_argument("--workers", type=int, default=4)
     given = parser.parse_args()
-    jobs = [(name, int(batch)) for name, batch in (case.split(":") for case in given.cases)]
-    measure: Any = partial(whole_models.measure, precision="fp16", forced=False)
     with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
-        rows = pool.map(measure, jobs, chunksize=1)
-    report.save(given.json, rows=rows)
+        rows = []
+        for row in pool.imap_unordered(measure, given.cases):
+            rows.append(row)
+            report.save(given.json, rows=rows)
 
 
 if __name__ == "__main__":

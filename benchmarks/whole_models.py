@@ -58,7 +58,11 @@ def time_variants(variants: Mapping[str, Rewrite], profile: Profile) -> dict[str
         with gpu_turn():
             times = dict(zip(runners, time_together([*runners.values()], feeds, 60), strict=True))
     return {
-        key: {"ms": round(statistics.median(times[twins[key]]), 4), "plugins": result.plugin_nodes}
+        key: {
+            "ms": round(statistics.median(times[twins[key]]), 4),
+            "least_ms": round(min(times[twins[key]]), 4),
+            "plugins": result.plugin_nodes,
+        }
         for key, result in variants.items()
     }
 
