@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import table
+from models import zoo
 from trt_fancy_plugins.formulas.table import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 CARDS = {"H100": "kernels", "H200": "kernels-h200"}
 TYPES = ("float16", "bfloat16", "float32")
+_PAGES = {
+    "pointwise": "[Pointwise kernels](docs/performance.md#whole-models)",
+}
 PEERS = {"tensorrt": "TensorRT", "compile": "torch.compile", "eager": "torch eager"}
 
 
@@ -127,22 +131,59 @@ def host_costs() -> str:
     return table(("Cost", "Time"), rows)
 
 
-def whole_models() -> str:
-    def cell(row: dict[str, Any], key: str) -> str:
-        ratio = row["plain"]["ms"] / row[key]["ms"]
-        return f"{ratio:.2f} ({row[key]['plugins']})" if row[key]["plugins"] else "same engine"
+def _model_set(name: str) -> str:
+    if name in zoo.HELD_OUT:
+        return "timm, held out"
+    return "timm, fitted" if name in zoo.FITTED else "examples"
 
+
+def whole_models() -> str:
     rows = [
         (
+            _model_set(row["model"]),
             row["model"],
             row["batch"],
+            row["auto"]["plugins"],
             f"{row['plain']['ms']:.3f}",
-            cell(row, "auto"),
-            cell(row, "forced"),
+            f"{row['auto']['ms']:.3f}",
+            f"{row['plain']['ms'] / row['auto']['ms']:.2f}",
         )
         for row in results("whole_models")["rows"]
+        if row.get("auto", {}).get("plugins")
     ]
-    return table(("Model", "Batch", "Plain TensorRT, ms", "`auto`", "Forced"), rows)
+    return table(("Set", "Model", "Batch", "Plugins", "Plain, ms", "Ours, ms", "Speed"), rows)
+
+
+def unchanged_models() -> str:
+    batches, listed = defaultdict(list), defaultdict(list)
+    for row in results("whole_models")["rows"]:
+        if not row.get("auto", {}).get("plugins"):
+            batches[row["model"]].append(str(row["batch"]))
+    for name, sizes in batches.items():
+        listed[_model_set(name), " and ".join(sizes)].append(name)
+    return table(
+        ("Set", "Batch", "Models"), ((*k, ", ".join(v)) for k, v in sorted(listed.items()))
+    )
+
+
+def gains() -> str:
+    pointwise = [row for row in results("whole_models")["rows"] if row["batch"] == 32]
+    groups: dict[str, list[float]] = defaultdict(list)
+    for row in pointwise:
+        if "auto" in row and row["model"] != "poolformer_s12":
+            has_mish = "mish" in row["model"] or row["model"] == "darknet"
+            kind = "with Mish" if has_mish else "with SiLU and squeeze-and-excite"
+            groups[kind].append(row["plain"]["ms"] / row["auto"]["ms"])
+    rows: list[tuple[object, ...]] = []
+    for kind, ratios in groups.items():
+        span = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        rows.append((f"{len(ratios)} classifiers {kind}", 32, span, _PAGES["pointwise"]))
+    ties = sum("auto" not in row for row in pointwise)
+    others = f"{ties} others, such as ResNet-50, ConvNeXt, ViT and BERT"
+    rows.append((others, 32, "1: plain TensorRT's engine", ""))
+    if not any("auto" in row for row in results("whole_models")["rows"] if row["batch"] == 1):
+        rows.append(("The last three rows", 1, "1: plain TensorRT's engine", ""))
+    return table(("Model", "Batch", "Speed", "From"), rows)
 
 
 def scale() -> str:
@@ -180,7 +221,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
         kernel_misses,
         kernel_peers,
         host_costs,
+        gains,
         whole_models,
+        unchanged_models,
         scale,
         serving,
     )
@@ -218,6 +261,6 @@ def plot(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for page_path in (ROOT / "docs").glob("*.md"):
+    for page_path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         page_path.write_text(filled(page_path.read_text()))
     plot(ROOT / "docs/kernels.svg")
