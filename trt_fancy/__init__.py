@@ -1,4 +1,4 @@
-"""From an ONNX model to a checked TensorRT engine with exact, memory-speed activation plugins."""
+"""From an ONNX model to a checked TensorRT engine that is faster for its plugins."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

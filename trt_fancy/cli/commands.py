@@ -62,6 +62,6 @@ def _options(
         typer.Option("--verbose", "-v", help="Show TensorRT's log, and hidden failures."),
     ] = False,
 ) -> None:
-    """Exact, memory-speed TensorRT plugins for activations, bias-act and batch norm."""
+    """From an ONNX model to a faster TensorRT engine, checked and served."""
     if verbose:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
