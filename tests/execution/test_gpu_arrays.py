@@ -208,6 +208,16 @@ def test_shapes_that_alternate_keep_their_graphs(monkeypatch):
     assert len(contexts) == 3
 
 
+def test_each_kept_graph_has_its_own_sizes_as_data():
+    model = graphs.model(
+        "s = Shape <end = 1> (x); n = Cast <to = 1> (s); y = Mul(x, n)", "T[N,4] x", "T[N,4] y"
+    )
+    with trt_fancy.load(model, Options(shapes={"x": [(1, 4), (4, 4), (64, 4)]})) as runner:
+        sizes = (64, 2, 3) * 5
+        results = [runner.infer({"x": torch.ones(n, 4, device="cuda")})["y"] for n in sizes]
+    assert [y.unique().tolist() for y in results] == [[n] for n in sizes]
+
+
 def test_sizes_that_come_from_values():
     model = graphs.model("y = Reshape(x, s)", "T[12] x, int64[2] s", "T[A,B] y")
     options = Options(shapes={"s": [(1, 1), (3, 4), (12, 12)]})
