@@ -20,8 +20,9 @@ from trt_fancy.conversion.convert import convert
 from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.load import load
 from trt_fancy.graph.inference import TensorInfo
-from trt_fancy.inputs.shapes import checked_range, spell
+from trt_fancy.inputs.shapes import ShapeRange, checked_range, spell
 from trt_fancy.options import Options
+from trt_fancy.torch.assumptions import broken_assumption
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu import driver
 
@@ -108,21 +109,28 @@ def _input_names(module: nn.Module, examples: Sequence[Any]) -> list[str]:
     return names
 
 
-def _varying_axes(
+def _profiles(
     names: Sequence[str], examples: Sequence[Tensor], options: Options
-) -> dict[str, list[int]]:
-    """Those on which an input's shapes in `options` differ from its example's."""
+) -> list[dict[str, ShapeRange]]:
+    """The ranges of the inputs that `options` names."""
     choices = [options.shapes, *options.profiles]
     if unknown := {name for own in (*choices, options.dims) for name in own} - set(names):
         raise FancyError(
             f"forward has no input {min(unknown)!r}. It has {', '.join(names)}. "
             "Give their sizes in `shapes` or `profiles`."
         )
+    infos = {n: TensorInfo("", (None,) * t.ndim) for n, t in zip(names, examples, strict=True)}
+    merged = ({**options.shapes, **own} for own in options.profiles or [{}])
+    return [{n: checked_range(n, sizes, infos[n]) for n, sizes in own.items()} for own in merged]
+
+
+def _varying_axes(
+    names: Sequence[str], examples: Sequence[Tensor], profiles: Sequence[dict[str, ShapeRange]]
+) -> dict[str, list[int]]:
+    """Those on which an input's shapes in the profiles differ from its example's."""
     varying = {}
     for name, example in zip(names, examples, strict=True):
-        info = TensorInfo("", (None,) * example.ndim)
-        ranges = [checked_range(name, own[name], info) for own in choices if name in own]
-        shapes = [shape for own in ranges for shape in own]
+        shapes = [shape for own in profiles for shape in own.get(name, ())]
         sizes = zip(example.shape, *shapes, strict=True)
         varying[name] = [axis for axis, own in enumerate(sizes) if len(set(own)) > 1]
     return varying
@@ -159,7 +167,8 @@ def export(
     """
     examples = _listed(examples)
     names = _input_names(module, examples)
-    varying = _varying_axes(names, examples, options or Options())
+    profiles = _profiles(names, examples, options or Options())
+    varying = _varying_axes(names, examples, profiles)
     if dynamo:
         shapes = tuple(dict.fromkeys(varying[name], torch.export.Dim.DYNAMIC) for name in names)
         choices: dict[str, Any] = {"dynamic_shapes": (shapes,), "verbose": False}
@@ -178,7 +187,9 @@ def export(
                 raise FancyError("forward must return tensors, alone or in tuples, lists or dicts.")
             outputs = [f"output_{index}" for index in range(len(leaves))]
             choices |= {"input_names": names, "output_names": outputs, "opset_version": OPSET}
-            torch.onnx.export(flat, _copies(examples), os.fspath(path), dynamo=dynamo, **choices)
+            done = torch.onnx.export(
+                flat, _copies(examples), os.fspath(path), dynamo=dynamo, **choices
+            )
     except torch.onnx.OnnxExporterError as error:
         if isinstance(error.__cause__, FancyError):
             raise error.__cause__ from None
@@ -191,6 +202,8 @@ def export(
     finally:
         for layer, training in modes:
             layer.training = training
+    if done and (problem := broken_assumption(done.exported_program, names, profiles)):
+        warnings.warn(problem, stacklevel=2)
     in_turn = iter(outputs)
     return pytree.tree_map_only(Tensor, lambda _: next(in_turn), result)
 
