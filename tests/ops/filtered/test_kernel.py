@@ -1,5 +1,7 @@
 """Any size, padding, factor, layout and alignment, against the float64 reference."""
 
+import shutil
+import sys
 from itertools import product
 
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.ops.filtered.blocks import BLOCKS, LAYOUTS, check, usual_views
+from tests.support.commands import ROOT, process
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.ops.filtered.fir import Fir
@@ -131,3 +134,15 @@ def test_one_channel_of_noise_may_be_padded(backend):
     views = usual_views(BLOCKS["blur"], "float16", (2, 8, 9, 9), "last8")
     views[-2] = LAYOUTS["last8"]("float16", views[-2].shape)
     check(backend, BLOCKS["blur"], views)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    chosen = "gpu and (real_blocks and float16 or tall_images)"
+    tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, __file__]
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    done = process([*sanitizer, sys.executable, *tests], cwd=ROOT)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-2000:]

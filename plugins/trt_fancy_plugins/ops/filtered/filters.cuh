@@ -63,8 +63,20 @@ FANCY_FN void each_source(int j, Visit visit) {
   }
 }
 
+// The rows of one pass after the vertical half of a separable `up`.
+FANCY_FN void upsample_columns(const Taps<Up>& taps, const Row<kSources>* window, Row<kSources>* tall) {
+#pragma unroll
+  for (int x = 0; x < kSources; ++x) {
+#pragma unroll kRowUnroll
+    for (int j = 0; j < kPeriod; ++j) {
+      tall[j].at[x] = nothing();
+      each_source<Up::Y, kRowUnroll>(j, [&](int ky, int y) { tall[j].at[x].add(taps.vertical(ky), window[y].at[x]); });
+    }
+  }
+}
+
 // Row j of the upsampled signal.
-FANCY_FN Row<kMiddle> upsample(const Taps<Up>& taps, const Row<kSources>* window, int j) {
+FANCY_FN Row<kMiddle> upsample(const Taps<Up>& taps, const Row<kSources>* window, const Row<kSources>* tall, int j) {
   Row<kMiddle> result = empty_row<kMiddle>();
   const auto add_row = [&](int ky, const Row<kSources>& row) {
 #pragma unroll
@@ -75,12 +87,7 @@ FANCY_FN Row<kMiddle> upsample(const Taps<Up>& taps, const Row<kSources>* window
   if (Up::full) {
     each_source<Up::Y, kRowUnroll>(j, [&](int ky, int y) { add_row(ky, window[y]); });
   } else {
-    Row<kSources> row = empty_row<kSources>();
-    each_source<Up::Y, kRowUnroll>(j, [&](int ky, int y) {
-#pragma unroll
-      for (int x = 0; x < kSources; ++x) row.at[x].add(taps.vertical(ky), window[y].at[x]);
-    });
-    add_row(0, row);
+    add_row(0, tall[j]);
   }
   return result;
 }
@@ -88,11 +95,17 @@ FANCY_FN Row<kMiddle> upsample(const Taps<Up>& taps, const Row<kSources>* window
 // Adds row j of the activated signal to each output row that it reaches. sums[kLag] is the one
 // whose first tap meets row 0. With `repeats`, the row also stands for all those above it.
 FANCY_FN void downsample(const Taps<Down>& taps, const Row<kMiddle>& row, int j, bool repeats, Row<kColumns>* sums) {
+  // In a mirrored filter two pixels share each tap, and their sum serves all its rows.
   const auto add_row = [&](int ky, Row<kColumns>& sum) {
 #pragma unroll
-    for (int k = 0; k < Down::X::taps; ++k) {
+    for (int k = 0; k < (Down::mirrored ? (Down::X::taps + 1) / 2 : Down::X::taps); ++k) {
+      const int twin = Down::X::taps - 1 - k;
 #pragma unroll
-      for (int x = 0; x < kColumns; ++x) sum.at[x].add(taps.horizontal(ky, k), row.at[x * Down::X::factor + k]);
+      for (int x = 0; x < kColumns; ++x) {
+        Pixel pixel = row.at[x * Down::X::factor + k];
+        if (Down::mirrored && twin != k) pixel.add(1, row.at[x * Down::X::factor + twin]);
+        sum.at[x].add(taps.horizontal(ky, k), pixel);
+      }
     }
   };
   Row<kColumns> narrowed = empty_row<kColumns>();

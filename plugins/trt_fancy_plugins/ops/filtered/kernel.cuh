@@ -7,12 +7,14 @@
 #pragma once
 
 #include "filters.cuh"
+#include "overlap.cuh"
 
 namespace fancy {
 
 // In bytes.
 struct Strides {
-  i64 batch, channel, y, x;
+  i64 batch, channel;
+  int y, x;
 };
 
 struct Extent {
@@ -56,12 +58,13 @@ struct Packed {
 };
 
 // Written in C++, the multiples of a stride would be worked out once and kept in registers.
-FANCY_FN void advance(char*& address, i64 stride) {
+FANCY_FN char* step(char* address, int count, int stride) {
 #ifdef __CUDA_ARCH__
-  asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(stride));
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
   __builtin_assume(__isGlobal(address));
+  return address;
 #else
-  address += stride;
+  return address + i64(count) * stride;
 #endif
 }
 
@@ -119,9 +122,11 @@ struct Strip {
       if (!kFlat) next = fetch(input_y, y + kRowsOut);
 #pragma unroll
       for (int i = 0; i < kRowsOut; ++i) sums[kLag + i] = empty_row<kColumns>();
+      Row<kSources> tall[kPeriod];
+      if (!Up::full) upsample_columns(p.up, window, tall);
 #pragma unroll kRowUnroll
-      for (int j = 0; j < kRowsOut * Down::Y::factor; ++j, ++middle_y) {
-        Row<kMiddle> row = activate(upsample(p.up, window, j));
+      for (int j = 0; j < kPeriod; ++j, ++middle_y) {
+        Row<kMiddle> row = activate(upsample(p.up, window, tall, j));
         pad_middle(middle_y, row, previous);
         downsample(p.down, row, j, Down::Y::padded && Down::edge && middle_y == 0, sums);
       }
@@ -137,10 +142,11 @@ struct Strip {
   }
 
   // Channels that are only padding in the output read the last real ones.
-  FANCY_FN char* address(int tensor, int y, int x) const {
+  FANCY_FN char* row_start(int tensor, int y) const {
     const Strides& strides = p.strides[tensor];
     const u32 channel = tensor == kInputs ? place.channel : ::min(place.channel, (p.channels - 1) / kLanes * kLanes);
-    return p.tensors[tensor] + place.image * strides.batch + channel * strides.channel + i64(x) * strides.x + y * strides.y;
+    char* plane = p.tensors[tensor] + place.image * strides.batch + channel * strides.channel;
+    return kFlat ? plane : step(plane, y, strides.y);
   }
 
   template <int I, class T>
@@ -154,20 +160,12 @@ struct Strip {
   }
 
   // N columns from x on, in a tensor that is `width` wide. Those outside repeat the nearest.
+  // With a branch for them, the compiler makes each load wait for the one before.
   template <int N, class T>
   FANCY_FN void fetch_columns(int tensor, int y, int x, int width, T* row) const {
-    const i64 stride = p.strides[tensor].x;
-    char* at = address(tensor, y, kInside ? x : nearest(x, width));
-    if (kInside || (x >= 0 && x + N <= width)) {
+    char* start = row_start(tensor, y);
 #pragma unroll
-      for (int i = 0; i < N; ++i, advance(at, stride)) row[i] = T::load(at);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        row[i] = T::load(at);
-        if (within(x + i, width - 1)) advance(at, stride);
-      }
-    }
+    for (int i = 0; i < N; ++i) row[i] = T::load(step(start, kInside ? x + i : nearest(x + i, width), p.strides[tensor].x));
   }
 
   FANCY_FN void fetch_row(int y, Packed<Out>* row) const {
@@ -264,11 +262,12 @@ struct Strip {
   }
 
   FANCY_FN void store(int y, const Row<kColumns>& row) const {
-    char* start = address(kInputs, y, place.x);
+    const int stride = p.strides[kInputs].x;
+    char* start = step(row_start(kInputs, y), place.x, stride);
     if (store_pieces<16>(start, row) || store_pieces<8>(start, row)) return;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i, advance(start, p.strides[kInputs].x)) {
-      if (is_output(i)) Packed<Out>::store(start, row.at[i].at);
+    for (int i = 0; i < kColumns; ++i) {
+      if (is_output(i)) Packed<Out>::store(step(start, i, stride), row.at[i].at);
     }
   }
 };
@@ -296,6 +295,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) fancy_ke
   const fancy::u32 index = (gridDim.x - 1 - blockIdx.x) * kThreads + threadIdx.x;
   if (index >= p.threads) return;
   const fancy::Place place = fancy::locate(p, index);
+  fancy::await_previous();
+  fancy::admit_next();
   if (kFlat && !fancy::in_any_lane(place.meets_an_edge(p))) {
     fancy::Strip<true>{p, place}.run();
   } else {

@@ -11,10 +11,10 @@ from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.view import ITEMSIZE, View
 from trt_fancy_plugins.ops.filtered.source import kernel_source, scalar_values
 from trt_fancy_plugins.ops.filtered.stages import Stages
-from trt_fancy_plugins.ops.filtered.tiling import Tile, X, Y
+from trt_fancy_plugins.ops.filtered.tiling import THREADS, Tile, X, Y
 
 _INDEX_LIMIT = 2**31
-_RESIDENT_THREADS = 132 * 256
+_MULTIPROCESSORS = 132
 
 
 class Strides(NamedTuple):
@@ -80,13 +80,15 @@ class Problem:
         groups, strips = self._counts(tile)
         across, height = self.output.shape[0] * groups * strips, self.lengths[Y][-1]
 
-        def duration(rows: int) -> int:
-            waves = -(-across * -(-height // rows) // _RESIDENT_THREADS)
-            return waves * (rows + tile.lag + 2)
+        # A multiprocessor with few blocks waits for memory, as if it had this many more.
+        longest, idle = (32, 2) if tile.is_light else (128, 0.3)
 
-        return min(
-            range(tile.rows_out, min(height, 64) + tile.rows_out, tile.rows_out), key=duration
-        )
+        def duration(rows: int) -> float:
+            blocks = -(-across * -(-height // rows) // (THREADS * _MULTIPROCESSORS))
+            return (blocks + idle) * (rows + tile.lag + 2)
+
+        longest = min(height, longest)
+        return min(range(tile.rows_out, longest + tile.rows_out, tile.rows_out), key=duration)
 
     def plan(self, tile: Tile, band_rows: int) -> Plan:
         groups, strips = self._counts(tile)
@@ -94,10 +96,12 @@ class Problem:
         threads = self.output.shape[0] * bands * groups * strips
         if threads >= _INDEX_LIMIT:
             raise FancyError("The tensors are too large for one launch. Split the batch.")
+        if any(max(abs(own.y), abs(own.x)) >= _INDEX_LIMIT for own in self.strides):
+            raise FancyError("A tensor's rows or columns lie 2 GiB apart or more. Split it.")
         channels_inner = abs(self.strides[-1].channel) < abs(self.strides[-1].x)
         counts = (groups, strips) if channels_inner else (strips, groups)
         params = bytes(8 * len(self.tensors))
-        params += b"".join(struct.pack("<4q", *own) for own in self.strides)
+        params += b"".join(struct.pack("<2q2i", *own) for own in self.strides)
         for axis in (Y, X):
             first_input = -(tile.before(axis) // tile.up.factors[axis])
             params += struct.pack("<5i", *self.lengths[axis], first_input, -tile.down.pads[axis][0])
@@ -113,6 +117,5 @@ class Problem:
             min(16, ITEMSIZE[view.dtype] * (tile.lanes if i in self.by_lanes else 1))
             for i, view in enumerate(self.tensors)
         )
-        return Plan(
-            (Launch(source, -(-threads // tile.threads), tile.threads, params),), alignments
-        )
+        launch = Launch(source, -(-threads // THREADS), THREADS, params, early=True)
+        return Plan((launch,), alignments)

@@ -1,4 +1,7 @@
-"""The CUDA source for a filtered activation. It never depends on shapes or on the taps' values."""
+"""The CUDA source for a filtered activation. It depends on no shape, and on no tap's value.
+
+Only whether a full filter is mirrored left to right makes a difference.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +13,7 @@ from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
-from trt_fancy_plugins.ops.filtered.tiling import Tile, X, Y
+from trt_fancy_plugins.ops.filtered.tiling import THREADS, Tile, X, Y
 from trt_fancy_plugins.ops.step import Step
 
 _LEAKY, _SNAKE = (get_activation(name).formula() for name in ("leaky_relu", "snake"))
@@ -87,7 +90,8 @@ def _constants(**values: int) -> str:
 
 def _form(name: str, fir: Fir, tile: Tile) -> Iterator[str]:
     yield f"struct {name} {{"
-    yield f"  static {_constants(full=fir.full, edge=fir.mode == 'edge')}"
+    mirrored = fir.full and all(row == row[::-1] for row in fir.taps)
+    yield f"  static {_constants(full=fir.full, mirrored=mirrored, edge=fir.mode == 'edge')}"
     for label, axis in (("Y", Y), ("X", X)):
         own = {"phase": tile.phase(axis)} if name == "Up" else {"padded": max(fir.pads[axis]) > 0}
         unit = not fir.full and fir.taps[axis] == (1.0,)
@@ -110,8 +114,8 @@ def kernel_source(stages: Stages, tile: Tile, dtypes: Sequence[str]) -> Source:
         _constants(**{f"k{name.title()}": i for name, i in position.items()}),
         f"#define FANCY_PARAMETERS {' '.join(f'FANCY_READ({i}, {dtypes[i]})' for i in parameters)}",
         _constants(kInputs=len(dtypes), kScalars=len(scalar_values(stages))),
-        _constants(kFlat=tile.flat),
-        _constants(kThreads=tile.threads, kResidentBlocks=tile.resident_blocks),
+        _constants(kFlat=tile.flat, kPeriod=tile.period),
+        _constants(kThreads=THREADS, kResidentBlocks=tile.resident_blocks),
         _constants(kLanes=tile.lanes, kColumns=tile.columns),
         _constants(kMiddle=tile.middle, kSources=tile.sources, kWindow=tile.window),
         _constants(kRowsIn=tile.rows_in, kRowsOut=tile.rows_out, kLag=tile.lag),

@@ -7,8 +7,11 @@ from trt_fancy_plugins.ops.filtered.fir import Fir
 
 Y, X = 0, 1
 
+THREADS = 128
+
 _REGISTER_BUDGET = 200
 _WIDE_REGISTER_BUDGET = 120
+_LIGHT = 10  # multiplications for each value read or written
 _LONGEST_UNROLLED = 6000  # multiplications; beyond it nvcc takes many seconds
 
 
@@ -17,7 +20,6 @@ class Tile:
     """`lanes` channels by `columns` outputs, for two 2-D filters.
 
     flat: the signal is 1-D, so there is one row.
-    steps: how many of the filters' common periods one pass of the loop over rows covers.
     """
 
     up: Fir
@@ -25,9 +27,6 @@ class Tile:
     flat: bool
     lanes: int
     columns: int
-    steps: int = 1
-    threads: int = 128
-    resident_blocks: int = 1
 
     def before(self, axis: int) -> int:
         """How far the first tap for output 0 lies before x, at the higher rate."""
@@ -53,7 +52,7 @@ class Tile:
     @property
     def period(self) -> int:
         """The rows between the filters that one pass makes."""
-        return math.lcm(self.up.factors[Y], self.down.factors[Y]) * self.steps
+        return math.lcm(self.up.factors[Y], self.down.factors[Y])
 
     @property
     def rows_in(self) -> int:
@@ -91,6 +90,18 @@ class Tile:
         up = up_y * up_x * self.middle if self.up.full else up_y * self.sources + up_x * self.middle
         down = down_y * down_x if self.down.full else down_y + down_x
         return self.lanes * self.period * (up + down * self.columns)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether memory, and not arithmetic, sets its speed."""
+        read = self.rows_in * self.down.factors[X] / self.up.factors[X]
+        return self.multiplications < _LIGHT * self.lanes * self.columns * (read + self.rows_out)
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many must fit on a multiprocessor, which limits their registers."""
+        is_small = not self.flat and self.registers <= _WIDE_REGISTER_BUDGET
+        return 4 if is_small and self.is_light else 1
 
     @property
     def unrolled(self) -> bool:
