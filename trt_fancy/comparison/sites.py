@@ -66,9 +66,10 @@ def _launched(runner: StagedRunner, batch: Feeds) -> StagedProgram:
     return runner.program
 
 
-def _error_in(program: StagedProgram, node: NodeProto) -> float:
-    inputs = [program.read(name) for name in node.input]
-    return kernel_error(node, inputs, program.read(node.output[0]))
+def _error_in(program: StagedProgram, node: NodeProto, whole: bool = True) -> float:
+    arrays = [program.read(name) for name in (*node.input, node.output[0])]
+    *inputs, got = arrays if whole else nodes.op_of(node).excerpt(arrays)
+    return kernel_error(node, inputs, got)
 
 
 def _plugins(result: Rewrite) -> list[NodeProto]:
@@ -83,7 +84,7 @@ def worst_kernel_error(runner: StagedRunner, result: Rewrite, batch: Feeds) -> f
         kind = repr((nodes.op_of(node), [scope.info(name) for name in node.input]))
         if node.output[0] in program.buffers and kind not in seen and worst <= 1:
             seen.add(kind)
-            worst = max(worst, _error_in(program, node))
+            worst = max(worst, _error_in(program, node, whole=False))
     return worst
 
 

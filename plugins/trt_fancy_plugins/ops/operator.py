@@ -129,3 +129,7 @@ class Operator(ABC):
     @abstractmethod
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
         """How far each element may be from `expected`, the reference's result for `inputs`."""
+
+    def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Matching parts of the inputs and the output, which is last, if the reference is slow."""
+        return arrays

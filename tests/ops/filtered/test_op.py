@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.ops.filtered.blocks import BLOCKS, BLUR, RADIAL
+from tests.ops.filtered.blocks import BLOCKS, BLUR, RADIAL, usual_views
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu.compiler import compile_kernel
 from trt_fancy_plugins.ops.fields import decode, encode
@@ -18,6 +18,19 @@ SNAKE, LINE = BLOCKS["snake"], Fir.of([1, 2, 1])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_fields_round_trip(name):
     assert decode(FILTERED, encode(BLOCKS[name])) == BLOCKS[name]
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_an_excerpt_is_a_smaller_case_of_the_same_operator(name, monkeypatch):
+    monkeypatch.setattr("trt_fancy_plugins.ops.filtered.op._EXCERPT", 1)
+    op, rng = BLOCKS[name], np.random.default_rng(0)
+    *views, _ = usual_views(op, "float32", (3, 7, *[9] * op.axes), "linear")
+    inputs = [rng.normal(size=view.shape) for view in views]
+    if not op.may_be_full_size(1):
+        inputs[1] = rng.normal(size=(3, 7))
+    *parts, output = op.excerpt([*inputs, op.reference(*inputs)])
+    assert output.shape[:2] == (2, 4)
+    np.testing.assert_allclose(op.reference(*parts), output, atol=1e-12)
 
 
 def test_a_product_of_two_filters_is_split():

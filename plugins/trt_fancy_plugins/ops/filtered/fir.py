@@ -187,13 +187,14 @@ class Fir:
             nearest = source.clip(0, x.shape[axis] - 1)
             kept = (phase == 0) & ((source == nearest) | (self.mode == "edge"))
             x = np.where(np.expand_dims(kept, tuple(range(1, -axis))), x.take(nearest, axis), 0)
-        # 2. Correlate.
-        for kernel in self.kernels:
+        # 2. Correlate, at one sample in `down`. A separable pass steps along its own axis.
+        steps = [downs] if self.full else np.where(np.eye(self.axes), downs, 1)
+        for kernel, step in zip(self.kernels, steps, strict=True):
             axes: Any = tuple(range(-self.axes, 0))  # numpy's stubs allow only one
             windows = sliding_window_view(x, kernel.shape, axes)
+            windows = windows[(np.s_[:],) * (x.ndim - self.axes) + tuple(np.s_[::n] for n in step)]
             x = np.einsum("...ij,ij" if self.axes == 2 else "...i,i", windows, kernel)
-        # 3. Keep one sample in `down`.
-        return x[(slice(None),) * (x.ndim - self.axes) + tuple(np.s_[::down] for down in downs)]
+        return x
 
 
 @lru_cache(maxsize=256)  # the array API asks on every call

@@ -35,6 +35,7 @@ FILTERED = "FancyFilteredActivation"
 OPERANDS = ("pre_scale", "pre_bias", "scale", "bias", "addend", "post_scale", "residual")
 MAX_LENGTH = 2**28
 
+_EXCERPT = 2**18  # outputs of one image
 _AROUND_F = ("scale", "bias", "addend")
 _SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
 _FILTERS = {"up_filter": "up", "down_filter": "down"}
@@ -221,6 +222,22 @@ class FilteredOp(FusedOperator):
 
     def reference(self, *inputs: Any) -> np.ndarray:
         return self.stages.reference(self._arrays(inputs))
+
+    def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Whole planes: the first and last images, and the channels at either end."""
+        kept = max(2, _EXCERPT // max(1, 2 * math.prod(arrays[-1].shape[2:])))
+
+        def ends(array: np.ndarray, axis: int, count: int) -> np.ndarray:
+            if array.ndim < -axis or array.shape[axis] <= 2 * count:
+                return array
+            return array.take(range(-count, count), axis)
+
+        parts = []
+        for position, array in enumerate(arrays):
+            planar = position == len(arrays) - 1 or self.may_be_full_size(position)
+            channel = -1 - planar * self.axes
+            parts.append(ends(ends(array, channel - 1, 1), channel, kept))
+        return parts
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
         """Half an ULP of `expected`, plus a few FP32 ULPs of the sum of the terms from `inputs`."""
