@@ -206,6 +206,15 @@ def test_auto_leaves_a_lone_convolution_and_takes_a_chain():
     assert site.rewritten and site.terms == ["up 2 (12 taps)", "down 2 (12 taps)"]
 
 
+@pytest.mark.parametrize(
+    ("mode", "batch", "taken"), [("edge", 32, True), ("edge", 1, False), ("constant", 32, False)]
+)
+def test_auto_takes_a_padded_blur_only_where_it_saves_a_large_pass(mode, batch, taken):
+    net = Signal(batch, 64, 64, 64)
+    (site,) = rewrite(net.finish(net.filter(net.pad("x", 1, 1, 1, 1, mode=mode), 3, 3))).sites
+    assert site.rewritten == taken
+
+
 def test_given_shapes_prove_nothing():
     """At the given length of 4, the slice would do nothing."""
     net = Signal("N", 3, "L")
