@@ -41,4 +41,4 @@ check-models: .venv/exporters
 	$(BIN)/python -m models.check
 
 bench: .venv/exporters
-	for name in kernels errors calls vocoder whole_models serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in kernels errors calls vocoder whole_models filtered filtered_models filtered_sites serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done

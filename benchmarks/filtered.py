@@ -1,9 +1,11 @@
 """Times the filtered activations in FP16, beside a device copy, TensorRT and torch.compile."""
 
 import io
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch.nn import functional
 
 from benchmarks import peers, report
 from benchmarks.kernels import Bench
+from benchmarks.whole_models import gpu_turn
+from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import precompile
 from trt_fancy_plugins.gpu.view import View
@@ -21,6 +25,8 @@ from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 
 DTYPE = "float16"
+_EVEN_BYTES = 2**22
+"""The driver copies a multiple of this faster than some other sizes."""
 LEAKY: dict[str, Any] = {
     "activation": "leaky_relu",
     "params": {"alpha": 0.2},
@@ -143,30 +149,33 @@ class Block(torch.nn.Module):
         return self.down((functional.leaky_relu(x, 0.2) * LEAKY["gain"]).clamp(-256, 256))
 
 
-def exported(block: Block, x: torch.Tensor) -> onnx.ModelProto:
-    file = io.BytesIO()
-    torch.onnx.export(block, (x,), file, input_names=["x"], output_names=["y"], dynamo=False)
-    return onnx.load_from_string(file.getvalue())
-
-
-def peer_times(bench: Bench, case: Case) -> dict[str, float]:
-    """Each peer's time in the faster of the layouts that it takes."""
+def tensorrt_times(bench: Bench, case: Case) -> dict[str, float]:
+    """In the faster of the layouts that it takes."""
     pool, output, _ = bench.pools[DTYPE]
+    x, file = pool[: math.prod(case.shape)].view(case.shape), io.BytesIO()
     block = Block(case).to("cuda", pool.dtype)
-    views = [case.views(last)[0] for last in (False, True)]
-    inputs = [pool.as_strided(view.shape, view.strides) for view in views]
+    torch.onnx.export(block, (x,), file, input_names=["x"], output_names=["y"], dynamo=False)
+    model = onnx.load_from_string(file.getvalue())
+
+    addresses, times = (pool.data_ptr(), output.data_ptr(), bench.stream.handle), []
+    for name in ["LINEAR", "HWC8"] if x.ndim == 4 else ["LINEAR"]:
+        with ExitStack() as resources, suppress(FancyError):  # it cannot run every layout
+            work = peers.tensorrt_work(model, name, *addresses, resources)
+            with gpu_turn():
+                times.append(bench.time(work))
+    return {"tensorrt": min(times, default=math.nan)}
+
+
+def compile_times(bench: Bench, case: Case) -> dict[str, float]:
+    """In the faster of the two layouts."""
+    pool, times = bench.pools[DTYPE][0], []
     torch.compiler.reset()
-    compiled = torch.compile(block, dynamic=False)
-    times = {"compile": min(bench.torch_time(compiled, x) for x in inputs)}
-    model = exported(block, inputs[0])
-
-    def in_tensorrt(format_name: str) -> float:
-        with ExitStack() as resources:
-            addresses = (pool.data_ptr(), output.data_ptr(), bench.stream.handle)
-            return bench.time(peers.tensorrt_work(model, format_name, *addresses, resources))
-
-    formats = ["LINEAR", "HWC8"] if len(case.shape) == 4 else ["LINEAR"]
-    return times | {"tensorrt": min(map(in_tensorrt, formats))}
+    compiled = torch.compile(Block(case).to("cuda", pool.dtype), dynamic=False)
+    for view in (case.views(last)[0] for last in (False, True)):
+        compiled(x := pool.as_strided(view.shape, view.strides))
+        with gpu_turn():
+            times.append(bench.torch_time(compiled, x))
+    return {"compile": min(times)}
 
 
 def launch(bench: Bench, case: Case, channels_last: bool) -> Callable[[], None]:
@@ -177,16 +186,14 @@ def launch(bench: Bench, case: Case, channels_last: bool) -> Callable[[], None]:
     return lambda: launcher([x, *operands, y], bench.stream.handle)
 
 
-def measure(bench: Bench, case: Case, with_peers: bool) -> dict[str, Any]:
+def own_times(bench: Bench, case: Case) -> dict[str, float]:
     x, *_, y = case.views(True)
-    times = {
-        "channels_last": bench.time(launch(bench, case, True)),
-        "linear": bench.time(launch(bench, case, False)),
-        "copy": bench.copy(x.nbytes + y.nbytes),
-    }
-    times |= peer_times(bench, case) if with_peers else {}
-    rounded = {key: round(value, 1) for key, value in times.items()}
-    return {"name": case.name, "shape": case.shape, "target": case.target, **rounded}
+    moved, works = x.nbytes + y.nbytes, [launch(bench, case, last) for last in (True, False)]
+    even = moved - moved % _EVEN_BYTES
+    with gpu_turn():
+        last, linear = map(bench.time, works)
+        copy = min(bench.copy(moved), bench.copy(even) * moved / even)
+    return {"channels_last": last, "linear": linear, "copy": copy}
 
 
 def main() -> None:
@@ -195,10 +202,15 @@ def main() -> None:
     arguments = parser.parse_args()
     sources = [c.op.sources([view.dtype for view in c.views(True)[:-1]]) for c in CASES]
     precompile((source for own in sources for source in own), driver.current_gpu().architecture)
+    rows: list[dict[str, Any]] = [
+        {"name": case.name, "shape": case.shape, "target": case.target} for case in CASES
+    ]
+    parts = [own_times] if arguments.no_peers else [own_times, tensorrt_times, compile_times]
     with ExitStack() as resources, torch.no_grad():
         bench = Bench(resources)
-        rows = [measure(bench, case, not arguments.no_peers) for case in CASES]
-    report.save(arguments.json, torch=torch.__version__, rows=rows)
+        for times, (case, row) in product(parts, zip(CASES, rows, strict=True)):
+            row |= {key: round(value, 1) for key, value in times(bench, case).items()}
+            report.save(arguments.json, torch=torch.__version__, rows=rows)
     print(report.table(list(rows[0]), (list(row.values()) for row in rows)))
     print("Times are in microseconds.")
 

@@ -1,11 +1,11 @@
-"""Times the networks that have filtered activations in FP16, and says where their time goes.
+"""Times the networks that have filtered activations in FP16.
 
 TensorRT runs each with our cast, and again with everything in FP16. Ours is `auto`, staged.
 """
 
 import multiprocessing
-import statistics
-from collections import Counter
+import os
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from benchmarks.whole_models import gpu_turn
 from models import entry
 from trt_fancy import Options, load
 from trt_fancy.inputs.feeds import random_feeds
-from trt_fancy.timing.layers import LayerTiming, time_layers
+from trt_fancy.timing.layers import time_layers
 
 CASES = (
     "bigvgan:8",
@@ -27,6 +27,7 @@ CASES = (
     "stylegan2-rosinality:1",
 )
 """Each network, with its batch."""
+SIDES = ("auto", "all_fp16", "cast")
 
 
 def all_in_fp16(model: ModelProto) -> ModelProto:
@@ -44,47 +45,36 @@ def all_in_fp16(model: ModelProto) -> ModelProto:
     return model
 
 
-def timed(model: ModelProto, options: Options) -> tuple[float, list[LayerTiming]]:
-    """The median milliseconds of a run, and for our side the time of each layer."""
-    ours = options.sites == "auto"
+def measure(job: tuple[str, str]) -> tuple[str, dict[str, Any]]:
+    """The milliseconds of one side of a case: the least of several runs."""
+    side, case = job
+    name, batch = case.split(":")
+    model, ours = entry(name).make(), side == "auto"
+    options = Options("fp16", "auto" if ours else "none", entry(name).shapes(int(batch)))
+    model = all_in_fp16(model) if side == "all_fp16" else model
     with load(model, options, "staged" if ours else "engine") as runner:
         feeds = random_feeds(runner.interface)
         runner.infer(feeds)
         with gpu_turn():
-            ms = round(statistics.median(runner.time(feeds, 15)), 3)
-            return ms, time_layers(runner, feeds) if ours else []
-
-
-def measure(case: str) -> dict[str, Any]:
-    name, batch = case.split(":")
-    model, shapes = entry(name).make(), entry(name).shapes(int(batch))
-    ms, layers = timed(model, Options("fp16", "auto", shapes))
-    spent: Counter[str] = Counter()
-    for layer in layers:
-        convolves = layer.kind == "kernel" and any("Conv" in node for node in layer.nodes)
-        spent["convolution" if convolves else layer.kind] += layer.microseconds / 1000
-    plain = Options("fp16", "none", shapes)
-    row = {
-        "model": name,
-        "batch": int(batch),
-        "plugins": sum(layer.kind == "plugin" for layer in layers),
-        "layers_ms": {kind: round(total, 3) for kind, total in spent.items()},
-        "auto": ms,
-        "cast": timed(model, plain)[0],
-        "all_fp16": timed(all_in_fp16(model), plain)[0],
-    }
-    print(row, flush=True)
-    return row
+            figures: dict[str, Any] = {side: round(min(runner.time(feeds, 9)), 3)}
+            layers = time_layers(runner, feeds) if ours else []
+    if plugins := [layer.microseconds for layer in layers if layer.kind == "plugin"]:
+        figures |= {"plugins": len(plugins), "in_plugins": round(sum(plugins) / 1000, 3)}
+    return case, figures
 
 
 def main() -> None:
     parser = report.arguments(__doc__, "filtered_models")
     parser.add_argument("cases", nargs="*", default=CASES, metavar="NAME:BATCH")
-    parser.add_argument("--workers", type=int, default=len(CASES))
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
     given = parser.parse_args()
+    rows: dict[str, dict[str, Any]] = {case: {"model": case} for case in given.cases}
     with multiprocessing.get_context("spawn").Pool(given.workers) as pool:
-        rows = pool.map(measure, given.cases, chunksize=1)
-    report.save(given.json, rows=rows)
+        for case, figures in pool.imap_unordered(measure, product(given.sides, given.cases)):
+            rows[case] |= figures
+            print(case, figures, flush=True)
+            report.save(given.json, rows=list(rows.values()))
 
 
 if __name__ == "__main__":
