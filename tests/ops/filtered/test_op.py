@@ -33,6 +33,13 @@ def test_an_excerpt_is_a_smaller_case_of_the_same_operator(name, monkeypatch):
     np.testing.assert_allclose(op.reference(*parts), output, atol=1e-12)
 
 
+def test_rows_that_are_too_far_apart_are_refused():
+    op = BLOCKS["separable"]
+    *inputs, output = usual_views(op, "float32", (1, 2**15, 4, 2**14), "last")
+    with pytest.raises(FancyError, match="2 GiB apart"):
+        op.plan(inputs, output)
+
+
 def test_a_product_of_two_filters_is_split():
     assert Fir.of(RADIAL).full and not Fir.of(BLUR).full
     np.testing.assert_array_equal(np.outer(*Fir.of(BLUR).taps), BLUR)
