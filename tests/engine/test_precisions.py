@@ -10,7 +10,9 @@ import trt_fancy
 from tests.support import graphs
 from tests.support.graphs import model, noise
 from trt_fancy import Options
+from trt_fancy.engine import log
 from trt_fancy.serving.settings import read_settings
+from trt_fancy_plugins import flavour
 
 pytestmark = pytest.mark.builds_plugins
 
@@ -50,3 +52,14 @@ def test_float64_has_one_contract(tmp_path):
     x = noise(2, 4).astype("f")
     (got,) = graphs.run(onnx.load(served.folder / "model.onnx"), {"x": x})
     np.testing.assert_array_equal(got, graphs.run(original, {"x": x.astype("d")})[0].astype("f"))
+
+
+@pytest.mark.tensorrt
+def test_a_transposed_convolution_that_does_not_load_gets_its_cure():
+    log.begin()
+    log.logger().log(
+        flavour().module.ILogger.ERROR,
+        "ICudaEngine::createExecutionContext: Error Code 1: Myelin (cuDNN graph compilation failed: "
+        "No valid execution plans built. for insn:deconv:__myl_DecoMulAddReluCast:ixn_cudnn_graph)",
+    )
+    assert "ConvTranspose in FP32" in str(log.failure("No context"))

@@ -13,6 +13,7 @@ _log = logging.getLogger("trt_fancy.tensorrt")
 _log.addHandler(logging.NullHandler())
 _thread = threading.local()
 _PLACE_IN_SOURCE = re.compile(r"\s*\bIn \S+ at /\S+:\d+")
+_MIXED_DECONVOLUTION = re.compile(r"No valid execution plans.*__myl_Deco\w*Cast")
 _UNFIT_END = re.compile(r"Profile k(MIN|OPT|MAX) values are not self-consistent\. (.*)", re.DOTALL)
 
 
@@ -99,5 +100,11 @@ def failure(what: str, advice: str = "") -> BaseException:
         return MachineError(
             f"{what}: {flavour().label} or this engine does not suit this GPU ({details}). "
             "Convert the model on this machine, and see what `trt-fancy doctor` advises."
+        )
+    if _MIXED_DECONVOLUTION.search(details):
+        return FancyError(
+            f"{what}: {flavour().label} has no kernel on this GPU for a ConvTranspose in FP32 "
+            "whose result becomes 16-bit. Use --fp16 and leave that node out of --keep-fp32, or "
+            "keep everything from it to the outputs with --keep-fp32 FIRST..LAST."
         )
     return FancyError(f"{what}: {details.rstrip('.')}. {advice}".strip())
