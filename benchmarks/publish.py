@@ -137,6 +137,40 @@ def _model_set(name: str) -> str:
     return "timm, fitted" if name in zoo.FITTED else "examples"
 
 
+def calls() -> str:
+    times = results("calls")["milliseconds"]
+    large, small, host = times["batch 32"], times["batch 1"], times["array calls"]
+    moved = large["engine"] + large["transfers"]
+    torch_op = host["torch: leaky_relu"]
+    targets = {"arrays.activation": 1.5, "arrays.bias_act": 1.5, "trt_fancy.torch.bias_act": ""}
+    cases = [
+        ("GPU tensors, batch 32", large["gpu tensors"], "the engine", large["engine"], 1.1),
+        ("GPU tensors, batch 1", small["gpu tensors"], "the engine", small["engine"], ""),
+        ("Pinned arrays, batch 32", large["pinned"], "engine and transfers", moved, 1.2),
+        ("Other numpy arrays, batch 32", large["numpy"], "engine and transfers", moved, ""),
+        *(
+            (f"Alternating {key}", own["alternating"], "the same in runs", own["steady"], 1.15)
+            for key, own in times.items()
+            if "alternating" in own
+        ),
+        *(
+            (f"`{key}`", host[key], "torch's `leaky_relu`", torch_op, target)
+            for key, target in targets.items()
+        ),
+    ]
+    rows = [
+        (name, f"{1000 * own:,.1f}", peer, f"{1000 * theirs:,.1f}", f"{own / theirs:.2f}", target)
+        for name, own, peer, theirs, target in cases
+    ]
+    return table(("Call", "µs", "Against", "µs", "Ratio", "Target"), rows)
+
+
+def vocoder() -> str:
+    rows = sorted(results("vocoder")["rows"].items(), key=lambda row: -row[1]["ms"])
+    cells = [(name, f"{row['ms']:.2f}", f"{row['error']:.2%}") for name, row in rows]
+    return table(("Run as", "ms", "Error against FP32, in the L2 norm"), cells)
+
+
 def whole_models() -> str:
     rows = [
         (
@@ -222,6 +256,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
         kernel_peers,
         host_costs,
         gains,
+        calls,
+        vocoder,
         whole_models,
         unchanged_models,
         scale,
