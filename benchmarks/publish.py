@@ -178,9 +178,9 @@ def whole_models() -> str:
             row["model"],
             row["batch"],
             row["auto"]["plugins"],
-            f"{row['plain']['ms']:.3f}",
-            f"{row['auto']['ms']:.3f}",
-            f"{row['plain']['ms'] / row['auto']['ms']:.2f}",
+            f"{row['plain']['least_ms']:.3f}",
+            f"{row['auto']['least_ms']:.3f}",
+            f"{row['plain']['least_ms'] / row['auto']['least_ms']:.2f}",
         )
         for row in results("whole_models")["rows"]
         if row.get("auto", {}).get("plugins")
@@ -207,7 +207,7 @@ def gains() -> str:
         if "auto" in row and row["model"] != "poolformer_s12":
             has_mish = "mish" in row["model"] or row["model"] == "darknet"
             kind = "with Mish" if has_mish else "with SiLU and squeeze-and-excite"
-            groups[kind].append(row["plain"]["ms"] / row["auto"]["ms"])
+            groups[kind].append(row["plain"]["least_ms"] / row["auto"]["least_ms"])
     rows: list[tuple[object, ...]] = []
     for kind, ratios in groups.items():
         span = f"{min(ratios):.2f} to {max(ratios):.2f}"
