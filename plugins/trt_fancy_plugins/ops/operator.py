@@ -131,5 +131,5 @@ class Operator(ABC):
         """How far each element may be from `expected`, the reference's result for `inputs`."""
 
     def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Matching parts of the inputs and the output, which is last, if the reference is slow."""
+        """Matching parts of `arrays`, the inputs and then the output, for a quicker check."""
         return arrays

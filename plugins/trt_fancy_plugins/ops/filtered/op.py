@@ -224,7 +224,7 @@ class FilteredOp(FusedOperator):
         return self.stages.reference(self._arrays(inputs))
 
     def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Whole planes: the first and last images, and the channels at either end."""
+        """Whole planes of `arrays`: the first and last images, and the channels at either end."""
         kept = max(2, _EXCERPT // max(1, 2 * math.prod(arrays[-1].shape[2:])))
 
         def ends(array: np.ndarray, axis: int, count: int) -> np.ndarray:
