@@ -85,7 +85,7 @@ class Problem:
 
         def duration(rows: int) -> float:
             blocks = -(-across * -(-height // rows) // (THREADS * _MULTIPROCESSORS))
-            return (blocks + idle) * (rows + tile.lag + 2)
+            return (blocks + idle) * (rows + tile.lag + 3)
 
         longest = min(height, longest)
         return min(range(tile.rows_out, longest + tile.rows_out, tile.rows_out), key=duration)
