@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from models import diffusion, normalised
-from models.layers import Layers
+from models.layers import Layers, Value
 from tests.support import graphs
 from trt_fancy import Options, bench, compare, convert, deploy, rewrite
 from trt_fancy.engine.build import build_engine
@@ -35,6 +35,25 @@ def test_every_norm_is_found(name):
     build, expected = NETWORKS[name]
     result = graphs.rewritten(build(), tolerance=2e-3)
     assert Counter(site.block for site in result.sites if site.block) == expected
+
+
+@pytest.mark.parametrize(
+    ("activation", "precision", "size", "taken"),
+    [
+        ("Relu", "fp16", 56, 1),
+        ("Identity", "fp16", 56, 0),
+        ("Relu", "fp32", 56, 0),
+        ("Relu", "fp16", 8, 0),
+    ],
+)
+def test_auto_takes_a_large_channel_layer_norm_with_an_activation(
+    activation, precision, size, taken
+):
+    net = Layers()
+    y = net.apply(activation, net.channel_layer_norm(net.conv(Value("x", 8), 96)))
+    model = net.finished("net", {"x": [8, size, size]}, net.conv(y, 8), size, size)
+    options = Options(precision, "auto", {"x": (32, 8, size, size)})
+    assert rewrite(model, options).plugin_nodes == taken
 
 
 def is_padding(layer):

@@ -5,14 +5,14 @@ from trt_fancy.families.norm.neighbours import is_among_convolutions
 from trt_fancy.families.site import Site
 from trt_fancy_plugins.ops.norm.op import Norm
 
-_SAVES = {"response": 4.0, "group": 1.5, "l2": 1.0, "rms": 1.0}
+_SAVES = {"response": 4.0, "group": 1.5, "layer": 1.0, "l2": 1.0, "rms": 0.3}
 """By kind, in copies of the tensor."""
 
 
 def worth(site: Site, dtype: str) -> Worth:
     op = site.op
     assert isinstance(op, Norm)
-    if op.kind not in _SAVES:
+    if op.kind == "layer" and op.activation == "linear":
         return Worth(False, "TensorRT runs it in one kernel too")
     if dtype == "float32":
         return Worth(False, "in FP32, no gain was measured")
