@@ -1,13 +1,13 @@
 """Fills the docs' tables and plot from the table of activations and benchmarks/results/."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import table
+from benchmarks.norm_tables import norm_errors, norm_kernels, norm_models
+from benchmarks.report import results, table
 from models import zoo
 from trt_fancy_plugins.formulas.table import BUILT_IN
 
@@ -18,10 +18,6 @@ _PAGES = {
     "pointwise": "[Pointwise kernels](docs/performance.md#whole-models)",
 }
 PEERS = {"tensorrt": "TensorRT", "compile": "torch.compile", "eager": "torch eager"}
-
-
-def results(name: str) -> dict[str, Any]:
-    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
 
 
 def operators() -> str:
@@ -255,6 +251,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
         kernel_misses,
         kernel_peers,
         host_costs,
+        norm_errors,
+        norm_kernels,
+        norm_models,
         gains,
         calls,
         vocoder,

@@ -32,6 +32,11 @@ def save(path: Path, /, **results: Any) -> None:
     )
 
 
+def results(name: str) -> dict[str, Any]:
+    """Those that are stored in the repository."""
+    return json.loads((Path(__file__).parent / f"results/{name}.json").read_text())
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
