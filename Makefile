@@ -15,13 +15,20 @@ endif
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
+
+.venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev,$(EXTRAS)]'
 	touch $@
 
-demo: setup
+# The demo needs no test tools, and without a GPU no TensorRT.
+.venv/demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.$(if $(GPU),[$(EXTRAS)])'
+	touch $@
+
+demo: .venv/demo
 	$(BIN)/python -m examples.demo
 
 test: setup
@@ -41,4 +48,4 @@ check-models: .venv/exporters
 	$(BIN)/python -m models.check
 
 bench: .venv/exporters
-	for name in kernels errors calls vocoder whole_models filtered filtered_models filtered_sites serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in kernels errors calls vocoder whole_models filtered filtered_models filtered_sites norm norm_models serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -1,41 +1,58 @@
-"""`make demo`: from the Mish network to checked engines, as far as this machine can go."""
+"""`make demo`: a style-transfer network is rewritten and checked, and with a GPU timed too."""
 
+import json
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-from models import model_path
+from models import entry, model_path
 from trt_fancy.doctor import why_no_engines
+from trt_fancy.inputs.shapes import spell
 from trt_fancy_plugins import flavour
 from trt_fancy_plugins.gpu import driver
 
+MODEL = "style-transfer"
 OUT = Path("out")
+RESULTS = Path(__file__).parents[1] / "benchmarks/results/norm-models.json"
 
 
-def step(title: str, command: str, blocked: str | None = None) -> None:
+def step(title: str, command: str) -> None:
     print(f"\n== {title}\n$ trt-fancy {command}", flush=True)
-    if blocked:
-        print(f"Skipped. {blocked}")
-    elif code := subprocess.call([sys.executable, "-m", "trt_fancy", *shlex.split(command)]):
+    if code := subprocess.call([sys.executable, "-m", "trt_fancy", *shlex.split(command)]):
         sys.exit(code)
 
 
+def recorded_gain() -> str:
+    results = json.loads(RESULTS.read_text())
+    row = next(row for row in results["rows"] if (row["model"], row["batch"]) == (MODEL, 1))
+    plain, ours = row["plain"]["least_ms"], row["auto"]["least_ms"]
+    return (
+        f"On an {results['machine']['gpu']}, our benchmark recorded {plain:.2f} ms for plain "
+        f"TensorRT and {ours:.2f} ms for it, staged: {plain / ours:.1f} times as fast."
+    )
+
+
 def main() -> None:
-    model = model_path("darknet", OUT)
-    no_run = why_no_engines() if not driver.why_no_gpu() else "This step needs a GPU."
-    no_build = None if flavour().hosts_plugins else f"{flavour().label} cannot host plugins."
-    flags = "--sites all --shape images:2x3x256x256"
-    step("What auto would do at batch 32", f"inspect {model} --fp16 --shape images:32x3x256x256")
-    step("The rewritten model equals the original", f"compare {model} {flags} --cpu --batches 1")
-    for precision in ("fp32", "fp16"):
-        engine, options = OUT / f"darknet-{precision}.engine", f"{flags} --precision {precision}"
-        step(f"Build in {precision}", f"convert {model} -o {engine} {options}", no_build)
-        step(
-            f"Run in {precision}", f"run {model} {options}" if no_build else f"run {engine}", no_run
-        )
-        checked = options if no_build else f"--engine {engine}"
-        step(f"Compare in {precision} on the GPU", f"compare {model} {checked} --batches 1", no_run)
+    model, rewritten = model_path(MODEL, OUT), OUT / f"{MODEL}-fp16.onnx"
+    ((name, shape),) = entry(MODEL).shapes(1).items()
+    given = f"{model} --fp16 --shape {name}:{spell(shape)}"
+    step("Put plugins where they gain", f"rewrite {given} -o {rewritten}")
+    if obstacle := driver.why_no_gpu() or why_no_engines():
+        step("Check it against the original, on the CPU", f"compare {given} --cpu --batches 1")
+        print(f"\n== Result\n{rewritten} has the plugins and gives the original's answers.")
+        print(recorded_gain())
+        print("\n== Next\nRun `make demo` on a machine with an NVIDIA GPU to time it yourself.")
+        if not driver.why_no_gpu():
+            print(f"This one has a GPU, but: {obstacle}")
+    else:
+        step("Check it against the original", f"compare {given} --batches 1")
+        if flavour().hosts_plugins:
+            step("Build the engine", f"convert {given} -o {OUT / MODEL}.engine")
+        step("Time it beside plain TensorRT", f"bench {given}")
+        print("\n== Next")
+    print("See which blocks of your own model would gain:")
+    print(f"$ {Path(sys.executable).with_name('trt-fancy')} inspect your.onnx --fp16")
 
 
 if __name__ == "__main__":
