@@ -178,6 +178,15 @@ def compile_times(bench: Bench, case: Case) -> dict[str, float]:
     return {"compile": min(times)}
 
 
+class QuietBench(Bench):
+    def time(self, work: Callable[[], Any]) -> float:
+        """The least over short replays, which other work on the card seldom all disturbs."""
+        work()
+        with ExitStack() as resources:
+            replay = self.stream.capture(lambda: [work() for _ in range(2)], resources)
+            return 1000 * min(self.stream.time(replay, 40)) / 2
+
+
 def launch(bench: Bench, case: Case, channels_last: bool) -> Callable[[], None]:
     x, y, noise = (pool.data_ptr() for pool in bench.pools[DTYPE])
     *inputs, output = case.views(channels_last)
@@ -207,7 +216,7 @@ def main() -> None:
     ]
     parts = [own_times] if arguments.no_peers else [own_times, tensorrt_times, compile_times]
     with ExitStack() as resources, torch.no_grad():
-        bench = Bench(resources)
+        bench = QuietBench(resources)
         for times, (case, row) in product(parts, zip(CASES, rows, strict=True)):
             row |= {key: round(value, 1) for key, value in times(bench, case).items()}
             report.save(arguments.json, torch=torch.__version__, rows=rows)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import filtered_tables
 from benchmarks.norm_tables import norm_errors, norm_kernels, norm_models
 from benchmarks.report import results, table
 from models import zoo
@@ -242,6 +243,19 @@ def serving() -> str:
     return table(("Measure", "Result"), rows)
 
 
+def filtered_kernels() -> str:
+    measured = results("filtered")
+    return f"{filtered_tables.kernels(measured['rows'])}\n\n{measured.get('note', '')}".strip()
+
+
+def filtered_models() -> str:
+    return filtered_tables.models(results("filtered_models")["rows"])
+
+
+def filtered_sites() -> str:
+    return filtered_tables.sites(results("filtered_sites")["rows"])
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     block.__name__: block
     for block in (
@@ -259,6 +273,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
         vocoder,
         whole_models,
         unchanged_models,
+        filtered_kernels,
+        filtered_models,
+        filtered_sites,
         scale,
         serving,
     )
