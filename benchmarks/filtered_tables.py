@@ -38,14 +38,18 @@ def kernels(rows: Rows) -> str:
     return table((*header, "torch.compile"), lines)
 
 
+def speed(row: dict[str, Any]) -> float:
+    """Over the faster plain engine."""
+    return min(row[key] for key in _PLAIN if key in row) / row["auto"]
+
+
 def models(rows: Rows) -> str:
     lines = []
     for row in sorted(rows, key=lambda row: row["model"]):
         name, batch = row["model"].split(":")
         title, target = MODELS[name]
-        speed = min(row[key] for key in _PLAIN if key in row) / row["auto"]
         times = (f"{row[k]:.2f}" if k in row else "-" for k in (*_PLAIN, "auto", "in_plugins"))
-        lines.append((title, batch, row["plugins"], *times, f"{speed:.2f}", target))
+        lines.append((title, batch, row["plugins"], *times, f"{speed(row):.2f}", target))
     sides = ("Plain, our cast", "Plain, all FP16", "Ours", "Of which plugins")
     return table(("Model", "Batch", "Plugins", *sides, "Speed", "Target"), lines)
 
@@ -53,8 +57,8 @@ def models(rows: Rows) -> str:
 def sites(rows: Rows) -> str:
     cells: dict[str, dict[str, str]] = {}
     for row in rows:
-        speed = row["plain"]["ms"] / row["forced"]["ms"]
+        ratio = row["plain"]["ms"] / row["forced"]["ms"]
         verdict = "taken" if row["auto"]["plugins"] else "left"
-        cells.setdefault(row["block"], {})[_by(row["shape"])] = f"{speed:.2f}, {verdict}"
+        cells.setdefault(row["block"], {})[_by(row["shape"])] = f"{ratio:.2f}, {verdict}"
     shapes = next(iter(cells.values()))
     return table(("Site", *shapes), ((block, *own.values()) for block, own in cells.items()))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import filtered_tables
+from benchmarks import filtered_tables, gains
 from benchmarks.norm_tables import norm_errors, norm_kernels, norm_models
 from benchmarks.report import results, table
 from models import zoo
@@ -15,9 +15,6 @@ from trt_fancy_plugins.formulas.table import BUILT_IN
 ROOT = Path(__file__).parents[1]
 CARDS = {"H100": "kernels", "H200": "kernels-h200"}
 TYPES = ("float16", "bfloat16", "float32")
-_PAGES = {
-    "pointwise": "[Pointwise kernels](docs/performance.md#whole-models)",
-}
 PEERS = {"tensorrt": "TensorRT", "compile": "torch.compile", "eager": "torch eager"}
 
 
@@ -197,26 +194,6 @@ def unchanged_models() -> str:
     )
 
 
-def gains() -> str:
-    pointwise = [row for row in results("whole_models")["rows"] if row["batch"] == 32]
-    groups: dict[str, list[float]] = defaultdict(list)
-    for row in pointwise:
-        if "auto" in row and row["model"] != "poolformer_s12":
-            has_mish = "mish" in row["model"] or row["model"] == "darknet"
-            kind = "with Mish" if has_mish else "with SiLU and squeeze-and-excite"
-            groups[kind].append(row["plain"]["least_ms"] / row["auto"]["least_ms"])
-    rows: list[tuple[object, ...]] = []
-    for kind, ratios in groups.items():
-        span = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append((f"{len(ratios)} classifiers {kind}", 32, span, _PAGES["pointwise"]))
-    ties = sum("auto" not in row for row in pointwise)
-    others = f"{ties} others, such as ResNet-50, ConvNeXt, ViT and BERT"
-    rows.append((others, 32, "1: plain TensorRT's engine", ""))
-    if not any("auto" in row for row in results("whole_models")["rows"] if row["batch"] == 1):
-        rows.append(("The last three rows", 1, "1: plain TensorRT's engine", ""))
-    return table(("Model", "Batch", "Speed", "From"), rows)
-
-
 def scale() -> str:
     rows = (
         (r["case"], f"{r['plugins']:,}", r["seconds"], f"{r['peak_mib']:,}")
@@ -268,7 +245,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
         norm_errors,
         norm_kernels,
         norm_models,
-        gains,
+        gains.gains,
         calls,
         vocoder,
         whole_models,
