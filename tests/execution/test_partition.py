@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import NodeProto
 
 from tests.support import graphs
 from tests.support.stages import run_stages
@@ -10,7 +11,9 @@ from trt_fancy import FancyError, Options, rewrite
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.staged.partition import partition
 from trt_fancy.execution.staged.widening import with_formats
+from trt_fancy.graph.nodes import order_of
 from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy.timing.bench import format_name
 
 
 def cut_of(model, feeds, precision="fp32"):
@@ -56,3 +59,12 @@ def test_pieces_in_1d_end_in_their_convolutions():
     middle = with_formats(cut.stages[2].work, cut.formats)
     layers = build_engine(middle, resolve_profile(middle, None), formats=cut.formats).layers
     assert [layer.kind for layer in layers] == ["kernel"]
+
+
+@pytest.mark.parametrize(("precision", "name"), [("fp16", "HWC8"), ("fp32", "HWC")])
+def test_bench_gives_layouts_the_names_that_tensorrt_does(precision, name):
+    model = rewrite(graphs.small_network(2), Options(precision, "all")).model
+    cut = partition(model, {"x": (2, 3, 12, 12)})
+    plugins = [stage.work for stage in cut.stages if isinstance(stage.work, NodeProto)]
+    names = [format_name(cut.infos[n.output[0]], bool(order_of(n).transposed)) for n in plugins]
+    assert names == [name] * 3

@@ -106,6 +106,14 @@ def time_together(runners: Sequence[GpuRunner], feeds: Feeds, repeats: int) -> l
     return times
 
 
+def format_name(stored: TensorInfo, is_channels_last: bool) -> str:
+    """TensorRT's name for the layout of a plugin's tensor, given as it lies in memory."""
+    if not is_channels_last:
+        return "LINEAR"
+    by_eights = stored.dtype != "float32" and stored.sizes[-1] % 8 == 0
+    return f"{'D' if stored.rank == 5 else ''}HWC{'8' if by_eights else ''}"
+
+
 def _time_sites(runner: StagedRunner, feeds: Feeds) -> list[SiteTiming]:
     runner.infer(feeds)
     program, timings = runner.program, []
@@ -121,7 +129,7 @@ def _time_sites(runner: StagedRunner, feeds: Feeds) -> list[SiteTiming]:
                     name=walk.node_name(node),
                     activation=nodes.op_of(node).activation,
                     shape=order.for_operator(infos[-1].sizes, 0, int),
-                    format="channels-last" if order.transposed else "LINEAR",
+                    format=format_name(infos[-1], bool(order.transposed)),
                     microseconds=microseconds,
                     gigabytes_per_second=moved / microseconds / 1000,
                 )
