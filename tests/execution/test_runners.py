@@ -106,7 +106,7 @@ def test_fresh_process(way, stored, tmp_path):
 def test_clean_exit_without_close(way, stored):
     script = f"""
 import sys, numpy, trt_fancy
-from trt_fancy import Options
+from trt_fancy import Builder, Options
 runner = trt_fancy.load(sys.argv[1], {stored[1]!r}, {way[1]!r})
 for _ in range(3):
     print(runner.infer({{"x": numpy.ones((2, 3, 12, 12), "float32")}})["y"].shape)
