@@ -102,7 +102,13 @@ def test_a_deployed_engine_ships_a_kernel_for_each_layout(tmp_path):
 
 @pytest.mark.runs_engines
 @pytest.mark.parametrize(
-    ("name", "precision"), [("convnext-v2", "fp16"), ("nnunet", "bf16"), ("style-transfer", "fp32")]
+    ("name", "precision"),
+    [
+        ("convnext-v2", "fp16"),
+        ("nnunet", "fp16"),  # TensorRT-RTX 1.6 cannot run its ConvTranspose in a BF16 model
+        ("resnet50-gn", "bf16"),
+        ("style-transfer", "fp32"),
+    ],
 )
 def test_each_site_agrees_on_the_gpu(name, precision):
     model = NETWORKS[name][0]()
