@@ -40,7 +40,7 @@ def kernels(rows: Rows) -> str:
 
 def speed(row: dict[str, Any]) -> float:
     """Over the faster plain engine."""
-    return min(row[key] for key in _PLAIN if key in row) / row["auto"]
+    return min(row[key] for key in _PLAIN) / row["auto"]
 
 
 def models(rows: Rows) -> str:
@@ -48,7 +48,7 @@ def models(rows: Rows) -> str:
     for row in sorted(rows, key=lambda row: row["model"]):
         name, batch = row["model"].split(":")
         title, target = MODELS[name]
-        times = (f"{row[k]:.2f}" if k in row else "-" for k in (*_PLAIN, "auto", "in_plugins"))
+        times = (f"{row[k]:.2f}" for k in (*_PLAIN, "auto", "in_plugins"))
         lines.append((title, batch, row["plugins"], *times, f"{speed(row):.2f}", target))
     sides = ("Plain, our cast", "Plain, all FP16", "Ours", "Of which plugins")
     return table(("Model", "Batch", "Plugins", *sides, "Speed", "Target"), lines)
