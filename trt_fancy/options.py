@@ -10,7 +10,14 @@ from onnx import ModelProto
 from trt_fancy.graph.dtypes import PRECISIONS, Precision
 from trt_fancy.inputs.dimensions import Dims, profile_for
 from trt_fancy.inputs.interface import Feeds
-from trt_fancy.inputs.shapes import Profile, ShapeRange, Shapes, model_inputs, spell
+from trt_fancy.inputs.shapes import (
+    Profile,
+    ShapeRange,
+    Shapes,
+    model_inputs,
+    spell,
+    without_wildcards,
+)
 from trt_fancy_plugins.errors import FancyError
 
 SiteMode = Literal["auto", "all", "none"]
@@ -121,6 +128,7 @@ class Options:
 def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]) -> Options:
     """Gives each dynamic input that has no shape the range that the batches span."""
     inputs, spanned = model_inputs(model), {}
+    named = without_wildcards(options.shapes, inputs)
     known = options.profile(model, complete=False) if batches else Profile()
     expected = "; ".join(f"{n!r}: {i.dtype} {spell(i.shape or ())}" for n, i in inputs.items())
     for batch in batches:
@@ -131,7 +139,7 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
         seen = [batch[name].shape for batch in batches]
         # The data overrules sizes that are only borrowed from another input.
         is_open = name not in known or not all(map(known[name].holds, seen))
-        is_given = name in options.shapes or (name in known and (options.dims or options.profiles))
+        is_given = name in named or (name in known and (options.dims or options.profiles))
         if seen and is_open and not is_given and info.count is None:
             if len({len(shape) for shape in seen}) > 1:
                 raise FancyError(

@@ -51,6 +51,29 @@ def test_a_dimension_is_set_in_every_input():
     assert Options(shapes={"audio": ranges}).profile(SPEECH) == profile
 
 
+def test_a_star_stands_for_any_text():
+    model = graphs.model("y = Mish(ids)", "T[?] ids, T[?] k0, T[?] k1, T[?] v0, T[?] v1", "T[?] y")
+
+    def sizes(profile):
+        return [own.opt[0] for own in profile.values()]
+
+    shapes = {"k*": (2,), "*0": (3,), "*": (4,), "k1": (5,)}
+    assert sizes(Options(shapes=shapes).profile(model)) == [4, 2, 5, 3, 4]
+    parts = Options(shapes=shapes, profiles=[{}, {"*1": (6,)}]).profile(model).parts
+    assert list(map(sizes, parts)) == [[4, 2, 5, 3, 4], [4, 2, 6, 3, 6]]
+    batch = {value.name: noise(9) for value in model.graph.input}
+    options = with_shapes_of(Options(shapes={"k*": (2,)}), model, [batch])
+    assert sizes(options.profile(model)) == [9, 2, 2, 9, 9]
+
+
+@pytest.mark.builds_plugins
+def test_a_star_in_the_flags_of_trtexec(tmp_path):
+    source, engine = graphs.save(SPEECH, tmp_path / "m.onnx"), tmp_path / "m.engine"
+    flags = ["--minShapes=*:1x8", "--optShapes=*:2x8", "--maxShapes=*:4x16"]
+    inputs = cli_json("convert", source, "-o", engine, *flags)["inputs"]
+    assert inputs["audio"] == inputs["mask"] and inputs["mask"]["max"] == [4, 16]
+
+
 def test_the_advice_uses_the_sizes_that_are_known():
     model = graphs.model("y = Mish(a)", "T[n,t] a, T[n,u] b, T[n,?] c", "T[n,t] y")
     with pytest.raises(FancyError, match="--dim u=128 --shape c:1x128,2x128,4x128 "):
@@ -95,6 +118,7 @@ def test_data_overrules_only_borrowed_sizes_that_it_does_not_fit():
         (["--dim=batch=4,2,1"], "min <= opt <= max"),
         (["--dim=batch=2", "--shapes=audio:1x8,mask:1x8"], "other sizes"),
         (["--profile=tokens=3"], "'tokens'"),
+        (["--shapes=past*:1x8"], "no input 'past*'"),
     ],
 )
 def test_refusals(tmp_path, flags, words):

@@ -17,6 +17,7 @@ from trt_fancy.inputs.shapes import (
     model_inputs,
     resolve_profile,
     spell,
+    without_wildcards,
 )
 from trt_fancy_plugins.errors import FancyError
 
@@ -139,12 +140,14 @@ def profile_for(
     complete: bool,
 ) -> Profile:
     """Each of `profiles` adds to `shapes` and `dims` or overrules them, by name."""
+    inputs = model_inputs(model)
+    shapes = without_wildcards(shapes, inputs)
     if not profiles:
         return _filled(model, shapes, dims, complete)
-    inputs, places, parts = model_inputs(model), named_places(model), []
-    for own in profiles:
+    places, parts = named_places(model), []
+    for own in (without_wildcards(written, inputs) for written in profiles):
         of_inputs = {name: given for name, given in own.items() if name in inputs}
-        of_dims = {name: given for name, given in own.items() if name not in inputs}
+        of_dims: Any = {name: given for name, given in own.items() if name not in inputs}
         shared = {n: dims[n] for n in dims if all(at not in own for at, _ in places.get(n, ()))}
         parts.append(_filled(model, {**shapes, **of_inputs}, {**shared, **of_dims}, complete))
     if len({frozenset(part.contents) for part in parts}) > 1:

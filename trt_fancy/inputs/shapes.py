@@ -1,6 +1,7 @@
 """Input shapes, and the optimisation profiles that hold their ranges."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx import ModelProto
@@ -101,6 +102,18 @@ def spell(shape: Iterable[object]) -> str:
 
 def model_inputs(model: ModelProto) -> dict[str, TensorInfo]:
     return {value.name: TensorInfo.of(value.type) for value in walk.required_inputs(model.graph)}
+
+
+def without_wildcards(shapes: Shapes, inputs: Collection[str]) -> Shapes:
+    """As in trtexec, `*` stands for any text. An input's own name wins, then the first pattern.
+
+    A pattern that fits no input stays, to be refused like any unknown name.
+    """
+    for pattern in [name for name in shapes if "*" in name and name not in inputs]:
+        fits = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
+        if found := dict.fromkeys(filter(fits, inputs), shapes[pattern]):
+            shapes = found | {name: own for name, own in shapes.items() if name != pattern}
+    return shapes
 
 
 def checked_range(

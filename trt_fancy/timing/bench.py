@@ -23,7 +23,7 @@ from trt_fancy.graph.inference import TensorInfo
 from trt_fancy.graph.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits, random_feeds
 from trt_fancy.inputs.interface import Feeds, Interface
-from trt_fancy.inputs.shapes import Shapes, checked_range
+from trt_fancy.inputs.shapes import Shapes, checked_range, without_wildcards
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import plain_model, rewrite
 from trt_fancy.timing.layers import LayerTiming, time_alone, time_layers
@@ -222,7 +222,7 @@ def bench_engine(
     """
     with load_engine(Path(engine)) as runner:
         inputs = dict(runner.interface.inputs)
-        for name, shape in (shapes or {}).items():
+        for name, shape in without_wildcards(shapes or {}, inputs).items():
             if name not in inputs:
                 raise FancyError(
                     f"The engine has no input {name!r}. Its inputs: {', '.join(inputs)}."
