@@ -15,6 +15,7 @@ from tests.support.graphs import noise
 from trt_fancy import FancyError, MachineError, Options
 from trt_fancy.conversion import choice, trial
 from trt_fancy.execution.isolation import in_fresh_process
+from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.graph import nodes, walk
 from trt_fancy_plugins import flavour
 from trt_fancy_plugins.gpu import driver
@@ -84,6 +85,34 @@ def test_an_untimed_choice_says_so(tmp_path):
     assert report["plugins"] == 1 and "timing was switched off" in report["choice"]["message"]
     if driver.why_no_gpu():
         assert "was not timed: there is no GPU" in cli(*command).stdout
+
+
+def checked(tmp_path, ours, plain):
+    """The trial's finding on two models that are off from the original in the given elements."""
+
+    def model(places):
+        offset = np.isin(np.arange(64), places).astype(np.float32)
+        return graphs.model("m = Mish(x); y = Add(m, offset)", "T[64] x", "T[64] y", offset=offset)
+
+    original, profile = graphs.save(model([]), tmp_path / "m.onnx"), FP16.profile(model([]))
+    run = trial.TrialRun(original, original, b"", profile, "fp16", FP16)
+    runners = [PortableRunner(model(places), profile) for places in (ours, plain)]
+    return run.check(*runners, graphs.random_inputs(model([]), 1))
+
+
+def test_the_original_decides_between_engines_that_disagree(tmp_path):
+    assert checked(tmp_path, [1], [1]) == ""
+    assert "wrong in 0 of 64 values, and without the plugins in 1" in checked(tmp_path, [], [1])
+    with pytest.raises(FancyError, match="wrong in 3 of 64 values, and without the plugins in 1"):
+        checked(tmp_path, [1, 2, 3], [1])
+
+
+def test_values_that_differ_are_not_called_the_same(tmp_path):
+    outcome = trial.Outcome(built=object(), speedup=1.5)
+    assert "the same values" in choice.judge(outcome).message
+    verdict = choice.judge(replace(outcome, difference=checked(tmp_path, [2, 3], [1])))
+    assert verdict.kept and "the same values" not in verdict.message
+    assert "wrong in 2 of 64 values" in verdict.message and "compare" in verdict.message
 
 
 def test_a_fresh_process_gives_its_result_its_error_or_its_crash():

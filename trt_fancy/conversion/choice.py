@@ -55,6 +55,10 @@ def judge(outcome: Outcome) -> Choice:
         return Choice(
             False, f"{ratio}. That is under {MIN_SPEEDUP}, so they are left out.", speedup
         )
+    if outcome.built and outcome.difference:
+        advice = "That is on random data. Check it on yours: trt-fancy compare --inputs."
+        message = f"{ratio}, but its values differ. {outcome.difference} {advice}"
+        return Choice(True, message, speedup)
     if outcome.built:
         return Choice(True, f"{ratio}, and gives the same values.", speedup)
     advice = "For that speed, run or deploy the ONNX model, or install TensorRT 10.7+ or RTX 1.7+."

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from trt_fancy.comparison import metrics
 from trt_fancy.engine.build import Built, build_engine
-from trt_fancy.execution.gpu import GpuRunner
 from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.execution.runner import Runner
 from trt_fancy.execution.single import EngineRunner
 from trt_fancy.execution.staged.runner import StagedRunner
 from trt_fancy.graph.dtypes import Precision
@@ -33,6 +33,8 @@ class Outcome:
     speedup: float | None = None
     obstacle: str = ""
     """Why nothing was timed."""
+    difference: str = ""
+    """How the two engines' values differ, if they do and the plugins are not clearly the worse."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,27 @@ class TrialRun:
 
         return {name: count(name) for name in true}
 
-    def _check(self, ours: GpuRunner, plain: GpuRunner, feeds: Feeds) -> None:
-        """Where the two differ, either may be the less exact one, so the original decides."""
+    def check(self, ours: Runner, plain: Runner, feeds: Feeds) -> str:
+        """Where the two differ, either may be the less exact one, so the original decides.
+
+        Returns how they differ, if they do. Raises FancyError if ours is clearly the worse.
+        """
         got, theirs = ours.infer(feeds), plain.infer(feeds)
-        if not any(self._misses(got, theirs).values()):
-            return
+        apart = self._misses(got, theirs)
+        if not any(apart.values()):
+            return ""
         with PortableRunner(load_model(self.original), self.profile) as original:
             true = original.infer(original.interface.conform(feeds)[0])
-        allowed = self._misses(theirs, true)
-        for name, count in self._misses(got, true).items():
-            if count > 2 * allowed[name]:
-                raise FancyError(
-                    f"Output {name!r} is wrong in {count:,} of {true[name].size:,} values, and "
-                    f"without the plugins in {allowed[name]:,}."
-                )
+        counts, allowed = self._misses(got, true), self._misses(theirs, true)
+        worse = [name for name in true if counts[name] > 2 * allowed[name]]
+        name = worse[0] if worse else max(apart, key=apart.__getitem__)
+        finding = (
+            f"Output {name!r} is wrong in {counts[name]:,} of {true[name].size:,} values, and "
+            f"without the plugins in {allowed[name]:,}."
+        )
+        if worse:
+            raise FancyError(finding)
+        return finding if counts[name] or allowed[name] else ""
 
     def run(self) -> Outcome:
         """Raises FancyError if the plugins fail, or give wrong values."""
@@ -94,9 +103,10 @@ class TrialRun:
                 if built
                 else StagedRunner(model, self.profile, self.options)
             )
-            self._check(ours, plain, feeds)
+            difference = self.check(ours, plain, feeds)
             if built and any(shapes.min != shapes.max for shapes in self.profile.values()):
                 for end in ("min", "max"):
-                    self._check(ours, plain, random_feeds(plain.interface, 1, limits, end))
+                    at_end = random_feeds(plain.interface, 1, limits, end)
+                    difference = self.check(ours, plain, at_end) or difference
             theirs, own = map(statistics.median, time_together([plain, ours], feeds, _REPEATS))
-        return Outcome(built, theirs / own)
+        return Outcome(built, theirs / own, difference=difference)
