@@ -2,12 +2,15 @@
 
 import shutil
 import struct
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.backends import Host
+from trt_fancy import MachineError
+from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy_plugins.gpu.launch import Launch, Launcher, Plan
 from trt_fancy_plugins.gpu.source import Source
 
@@ -93,3 +96,9 @@ def test_what_was_never_written_is_nan(body):
 def test_faults_are_reported(body, message):
     with pytest.raises(AssertionError, match=message):
         Host().execute(Kernels(body), X)
+
+
+@needs_compiler
+def test_a_read_past_an_input_crashes():
+    with pytest.raises(MachineError, match="Segmentation fault"):
+        in_fresh_process(partial(Host().execute, Kernels("p.y[i] = p.x[i + 1];"), X))

@@ -5,6 +5,7 @@ approximations with libm, so only the GPU's results count as accuracy figures.
 """
 
 import ctypes
+import mmap
 import os
 import struct
 import subprocess
@@ -46,6 +47,18 @@ def _host_kernel(source):
     return ctypes.CDLL(str(path))
 
 
+def _fenced(block):
+    """A copy, aligned to 16 bytes, that ends at a page whose every access is a crash."""
+    pages = -(-len(block) // mmap.PAGESIZE) * mmap.PAGESIZE
+    mapped = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(
+        ctypes.c_void_p(mapped.ctypes.data + pages), ctypes.c_size_t(mmap.PAGESIZE), 0
+    )
+    copy = mapped[(pages - len(block)) // 16 * 16 :][: len(block)]
+    copy[:] = block
+    return copy
+
+
 class Backend:
     def execute(self, op, *inputs):
         views = [View.linear(array.dtype.name, array.shape) for array in inputs]
@@ -69,10 +82,7 @@ class Host(Backend):
 
     def run(self, op, views, memory, offsets):
         plan = op.plan(views[:-1], views[-1])
-        aligned = [np.empty(len(block) + 16, np.uint8) for block in memory]
-        aligned = [a[-a.ctypes.data % 16 :][: len(b)] for a, b in zip(aligned, memory, strict=True)]
-        for copy, block in zip(aligned, memory, strict=True):
-            copy[:] = block
+        aligned = [_fenced(block) for block in memory]
         addresses = [a.ctypes.data + offset for a, offset in zip(aligned, offsets, strict=True)]
         addresses = addresses[: len(plan.alignments)]
         if any(a % b for a, b in zip(addresses, plan.alignments, strict=True)):
