@@ -294,6 +294,14 @@ def test_an_engine_with_no_plugins_can_do_without_python(network, tmp_path):
 
 
 @pytest.mark.builds_plugins
+def test_arch_does_not_hide_which_gpus_an_engine_is_for(network, tmp_path):
+    engine = tmp_path / "net.engine"
+    done = trt_fancy.convert(network, engine, Options(sites="none", shapes=graphs.BATCHES))
+    notes = cli_json("deploy", engine, "-o", tmp_path / "r", "--arch=75")["notes"]
+    assert done.manifest.gpus and f"is for {done.manifest.gpus}." in " ".join(notes)
+
+
+@pytest.mark.builds_plugins
 def test_the_dockerfile_pins_the_tensorrt_that_built_the_engine(network, tmp_path):
     engine = tmp_path / "net.engine"
     manifest = trt_fancy.convert(

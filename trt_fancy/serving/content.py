@@ -132,11 +132,12 @@ def from_engine(path: Path, options: Options, device: Device, backend: Backend) 
         activations=[],
         backend=backend,
     )
+    runs_on = f"The engine is for {manifest.gpus}. Only convert can change that."
     return Content(
         settings,
         kernel_sources(manifest.kernels),
         write_model,
-        notes=_backend_notes(backend, manifest),
+        notes=_backend_notes(backend, manifest) + ([runs_on] if manifest.gpus else []),
         why_not_batched=manifest.why_not_batched,
         built_by=manifest.tensorrt,
     )
