@@ -65,6 +65,25 @@ def test_every_part_of_a_variance(spelling, sites):
 
 
 @both_ways
+@pytest.mark.parametrize("floats", ["m = Cast <to = 1> (on)", "m = Where(on, one, zero)"])
+@pytest.mark.parametrize("guard", ["Identity(n)", "Add(n, tiny)", "Clip(n, tiny)"])
+def test_a_mean_under_a_mask(floats, guard, sites):
+    body = f"""{floats}; u = Unsqueeze(m, last); off = Sub(one, u); p = Mul(x, off)
+        total = ReduceSum(p); n = ReduceSum(off); d = {guard}; y = Div(total, d)"""
+    constants = {"one": 1, "zero": 0, "tiny": 1e-9, "last": ints(-1)}
+    original = model(body, "T[N,1] x, bool[N] on", "T[1,1] y", **constants)
+    result = checked(original, sites, 2e-3, x=2 + noise(90000, 1), on=noise(90000, seed=1) > 1)
+    assert not {"off", "p"} & set(held(result).split())
+
+
+@both_ways
+def test_a_running_count_of_a_mask(sites):
+    body = "m = Cast <to = 1> (on); y = CumSum(m, first)"
+    original = model(body, "bool[5000] on", "T[5000] y", first=np.int64(0))
+    checked(original, sites, 0, on=np.ones(5000, bool))
+
+
+@both_ways
 def test_a_length(sites):
     body = "a = Mul(x, x); b = Pow(z, two); s = Add(a, b); r = Sqrt(s); y = Div(x, r)"
     original = model(body, "T[9] x, T[9] z", "T[9] y", two=2)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_fancy.graph import elementwise, walk, weights
-from trt_fancy.graph.dtypes import float_info
+from trt_fancy.graph.dtypes import float_info, is_float
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, Demands
@@ -92,6 +92,10 @@ class _Analysis:
         self._asked = asked
         self._unsupported = _FP32_ONLY[dtype]
         self._extremes: dict[tuple[Scope, str], float] = {}
+        self._masks: set[str] = set()
+        """Floats made from booleans. 16 bits hold them, but not their sums."""
+        self._counts: set[str] = set()
+        """Counts, even where an epsilon has given them another mark."""
         self.marks: dict[str, _Mark] = {}
         self.held: dict[tuple[Scope, int], str] = {}
 
@@ -174,6 +178,8 @@ class _Analysis:
         )
         if from_integers or node.op == "Range":
             return COUNTS if node.op == "CastLike" else None, _Mark(COUNTS)
+        if node.op in ("CumSum", "ReduceSum") and not self._masks.isdisjoint(floats):
+            return COUNTS, _Mark(COUNTS)
         if marks and all(name in self.marks or scope.is_static(name) for name in floats):
             is_layer = node.op in ops.PRODUCTS and any(map(scope.stored, floats))
             if not is_layer:
@@ -183,11 +189,25 @@ class _Analysis:
         has_lengths = node.op in ops.RECURRENT and any(node.proto.input[4:5])
         return UNSUPPORTED if has_lengths or node.op in self._unsupported else None, None
 
+    def _follow(self, node: Node, scope: Scope) -> None:
+        """Masks and counts stay such through arithmetic with their own kind, or with constants."""
+        sources = node.sources
+        if not (sources and _keeps_counts(node) and is_float(scope.info(node.output).dtype)):
+            return
+        varying = {n for n in sources if is_float(scope.info(n).dtype) and not scope.is_static(n)}
+        if not varying and scope.info(sources[0]).dtype == "bool":
+            self._masks.add(node.output)
+        for kind in (self._masks, self._counts):
+            if varying and varying <= kind:
+                kind.update(node.proto.output)
+
     def _hold_backwards(self, node: Node, scope: Scope) -> None:
         """A value that becomes an integer, or is divided by a count, was a count or a
         sum all along."""
         to_integer = node.op == "Cast" and scope.info(node.output).dtype in ops.INTEGERS
-        by_count = node.op == "Div" and self.marks.get(node.sources[1]) == _Mark(COUNTS)
+        by_count = node.op == "Div" and (
+            node.sources[1] in self._counts or self.marks.get(node.sources[1]) == _Mark(COUNTS)
+        )
         front = [node] if to_integer or by_count else []
         for _ in range(_LOOK_BACK):
             front = [
@@ -212,6 +232,9 @@ class _Analysis:
             if reason := ASKED if node.output in self._asked else reason:
                 self.held[scope, node.index] = reason
             self._hold_backwards(node, scope)
+            self._follow(node, scope)
+            if mark == _Mark(COUNTS):
+                self._counts.update(node.proto.output)
             if mark and not (mark.reason == RANGE and self._is_in_range(node.output, scope)):
                 self.marks.update(dict.fromkeys(node.proto.output, mark))
             for inner, outer in handovers(node, scope):
