@@ -4,13 +4,13 @@ Shapes are worked out for several batch sizes from the operators alone. No data 
 declared size is believed, so a size that depends on the data stays unknown, and fails the proof.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
 from trt_fancy.graph import batchnorm, constants, nodes, walk
-from trt_fancy.graph.dtypes import numpy_type
+from trt_fancy.graph.dtypes import is_float, numpy_type
 from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, TensorInfo, infer_node
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Node, Scope
@@ -20,6 +20,7 @@ from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops.fields import NAMESPACE
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_ARITHMETIC = ("Add", "Div", "Mul", "Pow", "Sub")
 _SPATIAL = "Conv ConvTranspose AveragePool MaxPool LpPool InstanceNormalization".split()
 
 
@@ -126,6 +127,28 @@ def _mixed_axes(node: Node, scope: Scope, sizes: _Sizes, rank: int) -> Sequence[
     return range(2, rank) if node.op in _SPATIAL else ()
 
 
+def _einsum_joins(node: Node, growing: Sequence[Collection[int]], ranks: Sequence[int]) -> bool:
+    """Whether the rows of its operands have different subscripts, so that some are summed."""
+    terms = node.attributes["equation"].decode().replace(" ", "").partition("->")[0].split(",")
+    subscripts = set()
+    for term, axes, rank in zip(terms, growing, ranks, strict=True):
+        before, _, after = term.partition("...")
+        labels = [*before, *range(len(before) + len(after) - rank, 0), *after]
+        subscripts |= {labels[axis] for axis in axes}
+    return len(subscripts) > 1
+
+
+def _tells_rows_apart(name: str, scope: Scope, one: _Sizes, many: _Sizes) -> bool:
+    """Whether it is a float made from the number of rows, as in x / x.shape[0]."""
+    if name in many.live or name not in one.infos or not is_float(many.infos[name].dtype):
+        return False
+    alone, among = one.value(name, scope), many.value(name, scope)
+    if alone is None or among is None or alone.ndim != among.ndim:
+        return False
+    stretches = all(a in (1, b) for a, b in zip(alone.shape, among.shape, strict=True))
+    return stretches and not np.array_equal(np.broadcast_to(alone, among.shape), among, True)
+
+
 def _mixers(one: _Sizes, many: _Sizes, rows: int) -> Iterator[Node]:
     """Nodes that visibly join rows: in what comes from the data, one axis must grow with them."""
 
@@ -142,6 +165,13 @@ def _mixers(one: _Sizes, many: _Sizes, rows: int) -> Iterator[Node]:
         made = [axes for axes in map(growth, node.proto.output) if axes is not None]
         if any(list(axes.values()) != [1] for axes in made):
             yield node
+        elif node.op == "Einsum":
+            ranks = [len(many.infos[name].sizes) for name in node.sources]
+            if _einsum_joins(node, [growth(name) or () for name in node.sources], ranks):
+                yield node
+        elif node.op in _ARITHMETIC and node.output in many.live:
+            if any(_tells_rows_apart(name, scope, one, many) for name in node.sources):
+                yield node
         elif node.sources and (axes := growth(node.sources[0])):
             rank = len(many.infos[node.sources[0]].sizes)
             if any(axis % rank in axes for axis in _mixed_axes(node, scope, many, rank)):
