@@ -71,6 +71,49 @@ def test_near_ties():
     assert fp16(original, min_share={"i": 0.5}).passed
 
 
+POOLED = model(
+    """[over] g = Greater(x, low); m = Cast <to = 1> (g); w = Mul(m, weight); p = Mul(x, w)
+    t = ReduceSum(p, last); [count] n = ReduceSum(w, last); d = Clip(n, one); y = Div(t, d)""",
+    "T[4,90000] x, T[4,90000] weight",
+    "T[4,1] y",
+    low=-1,
+    one=1,
+    last=graphs.ints(-1),
+)
+POOLED_DATA = [{"x": np.float32(noise(4, 90000)), "weight": np.ones((4, 90000), np.float32)}]
+
+
+def test_an_overflow_is_not_put_down_to_the_near_ties_before_it():
+    result = fp16(POOLED, inputs=POOLED_DATA)
+    assert "overflows at 'count'" in result.findings[-1]
+    assert fp16(POOLED, advised(result.findings[-1]), inputs=POOLED_DATA).passed
+
+
+def test_a_file_in_fp16_is_sent_back_to_its_original():
+    result = trt_fancy.compare(
+        trt_fancy.rewrite(POOLED, Options("fp16", "none")).model, inputs=POOLED_DATA, cpu=True
+    )
+    assert not result.passed and "Give the FP32 model with --precision fp16" in result.findings[-1]
+
+
+def test_a_pass_by_cosine_at_the_wrong_size_gets_a_warning():
+    body = "a = Add(z, far); r = Relu(a); gain = Sub(r, far); y = Mul(x, gain)"
+    original = model(body, "T[1,64] x, T[1] z", "T[1,64] y", far=1024)
+    for gain, warned in ((1.4, True), (1.03, False)):
+        batch = {"x": np.float32(noise(1, 64)), "z": np.float32([gain])}
+        result = fp16(original, inputs=[batch], min_cosine=0.999)
+        assert result.passed and result.outputs[0].ours.scale == pytest.approx(1 / gain, 1e-3)
+        assert ("times the original's size" in " ".join(result.warnings)) == warned
+
+
+@pytest.mark.parametrize("options", [Options(sites="all"), Options("fp16", "none")])
+def test_a_reference_that_is_inexact_is_named(options):
+    original = model("a = Mul(x, k); s = Sigmoid(a); y = Log(s)", "T[4,4096] x", "T[4,4096] y", k=8)
+    result = trt_fancy.compare(original, options, cpu=True)
+    assert not result.passed and "ONNX Runtime is itself inexact" in result.findings[0]
+    assert not result.overflow, "the cast already keeps both nodes in FP32"
+
+
 def deep():
     """Forty layers. Between the 11th and the 12th, and the 30th and the 31st, values cancel."""
     lines = ["v0 = Identity(x)"]

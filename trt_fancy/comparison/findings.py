@@ -95,6 +95,12 @@ def doubts(output: OutputReport, baseline: str) -> Iterator[str]:
             f"{passes} its error is over four times the baseline's ({baseline}). "
             "Check it with --per-site."
         )
+    by_direction = tolerance.min_cosine is not None or tolerance.min_top1 is not None
+    if by_direction and ours.mismatched and ours.scale is not None and abs(ours.scale - 1) > 0.1:
+        yield (
+            f"{passes} it is {ours.scale:.3g} times the original's size, which --min-cosine and "
+            "--min-top1 do not see. Compare without them to find the cause."
+        )
     if ours.top1 is not None and ours.top1 < 0.5 and tolerance.min_top1 is None:
         yield (
             f"{passes} only {ours.top1:.0%} of its rows keep their largest entry. "
@@ -122,6 +128,17 @@ def _blame(failed: list[OutputReport], report: Comparison) -> list[str]:
         f"The baseline ({report.baseline}) fails too, which points at "
         f"{report.precision.upper()} itself and not at a plugin.",
     ]
+
+
+def _lost_by_reference(case: Case, failed: list[OutputReport], got: Outputs) -> Iterator[str]:
+    for name in (output.name for output in failed if not output.ours.problem):
+        own, true = metrics.flat(got[name]), metrics.flat(case.reference[name])
+        if lost := int((np.isfinite(own) & ~np.isfinite(true)).sum()):
+            yield (
+                f"The original gives {lost:,} infinite or NaN value(s) in {name!r} where ours are "
+                "finite. Unless they are meant, ONNX Runtime is itself inexact on these inputs, as "
+                f"in the log of a sigmoid far below zero. {_REAL_DATA}"
+            )
 
 
 def _plain_passes(failed: list[OutputReport]) -> bool:
@@ -190,6 +207,11 @@ def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -
     floats = any(is_float(case.reference[output.name][0].dtype.name) for output in failed)
     measures = "--min-cosine, --min-top1 or --min-share" if floats else "--min-share"
     accept = f"If errors of this size are harmless, accept by {measures}."
+    if not result.narrowed and report.precision != "fp32":
+        return (
+            f"The file is already in {report.precision.upper()}. Give the FP32 model with "
+            f"--precision {report.precision}, so that nodes can be kept in FP32. {accept}"
+        )
     if not result.narrowed or (report.cure and not report.cure.passed):
         return accept
     if _is_small(case) and not report.on_gpu:
@@ -209,7 +231,8 @@ def explained(report: Comparison, runs: Runs, criteria: Criteria) -> Comparison:
             report = replace(report, sites=runs.every_site())
     if wrong := next((site for site in report.sites if site.wrong), None):
         return replace(report, suspect=wrong.name, findings=[_wrong_kernel(wrong)])
-    findings = _blame(failed, report) if failed else []
+    findings = list(_lost_by_reference(case, failed, runs.outputs(OURS) or {}))
+    findings += _blame(failed, report) if failed else []
     if origin:
         report = replace(report, suspect=origin.node, overflow=origin.overflow)
         findings.append(_cause(origin, report.precision))

@@ -66,6 +66,8 @@ class Metrics:
     """How much of the tolerance is used. The output passes up to 1."""
     usage_histogram: list[int] = field(default_factory=list)
     """The elements by error over allowed error, in bins that end at USAGE_EDGES, and beyond."""
+    scale: float | None = None
+    """Our length over the reference's, which the cosine and top-1 do not see."""
 
     @property
     def passed(self) -> bool:
@@ -155,12 +157,14 @@ def _top1(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], asked: boo
     return float(flat([_wide(g).argmax(axis) == _wide(r).argmax(axis) for g, r in pairs]).mean())
 
 
-def _cosine(a: np.ndarray, b: np.ndarray) -> float | None:
+def _cosine_and_scale(a: np.ndarray, b: np.ndarray) -> tuple[float | None, float | None]:
     """Without the mask values that both have, which would make any two arrays alike."""
     kept = ~(masked(a) & masked(b))
     a, b = a[kept], b[kept]
-    norms = float(np.linalg.norm(a) * np.linalg.norm(b))
-    return float(a @ b / norms) if norms else 0.0 if b.any() else None
+    own, true = float(np.linalg.norm(a)), float(np.linalg.norm(b))
+    if not true:
+        return None, None
+    return float(a @ b / (own * true)) if own else 0.0, own / true
 
 
 def _shortfalls(*criteria: tuple[float | None, float | None]) -> list[float]:
@@ -198,7 +202,7 @@ def measure(
     a, b = a[finite], b[finite]
     error = np.abs(a - b)
     sizeable = np.abs(b) > 1e-3 * typical_size(b[~masked(b)])
-    cosine = _cosine(a, b) if is_float(reference[0].dtype.name) else None
+    cosine, scale = _cosine_and_scale(a, b) if is_float(reference[0].dtype.name) else (None, None)
     top1 = _top1(got, reference, tolerance.min_top1 is not None)
     mismatched = int((used > 1).sum())
     chosen = _shortfalls(
@@ -220,4 +224,5 @@ def measure(
         usage_histogram=np.bincount(
             np.searchsorted(USAGE_EDGES, used), minlength=len(USAGE_EDGES) + 1
         ).tolist(),
+        scale=scale,
     )

@@ -19,6 +19,8 @@ from trt_fancy_plugins.ops.magnitude import typical_size
 
 _QUIET = 0.1
 """The trail ends at a value that uses less than this share of the tolerance."""
+_LOST = 0.5
+"""Values out of range do no harm by halves: they leave at least this drift."""
 _CHOOSERS = {"Ceil", "Floor", "Hardmax", "QuantizeLinear", "Round", "Sign", "TopK"}
 
 
@@ -58,6 +60,9 @@ class _Error(NamedTuple):
     """RMS error over RMS value, at most 1, which tells steadily how it grows."""
     size: float = 0
     """RMS error."""
+
+
+_Step = tuple[str, _Error, _Error]
 
 
 class _Trail:
@@ -102,8 +107,11 @@ class _Trail:
                     elif not scope.is_static(source):
                         pending.append(source)
 
-    def steepest_step(self, output: str) -> tuple[str, _Error, _Error]:
-        """The first value on the way to `output` where the error grows steeply, from and to."""
+    def steep_steps(self, output: str) -> list[_Step]:
+        """Values on the way to `output`, with the error before and after each.
+
+        First the earliest where it grows steeply, then the later ones that lose their values whole.
+        """
         steps, name, after = [], output, self.error(output) or _Error(np.inf, 1)
         while True:
             before, source = max(self.sources(name), default=(_Error(0, 0), ""))
@@ -116,7 +124,9 @@ class _Trail:
         least = float(self._info.eps) / 4
         growths = [after.drift / max(before.drift, least) for _, before, after in steps]
         steep = max(growths) ** 0.8 if max(growths) > 1 else max(growths)
-        return [step for step, growth in zip(steps, growths, strict=True) if growth >= steep][-1]
+        first = max(index for index, growth in enumerate(growths) if growth >= steep)
+        later = [step for step in reversed(steps[:first]) if step[1].drift <= _LOST < step[2].drift]
+        return [steps[first], *later]
 
     def _beyond(self, name: str, small: bool) -> float | None:
         """The largest magnitude of an FP32 value, or the smallest, if the precision lacks it."""
@@ -147,6 +157,19 @@ class _Trail:
         return Overflow(keep[0], extreme, list(dict.fromkeys(keep))) if keep else None
 
 
+def _overflows(
+    trail: _Trail, steps: list[_Step], result: Rewrite
+) -> Iterator[tuple[_Step, Overflow]]:
+    """Those at `steps` that keeping more nodes in FP32 would end."""
+    held = {name for names in result.kept_fp32.values() for name in names}
+    for step in steps:
+        name, _, after = step
+        if result.narrowed and after.drift > _LOST:
+            found = trail.overflow(name, small=False) or trail.overflow(name, small=True)
+            if found and not held.issuperset(found.keep):
+                yield step, found
+
+
 def find_origin(
     case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: Failure
 ) -> Origin | None:
@@ -159,16 +182,15 @@ def find_origin(
     seen, traced = trail.measure(output, got.astype(np.float32)), trail.error(output)
     if seen and traced and traced.drift < seen.drift / 8:
         return None
-    name, before, after = trail.steepest_step(output)
+    steps = trail.steep_steps(output)
+    # An overflow outweighs what comes before it, such as a few swapped near-ties.
+    (name, before, after), overflow = next(_overflows(trail, steps, result), (steps[0], None))
     node = truth.makers[name][0]
     own = ours.makers.get(name, (node,))[0]
     if own.op == "Cast" and own.sources[0] in ours.makers:  # as the cast puts before an output
         own = ours.makers[own.sources[0]][0]
     is_plugin = walk.is_plugin(own.proto)
     chooses = node.op in _CHOOSERS or not is_float(truth.dtype(name))
-    overflow = None
-    if result.narrowed and after.drift > 0.5:  # values out of range do no harm by halves
-        overflow = trail.overflow(name, small=False) or trail.overflow(name, small=True)
     return Origin(
         node=own.name if is_plugin else node.name,
         op_type=(own if is_plugin else node).proto.op_type,
