@@ -115,8 +115,10 @@ def rewrite(
     json: Json = False,
 ) -> None:
     """Write a portable ONNX model with plugin nodes."""
+    from trt_fancy.graph.filetypes import refuse_overwriting
     from trt_fancy.rewriting.rewrite import rewrite_file
 
+    refuse_overwriting(output, flags.files())
     result = rewrite_file(model, output, flags.options_for(model))
     if json:
         show_json(result, output=output)
@@ -145,7 +147,7 @@ def convert(
     from trt_fancy.doctor import check_one_engine_once
     from trt_fancy.graph.filetypes import refuse_overwriting
 
-    refuse_overwriting(output, filter(None, [flags.builder_hook, flags.timing_cache, flags.tuning]))
+    refuse_overwriting(output, flags.files())
     options = flags.options_for(model)
     with progress_bar("Building") as progress:
         done = convert(model, output, options, progress, timed=not no_timing)

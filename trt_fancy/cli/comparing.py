@@ -107,6 +107,7 @@ def compare(
     """Compare with the original model in ONNX Runtime. Exits with 1 on a mismatch."""
     from trt_fancy.comparison.compare import compare
     from trt_fancy.comparison.page import render_page
+    from trt_fancy.engine.manifest import manifest_path
     from trt_fancy.graph.filetypes import refuse_overwriting
     from trt_fancy.graph.io import data_files, load_model
     from trt_fancy.inputs import feeds
@@ -116,10 +117,10 @@ def compare(
     options, graph = flags.options(), load_model(model)
     if html and save_outputs and html.resolve() == save_outputs.resolve():
         raise FancyError("--html and --save-outputs name the same file. Give each its own.")
+    read = [model, *data_files(graph), *flags.files(), *(inputs or ())]
+    read += [engine, manifest_path(engine)] if engine else []
     for target in filter(None, (html, save_outputs)):
-        refuse_overwriting(
-            target, [model, *data_files(graph), *filter(None, [engine]), *(inputs or ())]
-        )
+        refuse_overwriting(target, read)
     given = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
     options = flags.tuned(model, with_shapes_of(options, graph, given))
     with search_progress(options.searches) as progress:

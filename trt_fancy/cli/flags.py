@@ -168,6 +168,10 @@ class ModelFlags:
             profiles=tuple(parse_shapes([text]) for text in self.profile or ()),
         )
 
+    def files(self) -> list[Path]:
+        """Those that single flags name, which no output may replace."""
+        return [value for value in vars(self).values() if isinstance(value, Path)]
+
     def options_for(self, model: Path, options: "Options | None" = None) -> "Options":
         """With the tuned sites, and the nodes that --keep-fp32 auto finds."""
         options = options or self.options()

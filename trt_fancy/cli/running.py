@@ -34,9 +34,10 @@ def run(
     json: Json = False,
 ) -> None:
     """Run an engine, or an ONNX model, on the GPU."""
+    from trt_fancy.engine.manifest import manifest_path
     from trt_fancy.execution.load import load, load_on_cpu
     from trt_fancy.graph.filetypes import is_engine, refuse_overwriting
-    from trt_fancy.graph.io import load_model
+    from trt_fancy.graph.io import data_files, load_model
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.shapes import model_inputs, spell
     from trt_fancy.options import with_shapes_of
@@ -45,11 +46,12 @@ def run(
         raise FancyError(f"{model} is an engine, which needs a GPU. Give the ONNX model.")
     if cpu and path != ExecutionPath.auto:
         raise FancyError("--path chooses how the GPU runs the model. Leave out --path or --cpu.")
-    if output:
-        refuse_overwriting(output, [model, *(inputs or ())])
     options, batches, limits = flags.options(), [], {}
-    if not is_engine(model):
-        graph = load_model(model)
+    graph = None if is_engine(model) else load_model(model)
+    if output:
+        beside = data_files(graph) if graph else [manifest_path(model)]
+        refuse_overwriting(output, [model, *beside, *flags.files(), *(inputs or ())])
+    if graph:
         batches = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
         options = flags.options_for(model, with_shapes_of(options, graph, batches))
         limits = feeds.index_limits(graph)

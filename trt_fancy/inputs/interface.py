@@ -197,7 +197,8 @@ class Interface:
             if not spec.shapes.holds(array.shape):
                 raise self._refuse(f"Input {name!r} has shape {spell(array.shape)}.")
             if array.dtype != numpy_type(spec.dtype):
-                notes.append(f"Converted input {name!r} from {array.dtype.name} to {spec.dtype}.")
+                if (given := array.dtype.name) != spec.dtype:  # and not only in byte order
+                    notes.append(f"Converted input {name!r} from {given} to {spec.dtype}.")
                 array = self._converted(name, array)
             arrays[name] = array
         if (values := self.values_in(arrays)) or self.profiles:
