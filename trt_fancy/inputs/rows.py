@@ -11,6 +11,7 @@ from onnx import ModelProto, numpy_helper
 
 from trt_fancy.graph import batchnorm, constants, nodes, walk
 from trt_fancy.graph.dtypes import is_float, numpy_type
+from trt_fancy.graph.einsum import equation_of
 from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, TensorInfo, infer_node
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Node, Scope
@@ -129,9 +130,8 @@ def _mixed_axes(node: Node, scope: Scope, sizes: _Sizes, rank: int) -> Sequence[
 
 def _einsum_joins(node: Node, growing: Sequence[Collection[int]], ranks: Sequence[int]) -> bool:
     """Whether the rows of its operands have different subscripts, so that some are summed."""
-    terms = node.attributes["equation"].decode().replace(" ", "").partition("->")[0].split(",")
     subscripts = set()
-    for term, axes, rank in zip(terms, growing, ranks, strict=True):
+    for term, axes, rank in zip(equation_of(node).terms, growing, ranks, strict=True):
         before, _, after = term.partition("...")
         labels = [*before, *range(len(before) + len(after) - rank, 0), *after]
         subscripts |= {labels[axis] for axis in axes}

@@ -8,6 +8,7 @@ import numpy as np
 
 from trt_fancy.graph import elementwise, walk, weights
 from trt_fancy.graph.dtypes import float_info, is_float
+from trt_fancy.graph.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, Demands
@@ -79,7 +80,7 @@ def _is_summed(node: Node, scope: Scope) -> bool:
 
 def _sums_squares(node: Node, scope: Scope) -> bool:
     if node.op == "Einsum" and len(set(node.sources)) == 1:
-        terms = node.attributes["equation"].replace(b" ", b"").partition(b"->")[0].split(b",")
+        terms = equation_of(node).terms
         return len(terms) == 2 and terms[0] == terms[1]
     is_square = ops.power(node, scope) == 2
     return node.op == "ReduceSumSquare" or (is_square and _is_summed(node, scope))

@@ -13,6 +13,7 @@ import numpy as np
 
 from trt_fancy.graph import elementwise, walk
 from trt_fancy.graph.dtypes import is_float
+from trt_fancy.graph.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 
@@ -88,14 +89,15 @@ def _depths(node: Node, scope: Scope) -> list[int]:
         return list(shapes[1][1:] if node.attributes.get("transB") else shapes[1][:1])
     if node.op == "MatMul":
         return [*shapes[0][-1:], *shapes[1][-2:][:1]]
-    terms, arrow, result = node.attributes["equation"].decode().replace(" ", "").partition("->")
+    terms, result = equation_of(node)
     sizes: dict[str, int] = {}
-    for term, shape in zip(terms.split(","), shapes, strict=False):
+    for term, shape in zip(terms, shapes, strict=False):
         head, _, tail = term.partition("...")
         sizes.update(zip(head, shape, strict=False))
         sizes.update(zip(tail[::-1], shape[::-1], strict=False))
-    kept = result if arrow else [label for label in terms if terms.count(label) == 1]
-    summed = [sizes.get(label, -1) for label in set(filter(str.isalpha, terms)) - set(kept)]
+    labels = "".join(terms)
+    kept = [label for label in labels if labels.count(label) == 1] if result is None else result
+    summed = [sizes.get(label, -1) for label in set(filter(str.isalpha, labels)) - set(kept)]
     return [] if -1 in summed else [math.prod(summed)]
 
 
