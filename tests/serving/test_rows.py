@@ -76,6 +76,8 @@ def test_an_output_whose_rows_do_not_follow_is_not_batched_whatever_it_declares(
         ('y = Einsum <equation = "bj,cj->bj"> (x, x)', "Einsum"),
         ('y = Einsum <equation = "...j,cj->...j"> (x, x)', "Einsum"),
         (f"{SIZE}; f = Cast <to = 1> (n); y = Div(x, f)", "Div"),
+        (f"{SIZE}; f = Cast <to = 1> (n); y = Max(x, f)", "Max"),
+        (f"{SIZE}; f = Cast <to = 1> (n); a = Add(x, f); y = Tanh(a)", "FusedBiasAct"),
         ("t = Transpose(x); s = Softmax(t); y = Transpose(s)", "Softmax"),
         (f"{SIZE}; y, i = TopK <axis = 0> (x, n)", "TopK"),
     ],

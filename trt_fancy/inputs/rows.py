@@ -21,7 +21,6 @@ from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops.fields import NAMESPACE
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
-_ARITHMETIC = ("Add", "Div", "Mul", "Pow", "Sub")
 _SPATIAL = "Conv ConvTranspose AveragePool MaxPool LpPool InstanceNormalization".split()
 
 
@@ -163,14 +162,14 @@ def _mixers(one: _Sizes, many: _Sizes, rows: int) -> Iterator[Node]:
 
     for node, scope in many.visited:
         made = [axes for axes in map(growth, node.proto.output) if axes is not None]
-        if any(list(axes.values()) != [1] for axes in made):
+        counts_rows = node.output in many.live and any(
+            _tells_rows_apart(name, scope, one, many) for name in node.sources
+        )
+        if counts_rows or any(list(axes.values()) != [1] for axes in made):
             yield node
         elif node.op == "Einsum":
             ranks = [len(many.infos[name].sizes) for name in node.sources]
             if _einsum_joins(node, [growth(name) or () for name in node.sources], ranks):
-                yield node
-        elif node.op in _ARITHMETIC and node.output in many.live:
-            if any(_tells_rows_apart(name, scope, one, many) for name in node.sources):
                 yield node
         elif node.sources and (axes := growth(node.sources[0])):
             rank = len(many.infos[node.sources[0]].sizes)
