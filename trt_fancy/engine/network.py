@@ -10,6 +10,7 @@ from typing import Any
 from onnx import ModelProto
 
 from trt_fancy.engine import log, respelling
+from trt_fancy.engine.biases import shield_biases
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.io import handed_over
@@ -83,6 +84,7 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
     if flavour().is_rtx:
         respelling.spell_elu_as_selu(model)
         transpose_plugins(model, usual_shapes(profile))
+        shield_biases(model)
     # The parser would use a function in place of a plugin that it cannot find, and not say so.
     del model.functions[:]
     return model

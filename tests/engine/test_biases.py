@@ -1,0 +1,144 @@
+"""A product keeps its bias, whatever reads its activation."""
+
+import re
+
+import numpy as np
+import pytest
+
+import trt_fancy
+from models import diffusion
+from tests.support import graphs
+from trt_fancy import Options, rewrite
+from trt_fancy.engine import network
+from trt_fancy.engine.biases import shield_biases
+from trt_fancy.engine.build import build_engine
+from trt_fancy.graph import walk
+from trt_fancy.inputs.shapes import resolve_profile
+
+CONSTANTS = {
+    "w": graphs.noise(64, 64) / 8,
+    "u": graphs.noise(64, 64, seed=1) / 8,
+    "wide": graphs.noise(64, 128) / 8,
+    "b": graphs.noise(64),
+    "c": graphs.noise(64, seed=1),
+    "both": graphs.noise(128),
+    "half": 0.5,
+    "one": 1,
+    "three": 3,
+    "root": 2**0.5,
+    "cubic": 0.044715,
+    "slope": (2 / np.pi) ** 0.5,
+}
+LINEAR = "p = MatMul(x, w); g = Add(p, b)"
+PRODUCTS = {
+    "matmul": LINEAR,
+    "gemm": "g = Gemm(x, w, b)",
+    "less": "p = MatMul(x, w); g = Sub(p, b)",
+    "einsum": 'p = Einsum <equation = "rc,ch->rh"> (x, w); g = Add(b, p)',
+}
+ACTIVATIONS = {
+    "relu": "a = Relu(g)",
+    "gelu": "a = Gelu(g)",
+    "erf": "d = Div(g, root); e = Erf(d); s = Add(e, one); m = Mul(g, s); a = Mul(m, half)",
+    "tanh": """h = Mul(g, half); k = Pow(g, three); l = Mul(k, cubic); n = Add(g, l);
+        d = Mul(n, slope); e = Tanh(d); s = Add(e, one); a = Mul(h, s)""",
+}
+READERS = {
+    "gate": "v = Gemm(x, u, c); y = Mul(v, a)",
+    "gain": "y = Mul(a, three)",
+    "square": "y = Mul(a, a)",
+    "own input": "y = Mul(a, g)",
+    "prelu": "y = PRelu(a, half)",
+    "hard sigmoid": "y = HardSigmoid(a)",
+}
+GEGLU = """p = MatMul(x, wide); o = Add(both, p); v, g = Split <axis = -1, num_outputs = 2> (o);
+    a = Gelu(g); y = Mul(v, a)"""
+AT_RISK = {
+    "geglu": GEGLU,
+    **{name: f"{body}; a = Relu(g); y = Mul(a, three)" for name, body in PRODUCTS.items()},
+    **{name: f"{LINEAR}; {body}; {READERS['gate']}" for name, body in ACTIVATIONS.items()},
+    **{name: f"{LINEAR}; a = Gelu(g); {body}" for name, body in READERS.items()},
+}
+
+
+def block(body):
+    used = {name: value for name, value in CONSTANTS.items() if re.search(rf"\b{name}\b", body)}
+    return graphs.model(body, "T[32,64] x", "T[32,64] y", opset=20, **used)
+
+
+def shielded(model):
+    copy = walk.copy_of(model)
+    shield_biases(copy)
+    return copy
+
+
+def kernels_that_hold_a_bias(model, precision):
+    """A kernel is named after its steps. The faulty one has a product, and no step for its bias."""
+    cast = rewrite(model, Options(precision, "none")).model
+    layers = build_engine(cast, resolve_profile(model, None)).layers
+    return [layer.name for layer in layers if re.match("__myl_Fc(?!Add|Sub)", layer.name)]
+
+
+@pytest.mark.parametrize("name", AT_RISK)
+def test_the_shield_changes_no_bit(name):
+    model = block(AT_RISK[name])
+    assert [node.op_type for node in shielded(model).graph.node].count("Neg") == 2
+    graphs.assert_same(model, shielded(model), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(f"{LINEAR}; {body}; m2 = MatMul(a, u); y = Add(m2, x)" for body in ACTIVATIONS.values()),
+        f"g = MatMul(x, w); {ACTIVATIONS['erf']}; {READERS['gate']}",
+        f"g = MatMul(x, w); {ACTIVATIONS['tanh']}; {READERS['gate']}",
+        f"{LINEAR}; s = Sigmoid(g); a = Mul(g, s); {READERS['gate']}",
+    ],
+)
+def test_other_layers_are_left_as_they_are(body):
+    assert shielded(block(body)) == block(body)
+
+
+def test_a_branch_is_shielded_too():
+    inner = f"yes () => (T[32,64] r) {{ {LINEAR}; a = Relu(g); r = Mul(a, a) }}"
+    other = "no () => (T[32,64] t) { t = Tanh(x) }"
+    body = f"y = If(go) <then_branch = {inner}, else_branch = {other}>"
+    constants = {"w": CONSTANTS["w"], "b": CONSTANTS["b"]}
+    model = graphs.model(body, "T[32,64] x, bool go", "T[32,64] y", **constants)
+    assert [node.op_type for node in walk.all_nodes(shielded(model).graph)].count("Neg") == 2
+    feeds = graphs.random_inputs(model) | {"go": np.array(True)}
+    graphs.assert_same(model, shielded(model), feeds, tolerance=0)
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("name", AT_RISK)
+def test_the_builder_lists_no_kernel_that_drops_a_bias(name, monkeypatch):
+    model = block(AT_RISK[name])
+    assert not kernels_that_hold_a_bias(model, "fp16")
+    monkeypatch.setattr(network, "shield_biases", lambda model: None)
+    assert kernels_that_hold_a_bias(model, "fp16")
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "fp16") for name in AT_RISK), ("gate", "fp32"), ("square", "bf16")],
+)
+def test_an_engine_adds_the_bias(name, precision):
+    result = trt_fancy.compare(block(AT_RISK[name]), Options(precision, "none"), batches=1)
+    assert result.passed, result.outputs
+
+
+@pytest.mark.runs_engines
+def test_a_convolution_needs_no_shield():
+    body = "g = Conv(x, w, b); a = Gelu(g); y = Mul(a, a)"
+    weights = {"w": CONSTANTS["w"][..., None], "b": CONSTANTS["b"]}
+    model = graphs.model(body, "T[2,64,64] x", "T[2,64,64] y", opset=20, **weights)
+    assert trt_fancy.compare(model, Options("fp16", "none"), batches=1).passed
+
+
+@pytest.mark.runs_engines
+def test_a_diffusion_unet_with_its_geglus():
+    shapes = {"latent": (1, 4, 8, 8), "time": (1, 64), "text": (1, 77, 768)}
+    model = diffusion.unet((64, 128), size=8)
+    assert trt_fancy.compare(model, Options("fp16", "none", shapes), batches=1).passed
