@@ -175,7 +175,7 @@ def test_no_node_is_blamed_for_an_error_that_the_trace_does_not_show():
     case = prepare(original, Options("fp16"), X, 1, 0)
     result = trt_fancy.rewrite(original, case.options)
     seen = Failure("y", case.feeds[0], np.full((1, 4), np.inf))
-    assert find_origin(case, result, result.model, case.on_cpu, seen) is None
+    assert find_origin(case, result, result.model, case.on_cpu, seen, np.inf) is None
 
 
 def test_the_search_goes_on_past_a_cast_that_tensorrt_refuses(monkeypatch):
@@ -193,3 +193,15 @@ def test_the_search_goes_on_past_a_cast_that_tensorrt_refuses(monkeypatch):
     monkeypatch.setattr("trt_fancy.comparison.keeping.load_rewritten", load)
     cure = Search(case, Criteria({}), trt_fancy.rewrite(original, case.options)).run(on_gpu=True)
     assert cure.passed and cure.nodes == cure.of_nodes == 5
+
+
+def test_a_trace_that_runs_out_of_time_says_how_far_it_came(tmp_path):
+    body = f"v = Identity(x); {GROW}; a = Tanh(w); b = Add(a, w); [last] y = Neg(b)"
+    source = graphs.save(model(body, "T[1,4] x", "T[1,4] y", k=300), tmp_path / "m.onnx")
+    hurried, patient = (fp16(source, inputs=X, trace_seconds=seconds) for seconds in (0, 600))
+    assert (hurried.passed, hurried.suspect, patient.suspect) == (False, None, "grow")
+    assert "as far as Add node" in hurried.findings[0]
+    assert "raise --trace-seconds" in hurried.findings[0]
+    np.savez(tmp_path / "x.npz", **X[0])
+    flags = ["--cpu", "--fp16", "--sites=none", "--inputs", tmp_path / "x.npz"]
+    assert "as far as" in cli("compare", source, *flags, "--trace-seconds=0", code=1).stdout

@@ -95,6 +95,9 @@ def compare(
     cpu: Annotated[
         bool, Option("--cpu", help="Check the rewritten model in ONNX Runtime, even with a GPU.")
     ] = False,
+    trace_seconds: Annotated[
+        float, Option(min=0, help="For about how long to follow a failure back to its cause.")
+    ] = 120,
     path: PathFlag = ExecutionPath.auto,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write a self-contained report.")
@@ -140,6 +143,7 @@ def compare(
             path=path.value,
             cpu=cpu,
             progress=progress,
+            trace_seconds=trace_seconds,
         )
     if html:
         page = render_page(result, model.name, shlex.join(["trt-fancy", *sys.argv[1:]]))

@@ -160,6 +160,7 @@ def compare(
     min_top1: ByOutput = None,
     min_share: ByOutput = None,
     progress: Progress | None = None,
+    trace_seconds: float = 120,
 ) -> Comparison:
     """Checks a rewritten model, or an engine, against the original in ONNX Runtime.
 
@@ -181,6 +182,7 @@ def compare(
         min_top1: Accept an output if at least this share of its rows has the same largest entry.
         min_share: Accept an output if at least this share of its elements is within tolerance.
         progress: Gets the number of trials after each, during a search.
+        trace_seconds: For about how long to follow a failure back to its cause.
     """
     options, model = options or Options(), load_model(source)
     accepting = {"min_cosine": min_cosine, "min_top1": min_top1, "min_share": min_share}
@@ -206,4 +208,4 @@ def compare(
     runs.run_baseline(is_ours=not built and not result.plugin_nodes)
     report = replace(_judge(runs, criteria, precision, ours), cure=cure)
     report = replace(report, plugin_nodes=None) if built else report
-    return findings.explained(report, runs, criteria)
+    return findings.explained(report, runs, criteria, trace_seconds)

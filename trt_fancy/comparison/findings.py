@@ -2,8 +2,10 @@
 
 import logging
 import shlex
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -123,10 +125,15 @@ def _blame(failed: list[OutputReport], report: Comparison) -> list[str]:
     if _plain_passes(failed):
         culprit = "the engine" if report.plugin_nodes is None else "the plugins"
         return [*findings, f"The baseline ({report.baseline}) passes, which points at {culprit}."]
+    culprit = f"{report.precision.upper()} itself"
+    if report.on_gpu:
+        culprit = (
+            "TensorRT's own kernels" if report.precision == "fp32" else f"{culprit}, or TensorRT,"
+        )
     return [
         *findings,
-        f"The baseline ({report.baseline}) fails too, which points at "
-        f"{report.precision.upper()} itself and not at a plugin.",
+        f"The baseline ({report.baseline}) fails too, which points at {culprit} "
+        "and not at a plugin.",
     ]
 
 
@@ -152,19 +159,22 @@ def _worst_batch(case: Case, output: OutputReport, got: Outputs) -> tuple[float,
     return usages[worst], Failure(output.name, case.feeds[worst], got[output.name][worst])
 
 
-def _trace(case: Case, result: Rewrite, report: Comparison, got: Outputs) -> Origin | None:
+def _trace(
+    case: Case, result: Rewrite, report: Comparison, got: Outputs, seconds: float
+) -> Origin | None:
     """On the CPU if the failure shows there, and otherwise in TensorRT if it needs no plugin."""
     output = max(report.outputs, key=lambda own: own.ours.usage)
-    where = _worst_batch(case, output, got)[1]
+    where, deadline = _worst_batch(case, output, got)[1], time.monotonic() + seconds
+    find = partial(find_origin, case, result, where=where, deadline=deadline)
     try:
         if report.on_gpu:
             emulated = outputs_of(case.on_cpu(result.model), case.feeds)
             shows = _worst_batch(case, output, emulated)[0] > 0.5
-            origin = find_origin(case, result, result.model, case.on_cpu, where) if shows else None
+            origin = find(result.model, case.on_cpu) if shows else None
             if origin or not output.plain or output.plain.passed:
                 return origin
-            return find_origin(case, result, case.baseline(result), case.in_tensorrt, where)
-        return find_origin(case, result, result.model, case.on_cpu, where)
+            return find(case.baseline(result), case.in_tensorrt)
+        return find(result.model, case.on_cpu)
     except FancyError as error:
         _log.info("The error could not be traced: %s", error)
         return None
@@ -172,6 +182,11 @@ def _trace(case: Case, result: Rewrite, report: Comparison, got: Outputs) -> Ori
 
 def _cause(origin: Origin, precision: str) -> str:
     node = f"{origin.op_type} node {origin.node!r}"
+    if origin.unfinished:
+        return (
+            f"The error was followed back as far as {node}, where it is {origin.after:.1e} of the "
+            "values' size. To go further, raise --trace-seconds or give smaller shapes."
+        )
     if overflow := origin.overflow:
         kind, reach = ("over", "reach") if overflow.magnitude > 1 else ("under", "fall to")
         return (
@@ -220,13 +235,13 @@ def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -
     return f"Add --keep-fp32 auto, with your --inputs, to find the nodes that need FP32. {accept}"
 
 
-def explained(report: Comparison, runs: Runs, criteria: Criteria) -> Comparison:
-    """`report` with the place and the cure of its failure."""
+def explained(report: Comparison, runs: Runs, criteria: Criteria, seconds: float) -> Comparison:
+    """`report` with the cure of its failure, and the place, as far as `seconds` allow."""
     case, result = runs.case, runs.result
     failed = [output for output in report.outputs if not output.ours.passed]
     origin = None
     if failed and not any(site.wrong for site in report.sites):
-        origin = _trace(case, result, report, runs.outputs(OURS) or {})
+        origin = _trace(case, result, report, runs.outputs(OURS) or {}, seconds)
         if not origin and report.on_gpu and report.plugin_nodes and not report.sites:
             report = replace(report, sites=runs.every_site())
     if wrong := next((site for site in report.sites if site.wrong), None):
@@ -234,7 +249,8 @@ def explained(report: Comparison, runs: Runs, criteria: Criteria) -> Comparison:
     findings = list(_lost_by_reference(case, failed, runs.outputs(OURS) or {}))
     findings += _blame(failed, report) if failed else []
     if origin:
-        report = replace(report, suspect=origin.node, overflow=origin.overflow)
+        suspect = None if origin.unfinished else origin.node
+        report = replace(report, suspect=suspect, overflow=origin.overflow)
         findings.append(_cause(origin, report.precision))
     elif drifting := first_to_drift(report.sites, report.precision):
         report = replace(report, suspect=drifting[0])

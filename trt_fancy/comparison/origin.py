@@ -1,5 +1,6 @@
 """Follows a wrong output back to the node where its error grows."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +46,8 @@ class Origin:
     near_ties: bool
     """The node chooses among values that are within tolerance, and chose otherwise."""
     overflow: Overflow | None
+    unfinished: bool = False
+    """The time ran out, so this is only how far back the error was followed."""
 
 
 class Failure(NamedTuple):
@@ -107,20 +110,20 @@ class _Trail:
                     elif not scope.is_static(source):
                         pending.append(source)
 
-    def steep_steps(self, output: str) -> list[_Step]:
-        """Values on the way to `output`, with the error before and after each.
-
-        First the earliest where it grows steeply, then the later ones that lose their values whole.
-        """
-        steps, name, after = [], output, self.error(output) or _Error(np.inf, 1)
+    def steps_back(self, output: str) -> Iterator[_Step]:
+        """Values on the way to `output`, the last first, with the error before and after each."""
+        name, after = output, self.error(output) or _Error(np.inf, 1)
         while True:
             before, source = max(self.sources(name), default=(_Error(0, 0), ""))
-            steps.append((name, before, after))
+            yield name, before, after
             # A large offset can hide an error, which then shows again when the offset is taken off.
             hidden = after.usage > 1 and before.size > after.size / 2
             if before.usage < _QUIET and not hidden:
-                break
+                return
             name, after = source, before
+
+    def steep(self, steps: list[_Step]) -> list[_Step]:
+        """The earliest where the error grows steeply, then later ones that lose their values."""
         least = float(self._info.eps) / 4
         growths = [after.drift / max(before.drift, least) for _, before, after in steps]
         steep = max(growths) ** 0.8 if max(growths) > 1 else max(growths)
@@ -171,9 +174,12 @@ def _overflows(
 
 
 def find_origin(
-    case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: Failure
+    case: Case, result: Rewrite, model: ModelProto, opener: Opener, where: Failure, deadline: float
 ) -> Origin | None:
-    """Runs `model`, a rewrite like `result`, with `opener`. None if the failure does not show."""
+    """Runs `model`, a rewrite like `result`, with `opener`. None if the failure does not show.
+
+    Large tensors take a run of both models each, so it stops once time.monotonic() is `deadline`.
+    """
     output, batch, got = where
     truth, ours = Values(case.original, batch, case.as_reference), Values(model, batch, opener)
     if output not in truth.makers:
@@ -182,7 +188,14 @@ def find_origin(
     seen, traced = trail.measure(output, got.astype(np.float32)), trail.error(output)
     if seen and traced and traced.drift < seen.drift / 8:
         return None
-    steps = trail.steep_steps(output)
+    steps: list[_Step] = []
+    for step in trail.steps_back(output):
+        if steps and time.monotonic() >= deadline:
+            name, before, after = step
+            node = truth.makers[name][0]
+            return Origin(node.name, node.op, before.drift, after.drift, False, None, True)
+        steps.append(step)
+    steps = trail.steep(steps)
     # An overflow outweighs what comes before it, such as a few swapped near-ties.
     (name, before, after), overflow = next(_overflows(trail, steps, result), (steps[0], None))
     node = truth.makers[name][0]
