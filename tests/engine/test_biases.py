@@ -1,6 +1,7 @@
 """A product keeps its bias, whatever reads its activation."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -28,6 +29,12 @@ CONSTANTS = {
     "root": 2**0.5,
     "cubic": 0.044715,
     "slope": (2 / np.pi) ** 0.5,
+    "sizes": graphs.ints(32, 64),
+    "ones": graphs.ints(1, 1),
+    "zeros": graphs.ints(0, 0, 0, 0),
+    "never": np.bool_(False),
+    "always": np.bool_(True),
+    "twice": np.int64(2),
 }
 LINEAR = "p = MatMul(x, w); g = Add(p, b)"
 PRODUCTS = {
@@ -50,7 +57,20 @@ READERS = {
     "own input": "y = Mul(a, g)",
     "prelu": "y = PRelu(a, half)",
     "hard sigmoid": "y = HardSigmoid(a)",
+    "beta": "y = Gemm <beta = 0.5> (x, u, a)",
 }
+IDLE = {
+    "expand": "i = Expand(g, sizes)",
+    "tile": "i = Tile(g, ones)",
+    "pad": "i = Pad(g, zeros)",
+    "concat": "i = Concat <axis = 1> (g)",
+    "cast like": "i = CastLike(g, x)",
+    "copy": 'i = Einsum <equation = "rc->rc"> (g)',
+    "where": "i = Where(never, x, g)",
+    "if": """i = If(always) <then_branch = yes () => (T[32,64] r) { r = Identity(g) },
+        else_branch = no () => (T[32,64] t) { t = Tanh(x) }>""",
+}
+"""Steps that the builder takes out."""
 GEGLU = """p = MatMul(x, wide); o = Add(both, p); v, g = Split <axis = -1, num_outputs = 2> (o);
     a = Gelu(g); y = Mul(v, a)"""
 AT_RISK = {
@@ -58,6 +78,7 @@ AT_RISK = {
     **{name: f"{body}; a = Relu(g); y = Mul(a, three)" for name, body in PRODUCTS.items()},
     **{name: f"{LINEAR}; {body}; {READERS['gate']}" for name, body in ACTIVATIONS.items()},
     **{name: f"{LINEAR}; a = Gelu(g); {body}" for name, body in READERS.items()},
+    **{name: f"{LINEAR}; {body}; a = Relu(i); y = Mul(a, a)" for name, body in IDLE.items()},
 }
 
 
@@ -72,6 +93,10 @@ def shielded(model):
     return copy
 
 
+def negations(model):
+    return [node.op_type for node in walk.all_nodes(shielded(model).graph)].count("Neg")
+
+
 def kernels_that_hold_a_bias(model, precision):
     """A kernel is named after its steps. The faulty one has a product, and no step for its bias."""
     cast = rewrite(model, Options(precision, "none")).model
@@ -82,7 +107,7 @@ def kernels_that_hold_a_bias(model, precision):
 @pytest.mark.parametrize("name", AT_RISK)
 def test_the_shield_changes_no_bit(name):
     model = block(AT_RISK[name])
-    assert [node.op_type for node in shielded(model).graph.node].count("Neg") == 2
+    assert negations(model) == 2
     graphs.assert_same(model, shielded(model), tolerance=0)
 
 
@@ -92,6 +117,7 @@ def test_the_shield_changes_no_bit(name):
         *(f"{LINEAR}; {body}; m2 = MatMul(a, u); y = Add(m2, x)" for body in ACTIVATIONS.values()),
         f"g = MatMul(x, w); {ACTIVATIONS['erf']}; {READERS['gate']}",
         f"g = MatMul(x, w); {ACTIVATIONS['tanh']}; {READERS['gate']}",
+        f"{LINEAR}; a = Relu(g); s = Shape(a); r = Reshape(a, s); y = Gemm(r, u, c)",
         f"{LINEAR}; s = Sigmoid(g); a = Mul(g, s); {READERS['gate']}",
     ],
 )
@@ -105,9 +131,34 @@ def test_a_branch_is_shielded_too():
     body = f"y = If(go) <then_branch = {inner}, else_branch = {other}>"
     constants = {"w": CONSTANTS["w"], "b": CONSTANTS["b"]}
     model = graphs.model(body, "T[32,64] x, bool go", "T[32,64] y", **constants)
-    assert [node.op_type for node in walk.all_nodes(shielded(model).graph)].count("Neg") == 2
+    assert negations(model) == 2
     feeds = graphs.random_inputs(model) | {"go": np.array(True)}
     graphs.assert_same(model, shielded(model), feeds, tolerance=0)
+
+
+def test_either_side_of_a_choice_is_shielded():
+    model = block(
+        f"{LINEAR}; v = Gemm(x, u, c); i = Where(never, g, v); a = Relu(i); y = Mul(a, a)"
+    )
+    assert negations(model) == 4
+
+
+def test_a_long_chain_takes_no_quadratic_time():
+    steps = "; ".join(f"v{index + 1} = Mul(v{index}, half)" for index in range(30_000))
+    model = block(f"{LINEAR}; v0 = Relu(g); {steps}; y = Identity(v30000)")
+    start = time.process_time()
+    assert negations(model) == 2
+    assert time.process_time() - start < 15
+
+
+@pytest.mark.rtx
+def test_an_activation_is_followed_out_of_a_loop(monkeypatch):
+    body = """a = Loop(twice, always, x) <body = step (int64 i, bool go, T[32,64] v)
+        => (bool on, T[32,64] r) { on = Identity(go); g = Gemm(v, w, b); r = Relu(g) }>
+        y = Mul(a, three)"""
+    assert not kernels_that_hold_a_bias(block(body), "fp32")
+    monkeypatch.setattr(network, "shield_biases", lambda model: None)
+    assert kernels_that_hold_a_bias(block(body), "fp32")
 
 
 @pytest.mark.rtx
