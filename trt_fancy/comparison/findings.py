@@ -248,14 +248,13 @@ def explained(report: Comparison, runs: Runs, criteria: Criteria, seconds: float
         return replace(report, suspect=wrong.name, findings=[_wrong_kernel(wrong)])
     findings = list(_lost_by_reference(case, failed, runs.outputs(OURS) or {}))
     findings += _blame(failed, report) if failed else []
-    if origin:
-        suspect = None if origin.unfinished else origin.node
-        report = replace(report, suspect=suspect, overflow=origin.overflow)
-        findings.append(_cause(origin, report.precision))
+    findings += [_cause(origin, report.precision)] if origin else []
+    if origin and not origin.unfinished:
+        report = replace(report, suspect=origin.node, overflow=origin.overflow)
     elif drifting := first_to_drift(report.sites, report.precision):
         report = replace(report, suspect=drifting[0])
         findings.append(drifting[1])
-    elif report.on_gpu and any(output.plain and not output.plain.passed for output in failed):
+    elif not origin and report.on_gpu and any(o.plain and not o.plain.passed for o in failed):
         findings.append(_INSIDE_A_KERNEL)
     if failed and not report.overflow:
         findings.append(_cure(case, criteria, result, report))

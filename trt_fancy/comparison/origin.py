@@ -110,16 +110,21 @@ class _Trail:
                     elif not scope.is_static(source):
                         pending.append(source)
 
-    def steps_back(self, output: str) -> Iterator[_Step]:
-        """Values on the way to `output`, the last first, with the error before and after each."""
-        name, after = output, self.error(output) or _Error(np.inf, 1)
+    def steps_back(self, output: str, deadline: float) -> list[_Step] | str:
+        """Values on the way to `output`, the last first, with the error before and after each.
+
+        If the trail goes on past `deadline`, only the value that it has reached.
+        """
+        steps, name, after = [], output, self.error(output) or _Error(np.inf, 1)
         while True:
             before, source = max(self.sources(name), default=(_Error(0, 0), ""))
-            yield name, before, after
+            steps.append((name, before, after))
             # A large offset can hide an error, which then shows again when the offset is taken off.
             hidden = after.usage > 1 and before.size > after.size / 2
             if before.usage < _QUIET and not hidden:
-                return
+                return steps
+            if time.monotonic() >= deadline:
+                return source
             name, after = source, before
 
     def steep(self, steps: list[_Step]) -> list[_Step]:
@@ -188,13 +193,10 @@ def find_origin(
     seen, traced = trail.measure(output, got.astype(np.float32)), trail.error(output)
     if seen and traced and traced.drift < seen.drift / 8:
         return None
-    steps: list[_Step] = []
-    for step in trail.steps_back(output):
-        if steps and time.monotonic() >= deadline:
-            name, before, after = step
-            node = truth.makers[name][0]
-            return Origin(node.name, node.op, before.drift, after.drift, False, None, True)
-        steps.append(step)
+    steps = trail.steps_back(output, deadline)
+    if isinstance(steps, str):
+        node, reached = truth.makers[steps][0], trail.error(steps) or _Error(np.inf, 1)
+        return Origin(node.name, node.op, reached.drift, reached.drift, False, None, True)
     steps = trail.steep(steps)
     # An overflow outweighs what comes before it, such as a few swapped near-ties.
     (name, before, after), overflow = next(_overflows(trail, steps, result), (steps[0], None))
