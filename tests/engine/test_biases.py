@@ -181,10 +181,14 @@ def test_an_engine_adds_the_bias(name, precision):
 
 
 @pytest.mark.runs_engines
-def test_a_convolution_needs_no_shield():
-    body = "g = Conv(x, w, b); a = Gelu(g); y = Mul(a, a)"
-    weights = {"w": CONSTANTS["w"][..., None], "b": CONSTANTS["b"]}
-    model = graphs.model(body, "T[2,64,64] x", "T[2,64,64] y", opset=20, **weights)
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+@pytest.mark.parametrize(
+    ("op", "sizes"), [("Conv", "64"), ("Conv", "8,8"), ("ConvTranspose", "8,8")]
+)
+def test_a_convolution_needs_no_shield(op, sizes, activation):
+    body, shape = f"g = {op}(x, w, b); a = {activation}(g); y = Mul(a, a)", f"T[2,64,{sizes}]"
+    pointwise = CONSTANTS["w"].reshape(64, 64, *[1] * len(sizes.split(",")))
+    model = graphs.model(body, f"{shape} x", f"{shape} y", opset=20, w=pointwise, b=CONSTANTS["b"])
     assert trt_fancy.compare(model, Options("fp16", "none"), batches=1).passed
 
 
