@@ -45,7 +45,7 @@ def _classifiers() -> Iterator[Line]:
     rows, page = results("whole_models")["rows"], "[pointwise](docs/performance.md#whole-models)"
     groups, ties = defaultdict(list), defaultdict(list)
     for row in rows:
-        if "auto" not in row:
+        if not row.get("auto", {}).get("plugins"):
             ties[row["batch"]].append(row["model"])
         elif row["model"] != "poolformer_s12":  # it gains from its norms
             has_mish = "mish" in row["model"] or row["model"] == "darknet"
