@@ -221,8 +221,7 @@ def serving() -> str:
 
 
 def filtered_kernels() -> str:
-    measured = results("filtered")
-    return f"{filtered_tables.kernels(measured['rows'])}\n\n{measured.get('note', '')}".strip()
+    return filtered_tables.kernels(results("filtered")["rows"])
 
 
 def filtered_models() -> str:
