@@ -1,7 +1,6 @@
 """A product keeps its bias, whatever reads its activation."""
 
 import re
-import time
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import trt_fancy
 from models import diffusion
 from tests.support import graphs
 from trt_fancy import Options, rewrite
-from trt_fancy.engine import network
+from trt_fancy.engine import biases, network
 from trt_fancy.engine.biases import shield_biases
 from trt_fancy.engine.build import build_engine
 from trt_fancy.graph import walk
@@ -143,12 +142,22 @@ def test_either_side_of_a_choice_is_shielded():
     assert negations(model) == 4
 
 
-def test_a_long_chain_takes_no_quadratic_time():
-    steps = "; ".join(f"v{index + 1} = Mul(v{index}, half)" for index in range(30_000))
-    model = block(f"{LINEAR}; v0 = Relu(g); {steps}; y = Identity(v30000)")
-    start = time.process_time()
+@pytest.mark.parametrize(
+    "step", ["{made} = Mul({read}, half)", "{made}p = MatMul(x, w); {made} = Add({read}, {made}p)"]
+)
+def test_what_is_kept_about_a_value_does_not_grow_along_a_chain(step, monkeypatch):
+    sizes, after = [], biases._after
+
+    def watched(*arguments):
+        branches = after(*arguments)
+        sizes.append(sum(1 + len(branch.factors) for branch in branches))
+        return branches
+
+    monkeypatch.setattr(biases, "_after", watched)
+    steps = "; ".join(step.format(read=f"v{index}", made=f"v{index + 1}") for index in range(200))
+    model = block(f"{LINEAR}; a = Relu(g); v0 = Mul(a, a); {steps}; y = Identity(v200)")
     assert negations(model) == 2
-    assert time.process_time() - start < 15
+    assert max(sizes) == max(sizes[:50])
 
 
 @pytest.mark.rtx
