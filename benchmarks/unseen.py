@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.turns import workers
-from models.unseen import UNSEEN
+from models.unseen import UNSEEN, Example
 from trt_fancy import FancyError, Options, convert, load
-from trt_fancy.engine import fusions
 from trt_fancy_plugins.gpu import driver
+from trt_fancy_plugins.runtime.runner import Runner
 
 
 def _converted(source: Path, engine: Path) -> dict[str, Any]:
@@ -37,30 +38,40 @@ def _converted(source: Path, engine: Path) -> dict[str, Any]:
     }
 
 
-def measure(name: str, batch: int, known_faults: bool) -> dict[str, Any]:
+def exported(make: Callable[[], Example], file: Path, dynamo: bool) -> tuple[Any, Any]:
+    """Writes the model as ONNX. Returns an input and, with a GPU, torch's FP32 output for it."""
     import torch
 
     from trt_fancy.torch import export
 
     warnings.simplefilter("ignore")
-    if not known_faults:
-        fusions.RULES.clear()
     torch.manual_seed(0)
+    module, example = make()
+    export(module, example, file, dynamo=dynamo)
+    if driver.why_no_gpu():
+        return example.numpy(), None
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        true = module.cuda()(example.cuda()).cpu().numpy()
+    torch.cuda.empty_cache()
+    return example.numpy(), true
+
+
+def error_to_torch(runner: Runner, example: np.ndarray, true: np.ndarray) -> float:
+    (got,) = runner.infer(dict.fromkeys(runner.interface.inputs, example)).values()
+    return round(float(np.sqrt(np.mean((got - true) ** 2)) / true.std()), 5)
+
+
+def measure(name: str, batch: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         source, engine = Path(folder, "model.onnx"), Path(folder, "model.engine")
         try:
-            module, example = UNSEEN[name](batch)
-            export(module, example, source, dynamo=name[0].isupper())
+            example, true = exported(partial(UNSEEN[name], batch), source, name[0].isupper())
             row = {"model": name, **_converted(source, engine)}
+            if true is not None:
+                with load(engine) as runner:
+                    row["error_to_torch"] = error_to_torch(runner, example, true)
         except (FancyError, RuntimeError) as error:
             return {"model": name, "failure": str(error)[:500]}
-        if not driver.why_no_gpu():
-            with load(engine) as runner, torch.no_grad():
-                (got,) = runner.infer(
-                    {next(iter(runner.interface.inputs)): example.numpy()}
-                ).values()
-                true = module(example).numpy()
-            row["error_to_torch"] = float(np.sqrt(np.mean((got - true) ** 2)) / true.std())
     return row
 
 
@@ -69,9 +80,8 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(UNSEEN))
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--no-known-faults", action="store_true", help="Leave them to the repair.")
     given, rows = parser.parse_args(), []
-    each = partial(measure, batch=given.batch, known_faults=not given.no_known_faults)
+    each = partial(measure, batch=given.batch)
     with workers(given.workers) as pool:
         for row in pool.imap_unordered(each, given.models):
             print(row, flush=True)

@@ -1,7 +1,8 @@
 """Public architectures with seeded weights, on which trt-fancy's defaults are judged.
 
 No rule was fitted to them, except that one known fault of TensorRT was found in SegFormer.
-Each is a module with an example of its input at a real size. These need timm and transformers.
+Each is a module with an example of its input at a real size. These need timm and transformers,
+and those in `FAULTY` also monai and diffusers.
 """
 
 from collections.abc import Callable
@@ -80,3 +81,32 @@ UNSEEN: dict[str, Callable[[int], Example]] = {
     **{name: partial(_timm, name) for name in _TIMM},
 }
 """Each takes the size of the batch."""
+
+
+def _mednext() -> Example:
+    import torch
+    from monai.networks.nets import MedNeXtSmall
+
+    module = MedNeXtSmall(spatial_dims=3, in_channels=1, out_channels=4)
+    return module.eval(), torch.randn(1, 1, 64, 64, 64)
+
+
+def _dc_ae_decoder() -> Example:
+    import torch
+    from diffusers import AutoencoderDC
+
+    whole = AutoencoderDC(
+        decoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+        decoder_layers_per_block=(3, 3, 3, 1, 1, 1),
+        encoder_layers_per_block=(1,) * 6,
+        upsample_block_type="interpolate",
+    )
+    return whole.decoder.eval(), torch.randn(1, 32, 32, 32)
+
+
+FAULTY: dict[str, Callable[[], Example]] = {
+    "segformer": partial(UNSEEN["SegformerForSemanticSegmentation"], 4),
+    "mednext": _mednext,
+    "dc-ae": _dc_ae_decoder,
+}
+"""TensorRT-RTX 1.6 miscompiles the first two in FP16, and the attention of the third overflows."""

@@ -1,0 +1,69 @@
+"""Converts models that are wrong in plain FP16, and compares each file with torch.
+
+Each is converted three times: with no protection at all, under the defaults, and with the rules
+against known faults switched off, so that the repair has to find the fault.
+"""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.turns import workers
+from benchmarks.unseen import error_to_torch, exported
+from benchmarks.whole_models import medians
+from models.unseen import FAULTY
+from trt_fancy import Options, convert, load
+from trt_fancy.engine import fusions
+
+SIDES = ("unprotected", "default", "searched")
+_RULES = tuple(fusions.RULES)
+
+
+def export_to(folder: Path, name: str) -> tuple[Any, Any]:
+    return exported(FAULTY[name], folder / f"{name}.onnx", dynamo=name == "segformer")
+
+
+def converted(folder: Path, name: str, side: str) -> dict[str, Any]:
+    fusions.RULES[:] = _RULES if side == "default" else ()
+    files, start = (folder / f"{name}.onnx", folder / f"{name}.{side}"), time.perf_counter()
+    check = convert(*files, Options("fp16"), check=side != "unprotected").check
+    seconds = round(time.perf_counter() - start)
+    row = {"seconds": seconds, "repair": str((check and check.repair) or "")}
+    print(name, side, row, flush=True)
+    return row
+
+
+def measure(folder: Path, name: str, example: Any, true: Any) -> dict[str, dict[str, float]]:
+    with ExitStack() as stack:
+        errors, timers = {}, {}
+        for side in SIDES:
+            runner = stack.enter_context(load(folder / f"{name}.{side}"))
+            runner.prepare(dict.fromkeys(runner.interface.inputs, example))
+            errors[side] = error_to_torch(runner, example, true)
+            timers[side] = partial(runner.stream.time, runner.binding.launch, warm_up=1)
+        return {side: {"error": errors[side], "ms": ms} for side, ms in medians(timers).items()}
+
+
+def main() -> None:
+    given = report.arguments(__doc__, "repairs").parse_args()
+    cases = list(product(FAULTY, SIDES))
+    with tempfile.TemporaryDirectory() as scratch, workers(len(cases)) as pool:
+        folder = Path(scratch)
+        data = dict(zip(FAULTY, pool.map(partial(export_to, folder), FAULTY), strict=True))
+        made = pool.starmap(partial(converted, folder), cases, 1)
+        found = {name: measure(folder, name, *data[name]) for name in FAULTY}
+    rows = [
+        {"model": name, "side": side, **row, **found[name][side]}
+        for (name, side), row in zip(cases, made, strict=True)
+    ]
+    report.save(given.json, rows=rows)
+    print(*rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
