@@ -189,3 +189,25 @@ def test_to_engine_saves_with_no_gpu(tmp_path):
         saved(x)
     with pytest.raises(trt_fancy.MachineError, match="give save="):
         fancy.to_engine(module, x)
+
+
+@BOTH
+def test_export_leaves_no_hook_that_the_first_run_installed(dynamo, tmp_path):
+    """transformers installs hooks on the first run, and notes in an attribute that it has."""
+
+    class Lazy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.is_hooked, self.runs = torch.nn.Identity(), False, []
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.inner.register_forward_hook(lambda module, given, result: result + 1)
+                self.is_hooked = True
+            self.runs.append(1)
+            return self.inner(x) * 2
+
+    module, x = Lazy(), torch.zeros(2, 3)
+    fancy.export(module, x, tmp_path / "m.onnx", dynamo=dynamo)
+    assert not module.runs
+    assert module(x).tolist() == [[2] * 3] * 2

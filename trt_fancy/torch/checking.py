@@ -4,6 +4,7 @@ import math
 import re
 import time
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,15 +39,20 @@ _MARGIN = 10
 
 @contextmanager
 def left_unchanged(module: nn.Module) -> Iterator[None]:
-    """Puts back the attributes and buffers that a run replaces, such as a cache that grows."""
-    tables = [own for layer in module.modules() for own in (vars(layer), layer._buffers)]
-    saved = [dict(table) for table in tables]
+    """Puts back the attributes, buffers and hooks that a run changes, such as a growing cache."""
+    attributes = [vars(layer) for layer in module.modules()]
+    held = [value for table in attributes for value in table.values()]
+    tables = [*attributes, *(value for value in held if type(value) in (dict, OrderedDict))]
+    saved_tables = [(table, dict(table)) for table in tables]
+    saved_lists = [(value, list(value)) for value in held if type(value) is list]
     try:
         yield
     finally:
-        for table, before in zip(tables, saved, strict=True):
+        for table, entries in saved_tables:
             table.clear()
-            table.update(before)
+            table.update(entries)
+        for value, items in saved_lists:
+            value[:] = items
 
 
 def _array(tensor: Tensor) -> np.ndarray:
