@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.turns import workers
-from benchmarks.unseen import error_to_torch, exported
+from benchmarks.unseen import Witness, exported
 from benchmarks.whole_models import medians
 from models.unseen import FAULTY
 from trt_fancy import Options, convert, load
@@ -24,7 +24,7 @@ SIDES = ("unprotected", "default", "searched")
 _RULES = tuple(fusions.RULES)
 
 
-def export_to(folder: Path, name: str) -> tuple[Any, Any]:
+def export_to(folder: Path, name: str) -> Witness | None:
     return exported(FAULTY[name], folder / f"{name}.onnx", dynamo=name == "segformer")
 
 
@@ -38,13 +38,13 @@ def converted(folder: Path, name: str, side: str) -> dict[str, Any]:
     return row
 
 
-def measure(folder: Path, name: str, example: Any, true: Any) -> dict[str, dict[str, float]]:
+def measure(folder: Path, name: str, witness: Witness) -> dict[str, dict[str, float]]:
     with ExitStack() as stack:
         errors, timers = {}, {}
         for side in SIDES:
             runner = stack.enter_context(load(folder / f"{name}.{side}"))
-            runner.prepare(dict.fromkeys(runner.interface.inputs, example))
-            errors[side] = error_to_torch(runner, example, true)
+            runner.prepare(dict.fromkeys(runner.interface.inputs, witness.example))
+            errors[side] = witness.error_of(runner)
             timers[side] = partial(runner.stream.time, runner.binding.launch, warm_up=1)
         return {side: {"error": errors[side], "ms": ms} for side, ms in medians(timers).items()}
 
@@ -54,9 +54,9 @@ def main() -> None:
     cases = list(product(FAULTY, SIDES))
     with tempfile.TemporaryDirectory() as scratch, workers(len(cases)) as pool:
         folder = Path(scratch)
-        data = dict(zip(FAULTY, pool.map(partial(export_to, folder), FAULTY), strict=True))
+        witnesses = dict(zip(FAULTY, pool.map(partial(export_to, folder), FAULTY), strict=True))
         made = pool.starmap(partial(converted, folder), cases, 1)
-        found = {name: measure(folder, name, *data[name]) for name in FAULTY}
+        found = {name: measure(folder, name, witnesses[name]) for name in FAULTY}
     rows = [
         {"model": name, "side": side, **row, **found[name][side]}
         for (name, side), row in zip(cases, made, strict=True)

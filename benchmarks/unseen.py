@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,25 @@ def _converted(source: Path, engine: Path) -> dict[str, Any]:
     }
 
 
-def exported(make: Callable[[], Example], file: Path, dynamo: bool) -> tuple[Any, Any]:
-    """Writes the model as ONNX. Returns an input and, with a GPU, torch's FP32 output for it."""
+def _distance(got: np.ndarray, true: np.ndarray) -> float:
+    return round(float(np.sqrt(np.mean((got - true) ** 2)) / true.std()), 5)
+
+
+@dataclass(frozen=True)
+class Witness:
+    """An input, and torch's FP32 output for it."""
+
+    example: np.ndarray
+    true: np.ndarray
+    torch_fp16_error: float
+
+    def error_of(self, runner: Runner) -> float:
+        (got,) = runner.infer(dict.fromkeys(runner.interface.inputs, self.example)).values()
+        return _distance(got, self.true)
+
+
+def exported(make: Callable[[], Example], file: Path, dynamo: bool) -> Witness | None:
+    """Writes the model as ONNX. torch runs it only if there is a GPU."""
     import torch
 
     from trt_fancy.torch import export
@@ -49,27 +67,26 @@ def exported(make: Callable[[], Example], file: Path, dynamo: bool) -> tuple[Any
     module, example = make()
     export(module, example, file, dynamo=dynamo)
     if driver.why_no_gpu():
-        return example.numpy(), None
+        return None
+    module, given = module.cuda(), example.cuda()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        true = module.cuda()(example.cuda()).cpu().numpy()
+        true = module(given).cpu().numpy()
+        with torch.autocast("cuda", torch.float16):
+            half = module(given).float().cpu().numpy()
     torch.cuda.empty_cache()
-    return example.numpy(), true
-
-
-def error_to_torch(runner: Runner, example: np.ndarray, true: np.ndarray) -> float:
-    (got,) = runner.infer(dict.fromkeys(runner.interface.inputs, example)).values()
-    return round(float(np.sqrt(np.mean((got - true) ** 2)) / true.std()), 5)
+    return Witness(example.numpy(), true, _distance(half, true))
 
 
 def measure(name: str, batch: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         source, engine = Path(folder, "model.onnx"), Path(folder, "model.engine")
         try:
-            example, true = exported(partial(UNSEEN[name], batch), source, name[0].isupper())
+            witness = exported(partial(UNSEEN[name], batch), source, name[0].isupper())
             row = {"model": name, **_converted(source, engine)}
-            if true is not None:
+            if witness:
                 with load(engine) as runner:
-                    row["error_to_torch"] = error_to_torch(runner, example, true)
+                    row["error_to_torch"] = witness.error_of(runner)
+                row["torch_fp16_error"] = witness.torch_fp16_error
         except (FancyError, RuntimeError) as error:
             return {"model": name, "failure": str(error)[:500]}
     return row
