@@ -23,7 +23,7 @@ from trt_fancy.comparison import metrics
 from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy.execution.load import load_staged
 from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.graph.io import load_model
+from trt_fancy.graph.files.io import load_model
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.io.interface import Feeds
 

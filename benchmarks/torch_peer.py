@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from trt_fancy.graph import walk, weights
-from trt_fancy.graph.fixed import FixedGraph
+from trt_fancy.graph.shapes.fixed import FixedGraph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

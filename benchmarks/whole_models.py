@@ -21,7 +21,7 @@ from benchmarks.model_cases import CASES, FORCED
 from benchmarks.turns import gpu_turn, workers
 from models import entry, model_path
 from trt_fancy import Options, convert, load, rewrite
-from trt_fancy.graph.io import load_model
+from trt_fancy.graph.files.io import load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy_plugins.io.interface import Feeds

@@ -10,7 +10,7 @@ import onnx
 from models import MODELS, model_path
 from trt_fancy import FancyError, Options, compare, rewrite
 from trt_fancy.engine.build import build_engine
-from trt_fancy.graph.io import load_model
+from trt_fancy.graph.files.io import load_model
 from trt_fancy.inputs.shapes import resolve_profile
 
 

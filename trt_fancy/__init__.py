@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trt_fancy.conversion.describe import inspect_engine as inspect_engine
     from trt_fancy.conversion.load import load as load
     from trt_fancy.engine.guarding import rewrite as rewrite
-    from trt_fancy.graph.io import save_model as save_model
+    from trt_fancy.graph.files.io import save_model as save_model
     from trt_fancy.graph.nodes import make_node as make_node
     from trt_fancy.options import Builder as Builder
     from trt_fancy.options import Options as Options

@@ -23,7 +23,7 @@ def make_runner(model: str, device: str = "gpu", shapes: dict[str, list[int]] | 
     from trt_fancy.comparison.adapter import PolygraphyRunner
     from trt_fancy.conversion.load import load
     from trt_fancy.execution.portable import PortableRunner
-    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.options import Options
     from trt_fancy.rewriting.rewrite import rewrite
     from trt_fancy_plugins.runtime.runner import Runner
@@ -53,7 +53,7 @@ def network_from_onnx(path: str) -> Any:
     from polygraphy.backend.trt import network_from_onnx_bytes, network_from_onnx_path
 
     from trt_fancy.engine.network import for_parser
-    from trt_fancy.graph.io import handed_over, load_model
+    from trt_fancy.graph.files.io import handed_over, load_model
     from trt_fancy.inputs.shapes import resolve_profile
 
     model = load_model(path)

@@ -14,7 +14,8 @@ from tests.support import graphs
 from tests.support.commands import cli, python
 from tests.support.graphs import CONTROL_FLOW, FUNCTIONS, model, noise
 from trt_fancy import FancyError, Options
-from trt_fancy.graph import validate, weights
+from trt_fancy.graph import weights
+from trt_fancy.graph.files import validate
 from trt_fancy_plugins import flavour
 from trt_fancy_plugins.gpu import driver
 

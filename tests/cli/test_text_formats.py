@@ -8,7 +8,7 @@ from polygraphy.json import to_json
 from tests.support import graphs
 from tests.support.commands import cli, cli_json
 from trt_fancy import FancyError, rewrite, save_model
-from trt_fancy.graph.io import load_model
+from trt_fancy.graph.files.io import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 MODEL = graphs.small_network(2)

@@ -10,7 +10,7 @@ from tests.support import graphs
 from tests.support.commands import cli, python
 from trt_fancy import FancyError, Options
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import info_of
+from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy_plugins.gpu import driver
 
 pytest.importorskip("onnxscript")

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from tests.support.graphs import ints, model, noise, run
-from trt_fancy.graph import lengths
 from trt_fancy.graph.scope import Scope
-from trt_fancy.graph.symbolic import resolve
+from trt_fancy.graph.shapes import lengths
+from trt_fancy.graph.shapes.symbolic import resolve
 
 NUMBERS = {f"i{n}".replace("-", "m"): ints(n) for n in range(-4, 5)} | {"end": ints(2**63 - 1)}
 

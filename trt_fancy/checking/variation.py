@@ -9,8 +9,9 @@ from onnx import ModelProto, numpy_helper
 
 from trt_fancy.comparison.case import as_reference, run_on
 from trt_fancy.comparison.nudging import nudged
-from trt_fancy.graph import symbolic, walk
+from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import is_float

@@ -88,7 +88,7 @@ def _unsupported(result: "Rewrite", options: "Options") -> "list[Unsupported] | 
 
 def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None:
     """List a model's sites and the operators that TensorRT lacks. Or describe an engine."""
-    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.rewriting.rewrite import rewrite
 
     if is_engine(model):
@@ -130,13 +130,13 @@ def rewrite(
 ) -> None:
     """Write a portable ONNX model with plugin nodes."""
     from trt_fancy.engine.guarding import rewrite_file
-    from trt_fancy.graph.filetypes import refuse_overwriting
+    from trt_fancy.graph.files.filetypes import refuse_overwriting
 
     refuse_overwriting(output, flags.files())
     (options, given), check = flags.with_inputs(model), None
     if given and not no_check:
         from trt_fancy.checking.checked import checked_rewrite
-        from trt_fancy.graph.io import load_model
+        from trt_fancy.graph.files.io import load_model
 
         outcome = checked_rewrite(load_model(model), options, given)
         options, check = outcome.options, outcome.check
@@ -168,7 +168,7 @@ def convert(
     from trt_fancy.conversion.convert import convert
     from trt_fancy.conversion.describe import inspect_engine
     from trt_fancy.doctor import check_one_engine_once
-    from trt_fancy.graph.filetypes import refuse_overwriting
+    from trt_fancy.graph.files.filetypes import refuse_overwriting
     from trt_fancy_plugins.saved.manifest import files_of
 
     for file in files_of(output):

@@ -114,8 +114,8 @@ def compare(
     """Compare with the original model in ONNX Runtime. Exits with 1 on a mismatch."""
     from trt_fancy.comparison.compare import compare
     from trt_fancy.comparison.page import render_page
-    from trt_fancy.graph.filetypes import refuse_overwriting
-    from trt_fancy.graph.io import data_files, load_model
+    from trt_fancy.graph.files.filetypes import refuse_overwriting
+    from trt_fancy.graph.files.io import data_files, load_model
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.shapes import model_inputs
     from trt_fancy.options import with_shapes_of

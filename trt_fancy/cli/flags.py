@@ -210,7 +210,7 @@ class ModelFlags:
         self, model: Path, options: "Options | None" = None
     ) -> "tuple[Options, list[Feeds]]":
         """The same, with the batches of --inputs. Those give a dynamic input its range too."""
-        from trt_fancy.graph.io import load_model
+        from trt_fancy.graph.files.io import load_model
         from trt_fancy.inputs.feeds import read_feeds
         from trt_fancy.inputs.shapes import model_inputs
         from trt_fancy.options import with_shapes_of

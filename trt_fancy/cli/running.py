@@ -38,8 +38,8 @@ def run(
     """Run an engine, or an ONNX model, on the GPU."""
     from trt_fancy.conversion.load import load
     from trt_fancy.execution.load import load_on_cpu
-    from trt_fancy.graph.filetypes import is_engine, refuse_overwriting
-    from trt_fancy.graph.io import data_files, load_model
+    from trt_fancy.graph.files.filetypes import is_engine, refuse_overwriting
+    from trt_fancy.graph.files.io import data_files, load_model
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.seeded import random_feeds
     from trt_fancy_plugins.io.interface import Feeds

@@ -54,7 +54,7 @@ def deploy(
     """Write a Triton model repository, or add a version to one."""
     import shlex
 
-    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.serving.deploy import deploy
 
     if inputs and is_engine(model):

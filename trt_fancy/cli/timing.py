@@ -93,7 +93,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time a model with our plugins beside plain TensorRT. Or time an engine."""
-    from trt_fancy.graph.filetypes import is_engine
+    from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.timing.bench import bench
 
     if is_engine(model):

@@ -19,7 +19,7 @@ from trt_fancy.comparison.keeping import Cure, Search
 from trt_fancy.comparison.metrics import measure
 from trt_fancy.comparison.report import Comparison, OutputReport
 from trt_fancy.comparison.runs import OURS, Runs
-from trt_fancy.graph.io import Source, load_model
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import rewrite
 from trt_fancy_plugins import __version__, load

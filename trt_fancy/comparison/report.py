@@ -11,7 +11,7 @@ from trt_fancy.comparison.metrics import Metrics, Tolerance
 from trt_fancy.comparison.miscompiled import Fault
 from trt_fancy.comparison.origin import Overflow
 from trt_fancy.comparison.sites import SiteError
-from trt_fancy.graph.io import save_model
+from trt_fancy.graph.files.io import save_model
 from trt_fancy.inputs.feeds import save_arrays
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError

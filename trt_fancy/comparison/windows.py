@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from trt_fancy.comparison.case import on_cpu, run_on
-from trt_fancy.graph import constants, walk
+from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import constants
 from trt_fancy.options import Options
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds

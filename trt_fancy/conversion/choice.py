@@ -15,8 +15,8 @@ from trt_fancy.conversion.verdict import MIN_SPEEDUP, Choice, judge
 from trt_fancy.engine.build import Built, Progress, build_engine
 from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy.execution.staged.building import Staged, build_program
+from trt_fancy.graph.files.io import save_model
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.io import save_model
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy.timing.bench import NOISE

@@ -16,8 +16,8 @@ from trt_fancy.conversion.verdict import Choice
 from trt_fancy.engine import settings
 from trt_fancy.engine.build import Built, Progress, build_notes
 from trt_fancy.engine.kernels import kernels_of
-from trt_fancy.graph.filetypes import refuse_overwriting
-from trt_fancy.graph.io import Source, data_files, load_model
+from trt_fancy.graph.files.filetypes import refuse_overwriting
+from trt_fancy.graph.files.io import Source, data_files, load_model
 from trt_fancy.inputs.feeds import copied
 from trt_fancy.inputs.interface import interface_of
 from trt_fancy.options import Options, with_shapes_of

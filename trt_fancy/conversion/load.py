@@ -9,8 +9,8 @@ from trt_fancy.checking.checked import checked
 from trt_fancy.checking.checker import Candidate, Gpu
 from trt_fancy.comparison.case import Batches
 from trt_fancy.execution.load import load_rewritten
-from trt_fancy.graph.filetypes import is_engine
-from trt_fancy.graph.io import Source, load_model
+from trt_fancy.graph.files.filetypes import is_engine
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import rewrite
 from trt_fancy_plugins.errors import FancyError

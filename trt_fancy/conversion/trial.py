@@ -11,7 +11,7 @@ from trt_fancy.comparison import metrics
 from trt_fancy.engine.build import Built, build_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.staged.building import Staged
-from trt_fancy.graph.io import load_model
+from trt_fancy.graph.files.io import load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from onnx import ModelProto
 
-from trt_fancy.graph import symbolic, walk
+from trt_fancy.graph import walk
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import symbolic
 from trt_fancy.graph.shields import shield_in_file
 from trt_fancy.rewriting.precision.operators import NARROW
 from trt_fancy_plugins.ops.fields import NAMESPACE

@@ -14,9 +14,9 @@ from trt_fancy.engine import respelling
 from trt_fancy.engine.biases import VIEWS, shield_biases_in_file
 from trt_fancy.engine.fusions import shield_fusions
 from trt_fancy.graph import walk
-from trt_fancy.graph.filetypes import refuse_overwriting
-from trt_fancy.graph.inference import info_of
-from trt_fancy.graph.io import Source, data_files, load_model, save_model
+from trt_fancy.graph.files.filetypes import refuse_overwriting
+from trt_fancy.graph.files.io import Source, data_files, load_model, save_model
+from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy.graph.shields import shield
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy.options import Options

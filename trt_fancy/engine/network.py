@@ -12,9 +12,9 @@ from trt_fancy.engine import respelling
 from trt_fancy.engine.biases import shield_biases
 from trt_fancy.engine.fusions import shield_fusions
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import PLACEHOLDERS
+from trt_fancy.graph.files.io import handed_over
 from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.io import handed_over
+from trt_fancy.graph.shapes.inference import PLACEHOLDERS
 from trt_fancy.graph.shields import remove_shields
 from trt_fancy.inputs.dimensions import misleading_names, unname
 from trt_fancy.inputs.shapes import usual_shapes

@@ -9,10 +9,11 @@ from typing import Literal
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_fancy.engine.network import NotImported, for_parser, new_builder, parse
-from trt_fancy.graph import inference, walk
+from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.fixed import FixedGraph
 from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.shapes import inference
+from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.inputs.shapes import model_inputs, usual_shapes
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile

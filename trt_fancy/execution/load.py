@@ -5,7 +5,7 @@ from trt_fancy.engine.kernels import kernels_of
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.staged.building import build_program
-from trt_fancy.graph.io import Source, load_model
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy_plugins.gpu import driver

@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph import walk
-from trt_fancy.graph.io import handed_over
+from trt_fancy.graph.files.io import handed_over
 from trt_fancy.inputs.interface import interface_of
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds, without_bf16

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import TensorInfo

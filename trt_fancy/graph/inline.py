@@ -5,7 +5,7 @@ from collections.abc import Callable
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.validate import MAX_NESTING, MAX_NODES
+from trt_fancy.graph.files.validate import MAX_NESTING, MAX_NODES
 from trt_fancy_plugins.errors import FancyError
 
 FunctionId = tuple[str, str, str]

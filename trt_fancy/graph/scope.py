@@ -12,8 +12,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
-from trt_fancy.graph import constants, walk
-from trt_fancy.graph.inference import infer, tensor_infos
+from trt_fancy.graph import walk
+from trt_fancy.graph.shapes import constants
+from trt_fancy.graph.shapes.inference import infer, tensor_infos
 from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 
 _UNKNOWN = TensorInfo()

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnxruntime
 from onnx import ModelProto
 
-from trt_fancy.graph.io import handed_over
+from trt_fancy.graph.files.io import handed_over
 from trt_fancy.inputs.dimensions import Place, sizes_at
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds

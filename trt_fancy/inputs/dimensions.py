@@ -8,7 +8,7 @@ from typing import Any
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import PLACEHOLDERS
+from trt_fancy.graph.shapes.inference import PLACEHOLDERS
 from trt_fancy.inputs.shapes import (
     Shapes,
     checked_range,

@@ -2,7 +2,7 @@
 
 from onnx import ModelProto
 
-from trt_fancy.graph.inference import infer, info_of, tensor_infos
+from trt_fancy.graph.shapes.inference import infer, info_of, tensor_infos
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.io.interface import Interface
 from trt_fancy_plugins.io.profiles import Profile

@@ -7,7 +7,7 @@ from typing import Any
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import info_of
+from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange

@@ -5,7 +5,8 @@ from collections.abc import Set
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.fixed import FixedGraph
+from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.tensors import TensorInfo

@@ -6,12 +6,14 @@ from collections import Counter
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from trt_fancy.graph import contrib, mapped, stylegan, symbolic, transformer, walk
-from trt_fancy.graph.inference import drop_stale, stale_declarations
+from trt_fancy.graph import walk
+from trt_fancy.graph.files.validate import validate
+from trt_fancy.graph.fused import contrib, mapped, stylegan, transformer
 from trt_fancy.graph.inline import inline_own_functions
 from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.shapes import symbolic
+from trt_fancy.graph.shapes.inference import drop_stale, stale_declarations
 from trt_fancy.graph.shields import remove_shields
-from trt_fancy.graph.validate import validate
 from trt_fancy.rewriting.standardisation import fold_standardised_weights
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES

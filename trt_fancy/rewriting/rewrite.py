@@ -9,8 +9,8 @@ from onnx import ModelProto
 from trt_fancy.families.catalogue import family_of
 from trt_fancy.families.site import Site
 from trt_fancy.graph import walk
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.io import Source, load_model
 from trt_fancy.graph.scope import Scope
 from trt_fancy.graph.shields import shield
 from trt_fancy.inputs.conflicts import check_conflicts

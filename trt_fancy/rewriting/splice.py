@@ -9,8 +9,8 @@ from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 from trt_fancy.families.site import Site, check_inputs
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.inference import info_of, type_proto
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.inference import info_of, type_proto
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy_plugins.io.tensors import TensorInfo
 from trt_fancy_plugins.ops.operator import Operator

@@ -8,8 +8,10 @@ from collections import defaultdict
 import numpy as np
 from onnx import GraphProto, ModelProto, numpy_helper
 
-from trt_fancy.graph import batchnorm, constants, walk, weights
+from trt_fancy.graph import walk, weights
+from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import constants
 
 _DEEPEST = 6
 

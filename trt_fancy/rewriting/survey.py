@@ -8,9 +8,9 @@ from onnx import ModelProto
 from trt_fancy.families.catalogue import find_sites
 from trt_fancy.families.site import Site
 from trt_fancy.graph import walk
+from trt_fancy.graph.files.validate import validate
 from trt_fancy.graph.inline import Inliner, callee, inline_own_functions
 from trt_fancy.graph.scope import Scope
-from trt_fancy.graph.validate import validate
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.branches import dead_scopes, open_decided_branches

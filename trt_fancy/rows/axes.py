@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fancy.graph import batchnorm
-from trt_fancy.graph.einsum import equation_of
+from trt_fancy.graph.ops import batchnorm
+from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node
 from trt_fancy.rows.values import SHARED, Value
 

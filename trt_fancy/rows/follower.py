@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 from onnx import numpy_helper
 
-from trt_fancy.graph import constants, walk
-from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, infer_node
+from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import constants
+from trt_fancy.graph.shapes.inference import SHAPE_DATA_LIMIT, infer_node
 from trt_fancy.rows.axes import Use
 from trt_fancy.rows.kinds import kind_of
 from trt_fancy.rows.values import SHARED, Basis, Tangled, Value

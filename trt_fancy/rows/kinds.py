@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from trt_fancy.graph import constants
+from trt_fancy.graph.shapes import constants
 from trt_fancy.rows.axes import RULES, SIZES, Unknown, Use
 from trt_fancy.rows.values import SHARED, Kind, Rows, Tangled, Value, layouts, stacked
 

@@ -19,7 +19,7 @@ def _open(folder: Path, settings: Settings, gpu: int) -> Runner:
         load_activations(folder / name)
     if settings.device == "cpu":  # a server for the GPU has no onnx
         from trt_fancy.execution.portable import PortableRunner
-        from trt_fancy.graph.io import load_model
+        from trt_fancy.graph.files.io import load_model
 
         return PortableRunner(load_model(folder / settings.model), settings.interface.profile)
     return load(folder / settings.model, device=gpu)

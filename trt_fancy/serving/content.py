@@ -12,7 +12,7 @@ from trt_fancy.checking.checked import checked_rewrite
 from trt_fancy.comparison.case import Batches
 from trt_fancy.conversion.convert import converted
 from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.graph.io import load_model, save_model
+from trt_fancy.graph.files.io import load_model, save_model
 from trt_fancy.inputs.feeds import copied
 from trt_fancy.inputs.interface import interface_of
 from trt_fancy.inputs.shapes import model_inputs

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trt_fancy.comparison.case import Batches
-from trt_fancy.graph.filetypes import is_engine
+from trt_fancy.graph.files.filetypes import is_engine
 from trt_fancy.options import Options
 from trt_fancy.serving.config import render_config
 from trt_fancy.serving.content import Content, from_engine, from_onnx

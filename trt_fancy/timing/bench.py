@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.load import load_rewritten, load_staged
-from trt_fancy.graph.io import Source, load_model
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.inputs.shapes import Shapes, checked_range, without_wildcards

@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.graph import walk
-from trt_fancy.graph.io import Source, load_model
+from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options

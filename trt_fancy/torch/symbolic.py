@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.onnx import symbolic_helper
 
 from trt_fancy.graph import nodes, walk
-from trt_fancy.graph.validate import MIN_OPSET
+from trt_fancy.graph.files.validate import MIN_OPSET
 from trt_fancy.torch.library import NAME, launches_of, output_shape
 from trt_fancy_plugins.ops.fields import NAMESPACE
 from trt_fancy_plugins.ops.operator import Operator

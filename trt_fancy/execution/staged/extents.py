@@ -12,12 +12,13 @@ from onnx import GraphProto, ModelProto, helper
 
 from trt_fancy.engine.network import unname_unequal_dimensions
 from trt_fancy.execution.staged.probing import Bounds, Infos, Probes
-from trt_fancy.graph import lengths, symbolic, walk
-from trt_fancy.graph.fixed import FixedGraph
-from trt_fancy.graph.inference import info_of, type_proto
-from trt_fancy.graph.lengths import Length
+from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Scope
-from trt_fancy.graph.shape_rules import Lengths
+from trt_fancy.graph.shapes import lengths, symbolic
+from trt_fancy.graph.shapes.fixed import FixedGraph
+from trt_fancy.graph.shapes.inference import info_of, type_proto
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy.graph.shapes.rules import Lengths
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
 from trt_fancy_plugins.io.tensors import TensorInfo
 

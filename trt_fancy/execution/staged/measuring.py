@@ -6,8 +6,9 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from trt_fancy.execution.staged.extents import Extents
-from trt_fancy.graph import lengths, walk
-from trt_fancy.graph.lengths import Length
+from trt_fancy.graph import walk
+from trt_fancy.graph.shapes import lengths
+from trt_fancy.graph.shapes.lengths import Length
 
 _OPERATORS = {"+": "Add", "*": "Mul", "//": "Div"}
 

@@ -11,8 +11,8 @@ from trt_fancy.execution.staged import measuring
 from trt_fancy.execution.staged.boundaries import Boundaries
 from trt_fancy.execution.staged.extents import Extents
 from trt_fancy.graph import nodes, walk, weights
-from trt_fancy.graph.inference import type_proto
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.shapes.inference import type_proto
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy_plugins.errors import FancyError

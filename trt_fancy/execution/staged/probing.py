@@ -8,8 +8,8 @@ import numpy as np
 from onnx import ModelProto, numpy_helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.fixed import FixedGraph
-from trt_fancy.graph.inference import info_of
+from trt_fancy.graph.shapes.fixed import FixedGraph
+from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.io.tensors import TensorInfo

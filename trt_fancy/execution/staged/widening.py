@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inference import info_of
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy.rewriting.layout.editor import Editor
 from trt_fancy.rewriting.layout.widening import RANK, Widener
 

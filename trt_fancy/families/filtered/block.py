@@ -13,9 +13,9 @@ import numpy as np
 from trt_fancy.families.filtered.runs import Run
 from trt_fancy.families.pointwise.chains import Chain
 from trt_fancy.families.site import Site
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.filtered.op import FILTERED, OPERANDS, FilteredOp
 from trt_fancy_plugins.ops.pointwise.op import Op

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_fancy.graph.lengths import Length
 from trt_fancy.graph.scope import Node
-from trt_fancy.graph.shape_rules import NotKnownError, fixed, slices
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy.graph.shapes.rules import NotKnownError, fixed, slices
+from trt_fancy.graph.shapes.symbolic import Symbols
 
 
 class Border(NamedTuple):

@@ -10,9 +10,9 @@ from trt_fancy.families.filtered.borders import gathered_border, joined_border
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.trace import Trace
 from trt_fancy.graph import weights
-from trt_fancy.graph.lengths import exact_quotient, least
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shape_rules import (
+from trt_fancy.graph.shapes.lengths import exact_quotient, least
+from trt_fancy.graph.shapes.rules import (
     Call,
     Lengths,
     NotKnownError,
@@ -22,7 +22,7 @@ from trt_fancy.graph.shape_rules import (
     slices,
     windows,
 )
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.ops.filtered.fir import MAX_FACTOR, Mode
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")

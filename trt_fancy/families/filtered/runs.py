@@ -19,7 +19,7 @@ from trt_fancy.families.filtered.linear import (
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.trace import Trace
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.symbolic import Symbols, resolve
+from trt_fancy.graph.shapes.symbolic import Symbols, resolve
 from trt_fancy_plugins.ops.filtered.fir import Mode
 
 _REACH = 24

@@ -11,10 +11,10 @@ from trt_fancy.families.filtered.runs import Run, find_runs, only_reader
 from trt_fancy.families.pointwise.chains import Chain
 from trt_fancy.families.pointwise.cores import Core, CoreFinder
 from trt_fancy.families.site import Site
-from trt_fancy.graph import elementwise
-from trt_fancy.graph.elementwise import Match
+from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.elementwise import Match
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.symbolic import keeps_shape, resolve
+from trt_fancy.graph.shapes.symbolic import keeps_shape, resolve
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
 _Clamps = dict[Node, Core]

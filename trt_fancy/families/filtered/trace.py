@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
-from trt_fancy.graph.lengths import Length
-from trt_fancy.graph.shape_rules import Lengths, Window
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy.graph.shapes.rules import Lengths, Window
 from trt_fancy_plugins.ops.filtered.fir import Mode
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from trt_fancy.families.norm.block import Block
 from trt_fancy.families.pointwise.chains import Chain
 from trt_fancy.families.pointwise.cores import Core, CoreFinder
-from trt_fancy.graph import elementwise
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.norm.op import Norm

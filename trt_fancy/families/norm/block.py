@@ -8,9 +8,9 @@ import numpy as np
 
 from trt_fancy.families.norm.reading import changes_nothing
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.ops.norm.op import RANKS
 
 _OVER_CHANNELS = {"centred": "layer", "rms": "rms", "l2": "l2"}

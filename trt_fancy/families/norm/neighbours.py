@@ -1,6 +1,6 @@
 """What stands around a normalisation, which tells how its tensor lies in memory."""
 
-from trt_fancy.graph import elementwise
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")

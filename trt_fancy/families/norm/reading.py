@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from trt_fancy.families.norm.spread import Spread
-from trt_fancy.graph.lengths import Length, product_of
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.lengths import Length, product_of
+from trt_fancy.graph.shapes.symbolic import Symbols
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
 REDUCTIONS = (*_MEANS, "ReduceSum", "ReduceL2", "ReduceSumSquare")

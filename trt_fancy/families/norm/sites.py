@@ -12,9 +12,9 @@ from trt_fancy.families.norm.neighbours import CONVOLUTIONS, is_among_convolutio
 from trt_fancy.families.norm.reading import REDUCTIONS, reduced_axes
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
 from trt_fancy.families.site import Site
-from trt_fancy.graph import symbolic
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.ops.norm.op import NORM, OPERANDS, Norm
 

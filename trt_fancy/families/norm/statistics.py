@@ -8,7 +8,7 @@ from typing import Literal
 from trt_fancy.families.norm.reading import Mean, Reading
 from trt_fancy.families.norm.spread import Spread
 from trt_fancy.graph.scope import Node
-from trt_fancy.graph.symbolic import Symbols
+from trt_fancy.graph.shapes.symbolic import Symbols
 
 NATIVE = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 

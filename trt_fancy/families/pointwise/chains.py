@@ -7,9 +7,10 @@ import numpy as np
 
 from trt_fancy.families.pointwise.cores import Core
 from trt_fancy.families.pointwise.terms import Constant, Terms
-from trt_fancy.graph import batchnorm, elementwise, symbolic
-from trt_fancy.graph.elementwise import Operand
+from trt_fancy.graph.ops import batchnorm, elementwise
+from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.formulas.registry import get_activation
 
 LINEAR_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")

@@ -10,8 +10,8 @@ from typing import Any
 
 from trt_fancy.families.pointwise.curve import Curve
 from trt_fancy.families.pointwise.identify import identify
-from trt_fancy.graph import elementwise
-from trt_fancy.graph.elementwise import Match
+from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.elementwise import Match
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 

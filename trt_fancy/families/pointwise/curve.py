@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from trt_fancy.families.pointwise import pieces
-from trt_fancy.graph import elementwise
 from trt_fancy.graph.dtypes import float_info, ulp
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.io.tensors import is_float
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trt_fancy.families.pointwise.curve import Curve
-from trt_fancy.graph.elementwise import Match, clip_match
+from trt_fancy.graph.ops.elementwise import Match, clip_match
 from trt_fancy_plugins.formulas.registry import activations, get_activation, is_built_in
 
 MAX_CHANNELS = 1 << 15

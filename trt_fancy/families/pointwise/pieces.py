@@ -11,7 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from trt_fancy.graph.elementwise import COMPARISONS, KINKED
+from trt_fancy.graph.ops.elementwise import COMPARISONS, KINKED
 from trt_fancy.graph.scope import Node
 
 _SUMS = ("Add", "Sub", "Sum", "Neg", "Identity", "Cast", "CastLike")

@@ -7,10 +7,11 @@ from trt_fancy.families.pointwise.chains import Chain, grow_chains
 from trt_fancy.families.pointwise.cores import Core, CoreFinder
 from trt_fancy.families.pointwise.imported import read_imported
 from trt_fancy.families.site import Site, check_inputs
-from trt_fancy.graph import batchnorm, walk
-from trt_fancy.graph.elementwise import Match
-from trt_fancy.graph.inference import is_imported_bias_act
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import batchnorm
+from trt_fancy.graph.ops.elementwise import Match
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.inference import is_imported_bias_act
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.io.tensors import TensorInfo

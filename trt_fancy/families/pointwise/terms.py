@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_fancy.graph.elementwise import CLIPS, Match, Operand, clip_bounds, clip_match
+from trt_fancy.graph.ops.elementwise import CLIPS, Match, Operand, clip_bounds, clip_match
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import STATISTICS, Op
 

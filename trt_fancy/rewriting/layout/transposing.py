@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 
 from onnx import ModelProto, helper
 
-from trt_fancy.graph import elementwise, symbolic, walk
-from trt_fancy.graph.fixed import FixedGraph
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes import symbolic
+from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import RESPELLINGS, Move, set_attribute
 from trt_fancy.rewriting.layout.editor import Editor

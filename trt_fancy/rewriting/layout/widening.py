@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 
 from onnx import ModelProto, helper
 
-from trt_fancy.graph import elementwise, walk
-from trt_fancy.graph.fixed import FixedGraph
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import RESPELLINGS, Move
 from trt_fancy.rewriting.layout.editor import Editor

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
-from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import ends, explicit
 from trt_fancy.rewriting.precision import operators as ops

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trt_fancy.graph import elementwise, walk
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.roles import LARGE, Roles, handovers, live_operands, operands

@@ -6,7 +6,8 @@ from collections import defaultdict
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from trt_fancy.graph import batchnorm, walk
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.scope import Node, Scope
 
 _EPSILON = 2.0**-30  # vanishes beside a variance of 1; some runtimes refuse 0

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_fancy.graph import elementwise, walk, weights
+from trt_fancy.graph import walk, weights
 from trt_fancy.graph.dtypes import float_info
-from trt_fancy.graph.einsum import equation_of
+from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, Demands

@@ -6,8 +6,8 @@ from functools import cache
 import onnx
 
 from trt_fancy.graph import nodes, walk
-from trt_fancy.graph.inference import infer_node
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.inference import infer_node
 from trt_fancy.rewriting.precision.holds import Holds
 
 FULL = "float32"

@@ -11,8 +11,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from trt_fancy.graph import elementwise, walk
-from trt_fancy.graph.einsum import equation_of
+from trt_fancy.graph import walk
+from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy_plugins.io.tensors import is_float

@@ -9,8 +9,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.inference import infer
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.inference import infer
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, SUMS

@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import onnx_type, type_name
 from trt_fancy.graph.inline import check_expansion
-from trt_fancy.graph.signatures import implied_types
+from trt_fancy.graph.shapes.signatures import implied_types
 from trt_fancy_plugins.io.tensors import Dim, TensorInfo
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from trt_fancy.graph.contrib import Fused, RankUnknown, Speller
+from trt_fancy.graph.fused.contrib import Fused, RankUnknown, Speller
 from trt_fancy_plugins.errors import FancyError
 
 _RATES = ("upx", "upy", "downx", "downy")

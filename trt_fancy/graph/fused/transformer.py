@@ -5,7 +5,7 @@ import math
 
 from onnx import NodeProto, TensorProto
 
-from trt_fancy.graph.contrib import Fused, RankUnknown, Speller, layer_norm
+from trt_fancy.graph.fused.contrib import Fused, RankUnknown, Speller, layer_norm
 
 _ATTENTION = {"num_heads": 0, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
 _DECODING = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0}

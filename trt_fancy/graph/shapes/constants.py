@@ -10,7 +10,7 @@ from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInf
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.dtypes import type_name
-from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, infer_node
+from trt_fancy.graph.shapes.inference import SHAPE_DATA_LIMIT, infer_node
 from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 
 _log = logging.getLogger(__name__)

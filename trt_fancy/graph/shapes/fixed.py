@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from trt_fancy.graph import constants, nodes, walk, weights
+from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import type_name
-from trt_fancy.graph.inference import SHAPE_DATA_LIMIT, infer_node, info_of
+from trt_fancy.graph.shapes import constants
+from trt_fancy.graph.shapes.inference import SHAPE_DATA_LIMIT, infer_node, info_of
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.tensors import TensorInfo

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from trt_fancy.graph import constants, lengths, walk
-from trt_fancy.graph.inference import PLACEHOLDERS, SHAPE_DATA_LIMIT, infer_node, info_of
-from trt_fancy.graph.lengths import Length
+from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shape_rules import RULES, Call, Lengths, NotKnownError, plugin_shape
+from trt_fancy.graph.shapes import constants, lengths
+from trt_fancy.graph.shapes.inference import PLACEHOLDERS, SHAPE_DATA_LIMIT, infer_node, info_of
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy.graph.shapes.rules import RULES, Call, Lengths, NotKnownError, plugin_shape
 from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 
 _log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trt_fancy.graph import nodes
-from trt_fancy.graph.lengths import Length, Polynomial, exact_quotient, least, product_of
 from trt_fancy.graph.scope import Node
+from trt_fancy.graph.shapes.lengths import Length, Polynomial, exact_quotient, least, product_of
 from trt_fancy_plugins.ops.sizes import ARITHMETIC, Size
 
 Lengths = tuple[Length, ...]

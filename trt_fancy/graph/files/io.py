@@ -17,9 +17,9 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, helper
 
 from trt_fancy.graph import walk, weights
-from trt_fancy.graph.filetypes import ENGINE, ONNX_START, sniff, text_format
-from trt_fancy.graph.inference import drop_stale, stale_declarations
-from trt_fancy.graph.validate import validate
+from trt_fancy.graph.files.filetypes import ENGINE, ONNX_START, sniff, text_format
+from trt_fancy.graph.files.validate import validate
+from trt_fancy.graph.shapes.inference import drop_stale, stale_declarations
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input

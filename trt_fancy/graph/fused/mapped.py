@@ -6,7 +6,7 @@ from numbers import Real
 import onnx
 from onnx import NodeProto
 
-from trt_fancy.graph.contrib import Fused, Speller
+from trt_fancy.graph.fused.contrib import Fused, Speller
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.formulas.operators import Mapped, mapped_operator

@@ -1,0 +1,1 @@
+"""Decompositions of fused and custom operators into standard ones."""

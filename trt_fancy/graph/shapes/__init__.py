@@ -1,0 +1,1 @@
+"""The types, shapes and constant values of a graph's tensors."""
