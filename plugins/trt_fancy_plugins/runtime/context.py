@@ -110,13 +110,10 @@ class Context:
         if not self._context.execute_async_v3(stream):
             raise log.failure("TensorRT could not run the engine")
 
-    def compile(self) -> None:
+    def compile(self, stream: Stream) -> None:
         """Has TensorRT-RTX compile the kernels for the current shapes into the engine's cache.
 
-        It does that only in `enqueue`, so this enqueues into a CUDA graph that is never launched.
-        The context then believes that it has run, so it must not be used for real runs.
+        It does that only in `enqueue`, so `stream` must be discarding its work. The context then
+        believes that it has run, so it must not be used for real runs.
         """
-        with ExitStack() as resources:
-            stream = Stream(resources)
-            with stream.discarding():
-                self._context.execute_async_v3(stream.handle)
+        self._context.execute_async_v3(stream.handle)

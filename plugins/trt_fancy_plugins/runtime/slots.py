@@ -10,6 +10,7 @@ from functools import cached_property
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.runtime.binding import Binding
+from trt_fancy_plugins.runtime.engine import Engine
 from trt_fancy_plugins.runtime.loaded import LoadedProgram
 from trt_fancy_plugins.runtime.memory import Stream
 from trt_fancy_plugins.runtime.steps import EngineStep, Step
@@ -100,18 +101,24 @@ class Slots:
                 slot.key = None
 
     @cached_property
-    def _idle(self) -> _Slot:
-        """It never runs anything."""
-        return self._new_slot()
+    def _idle(self) -> tuple[dict[Engine, Stream], _Slot]:
+        """Contexts that never run anything, and a stream for each that outlives it."""
+        return {own: Stream(self._resources) for own in self._program.engines}, self._new_slot()
 
     def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> None:
-        """Compiles all the stages side by side. A run would compile them one after another."""
-        slot = self._idle
-        with slot.resources:
+        """Compiles all the stages side by side. A run would compile them one after another.
+
+        The threads only enqueue. The driver has crashed when they also made and destroyed streams
+        and captures while others were enqueuing.
+        """
+        streams, slot = self._idle
+        with slot.resources, ExitStack() as captures:
             self._program.bind(slot.steps, shapes, values, slot.resources, capturable=False)
             steps = (step for step in slot.steps if isinstance(step, EngineStep))
             contexts = {step.context.engine: step.context for step in steps}
-            self._program.groups.side_by_side(lambda engine: contexts[engine].compile())
+            for stream in streams.values():
+                captures.enter_context(stream.discarding())
+            self._program.groups.side_by_side(lambda own: contexts[own].compile(streams[own]))
 
     def binding(
         self, shapes: Mapping[str, Shape], values: Mapping[str, Shape], wait: bool = False
