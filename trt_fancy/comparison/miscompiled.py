@@ -103,7 +103,9 @@ class _Finder:
             run = run[places[-1] + 1 :] if places else run
             if not (run and (error := self._error(run))):
                 return
-            yield (fault := self._fault(run, error))
+            fault = self._fault(run, error)
+            _log.info("TensorRT miscompiles the nodes %s.", fault.span)
+            yield fault
             self._unfused.update(fault.unfuse)
             self._hopeless.update(() if fault.unfuse else fault.values)
 
