@@ -17,7 +17,7 @@ from trt_fancy.comparison import compare as comparing
 from trt_fancy.comparison.metrics import default_tolerance, measure
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import float_info
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy_plugins.io.tensors import PRECISIONS, numpy_type
 
 
@@ -99,7 +99,7 @@ FAULTS = ("zeroed channel", "swapped channels", "wrong slope", "wrong row")
 
 def plant(proto, value, fault, shapes, rng):
     """Spoils `value` in place. A row is one of an image, or else one sample's."""
-    info = Scope.of(proto, shapes).info(value)
+    info = Graph(proto, shapes).info(value)
     index, maker = next((i, n) for i, n in enumerate(proto.graph.node) if value in n.output)
     maker.output[0] = "sound"
     channel, factor = rng.integers(info.shape[1] - 1), np.ones(info.shape, numpy_type(info.dtype))

@@ -12,7 +12,7 @@ from trt_fancy import FancyError, Options, rewrite
 from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 
 
 def cast(original, sites="none", feeds=None, **options):
@@ -56,7 +56,7 @@ def test_bf16_is_valid_and_reaches_the_convolutions(opset):
     )
     result = rewrite(original, Options("bf16", "all"))
     onnx.checker.check_model(result.model, full_check=True)
-    assert Scope.of(result.model).info("c").dtype == "bfloat16"
+    assert Graph(result.model).info("c").dtype == "bfloat16"
     assert result.model.graph.input == original.graph.input
 
 
@@ -98,7 +98,7 @@ def test_demodulation_reaches_the_plugin_in_fp32():
     from models import generator
 
     result = cast(generator.build(8, (8, 8)), "all", {"latent": noise(2, 8).astype(np.float32)})
-    scope = Scope.of(result.model)
+    scope = Graph(result.model)
     types = [
         [scope.info(n).dtype for n in node.input]
         for node in walk.plugin_nodes(result.model)

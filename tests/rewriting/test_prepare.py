@@ -11,7 +11,7 @@ from tests.support import graphs
 from tests.support.graphs import ALL, model, noise
 from trt_fancy import FancyError, Options, rewrite
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 
 WEIGHTS = {"b": noise(4), "g": noise(4, seed=1), "w": noise(4, 4), "k": noise(3, 3, 1)}
 
@@ -125,13 +125,13 @@ def test_fused_operators_build_with_no_plugin(tmp_path):
     ],
 )
 def test_types_are_found_behind_foreign_nodes(body):
-    scope = Scope.of(foreign(body))
+    scope = Graph(foreign(body))
     assert [scope.info(name).dtype for name in "ahs"] == ["float32"] * 3
     assert {"h", "s"} <= set(rewrite(foreign(body), Options("fp16", "none")).narrowed)
 
 
 def test_a_type_that_nothing_implies_is_not_guessed():
-    assert not Scope.of(foreign("a = mine.Op(x); r = Relu(a); y = mine.Op(r)")).info("r").dtype
+    assert not Graph(foreign("a = mine.Op(x); r = Relu(a); y = mine.Op(r)")).info("r").dtype
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_true_declarations_stay():
 def test_a_declared_initializer_keeps_its_shape_when_input_shapes_are_given():
     proto = model("y = MatMul(x, w)", "T[N,4] x", "T[N,?] y", w=noise(4, 5))
     proto.graph.value_info.append(helper.make_tensor_value_info("w", 1, [4, 5]))
-    assert Scope.of(proto, {"x": (3, 4)}).info("y").shape == (3, 5)
+    assert Graph(proto, {"x": (3, 4)}).info("y").shape == (3, 5)
 
 
 ENCODER = {

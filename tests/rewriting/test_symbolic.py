@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from tests.support.graphs import ints, model, noise, run
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import lengths
 from trt_fancy.graph.shapes.symbolic import resolve
 
@@ -52,7 +52,7 @@ def test_division_agrees_with_numbers():
 def test_every_shape_is_the_one_that_runs(body):
     proto = graph(body, w=noise(6, 6, 3), scales=[1, 1, 2])
     for shape in (2, 6, 9), (3, 6, 12):
-        found = resolve(Scope.of(proto, {"x": shape})).shape("y")
+        found = resolve(Graph(proto, {"x": shape})).shape("y")
         assert "?" not in "".join(map(str, found))
         (y,) = run(proto, {"x": np.zeros(shape, np.float32)})
         assert tuple(map(lengths.usual, found)) == y.shape
@@ -64,7 +64,7 @@ def test_a_filter_sized_by_a_live_tensor_is_a_constant():
         t = Concat <axis = 0> (c, i1, i1); w = Expand(f, t); y = Conv <group = 6> (a, w)""",
         f=noise(1, 1, 4),
     )
-    scope = Scope.of(proto)
+    scope = Graph(proto)
     assert scope.constant("w") is None
     symbols = resolve(scope)
     np.testing.assert_array_equal(scope.constant("w"), np.tile(scope.constant("f"), (6, 1, 1)))
@@ -72,13 +72,13 @@ def test_a_filter_sized_by_a_live_tensor_is_a_constant():
 
 
 def test_a_length_may_be_zero():
-    scope = Scope.of(graph("s = Shape(x); m = Max(s, i1); e = Equal(m, s); y = Where(e, x, x)"))
+    scope = Graph(graph("s = Shape(x); m = Max(s, i1); e = Equal(m, s); y = Where(e, x, x)"))
     resolve(scope)
     assert scope.constant("e") is None
 
 
 def test_given_shapes_make_no_constant():
-    scope = Scope.of(graph("s = Shape(x); y = Reshape(x, s)"), {"x": (2, 6, 9)})
+    scope = Graph(graph("s = Shape(x); y = Reshape(x, s)"), {"x": (2, 6, 9)})
     resolve(scope)
     assert scope.constant("s") is None
     assert scope.info("y").shape == (2, 6, 9)
@@ -86,7 +86,7 @@ def test_given_shapes_make_no_constant():
 
 def test_a_slice_that_may_be_clamped_has_a_length_of_its_own():
     for bounds in ("i0, i4", "im4, end"):
-        symbols = resolve(Scope.of(graph(f"y = Slice(x, {bounds}, i2)")))
+        symbols = resolve(Graph(graph(f"y = Slice(x, {bounds}, i2)")))
         assert str(symbols.shape("y")[2]).startswith("?")
 
 
@@ -94,16 +94,16 @@ def test_only_a_shared_name_on_the_same_axis_is_one_length():
     proto = model("y = Identity(x)", "T[N,D,D,?] x, T[N,?,?,?] z")
     for value in proto.graph.input:
         value.type.tensor_type.shape.dim[3].dim_param = "?"
-    symbols = resolve(Scope.of(proto))
+    symbols = resolve(Graph(proto))
     x, z = symbols.shape("x"), symbols.shape("z")
     assert x[0] == z[0] and x[1] != x[2] and x[3] != z[3]
 
 
 def test_measurements_go_with_a_block_unless_they_are_needed():
     proto = graph("a = Neg(x); s = Shape(a); b = Reshape(a, s); y = Relu(b)")
-    scope = Scope.of(proto)
+    scope = Graph(proto)
     neg, shape, reshape, _ = scope.nodes
     assert resolve(scope).shape_readers([neg, reshape], "b") == [shape]
     proto.graph.node[3].CopyFrom(onnx.helper.make_node("Reshape", ["b", "s"], ["y"]))
-    scope = Scope.of(proto)
+    scope = Graph(proto)
     assert resolve(scope).shape_readers(scope.nodes[0:3:2], "b") is None

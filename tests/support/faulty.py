@@ -8,7 +8,7 @@ from trt_fancy.checking.checker import Candidate, Gpu
 from trt_fancy.comparison.case import on_cpu
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.rewrite import rewrite
 
 
@@ -30,7 +30,7 @@ def in_fp16(op_type):
 
 def _spoilt(model, is_wrong, shapes):
     """The results of the wrong nodes are doubled."""
-    scope, made = Scope.of(model := walk.copy_of(model), shapes), []
+    scope, made = Graph(model := walk.copy_of(model), shapes), []
     for node in scope.nodes:
         made.append(node.proto)
         if is_wrong(node, scope):

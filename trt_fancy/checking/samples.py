@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_fancy.comparison.case import run_on
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -62,7 +62,7 @@ class Sampler:
         """The ends of the range that would have taken too long."""
 
     def _require_memory(self, feeds: Feeds) -> None:
-        root = Scope.of(self._model, {name: array.shape for name, array in feeds.items()})
+        root = Graph(self._model, {name: array.shape for name, array in feeds.items()})
         largest = max((root.info(node.output).count or 0 for node in root.nodes), default=0)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if largest * _BYTES_AT_THE_PEAK > memory / 2:

@@ -14,7 +14,7 @@ from trt_fancy.comparison.case import as_reference
 from trt_fancy.comparison.windows import Opener
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import is_float
 
@@ -24,7 +24,7 @@ _MOST = 16
 
 def _last_steady(model: ModelProto) -> list[str]:
     """The computed floats that go into the first choice, or that first meet random numbers."""
-    root, unsteady, found = Scope.of(model), set[str](), list[str]()
+    root, unsteady, found = Graph(model), set[str](), list[str]()
     for node in root.nodes:
         varies = walk.is_random(node.proto) or node.op in CHOOSERS
         if node.op not in ("Shape", "Size") and (varies or not unsteady.isdisjoint(node.sources)):

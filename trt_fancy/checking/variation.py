@@ -10,7 +10,7 @@ from onnx import ModelProto, numpy_helper
 from trt_fancy.comparison.case import as_reference, run_on
 from trt_fancy.comparison.nudging import nudged
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
@@ -41,7 +41,7 @@ def sized_by_data(model: ModelProto, batch: Feeds, sizes: Collection[str]) -> fr
         graph = (model := walk.copy_of(model)).graph
         walk.drop_named(graph.input, set(sizes))
         graph.initializer.extend(numpy_helper.from_array(batch[name], name) for name in sizes)
-    root = Scope.of(model, {name: array.shape for name, array in batch.items()})
+    root = Graph(model, {name: array.shape for name, array in batch.items()})
     if not any(
         name and position in _SIZING_OPERANDS.get(node.op, ()) and not scope.is_static(name)
         for scope in root.walk()

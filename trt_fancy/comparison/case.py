@@ -16,7 +16,8 @@ from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.rounding import NARROW
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions, without_plugins
+from trt_fancy.graph.inline import Inliner, without_plugins
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import copied, index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options, with_shapes_of
@@ -123,7 +124,7 @@ def spelled_out(model: ModelProto) -> ModelProto:
     """A copy with the nodes that the rewrite sees: no calls, and no fused foreign operators."""
     model = walk.copy_of(model)
     prepare_for_rewrite(model)
-    inline_own_functions(model)
+    Inliner(Graph(model))
     return model
 
 

@@ -19,7 +19,7 @@ from trt_fancy.comparison.criteria import Criteria
 from trt_fancy.comparison.values import in_order
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.execution.rounding import NARROW
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, recaster
 from trt_fancy_plugins.errors import FancyError
@@ -98,11 +98,11 @@ def _arithmetic(result: Rewrite, batch: Feeds) -> tuple[dict[str, int], int]:
     """The work behind each value that a 16-bit node makes, and all the work on floats."""
     shapes = {name: array.shape for name, array in batch.items()}
     narrow, total = {}, 0
-    for node, scope in in_order(Scope.of(result.model, shapes)):
+    for node, scope in in_order(Graph(result.model, shapes)):
         types = {scope.info(name).dtype for name in (*node.sources, node.output)}
         if types & {"float32", *NARROW} and not scope.is_static(node.output):
             total += _work(node, scope)
-            if types.intersection(NARROW) and node.index not in scope.children:
+            if types.intersection(NARROW) and not scope.subgraphs(node):
                 narrow[node.output] = _work(node, scope)
     return narrow, total
 
@@ -157,7 +157,7 @@ class Search:
         self._usages: dict[tuple[bool, tuple[str, ...]], float] = {}
         self._report: Callable[[int], None] | None = None
         work, _ = _arithmetic(result, batch)
-        every = list(in_order(Scope.of(spelled_out(model))))
+        every = list(in_order(Graph(spelled_out(model))))
         uses = Counter(name for node, _ in every for name in {node.name, node.output})
         self._nodes = [(node, scope) for node, scope in every if node.output in work]
         self._names = [n.name if uses[n.name] == 1 else n.output for n, _ in self._nodes]

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_fancy.comparison.criteria import Outputs
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.quantised import QUANTISE
 from trt_fancy_plugins.io.tensors import is_float
@@ -39,5 +39,5 @@ def _is_rounded(root: Scope, output: str) -> bool:
 
 def rounded_outputs(model: ModelProto, reference: Outputs) -> frozenset[str]:
     names = [name for name, arrays in reference.items() if _has_levels(list(arrays))]
-    root = Scope.of(model) if names else None
+    root = Graph(model) if names else None
     return frozenset(name for name in names if root and _is_rounded(root, name))

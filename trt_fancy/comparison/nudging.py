@@ -13,8 +13,8 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 from trt_fancy.comparison import metrics
 from trt_fancy.comparison.criteria import Outputs
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.precision.quantised import QUANTISE, has_patterns
 from trt_fancy_plugins.io.tensors import is_float
 
@@ -27,7 +27,7 @@ def nudged(
 ) -> ModelProto | None:
     """A copy in which the first operand of each `wanted` node grows by a share, the next of
     `steps`. If `noisy`, that is times seeded noise for each element. None if no node is wanted."""
-    inline_own_functions(model := walk.copy_of(model))
+    Inliner(Graph(model := walk.copy_of(model)))
     namer, count = walk.Namer(model), 0
     made: list[NodeProto] = []
 
@@ -35,7 +35,7 @@ def nudged(
         made.append(helper.make_node(op_type, inputs, [namer("nudged")], **attributes))  # type: ignore[arg-type]
         return made[-1].output[0]
 
-    for scope in Scope.of(model).walk():
+    for scope in Graph(model).walk():
         made.clear()
         for node in scope.nodes:
             dtype = scope.info(node.sources[0]).dtype if wanted(node, scope) else ""
@@ -49,7 +49,7 @@ def nudged(
                     step = emit("Mul", step, emit("RandomNormalLike", value, seed=float(count)))
                 node.proto.input[0] = emit("Mul", value, emit("Add", one, step))
             made.append(node.proto)
-        walk.replace_nodes(scope.graph, made)
+        walk.replace_nodes(scope.proto, made)
     return model if count else None
 
 

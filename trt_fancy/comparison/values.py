@@ -7,8 +7,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.runtime.runner import Runner
@@ -57,7 +57,7 @@ def _as_float(graph: GraphProto, name: str, namer: walk.Namer) -> str | None:
 def in_order(scope: Scope) -> Iterator[tuple[Node, Scope]]:
     """Every node, with those of a subgraph just before their owner."""
     for node in scope.nodes:
-        for child in scope.children.get(node.index, ()):
+        for child in scope.subgraphs(node):
             yield from in_order(child)
         yield node, scope
 
@@ -67,8 +67,8 @@ class Values:
 
     def __init__(self, model: ModelProto, batch: Feeds, opener: Opener) -> None:
         self._model, self._batch, self._opener = walk.copy_of(model), batch, opener
-        inline_own_functions(self._model)
-        self.root = Scope.of(self._model, {name: array.shape for name, array in batch.items()})
+        Inliner(Graph(self._model))
+        self.root = Graph(self._model, {name: array.shape for name, array in batch.items()})
         self.makers = {
             name: (node, scope)
             for node, scope in in_order(self.root)

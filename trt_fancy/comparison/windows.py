@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, nump
 from trt_fancy.comparison.case import on_cpu, run_on
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shapes import constants
 from trt_fancy.options import Options
 from trt_fancy_plugins.errors import FancyError
@@ -37,7 +37,7 @@ class Windows:
 
     def __init__(self, model: ModelProto, batch: Feeds) -> None:
         self._model = model
-        self.root = Scope.of(model, {name: array.shape for name, array in batch.items()})
+        self.root = Graph(model, {name: array.shape for name, array in batch.items()})
         self.known = dict(batch)
         """The values that the current run reads and makes, and those that later runs read."""
         self._shapes = {name: array.shape for name, array in batch.items()}

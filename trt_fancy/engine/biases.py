@@ -13,7 +13,8 @@ from itertools import count
 from onnx import GraphProto, ModelProto, NodeProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import Inliner, inline_own_functions
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shields import shield, shield_in_file
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
@@ -100,8 +101,8 @@ def shield_biases_in_file(model: ModelProto) -> int:
     """
     graph = GraphProto(node=model.graph.node, input=model.graph.input, output=model.graph.output)
     opened = ModelProto(graph=graph, functions=model.functions)
-    definitions = inline_own_functions(opened).definitions
+    definitions = Inliner(Graph(opened)).definitions
     at_risk = _at_risk(opened)
     # The parser opens a plugin node's function too, where it cannot find the plugin.
-    definitions |= Inliner(opened, walk.is_plugin).definitions
+    definitions |= Inliner(Graph(opened), walk.is_plugin).definitions
     return shield_in_file(model, at_risk | _at_risk(opened), definitions)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes import symbolic
 from trt_fancy.graph.shields import shield_in_file
 from trt_fancy.rewriting.precision.operators import NARROW
@@ -63,10 +63,10 @@ def shield_fusions(model: ModelProto) -> int:
     """Returns the number of shields. The model's functions stay closed."""
     has_calls = any(function.domain != NAMESPACE for function in model.functions)
     opened = walk.copy_of(model) if has_calls else model
-    definitions = inline_own_functions(opened).definitions
+    definitions = Inliner(Graph(opened)).definitions
     names = {
         node.output
-        for scope in Scope.of(opened).walk()
+        for scope in Graph(opened).walk()
         for node in scope.nodes
         if any(rule(node, scope) for rule in RULES)
     }

@@ -3,7 +3,7 @@
 from onnx import ModelProto
 
 from trt_fancy.graph import nodes, walk
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.saved.manifest import Kernel
 
@@ -11,7 +11,7 @@ from trt_fancy_plugins.saved.manifest import Kernel
 def kernels_of(model: ModelProto) -> list[Kernel]:
     """One entry for each distinct kernel that the model's plugin nodes launch."""
     found = {}
-    for scope in Scope.of(model).walk() if walk.plugin_nodes(model) else ():
+    for scope in Graph(model).walk() if walk.plugin_nodes(model) else ():
         for node in scope.nodes:
             if walk.is_plugin(node.proto):
                 op, dtypes = (

@@ -13,7 +13,8 @@ from trt_fancy.engine.biases import shield_biases
 from trt_fancy.engine.fusions import shield_fusions
 from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import handed_over
-from trt_fancy.graph.inline import inline_own_functions
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.inference import PLACEHOLDERS
 from trt_fancy.graph.shields import remove_shields
 from trt_fancy.inputs.dimensions import misleading_names, unname
@@ -72,7 +73,7 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
     functions are opened, so that plugins can be counted."""
     model = walk.copy_of(model)
     remove_shields(model)
-    inline_own_functions(model)
+    Inliner(Graph(model))
     namer = walk.Namer(model)
     seen: set[str] = set()
     for node in walk.all_nodes(model.graph):

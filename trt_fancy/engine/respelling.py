@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from onnx import ModelProto, helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shields import negated_twice
 
 _RECURRENT = ("GRU", "LSTM", "RNN", "Loop", "Scan")
@@ -67,7 +67,7 @@ def shield_initial_states(model: ModelProto) -> None:
     if not any(walk.standard_op(node) in _RECURRENT for node in walk.all_nodes(model.graph)):
         return
     namer = walk.Namer(model)
-    for scope in Scope.of(model).walk():
+    for scope in Graph(model).walk():
         for node in [node for node in reversed(scope.nodes) if node.op in _RECURRENT]:
             for position in _initial_states(node):
                 if (given := node.proto.input[position]) and (info := scope.info(given)).dtype:
@@ -75,4 +75,4 @@ def shield_initial_states(model: ModelProto) -> None:
                     if info.rank != 0 and not is_shielded and scope.constant(given) is None:
                         node.proto.input[position] = state = namer(f"{given}.initial")
                         for step in reversed(negated_twice(given, state, namer, info.dtype)):
-                            scope.graph.node.insert(node.index, step)
+                            scope.proto.node.insert(node.index, step)

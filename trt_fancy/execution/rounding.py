@@ -12,7 +12,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.ends import give_fp32_ends
 from trt_fancy.graph.inline import Inliner
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 
 NARROW = ("float16", "bfloat16")
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
@@ -38,7 +38,7 @@ def _computes(node: Node, scope: Scope) -> bool:
     names = filter(None, (*node.proto.input, *node.proto.output))
     return (
         node.op not in _AS_THEY_ARE
-        and node.index not in scope.children
+        and not scope.subgraphs(node)
         and all(scope.info(name).dtype for name in names)
     )
 
@@ -61,7 +61,7 @@ def _round_results(scope: Scope, dtypes: Collection[str], namer: walk.Namer) -> 
                     proto.output[index] = namer(f"{name}.exact")
                     after.append(_cast(proto.output[index], name, scope.info(name).dtype))
         made += [proto, *after]
-    walk.replace_nodes(scope.graph, made)
+    walk.replace_nodes(scope.proto, made)
 
 
 def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelProto:
@@ -70,8 +70,8 @@ def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelP
     A plugin node rounds once, as its kernel does. BF16 inputs and outputs become FP32.
     """
     opened = walk.copy_of(model)
-    Inliner(opened, lambda node: True)
-    scopes = list(Scope.of(opened).walk())
+    Inliner(Graph(opened), lambda node: True)
+    scopes = list(Graph(opened).walk())
     if not any(
         scope.info(name).dtype in dtypes
         for scope in scopes
@@ -83,5 +83,5 @@ def with_rounding(model: ModelProto, dtypes: Collection[str] = NARROW) -> ModelP
     namer = walk.Namer(opened)
     for scope in scopes:
         _round_results(scope, dtypes, namer)
-    give_fp32_ends(opened, "bfloat16")  # ONNX Runtime's numpy API has no BF16
+    give_fp32_ends(Graph(opened), "bfloat16")  # ONNX Runtime's numpy API has no BF16
     return opened

@@ -4,9 +4,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.builder import Builder
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import Tree, fold, parse
 
@@ -34,33 +35,35 @@ _DERIVED = {
 }
 
 
-class Emitter:
+class Emitter(Builder):
     """Collects the body of a function. `attributes` names those that the calling node has."""
 
     def __init__(self, opset: int, attributes: Container[str]) -> None:
-        self.opset, self._attributes = opset, attributes
+        super().__init__(opset)
+        self._attributes = attributes
         self.inputs: list[str] = []
         self.nodes: list[NodeProto] = []
         self._made: dict[str, str] = {}
         self._numbers: dict[str, bool] = {}
         """The float constants, and whether each is known to be 1."""
 
-    def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+    def _add_node(
+        self, op_type: str, inputs: list[str], attributes: dict[str, Any], output: str, name: str
+    ) -> str:
+        """A node that equals an earlier one is not added again."""
         if op_type == "Div" and inputs[0] in self._numbers:
             # ONNX Runtime fuses (1 / a) * b wrongly if it then removes what makes b, and fails.
             inverse = self.emit("Reciprocal", inputs[1])
             return inverse if self._numbers[inputs[0]] else self.emit("Mul", inputs[0], inverse)
-        key = repr((op_type, inputs, attributes))
+        key = repr((op_type, inputs, attributes, output))
         if key not in self._made:
-            self._made[key] = f"t{len(self.nodes)}"
-            self.nodes.append(helper.make_node(op_type, inputs, [self._made[key]], **attributes))
+            self._made[key] = output = output or f"t{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op_type, inputs, [output], name, **attributes))
         return self._made[key]
 
-    def constant(self, value: Any, dtype: type = np.float32) -> str:
+    def constant(self, value: Any, dtype: DTypeLike = np.float32) -> str:
         if self.opset < 9 and np.dtype(dtype).kind != "f":  # Constant holds only floats yet
-            return self.emit(
-                "Cast", self.constant(value, np.float64), to=onnx_type(np.dtype(dtype).name)
-            )
+            return self.cast(self.constant(value, np.float64), np.dtype(dtype).name)
         with np.errstate(over="ignore"):
             array: np.ndarray = np.array(value, dtype)
         name = self.emit("Constant", value=numpy_helper.from_array(array))
@@ -133,19 +136,11 @@ class Emitter:
         if rank is None:
             (axis,) = axes
             shape = self.emit("Shape", "x")
-            if self.opset < 10:
-                tail = self.emit("Slice", shape, starts=[axis + 1], ends=[2**31 - 1])
-            else:
-                bounds = (self.constant([end], np.int64) for end in (axis + 1, 2**31 - 1))
-                tail = self.emit("Slice", shape, *bounds)
+            tail = self.emit("Slice", shape, starts=[axis + 1], ends=[2**31 - 1])
             zeros = self.emit("Mul", tail, self.constant(0, np.int64))
             ones = self.emit("Add", zeros, self.constant(1, np.int64))
             target = self.emit("Concat", self.emit("Shape", tensor), ones, axis=0)
             return self.emit("Reshape", tensor, target)
         placed = [axis % rank for axis in axes]
         missing = [axis - placed[0] for axis in range(placed[0], rank) if axis not in placed]
-        if not missing:
-            return tensor
-        if self.opset < 13:
-            return self.emit("Unsqueeze", tensor, axes=missing)
-        return self.emit("Unsqueeze", tensor, self.constant(missing, np.int64))
+        return self.emit("Unsqueeze", tensor, axes=missing) if missing else tensor

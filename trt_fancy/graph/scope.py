@@ -1,18 +1,15 @@
-"""One graph or subgraph as onnx-graphsurgeon nodes and tensors, with its types and constants.
+"""A graph or subgraph together with what is known of its tensors: types, shapes and constants."""
 
-graphsurgeon's export loses metadata, overloads and inputs with defaults, so each node here keeps
-its proto, and edits are spliced into the original model.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.body import Body
+from trt_fancy.graph.body import Node as Node
 from trt_fancy.graph.shapes import constants
 from trt_fancy.graph.shapes.inference import infer, tensor_infos
 from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
@@ -20,87 +17,50 @@ from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 _UNKNOWN = TensorInfo()
 
 
-class Node(gs.Node):  # type: ignore[misc]
-    """`sources` names the values that it reads. `op` is "" unless the operator is ONNX's own."""
+class Scope(Body):
+    """What it knows is worked out when it is first asked for, and describes the graph as it was
+    then. A pass may go on asking while it edits. `Graph.tidy` makes it start again.
+    """
 
-    def __init__(self, index: int, proto: NodeProto, sources: list[str], scope: "Scope") -> None:
-        made = [scope.tensor(name) for name in proto.output if name]
-        read = [scope.tensor(name) for name in sources]
-        super().__init__(walk.standard_op(proto), walk.node_name(proto), inputs=read, outputs=made)
-        self.__dict__.update(
-            index=index, proto=proto, sources=sources, output=next(iter(proto.output), "")
-        )
+    _is_analysed = False
+    symbols: Any = None
+    """What `symbolic.resolve` found, once it has run."""
 
-    index: int
-    proto: NodeProto
-    sources: list[str]
-    output: str
+    def _child(self, proto: GraphProto, holder: Node) -> "Scope":
+        return Scope(proto, self.opset, self.new_name, self, holder)
 
-    @cached_property
-    def attributes(self) -> dict[str, Any]:
-        return walk.attributes(self.proto)
+    def _analyse(self) -> None:
+        assert self.parent
+        self.parent._analyse()
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __hash__(self) -> int:
-        return self.index
-
-
-class Scope:
-    def __init__(
-        self,
-        model: ModelProto,
-        graph: GraphProto,
-        inferred: GraphProto,
-        parent: "Scope | None" = None,
-        path: str = "",
-        owner: str = "",
-    ) -> None:
-        self.graph, self.parent, self.path, self.owner = graph, parent, path, owner
-        self.opset = walk.opset_of(model)
-        self.outputs = {value.name for value in graph.output}
+    def _adopt_types(self, inferred: GraphProto, ir_version: int) -> None:
+        graph, nodes = self.proto, list(self.current_nodes())
+        self._is_analysed, self.symbols = True, None
         self._infos = tensor_infos(inferred)
-        self._tensors: dict[str, gs.Variable] = {}
         self._values: dict[str, np.ndarray | None] = {}
         self._budget = constants.MAX_TOTAL_ELEMENTS
-        self.symbols: Any = None
-        """What `symbolic.resolve` found, once it has run."""
         self._own = walk.declared_names(graph).union(*(node.output for node in graph.node))
-        overridable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
+        overridable = {value.name for value in graph.input} if ir_version >= 4 else set()
         self._stored: dict[str, TensorProto | SparseTensorProto] = {
             **{t.name: t for t in graph.initializer if t.name not in overridable},
             **{t.values.name: t for t in graph.sparse_initializer},
         }
         self._foldable = set(self._stored)
         self._static = set(self._stored)
-        self.nodes = [self._add(index, proto) for index, proto in enumerate(graph.node)]
-        self.children = {
-            node.index: [
-                Scope(model, inner, typed, self, f"{path}{node.name}/", node.proto.op_type)
-                for inner, typed in zip(
-                    inners, walk.subgraphs(inferred.node[node.index]), strict=True
-                )
-            ]
-            for node in self.nodes
-            if (inners := walk.subgraphs(node.proto))
-        }
-
-    @classmethod
-    def of(cls, model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None) -> "Scope":
-        return cls(model, model.graph, infer(model, shapes))
-
-    def _add(self, index: int, proto: NodeProto) -> Node:
-        sources, op = walk.reads(proto), walk.standard_op(proto)
-        if op == "CastLike" and self.info(sources[1]).dtype:
-            sources = sources[:1]  # only the type of the second input matters
-        if op in ("Shape", "Size") or (
-            op and not op.startswith("Random") and all(map(self.is_static, sources))
-        ):
-            self._static.update(proto.output)
-        node = Node(index, proto, sources, self)
-        self.learn_constant(node)
-        return node
+        for node in nodes:
+            if node.op in ("Shape", "Size") or (
+                node.op
+                and not node.op.startswith("Random")
+                and all(map(self.is_static, node.sources))
+            ):
+                self._static.update(node.proto.output)
+            self.learn_constant(node)
+        for index, node in enumerate(nodes):
+            if children := self.subgraphs(node):
+                for child, typed in zip(
+                    children, walk.subgraphs(inferred.node[index]), strict=True
+                ):
+                    child._adopt_types(typed, ir_version)
 
     def learn_constant(self, node: Node, value: np.ndarray | None = None) -> None:
         """Records the node's `value`, or else that it can be folded if its inputs now can."""
@@ -120,6 +80,8 @@ class Scope:
         self._infos[name] = TensorInfo(info.dtype, tuple(b if a is None else a for a, b in pairs))
 
     def _home(self, name: str) -> "Scope":
+        if not self._is_analysed:
+            self._analyse()
         return self if name in self._own or not self.parent else self.parent._home(name)
 
     def taken_branch(self, node: Node) -> "Scope | None":
@@ -132,36 +94,11 @@ class Scope:
     def branch(self, node: Node, condition: bool) -> "Scope | None":
         """The one that an If runs for this value of its condition."""
         names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
-        branches = dict(zip(names, self.children.get(node.index, ()), strict=False))
+        branches = dict(zip(names, self.subgraphs(node), strict=False))
         return branches.get("then_branch" if condition else "else_branch")
-
-    def walk(self) -> Iterator["Scope"]:
-        """This scope and those inside it, innermost first."""
-        for children in self.children.values():
-            for child in children:
-                yield from child.walk()
-        yield self
-
-    def tensor(self, name: str) -> gs.Variable:
-        if name not in self._tensors:
-            self._tensors[name] = gs.Variable(name)
-        return self._tensors[name]
 
     def info(self, name: str) -> TensorInfo:
         return self._home(name)._infos.get(name, _UNKNOWN)
-
-    def producer(self, name: str) -> Node | None:
-        """The node of this scope that makes `name`."""
-        made_by = self.tensor(name).inputs
-        return made_by[0] if made_by else None
-
-    def readers(self, name: str) -> list[Node]:
-        """A node counts once for each use, also from inside its subgraphs."""
-        return self.tensor(name).outputs
-
-    def sole_reader(self, name: str) -> Node | None:
-        readers = self.readers(name)
-        return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def is_static(self, name: str) -> bool:
         """Whether the value depends on weights and shapes alone."""
@@ -202,9 +139,10 @@ class Scope:
             inputs = [v for v in map(self.constant, node.sources) if v is not None]
             if len(inputs) < len(node.sources):
                 return None
-            if node.op == "CastLike" and len(inputs) == 1:
+            if node.op == "CastLike":
+                dtype = self.info(node.proto.input[1]).dtype
                 with np.errstate(over="ignore"):
-                    return inputs[0].astype(numpy_type(self.info(node.proto.input[1]).dtype))
+                    return inputs[0].astype(numpy_type(dtype)) if dtype else None
             value = constants.evaluate(node.proto, inputs, self.opset)
         if value is None or value.dtype.kind in "OSUc":
             return None
@@ -217,3 +155,44 @@ class Scope:
         if value is None or value.size != 1 or value.ndim > (self.info(beside).rank or 0):
             return None
         return float(value.reshape(()))
+
+
+class Graph(Scope):
+    """The main graph of `model`, which its edits change in place.
+
+    `shapes` are those to assume for the inputs. By default, the declared ones.
+    """
+
+    def __init__(self, model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None):
+        self.model, self._shapes = model, shapes
+        super().__init__(model.graph, walk.opset_of(model), lambda wish: self._namer(wish))
+
+    @cached_property
+    def _namer(self) -> walk.Namer:
+        return walk.Namer(self.model)
+
+    def _analyse(self) -> None:
+        for scope in self.walk():
+            scope.write_order()
+        self._adopt_types(infer(self.model, self._shapes), self.model.ir_version)
+
+    def with_types(self, inferred: GraphProto) -> "Graph":
+        """Takes the types and shapes that a graph of the same structure declares."""
+        self._adopt_types(inferred, self.model.ir_version)
+        return self
+
+    def assume(self, shapes: Mapping[str, tuple[int, ...]] | None) -> None:
+        """Forgets what was known of the tensors, and takes these shapes for the inputs."""
+        self._shapes = shapes
+        for scope in self.walk():
+            scope._is_analysed, scope.symbols = False, None
+
+    def tidy(self) -> bool:
+        if was_edited := super().tidy():
+            self.assume(self._shapes)
+        return was_edited
+
+    def save(self) -> ModelProto:
+        """`model`, with every edit."""
+        self.tidy()
+        return self.model

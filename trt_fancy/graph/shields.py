@@ -10,8 +10,8 @@ from typing import Any
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.calls import FunctionId
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.inline import FunctionId
 
 Body = GraphProto | FunctionProto
 

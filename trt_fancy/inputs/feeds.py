@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
@@ -26,7 +26,7 @@ def index_limits(model: ModelProto) -> dict[str, int]:
     """For each integer input that looks up a table, the number of rows."""
     integers = [name for name, info in model_inputs(model).items() if "int" in info.dtype]
     limits: dict[str, int] = {}
-    scope = Scope.of(model) if integers else None
+    scope = Graph(model) if integers else None
     for name in integers:
         pending = [name]
         while pending and scope:

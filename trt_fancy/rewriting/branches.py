@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import elementwise
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 
 
 def dead_scopes(root: Scope) -> set[Scope]:
@@ -15,9 +15,9 @@ def dead_scopes(root: Scope) -> set[Scope]:
     return {
         inner
         for scope in root.walk()
-        for index, children in scope.children.items()
-        if (taken := scope.taken_branch(scope.nodes[index]))
-        for child in children
+        for node in scope.nodes
+        if (taken := scope.taken_branch(node))
+        for child in scope.subgraphs(node)
         if child is not taken
         for inner in child.walk()
     }
@@ -25,8 +25,8 @@ def dead_scopes(root: Scope) -> set[Scope]:
 
 def _pointwise_branch(node: Node, scope: Scope) -> Scope | None:
     branch = scope.taken_branch(node)
-    fits = branch and len(branch.graph.output) == len(node.proto.output) and not branch.children
-    if not (branch and fits):
+    fits = branch and len(branch.proto.output) == len(node.proto.output)
+    if not (branch and fits) or any(map(branch.subgraphs, branch.nodes)):
         return None
     plain = all(
         branch.is_static(n.output) or elementwise.is_pointwise(n, branch) for n in branch.nodes
@@ -62,17 +62,17 @@ def open_decided_branches(model: ModelProto, except_paths: Set[str]) -> set[str]
     moved: set[str] = set()
     namer = walk.Namer(model)
     loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Scope.of(model).walk():
+    for scope in Graph(model).walk():
         body: list[NodeProto] = []
         for node in scope.nodes:
             branch = _pointwise_branch(node, scope)
             if branch and branch.path not in except_paths:
-                opened = _moved_out(branch.graph, node.proto, scope.graph, namer)
+                opened = _moved_out(branch.proto, node.proto, scope.proto, namer)
                 moved.update(name for inner in opened for name in inner.output)
                 loose[scope].update(node.sources)
                 body += opened
             else:
                 body.append(node.proto)
-        walk.replace_nodes(scope.graph, body)
-        loose[scope.parent] |= walk.prune(scope.graph, loose[scope])
+        walk.replace_nodes(scope.proto, body)
+        loose[scope.parent] |= walk.prune(scope.proto, loose[scope])
     return moved

@@ -9,8 +9,8 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 from trt_fancy.graph import walk
 from trt_fancy.graph.files.validate import validate
 from trt_fancy.graph.fused import contrib, mapped, stylegan, transformer
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.graph.shapes import symbolic
 from trt_fancy.graph.shapes.inference import drop_stale, stale_declarations
 from trt_fancy.graph.shields import remove_shields
@@ -89,16 +89,16 @@ def _expand_fused(model: ModelProto) -> Counter[str]:
         return any(map(fused, walk.all_nodes(body)))
 
     if any(map(holds_fused, model.functions)):
-        inline_own_functions(model)
+        Inliner(Graph(model))
     while holds_fused(model.graph):
         namer, before = walk.Namer(model), done.total()
-        for scope in Scope.of(model).walk():
+        for scope in Graph(model).walk():
             nodes = []
             for node in scope.nodes:
                 if spelled := _expansion(node.proto, fused(node.proto), scope, namer):
                     done[node.proto.op_type] += 1
                 nodes += spelled or [node.proto]
-            walk.replace_nodes(scope.graph, nodes)
+            walk.replace_nodes(scope.proto, nodes)
         if done.total() == before:
             break
         validate(model)

@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk, weights
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.body import Insertion
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy_plugins.errors import FancyError
@@ -32,11 +32,8 @@ _DEFAULT_EPSILON = 1e-5
 
 
 class _Rescaler:
-    def __init__(self, model: ModelProto, root: Scope) -> None:
-        self._root, self._namer = root, walk.Namer(model)
-        self.made: list[NodeProto] = []
-        self.loose: set[str] = set()
-        """The values that nothing may read any more."""
+    def __init__(self, root: Scope) -> None:
+        self._root = root
         self._shifts: dict[str, float] = {}
         self._forms: dict[tuple[str, float], str] = {}
 
@@ -46,27 +43,25 @@ class _Rescaler:
     def _shift(self, name: str) -> float:
         return self._shifts.get(name, 0)
 
-    def _constant(self, value: np.ndarray, like: str, external: bool = False) -> str:
+    def _constant(self, out: Insertion, value: np.ndarray, like: str, external: bool) -> str:
         value = value.astype(numpy_type(self._root.info(like).dtype))
-        tensor = weights.from_array(value, self._namer(f"{like}.rescaled"), external)
-        self._root.graph.initializer.append(tensor)
-        return tensor.name
+        name = self._root.new_name(f"{like}.rescaled")
+        return out.initializer(weights.from_array(value, name, external))
 
-    def _multiply(self, name: str, shift: float, target: str) -> None:
-        factor = self._constant(np.array(2.0 ** (self._shift(name) - shift)), name)
+    def _multiply(self, out: Insertion, name: str, shift: float, target: str) -> None:
+        factor = self._constant(out, np.array(2.0 ** (self._shift(name) - shift)), name, False)
         source = self._forms.get((name, self._shift(name)), name)
-        self.made.append(helper.make_node("Mul", [source, factor], [target], self._namer(target)))
-        self._forms[name, shift] = target
+        self._forms[name, shift] = out.emit("Mul", source, factor, output=target)
 
-    def _form(self, name: str, shift: float) -> str:
-        """The name of a value with this shift, which is made if it is not there yet."""
+    def _form(self, out: Insertion, name: str, shift: float) -> str:
+        """The name of a tensor with this shift, which is made if it is not there yet."""
         if shift and (name, shift) not in self._forms:
             if stored := self._root.stored(name):
                 value = weights.to_array(stored).astype(np.float64) * 2.0**-shift
-                self._forms[name, shift] = self._constant(value, name, weights.is_external(stored))
-                self.loose.add(name)
+                is_external = weights.is_external(stored)
+                self._forms[name, shift] = self._constant(out, value, name, is_external)
             else:
-                self._multiply(name, shift, self._namer(f"{name}.rescaled"))
+                self._multiply(out, name, shift, self._root.new_name(f"{name}.rescaled"))
         return self._forms.get((name, shift), name)
 
     def _of_product(self, node: Node, least: float) -> tuple[dict[int, float], float]:
@@ -100,9 +95,8 @@ class _Rescaler:
 
     def edit(self, node: Node, least: float) -> None:
         """`least` is the shift that was asked of its result, or 0."""
-        proto = node.proto
+        proto, root = node.proto, self._root
         if not least and self._shifts.keys().isdisjoint(node.sources):
-            self.made.append(proto)
             return
         operands, shift = self._plan(node, least) if node.sources else ({}, 0)
         if least and not shift:
@@ -112,28 +106,26 @@ class _Rescaler:
             )
         proto.name = node.name
         for index, own in operands.items():
-            proto.input[index] = self._form(proto.input[index], own)
+            node.set_input(index, self._form(root.before(node), node.input(index), own))
         if node.op in ops.NORMS - {"LpNormalization"} and operands:
-            epsilon = node.attributes.get("epsilon", _DEFAULT_EPSILON) / 4.0 ** operands[0]
-            walk.drop_named(proto.attribute, {"epsilon"})
-            proto.attribute.append(helper.make_attribute("epsilon", epsilon))
-        self.made.append(proto)
-        for index, name in enumerate(list(proto.output)):
-            if shift and self._is_float(name):
-                self._shifts[name] = shift
-                proto.output[index] = self._forms[name, shift] = self._namer(f"{name}.rescaled")
-                self._multiply(name, 0, name)
-                self.loose.add(name)
+            epsilon = node.attributes.get("epsilon", _DEFAULT_EPSILON)
+            node.set_attributes(epsilon=epsilon / 4.0 ** operands[0])
+        shifted = [name for name in proto.output if shift and self._is_float(name)]
+        for name in shifted:
+            self._shifts[name] = shift
+            self._forms[name, shift] = root.new_name(f"{name}.rescaled")
+        node.set_outputs(self._forms.get((name, shift), name) for name in proto.output)
+        for name in shifted:
+            self._multiply(root.after(node), name, 0, name)
 
 
-def rescale(model: ModelProto, factors: Mapping[str, float]) -> None:
+def rescale(root: Graph, factors: Mapping[str, float]) -> None:
     """Divides the results of the main graph's nodes that the patterns name. No output changes."""
     if not factors:
         return
-    inline_own_functions(model)
-    walk.raise_ir_version(model, 4)
-    root = Scope.of(model)
-    rescaler, unused = _Rescaler(model, root), set(factors)
+    Inliner(root)
+    walk.raise_ir_version(root.model, 4)
+    rescaler, unused = _Rescaler(root), set(factors)
     for node in root.nodes:
         hits = policy.matches(factors, (node.name, node.output))
         unused.difference_update(hits)
@@ -143,5 +135,4 @@ def rescale(model: ModelProto, factors: Mapping[str, float]) -> None:
             f"--rescale {min(unused)!r} matches no node of the main graph. "
             "Give a node's name or its output's."
         )
-    walk.replace_nodes(model.graph, rescaler.made)
-    walk.prune(model.graph, rescaler.loose)
+    root.tidy()

@@ -11,7 +11,7 @@ from trt_fancy.families.site import Site
 from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.graph.shields import shield
 from trt_fancy.inputs.conflicts import check_conflicts
 from trt_fancy.inputs.dimensions import misleading_names, named_places, unname
@@ -232,7 +232,7 @@ class _Spliced:
 
 def _spliced(model: ModelProto, options: Options) -> _Spliced:
     prepared = prepare(model)
-    rescale(model, options.rescale)
+    rescale(Graph(model), options.rescale)
     profile = options.profile(model, complete=False) if options.gives_shapes else Profile()
     shapes = usual_shapes(profile)
     prepared += upgrade_for(model, options.precision)

@@ -21,7 +21,7 @@ def _plugin_node(site: Site, op: Operator, namer: walk.Namer) -> NodeProto:
     for role, value in zip(op.input_names, site.inputs, strict=True):
         if not isinstance(value, str):
             tensor = numpy_helper.from_array(value, namer(f"{site.output}.{role}"))
-            site.scope.graph.initializer.append(tensor)
+            site.scope.proto.initializer.append(tensor)
         inputs.append(value if isinstance(value, str) else tensor.name)
     anchor = site.anchor.proto
     name = anchor.name or namer(f"{site.op_type}_{site.output}")
@@ -37,14 +37,14 @@ def _reshapes(site: Site, plugin: NodeProto, namer: walk.Namer) -> Iterator[Node
     for position, target in site.reshapes.items():
         source = plugin.input[position]
         shape = numpy_helper.from_array(np.array(target, np.int64), namer(f"{source}.shape"))
-        site.scope.graph.initializer.append(shape)
+        site.scope.proto.initializer.append(shape)
         plugin.input[position] = result = namer(f"{source}.reshaped")
         yield helper.make_node("Reshape", [source, shape.name], [result], namer(f"{result}.node"))
 
 
 def _declare_rank(name: str, scope: Scope) -> None:
     """Symbolic shapes may have told a rank that ONNX's inference cannot, and later steps need."""
-    info, graph = scope.info(name), scope.graph
+    info, graph = scope.info(name), scope.proto
     if scope.symbols and scope.producer(name) and info.rank and name not in scope.outputs:
         declared = next((value for value in graph.value_info if value.name == name), None)
         declared = declared or graph.value_info.add(name=name)
@@ -107,7 +107,7 @@ def splice(model: ModelProto, root: Scope, sites: Iterable[Site]) -> None:
                 for node in scope.nodes
                 for proto in (*before.get(node, ()), replaced.get(node, node.proto))
             )
-            walk.replace_nodes(scope.graph, [proto for proto in protos if proto is not None])
-        loose[scope.parent] |= walk.prune(scope.graph, loose[scope] | hidden)
+            walk.replace_nodes(scope.proto, [proto for proto in protos if proto is not None])
+        loose[scope.parent] |= walk.prune(scope.proto, loose[scope] | hidden)
     if changed:
         library.commit()

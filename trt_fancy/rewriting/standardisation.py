@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, numpy_helper
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.ops import batchnorm
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes import constants
 
 _DEEPEST = 6
@@ -61,16 +61,16 @@ def fold_standardised_weights(model: ModelProto) -> int:
     """Edits `model`, and returns how many weights became constants."""
     count = 0
     loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Scope.of(model).walk() if _may_standardise(model.graph) else ():
+    for scope in Graph(model).walk() if _may_standardise(model.graph) else ():
         kept = []
         for node in scope.nodes:
             is_norm = node.op == "BatchNormalization"
             if is_norm and (value := _standardised(node, scope)) is not None:
-                scope.graph.initializer.append(numpy_helper.from_array(value, node.output))
+                scope.proto.initializer.append(numpy_helper.from_array(value, node.output))
                 loose[scope].update(node.sources)
                 count += 1
             else:
                 kept.append(node.proto)
-        walk.replace_nodes(scope.graph, kept)
-        loose[scope.parent] |= walk.prune(scope.graph, loose[scope])
+        walk.replace_nodes(scope.proto, kept)
+        loose[scope.parent] |= walk.prune(scope.proto, loose[scope])
     return count

@@ -8,9 +8,10 @@ from onnx import ModelProto
 from trt_fancy.families.catalogue import find_sites
 from trt_fancy.families.site import Site
 from trt_fancy.graph import walk
+from trt_fancy.graph.calls import callee
 from trt_fancy.graph.files.validate import validate
-from trt_fancy.graph.inline import Inliner, callee, inline_own_functions
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.options import Options
 from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.branches import dead_scopes, open_decided_branches
@@ -41,7 +42,7 @@ def survey(
     """One survey with every function opened, to report, and one of the model to edit."""
 
     def of(candidate: ModelProto) -> Survey:
-        root = Scope.of(candidate, shapes)
+        root = Graph(candidate, shapes)
         dead = dead_scopes(root)
         sites = [
             replace(site, refusal=_NEVER_RUNS) if site.scope in dead and not site.required else site
@@ -51,7 +52,7 @@ def survey(
 
     has_functions = any(function.domain != NAMESPACE for function in model.functions)
     opened = walk.copy_of(model) if has_functions else model
-    if origins := inline_own_functions(opened).origins:
+    if origins := Inliner(Graph(opened)).origins:
         validate(opened)
     whole = of(opened)
 
@@ -72,7 +73,7 @@ def survey(
     # A cast opens every function anyway.
     if options.precision == "fp32" and needed != {f for path in origins.values() for f in path}:
         partly = walk.copy_of(model)
-        Inliner(partly, lambda node: callee(node) in needed)
+        Inliner(Graph(partly), lambda node: callee(node) in needed)
         least = of(partly)
         if [len(site.nodes) for site in least.chosen] == [len(site.nodes) for site in whole.chosen]:
             return whole, least

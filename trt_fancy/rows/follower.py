@@ -125,7 +125,7 @@ class Follower:
         operands += [own for name, own in read.items() if name not in node.proto.input]
         for index, name in enumerate(node.proto.output):
             result = Value([own.get(name, TensorInfo()) for own in infos], Tangled(node), is_live)
-            if not (is_live or index or node.index in scope.children):
+            if not (is_live or index or scope.subgraphs(node)):
                 result.compute = partial(_computed, node, read, scope.opset)
             use = Use(
                 node, operands, infos[0].get(node.output, TensorInfo()).rank or 0, scope.opset
@@ -140,10 +140,10 @@ class Follower:
 
     def results(self, scope: Scope, outer: Values) -> list[Value]:
         values = outer.new_child()
-        stored = (*scope.graph.initializer, *(own.values for own in scope.graph.sparse_initializer))
+        stored = (*scope.proto.initializer, *(own.values for own in scope.proto.sparse_initializer))
         for name in (tensor.name for tensor in stored):
             compute = partial(_stored, scope, name)
             values[name] = Value([scope.info(name)] * len(self._counts), SHARED, compute=compute)
         for node in scope.nodes:
             self._follow(node, scope, values)
-        return [values[output.name] for output in scope.graph.output]
+        return [values[output.name] for output in scope.proto.output]

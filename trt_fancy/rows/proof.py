@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy.rows.follower import DoesNotRun, Follower, Unproven
 from trt_fancy.rows.values import Rows, Tangled, Value
@@ -56,8 +56,8 @@ def _other_sizes(model: ModelProto, profile: Profile) -> Iterator[tuple[list[Sha
 def _why_not_proven(model: ModelProto, profile: Profile) -> str:
     inputs, limit = model_inputs(model), profile.batch_limit
     if model.functions:
-        Inliner(model := walk.copy_of(model), lambda node: True)
-    root = Scope.of(model)
+        Inliner(Graph(model := walk.copy_of(model)), lambda node: True)
+    root = Graph(model)
     counts = list(dict.fromkeys([1, 2, min(3, limit), limit, *range(4, min(limit, _MOST_BATCHES))]))
     follower = Follower(counts := counts[: max(_NODES_VISITED // max(len(root.nodes), 1), 4)])
     for sizes, follower.may_fail in _other_sizes(model, profile):

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, helper
 from trt_fancy.engine.network import unname_unequal_dimensions
 from trt_fancy.execution.staged.probing import Bounds, Infos, Probes
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.graph.shapes import lengths, symbolic
 from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.graph.shapes.inference import info_of, type_proto
@@ -95,7 +95,7 @@ class Extents:
         for name in dict.fromkeys([*self._declared, *self._probes[0].opt]):
             if (info := self.info(name)).dtype:
                 typed.value_info.append(helper.make_value_info(name, type_proto(info)))
-        return Scope(self._model, graph, typed)
+        return Graph(self._model).with_types(typed)
 
     @cached_property
     def places(self) -> dict[str, tuple[str, int]]:

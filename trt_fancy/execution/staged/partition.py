@@ -12,6 +12,7 @@ from trt_fancy.execution.staged.boundaries import Boundaries
 from trt_fancy.execution.staged.extents import Extents
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.inference import type_proto
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.rewriting.layout.transposing import transpose_plugins
@@ -280,5 +281,5 @@ def partition(model: ModelProto, profile: Profile, half_hwc: bool = True) -> Par
     """
     model = walk.copy_of(model)
     outermost = {node.output[0] for node in model.graph.node if walk.is_plugin(node)}
-    Inliner(model, lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
+    Inliner(Graph(model), lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
     return _Cutter(model, profile, half_hwc).cut()

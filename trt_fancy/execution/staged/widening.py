@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import info_of
 from trt_fancy.rewriting.layout.editor import Editor
 from trt_fancy.rewriting.layout.widening import RANK, Widener
@@ -29,7 +29,7 @@ def with_formats(piece: ModelProto, formats: Mapping[str, str]) -> ModelProto:
     if not narrow:
         return piece
     piece = walk.copy_of(piece)
-    graph, scope = piece.graph, Scope.of(piece)
+    graph, scope = piece.graph, Graph(piece)
     editor = Editor(scope, {}, walk.Namer(piece))
     widener = Widener(editor)
     for name in (value.name for value in graph.input if value.name in narrow):

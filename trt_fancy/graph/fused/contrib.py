@@ -72,16 +72,14 @@ class Speller(Emitter):
         return first
 
     def mean(self, x: str, axes: list[int]) -> str:
-        if self.opset < 18:
-            return self.emit("ReduceMean", x, axes=axes)
-        return self.emit("ReduceMean", x, self.constant(axes, int))
+        return self.emit("ReduceMean", x, axes=axes)
 
     def gelu(self, x: str, approximate: str = "none") -> str:
         if self.opset >= 20:
             return self.emit("Gelu", x, approximate=approximate)
         return self.narrow(self.lower(parse(_GELU[approximate]), lambda _: self.wide(x)))
 
-    def epilogue(self, x: str, params: Mapping[str, float]) -> str:
+    def epilogue(self, x: str, params: Mapping[str, Any]) -> str:
         name = self.given["activation"].decode(errors="replace")
         if name and name not in _EPILOGUES:
             raise FancyError(f"Its activation {name!r} is not one of {', '.join(_EPILOGUES)}.")
@@ -109,7 +107,7 @@ def _quick_gelu(out: Speller, x: str) -> list[str]:
 
 
 def _bias_split_gelu(out: Speller, x: str, bias: str) -> list[str]:
-    count = {"num_outputs": 2} if out.opset >= 18 else {}
+    count: dict[str, Any] = {"num_outputs": 2} if out.opset >= 18 else {}
     left = out.emit("Split", out.sum(x, bias), axis=2, **count)
     out.nodes[-1].output.append("right")
     return [out.emit("Mul", left, out.gelu("right"))]

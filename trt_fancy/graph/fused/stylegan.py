@@ -74,7 +74,7 @@ def _upfirdn(out: Speller, x: str, taps: str, channels: int) -> str:
 
     before, after = [top - height + 1, left - width + 1], [bottom - height, right - width]
     pads = [0, 0, *before, 0, 0, *np.add(after, ups).tolist()]
-    y = out.emit("Pad", y, pads=pads) if out.opset < 11 else out.emit("Pad", y, _ints(out, pads))
+    y = out.emit("Pad", y, pads=pads)
     bounds = ([0, 0], [2**63 - 1] * 2, [2, 3], downs)
     return out.emit("Slice", y, *(_ints(out, values) for values in bounds))
 
@@ -114,14 +114,14 @@ def _bias_act(out: Speller, x: str, b: str = "") -> list[str]:
         x = out.emit(
             "Add", x, out.lay_along(out.emit("Cast", b, to=TensorProto.FLOAT), [given["dim"]], rank)
         )
-    slope = {"alpha": 0.2 if alpha is None else float(alpha)} if name == b"lrelu" else {}
+    slope: dict[str, Any] = (
+        {"alpha": 0.2 if alpha is None else float(alpha)} if name == b"lrelu" else {}
+    )
     y = out.emit(op_type, x, **slope)
     y = out.emit("Mul", y, x) if name == b"swish" else y
     y = out.emit("Mul", y, out.constant(usual_gain if gain is None else gain))
-    if (limit := float(given["clamp"])) >= 0 and out.opset < 11:
+    if (limit := float(given["clamp"])) >= 0:
         y = out.emit("Clip", y, min=-limit, max=limit)
-    elif limit >= 0:
-        y = out.emit("Clip", y, out.constant(-limit), out.constant(limit))
     return [out.narrow(y)]
 
 

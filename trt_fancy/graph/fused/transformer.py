@@ -94,10 +94,7 @@ def _embed(out: Speller, *inputs: str) -> list[str]:
         segments and out.emit("Gather", kinds, segments),
     )
     marks = mask or out.emit("Sub", ids, ids)
-    if out.opset < 13:
-        lengths = out.emit("ReduceSum", marks, axes=[1], keepdims=0)
-    else:
-        lengths = out.emit("ReduceSum", marks, out.constant([1], int), keepdims=0)
+    lengths = out.emit("ReduceSum", marks, axes=[1], keepdims=0)
     return [layer_norm(out, total, gamma, beta)[0], lengths, total]
 
 

@@ -8,8 +8,8 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from trt_fancy.graph import nodes, walk, weights
+from trt_fancy.graph.calls import check_expansion
 from trt_fancy.graph.dtypes import onnx_type, type_name
-from trt_fancy.graph.inline import check_expansion
 from trt_fancy.graph.shapes.signatures import implied_types
 from trt_fancy_plugins.io.tensors import Dim, TensorInfo
 

@@ -82,9 +82,9 @@ class Symbols:
         self._shapes: dict[str, Lengths | None] = {}
         self._values: dict[str, np.ndarray] = {}
         self._fresh: Iterator[int] = self._outer._fresh if self._outer else itertools.count()
-        for tensor in scope.graph.initializer:
+        for tensor in scope.proto.initializer:
             self._shapes[tensor.name] = tuple(tensor.dims)
-        for value in scope.graph.input:
+        for value in scope.proto.input:
             self._declare(value.name, info_of(value.type))
         for node in scope.nodes:
             self._visit(node)
@@ -192,7 +192,7 @@ class Symbols:
     def _by_onnx(self, node: Node) -> dict[str, Sequence[Length | None] | None]:
         """ONNX carries a length through by its name."""
         scope, names = self.scope, walk.reads(node.proto)
-        if not node.op or node.index in scope.children:
+        if not node.op or scope.subgraphs(node):
             return {}
         named: dict[Any, Length] = {}
         infos, data = {}, {}

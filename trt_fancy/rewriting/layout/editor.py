@@ -28,7 +28,7 @@ class Editor:
 
     def constant(self, values: Any, dtype: type = np.int64) -> str:
         name = self.namer("layout")
-        self.scope.graph.initializer.append(numpy_helper.from_array(np.array(values, dtype), name))
+        self.scope.proto.initializer.append(numpy_helper.from_array(np.array(values, dtype), name))
         return name
 
     def emit(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:

@@ -12,7 +12,7 @@ from onnx import ModelProto, helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import elementwise
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shapes import symbolic
 from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.rewriting.layout import regions
@@ -160,9 +160,9 @@ class _Transposer:
                 self._plugin(node, rank)
             elif not self._follow(node, rank):
                 self._keep(node, rank)
-        walk.replace_nodes(graph.scope.graph, graph.body)
-        walk.drop_named(graph.scope.graph.value_info, self._padded)
-        walk.prune(graph.scope.graph, self._made_last)
+        walk.replace_nodes(graph.scope.proto, graph.body)
+        walk.drop_named(graph.scope.proto.value_info, self._padded)
+        walk.prune(graph.scope.proto, self._made_last)
         padded = {name: graph.info(name).sizes[1] for name in self._padded}
         return Layout(self._region, self._last, padded)
 
@@ -176,7 +176,7 @@ def transpose_plugins(model: ModelProto, shapes: Mapping[str, Shape]) -> Layout:
     if walk.plugin_nodes(model):
         walk.raise_ir_version(model, 4)
         infos, namer = FixedGraph(model, shapes).infos, walk.Namer(model)
-        scopes = list(Scope.of(model, shapes).walk())  # the main graph comes last
+        scopes = list(Graph(model, shapes).walk())  # the main graph comes last
         for scope in scopes[:-1]:
             if any(walk.is_plugin(node.proto) for node in scope.nodes):
                 symbolic.resolve(scope)  # ONNX's inference loses the sizes after a filter

@@ -11,7 +11,7 @@ from onnx import ModelProto, helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import elementwise
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import RESPELLINGS, Move
@@ -47,7 +47,7 @@ class Widener:
         graph = self._graph
         if name not in self.wide:
             if stored := graph.scope.stored(name):
-                tensor = graph.scope.graph.initializer.add()
+                tensor = graph.scope.proto.initializer.add()
                 tensor.CopyFrom(stored)
                 tensor.name = self.wide[name] = graph.namer(f"{name}.wide")
                 tensor.dims.append(1)
@@ -146,7 +146,7 @@ def _widen(graph: Editor) -> set[str]:
             widener.plugin(node)
         elif not (widener.convolution(node) or widener.follow(node)):
             graph.body.append(node.proto)
-    walk.replace_nodes(graph.scope.graph, graph.body)
+    walk.replace_nodes(graph.scope.proto, graph.body)
     return set(widener.wide)
 
 
@@ -156,6 +156,6 @@ def widen_plugins(model: ModelProto, shapes: Mapping[str, Shape]) -> None:
         walk.raise_ir_version(model, 4)
         infos, namer = FixedGraph(model, shapes).infos, walk.Namer(model)
         unread: set[str] = set()
-        for scope in Scope.of(model, shapes).walk():
+        for scope in Graph(model, shapes).walk():
             unread |= _widen(Editor(scope, {} if scope.parent else infos, namer))
-            walk.prune(scope.graph, unread)
+            walk.prune(scope.proto, unread)

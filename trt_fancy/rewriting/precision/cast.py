@@ -12,8 +12,8 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.inline import inline_own_functions
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import ASKED, Holds, find_holds
@@ -61,8 +61,8 @@ class _GraphEditor:
 
     def __init__(self, caster: _Caster, scope: Scope, outer: _Forms, cast_io: bool) -> None:
         self._caster, self._scope, self._low = caster, scope, caster.low
-        self._graph, self._cast_io = scope.graph, cast_io
-        self._forms = outer.new_child({n: {FULL: n} for n in walk.declared_names(scope.graph)})
+        self._graph, self._cast_io = scope.proto, cast_io
+        self._forms = outer.new_child({n: {FULL: n} for n in walk.declared_names(scope.proto)})
         self._made: list[NodeProto] = []
         self._loose: set[str] = set()
         self._retyped: set[str] = set()
@@ -142,7 +142,7 @@ class _GraphEditor:
 
     def _edit_node(self, node: Node) -> None:
         proto, types = node.proto, self._caster.types[self._scope, node.index]
-        for child in self._scope.children.get(node.index, ()):
+        for child in self._scope.subgraphs(node):
             self._loose |= _GraphEditor(self._caster, child, self._forms, cast_io=False).edit()
         outputs = [node.output] if self._retarget_cast(node, types) else types.low_outputs
         proto.input[:] = list(map(self._form, list(proto.input), types.inputs))
@@ -189,7 +189,7 @@ def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:
             "FP16 before a QuantizeLinear moves some values to the next step, which changes the "
             "outputs by more than FP16 alone does. `compare` allows for that."
         )
-    for value in (*walk.required_inputs(root.graph), *root.graph.output) if cast_io else ():
+    for value in (*walk.required_inputs(root.proto), *root.proto.output) if cast_io else ():
         if (reason := holds.exact.get(value.name)) and root.info(value.name).dtype == FULL:
             yield f"--cast-io rounds {value.name!r}, which needs FP32 ({reason}). Leave it out."
 
@@ -205,16 +205,16 @@ def cast_model(
 
     `find_holds` explains `recognised`.
     """
-    inline_own_functions(model)  # one function may be called both from held nodes and from others
+    Inliner(Graph(model))  # one function may be called both from held nodes and from others
     walk.raise_ir_version(model, 4)
     asked = set(asked)
     fold_batch_norms(model, asked)
     if low == "float16":
         detach_biases(model, asked)
-    root = Scope.of(model)
+    root = Graph(model)
     reasons = dict.fromkeys(asked, ASKED)
     if widen(model, root, reasons, recognised):
-        root = Scope.of(model)
+        root = Graph(model)
     holds = find_holds(root, low, reasons, recognised, cast_io)
     caster = _Caster(model, root, low, holds)
     caster.report.notes.extend(_notes(root, holds, cast_io))

@@ -61,7 +61,7 @@ _GROWTH = _Demand(OUTPUTS, lambda _, r: r.tail == Tail.OVERFLOWS)
 
 def _in_order(scope: Scope) -> Iterator[tuple[Node, Scope]]:
     for node in scope.nodes:
-        for child in scope.children.get(node.index, ()):
+        for child in scope.subgraphs(node):
             yield from _in_order(child)
         yield node, scope
 
@@ -110,7 +110,7 @@ class Demands:
         """The values that are demanded, with the reason."""
         for node, scope in self._nodes:
             self._start_at(node, scope)
-        for name in (value.name for value in root.graph.output):
+        for name in (value.name for value in root.proto.output):
             if self._selects_coordinates(name):
                 self._demand([name], _ALL_GEOMETRY)
             elif self._roles.of(name, root).coordinate:
@@ -133,7 +133,7 @@ class Demands:
         for node, scope in ends.in_output_units(self._nodes, self._roles, self._can_overflow):
             self._found.setdefault((scope, node.index), OUTPUTS)
             self.exact.setdefault(node.output, OUTPUTS)
-        for name in (value.name for value in root.graph.output):
+        for name in (value.name for value in root.proto.output):
             if self._can_overflow and self._roles.of(name, root).tail == Tail.OVERFLOWS:
                 self._demand([name], _GROWTH)
 
@@ -150,7 +150,7 @@ class Demands:
                 is_exact = role.moment or role.tail or (role.large and demand is _PHASES)
                 is_exact = is_exact or demand is _SUMS
                 is_layer = node.output in self._roles.layers and not is_exact
-                if is_layer or node.index in scope.children or scope.info(name).dtype != "float32":
+                if is_layer or scope.subgraphs(node) or scope.info(name).dtype != "float32":
                     continue
                 if demand.passes(_last_operator(node), role):
                     self._found.setdefault((scope, node.index), demand.reason)
@@ -318,6 +318,6 @@ class Demands:
             is_narrow = node.op in ops.SELECTIONS and narrow.issuperset(names)
             if key in self._found and not (follows or is_narrow):
                 self._held.setdefault(key, self._found[key])
-            if key not in self._held and node.index not in scope.children:
+            if key not in self._held and not scope.subgraphs(node):
                 if is_narrow or not follows:
                     narrow.update(n for n in node.proto.output if scope.info(n).dtype == "float32")

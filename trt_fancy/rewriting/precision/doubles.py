@@ -4,11 +4,11 @@ from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.ends import ends_of, give_fp32_ends
-from trt_fancy.graph.scope import Scope
+from trt_fancy.graph.scope import Graph, Scope
 
 
 def float64_notes(root: Scope) -> list[str]:
-    if names := dict.fromkeys(repr(value.name) for value in ends_of(root.graph, "float64")):
+    if names := dict.fromkeys(repr(value.name) for value in ends_of(root.proto, "float64")):
         return [f"TensorRT has no FP64, so an engine or a server has {', '.join(names)} in FP32."]
     inner = [
         node.name
@@ -26,5 +26,5 @@ def without_float64_ends(model: ModelProto) -> ModelProto:
     if not ends_of(model.graph, "float64"):
         return model
     model = walk.copy_of(model)
-    give_fp32_ends(model, "float64")
+    give_fp32_ends(Graph(model), "float64")
     return model

@@ -72,11 +72,7 @@ def _after_last_layer(nodes: Sequence[tuple[Node, Scope]], roles: Roles) -> set[
     for node, scope in reversed(nodes):
         feeds_layer = not feeding.isdisjoint(node.proto.output)
         has_weights = node.op in _WEIGHTED or walk.is_plugin(node.proto)
-        if (
-            feeds_layer
-            or node.index in scope.children
-            or (has_weights and node.output in roles.layers)
-        ):
+        if feeds_layer or scope.subgraphs(node) or (has_weights and node.output in roles.layers):
             feeding.update(node.sources)
         if feeds_layer:
             feeding.update(inner for inner, _ in handovers(node, scope))

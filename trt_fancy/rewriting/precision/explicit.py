@@ -66,7 +66,7 @@ class _Stretches:
             is_meant = live == node.sources or len(live) > 1
             is_meant = is_meant or _has_cast_weights(node, scope) or _is_cast_back(node, scope)
             return is_meant and bool(live) and inside == live and self._mixed.isdisjoint(live)
-        if node.output in self._roles.layers or node.index in scope.children:
+        if node.output in self._roles.layers or scope.subgraphs(node):
             return node.op == "Softmax" and not self._summed.isdisjoint(live)
         return bool(inside) and all(n in inside or self._roles.of(n, scope).given for n in live)
 

@@ -8,7 +8,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import batchnorm
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 
 _EPSILON = 2.0**-30  # vanishes beside a variance of 1; some runtimes refuse 0
 
@@ -41,7 +41,7 @@ def fold_batch_norms(model: ModelProto, asked: set[str]) -> None:
         return
     namer = walk.Namer(model)
     loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Scope.of(model).walk():
+    for scope in Graph(model).walk():
         merged = set()
         for node in scope.nodes:
             is_norm = node.op == "BatchNormalization" and scope.info(node.output).dtype == "float32"
@@ -73,7 +73,7 @@ def fold_batch_norms(model: ModelProto, asked: set[str]) -> None:
                 tensor = numpy_helper.from_array(
                     value.astype(np.float32), namer(f"{node.output}.{role}")
                 )
-                scope.graph.initializer.append(tensor)
+                scope.proto.initializer.append(tensor)
                 target.proto.input.append(tensor.name)
-        walk.replace_nodes(scope.graph, [node.proto for node in scope.nodes if node not in merged])
-        loose[scope.parent] |= walk.prune(scope.graph, loose[scope])
+        walk.replace_nodes(scope.proto, [node.proto for node in scope.nodes if node not in merged])
+        loose[scope.parent] |= walk.prune(scope.proto, loose[scope])

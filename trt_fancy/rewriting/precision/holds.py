@@ -234,7 +234,7 @@ class _Analysis:
 
     def visit(self, scope: Scope) -> None:
         for node in scope.nodes:
-            for child in scope.children.get(node.index, ()):
+            for child in scope.subgraphs(node):
                 self.visit(child)
             reason, mark = self._judge(node, scope)
             if reason := self._asked.get(node.output, reason):

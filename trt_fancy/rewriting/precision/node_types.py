@@ -66,7 +66,7 @@ def _following(node: Node, scope: Scope, inputs: list[str | None], free: list[st
 def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
     own = _unchanged(node, scope)
     takes, gives, admit = _signature(node.op, scope.opset, low)
-    if not takes or node.index in scope.children:
+    if not takes or scope.subgraphs(node):
         return own
     variables = [takes[min(index, len(takes) - 1)] for index in range(len(own.inputs))]
     bound = {v for v, full in zip(variables, own.inputs, strict=True) if full and v in admit}

@@ -4,7 +4,8 @@ import onnx
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import inline_own_functions
+from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.precision import quantised
 from trt_fancy_plugins.io.tensors import Precision
 
@@ -17,7 +18,7 @@ def _upgrade(model: ModelProto, opset: int) -> str | None:
         return None
     if walk.opset_of(model) == 8 and any(node.op_type == "Scan" for node in model.graph.node):
         return "ONNX's converter drops the batch of a Scan at opset 8"
-    inline_own_functions(model)
+    Inliner(Graph(model))
     for node in walk.plugin_nodes(model):
         node.ClearField("overload")
     walk.raise_ir_version(model, 10)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 
 QUANTISED = "Q/DQ pattern"
@@ -48,20 +48,20 @@ def detach_biases(model: ModelProto, asked: set[str]) -> None:
     if walk.opset_of(model) < OPSET or not has_patterns(model):
         return
     namer, loose = walk.Namer(model), set[str]()
-    for scope in Scope.of(model).walk():
+    for scope in Graph(model).walk():
         made: list[NodeProto] = []
         for node in scope.nodes:
             made.append(node.proto)
             if (bias := _bias_to_detach(node, scope)) is not None:
                 product, name = namer(f"{node.output}.product"), namer(f"{node.output}.bias")
-                scope.graph.initializer.append(numpy_helper.from_array(bias, name))
+                scope.proto.initializer.append(numpy_helper.from_array(bias, name))
                 made.append(helper.make_node("Add", [product, name], [node.output], namer(name)))
                 loose.add(node.proto.input.pop())
                 node.proto.output[0] = product
                 if node.output in asked:
                     asked.add(product)
-        walk.replace_nodes(scope.graph, made)
-        walk.prune(scope.graph, loose)
+        walk.replace_nodes(scope.proto, made)
+        walk.prune(scope.proto, loose)
 
 
 def _can_narrow(node: Node, scope: Scope, low: str) -> bool:

@@ -5,7 +5,7 @@ ordinary activation, whose relative error is all that matters. Other operators p
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -176,8 +176,8 @@ def live_operands(node: Node, scope: Scope) -> list[str]:
 
 def handovers(node: Node, scope: Scope) -> Iterator[tuple[str, str]]:
     """Pairs of names for one value, as it enters, leaves or goes round a node's subgraphs."""
-    for child in scope.children.get(node.index, ()):
-        inputs, outputs = ([v.name for v in vs] for vs in (child.graph.input, child.graph.output))
+    for child in scope.subgraphs(node):
+        inputs, outputs = ([v.name for v in vs] for vs in (child.proto.input, child.proto.output))
         yield from zip(node.proto.input[::-1], inputs[::-1], strict=False)
         # Aligned at the end, because a Loop's body also gives its condition.
         yield from zip(outputs[::-1], node.proto.output[::-1], strict=False)
@@ -200,7 +200,7 @@ class Roles:
 
     def _visit(self, scope: Scope) -> None:
         for node in scope.nodes:
-            if children := scope.children.get(node.index):
+            if children := scope.subgraphs(node):
                 self._enter(node, scope, children)
             elif scope.constant(node.output) is None if node.sources else node.op != "Constant":
                 role = replace(self._result(node, scope), terms=self._terms(node, scope))
@@ -208,7 +208,7 @@ class Roles:
                 if node.op == "TopK":
                     self._known[node.proto.output[-1]] = Role(_EXTENT, position=True)
 
-    def _enter(self, node: Node, scope: Scope, children: list[Scope]) -> None:
+    def _enter(self, node: Node, scope: Scope, children: Sequence[Scope]) -> None:
         pairs = list(handovers(node, scope))
         for outer, inner in pairs:
             if outer in node.proto.input:

@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import infer
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision import operators as ops
@@ -24,7 +24,7 @@ _STATISTICS = ops.SUMS | ops.TOTALS | ops.PRODUCTS | {"ReduceL2", "ReduceSumSqua
 
 def _is_narrow(node: Node, scope: Scope) -> bool:
     """Whether it computes in 16 bits, and would compute in FP32 if its inputs were that."""
-    if node.op in _FIXED or node.op.startswith("Random") or node.index in scope.children:
+    if node.op in _FIXED or node.op.startswith("Random") or scope.subgraphs(node):
         return False
     if scope.is_static(node.output) or not (node.op or walk.is_plugin(node.proto)):
         return False
@@ -40,7 +40,7 @@ def _as_if_fp32(model: ModelProto) -> Scope:
         for tensor in graph.initializer:
             if tensor.data_type in codes:
                 tensor.data_type = TensorProto.FLOAT
-    return Scope(model, model.graph, inferred)
+    return Graph(model).with_types(inferred)
 
 
 def _chosen(scope: Scope, held: Mapping[str, str]) -> dict[str, str]:
@@ -92,8 +92,8 @@ def _widen(
         made.append(node.proto)
         for name in results:
             cast(wide[name], name, scope.info(name).dtype)
-    walk.replace_nodes(scope.graph, made)
-    walk.prune(scope.graph, wide.keys() & chosen)
+    walk.replace_nodes(scope.proto, made)
+    walk.prune(scope.proto, wide.keys() & chosen)
     return wide
 
 
