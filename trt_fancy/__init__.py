@@ -48,7 +48,7 @@ _LAZY = {
     "load": "conversion.load",
     "make_node": "graph.nodes",
     "rewrite": "engine.guarding",
-    "save_model": "graph.io",
+    "save_model": "graph.files.io",
     "sweep": "comparison.sweep",
     "tune": "timing.tuning",
 }
