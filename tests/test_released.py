@@ -1,4 +1,4 @@
-"""What version 0.1.0 released keeps working. The fixtures were written by that version."""
+"""The names, arguments and flags that the manual shows stay, and stored files still open."""
 
 import json
 import pkgutil
@@ -22,11 +22,6 @@ from trt_fancy_plugins.saved.sizes import Sizes
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "released-api.json").read_text())
-NEW_DEFAULTS = {
-    "trt_fancy.compare": {"batches=2": "batches=3"},
-    "trt_fancy.deploy": {"architectures=(75,80,86,89,90)": "architectures=()"},
-}
-"""The third batch is at a profile's greatest shapes. An engine brings its own kernels."""
 
 
 def released(section):
@@ -47,10 +42,9 @@ def test_names(module, names):
 def test_every_call_means_what_it_did(name, before):
     owner, _, method = name.partition(".")
     if cls := surface.classes().get(owner):
-        now = surface.parameters(getattr(cls, method) if method else cls)
+        now = surface.parameters(getattr(cls, method))
     else:
         now = surface.parameters(surface.exported()[name])
-    before = [NEW_DEFAULTS.get(name, {}).get(word, word) for word in before]
     assert positional(now)[: len(positional(before))] == positional(before)
     assert set(before) - {"*"} <= set(now)
     assert not [word for word in set(now) - set(before) if word.isidentifier()], "needs a default"
