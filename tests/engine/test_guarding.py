@@ -13,6 +13,8 @@ from trt_fancy.engine import network
 from trt_fancy.engine.build import build_engine
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.shields import add_shields, strip_shields
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.rewriting.rewrite import rewrite as unguarded
 from trt_fancy_plugins.trt import layers
@@ -106,3 +108,12 @@ def test_another_tool_writes_every_output(another_tool, monkeypatch):
 def test_defaults_that_the_parser_gets_wrong_are_stated():
     (node,) = graphs.rewritten(graphs.model("y = Trilu(x)"), NONE).model.graph.node
     assert walk.attributes(node) == {"upper": 1}
+
+
+def test_a_tensor_that_is_shielded_against_two_faults_loses_both_shields():
+    graph = Graph(graphs.model("a = Abs(x); y = Tanh(a)"))
+    add_shields(graph, {"a"})
+    add_shields(graph, {graph.nodes[0].output})
+    assert negations(graph.model) == 4
+    strip_shields(graph)
+    assert graph.model == graphs.model("a = Abs(x); y = Tanh(a)")

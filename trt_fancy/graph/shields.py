@@ -1,29 +1,116 @@
-"""A shield is two negations of a value. They change no bit, and keep TensorRT from joining the
-node that makes the value with those that read it. Their doc_string marks them as ours.
+"""A shield is two negations of a tensor. They change no bit, and keep TensorRT from fusing the
+tensor's producer with its consumers. Their doc_string marks them, so they can be removed again.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.builder import Builder
 from trt_fancy.graph.calls import FunctionId
 from trt_fancy.graph.dtypes import onnx_type
-
-Body = GraphProto | FunctionProto
+from trt_fancy.graph.scope import Graph, Node, Scope
 
 _MARK = "trt_fancy.shield"
 
 
-def _bodies(root: Body) -> Iterator[Body]:
-    yield root
-    for node in walk.all_nodes(root):
-        yield from walk.subgraphs(node)
+@contextmanager
+def _editing(function: FunctionProto) -> Iterator[Graph]:
+    """Gives the function's body as a graph, and writes the edits back."""
+    body = GraphProto(node=function.node, value_info=function.value_info)
+    body.input.extend(map(helper.make_empty_tensor_value_info, function.input))
+    body.output.extend(map(helper.make_empty_tensor_value_info, function.output))
+    yield (graph := Graph(ModelProto(graph=body, opset_import=function.opset_import)))
+    del function.node[:], function.value_info[:]
+    function.node.extend(graph.save().graph.node)
+    function.value_info.extend(graph.proto.value_info)
 
 
+def negate_twice(out: Builder, tensor: str, dtype: str = "", output: str = "") -> str:
+    """Copies `tensor` through nodes that TensorRT-RTX does not optimise away."""
+    if dtype in ("int8", "uint8"):  # TensorRT does no arithmetic on these
+        return out.cast(negate_twice(out, out.cast(tensor, "float32")), dtype, output)
+    op_type = "Not" if dtype == "bool" else "Neg"
+    return out.emit(op_type, out.emit(op_type, tensor), output=output)
+
+
+def add_shields(root: Scope, names: Set[str], lasting: bool = False) -> None:
+    """Shields each of `names` that is a node's first output, in `root` or in its subgraphs.
+
+    A `lasting` shield has no mark, so `strip_shields` leaves it.
+    """
+    for scope in root.walk():
+        for node in list(scope.current_nodes()):
+            if (name := node.output) in names and node.proto.doc_string != _MARK:
+                node.set_outputs([root.new_name(f"{name}.unshielded"), *node.proto.output[1:]])
+                negate_twice(scope.after(node), node.output, output=name)
+                (first,) = scope.readers(node.output)
+                for negation in () if lasting else (first, *scope.readers(first.output)):
+                    negation.proto.doc_string = _MARK
+    root.tidy()
+
+
+def shield_definitions(
+    graph: Graph, names: Set[str], definitions: Mapping[str, tuple[FunctionId, str]]
+) -> int:
+    """Shields tensors that were found in an inlined copy of `graph`, each in the graph or function
+    that defines it. `definitions` come from that copy's Inliner. Returns the number of shields."""
+    places: defaultdict[FunctionId | None, set[str]] = defaultdict(set)
+    for name in names:
+        home, local_name = definitions.get(name, (None, name))
+        places[home].add(local_name)
+    add_shields(graph, places[None])
+    for function in graph.model.functions:
+        if local_names := places[function.domain, function.name, function.overload]:
+            with _editing(function) as body:
+                add_shields(body, local_names)
+    return sum(map(len, places.values()))
+
+
+def _marked_negation(scope: Scope, tensor: str) -> Node | None:
+    reader = scope.sole_reader(tensor)
+    return reader if reader and reader.op == "Neg" and reader.proto.doc_string == _MARK else None
+
+
+def strip_shields(graph: Graph) -> None:
+    """Removes the marked shields, also in functions. One stays if a tensor inside it is read."""
+    for scope in graph.walk():
+        for node in [node for node in scope.current_nodes() if node.proto.doc_string != _MARK]:
+            while (first := _marked_negation(scope, node.output)) and (
+                second := _marked_negation(scope, first.output)
+            ):
+                scope.remove(first, second)
+                node.set_outputs([second.output, *node.proto.output[1:]])
+    graph.tidy()
+    for function in graph.model.functions:
+        if any(node.doc_string == _MARK for node in walk.all_nodes(function)):
+            with _editing(function) as body:
+                strip_shields(body)
+
+
+# TEMPORARY: use add_shields(graph, names, lasting).
+def shield(root: GraphProto, names: Set[str], namer: walk.Namer, lasting: bool = False) -> None:
+    add_shields(Scope(root, 0, namer), names, lasting)
+
+
+# TEMPORARY: use strip_shields(graph).
+def remove_shields(model: ModelProto) -> None:
+    strip_shields(Graph(model))
+
+
+# TEMPORARY
+def shield_in_file(
+    model: ModelProto, names: Set[str], definitions: Mapping[str, tuple[FunctionId, str]]
+) -> int:
+    return shield_definitions(Graph(model), names, definitions)
+
+
+# TEMPORARY
 def negated_twice(source: str, target: str, namer: walk.Namer, dtype: str = "") -> list[NodeProto]:
     """Nodes that change no value, and that TensorRT-RTX does not optimise away."""
     steps: list[tuple[str, dict[str, Any]]] = [("Not" if dtype == "bool" else "Neg", {})] * 2
@@ -35,64 +122,3 @@ def negated_twice(source: str, target: str, namer: walk.Namer, dtype: str = "") 
         helper.make_node(op_type, [given], [made], namer(f"{target}.shield"), **attributes)
         for (op_type, attributes), (given, made) in zip(steps, pairwise(values), strict=True)
     ]
-
-
-def shield(root: Body, names: Set[str], namer: walk.Namer, lasting: bool = False) -> None:
-    """Shields the values of `names` that nodes make, in `root` and its subgraphs.
-
-    A `lasting` shield has no mark, so it is never taken off.
-    """
-    for body in list(_bodies(root)):
-        for index, node in reversed(list(enumerate(body.node))):
-            if node.doc_string != _MARK and (name := next(iter(node.output), "")) in names:
-                node.output[0] = namer(f"{name}.unshielded")
-                for step in reversed(negated_twice(node.output[0], name, namer)):
-                    step.doc_string = "" if lasting else _MARK
-                    body.node.insert(index + 1, step)
-
-
-def shield_in_file(
-    model: ModelProto, names: Set[str], definitions: Mapping[str, tuple[FunctionId, str]]
-) -> int:
-    """Shields the values that have these `names` once the model's functions are opened, without
-    opening them. `definitions` are an Inliner's. Returns the number of shields."""
-    places: defaultdict[FunctionId | None, set[str]] = defaultdict(set)
-    for name in names:
-        home, own = definitions.get(name, (None, name))
-        places[home].add(own)
-    shield(model.graph, places[None], walk.Namer(model))
-    for function in model.functions:
-        if inner := places[function.domain, function.name, function.overload]:
-            inputs = map(helper.make_empty_tensor_value_info, function.input)
-            alone = ModelProto(graph=GraphProto(node=function.node, input=inputs))
-            shield(function, inner, walk.Namer(alone))
-    return sum(map(len, places.values()))
-
-
-def _unshield(body: Body) -> None:
-    if not any(node.doc_string == _MARK for node in body.node):
-        return
-    uses = Counter(name for node in body.node for name in walk.reads(node))
-    uses.update(value if isinstance(value, str) else value.name for value in body.output)
-    marked = {
-        node.input[0]: node
-        for node in body.node
-        if node.doc_string == _MARK and walk.standard_op(node) == "Neg" and uses[node.input[0]] == 1
-    }
-    gone: set[str] = set()
-    for node in body.node:
-        first = marked.get(next(iter(node.output), "")) if node.doc_string != _MARK else None
-        if first and (second := marked.get(first.output[0])):
-            gone.update((first.input[0], second.input[0]))
-            node.output[0] = second.output[0]
-    for index, node in reversed(list(enumerate(body.node))):
-        if not gone.isdisjoint(node.input):
-            del body.node[index]
-    walk.drop_named(body.value_info, gone)
-
-
-def remove_shields(model: ModelProto) -> None:
-    """Gives back the nodes as they were. A shield stays if something reads a value inside it."""
-    for root in (model.graph, *model.functions):
-        for body in list(_bodies(root)):
-            _unshield(body)
