@@ -9,6 +9,7 @@ from tests.support.hosted import CHANNELS, FAMILIES
 from trt_fancy_plugins import FancyError, Op, flavour, register
 from trt_fancy_plugins.ops.catalogue import OPERATORS, PLUGINS
 from trt_fancy_plugins.ops.filtered.fir import Fir
+from trt_fancy_plugins.trt.log import take_error
 from trt_fancy_plugins.trt.negotiation import format_in, tactic_for
 from trt_fancy_plugins.trt.order import Order
 
@@ -152,8 +153,6 @@ def test_an_announcement_of_other_types_or_formats_alone_makes_a_new_plan(device
 
 
 def test_an_announcement_is_compared_with_the_last_plan(monkeypatch):
-    from trt_fancy_plugins.trt.plugin import take_error
-
     device, op, small = hosted.OnHost(monkeypatch), FAMILIES["pointwise"], (1, *LARGEST[1:])
     plugin, kinds, _ = loaded(op, "LINEAR")
     descs = announce(plugin, op, kinds, LARGEST)
@@ -180,8 +179,6 @@ def test_the_builder_times_one_plugin_in_one_format_after_another(device, op):
 
 @every_family
 def test_nothing_is_launched_on_sizes_that_do_not_fit(monkeypatch, op):
-    from trt_fancy_plugins.trt.plugin import take_error
-
     device = hosted.OnHost(monkeypatch)
     plugin, kinds, _ = loaded(op, "LINEAR")
     unknown = announce(plugin, op, kinds, DYNAMIC)

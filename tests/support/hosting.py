@@ -9,7 +9,7 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.operator import Operator
-from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt.flavour import flavour, registry_lock
 from trt_fancy_plugins.trt.formats import DTYPES
 from trt_fancy_plugins.trt.order import UNCHANGED, Order
 
@@ -28,7 +28,7 @@ def describe(dtype: str, shape: Shape, format_name: str = "LINEAR") -> Any:
 
 def create(name: str, collection: Any, phase: str) -> Any:
     """A plugin from TensorRT's registry, for the phase "BUILD" or "RUNTIME". Python owns it."""
-    from trt_fancy_plugins.trt.plugin import owned_by_python, registry_lock
+    from trt_fancy_plugins.trt.plugin import owned_by_python
 
     register()
     trt = flavour().module

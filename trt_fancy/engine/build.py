@@ -178,8 +178,8 @@ def _build(
         _compile_plugins(given, gpu)
     try:
         network, _parser = parse(model, builder)
-    except NotImported as error:
-        raise support.refusal(support.unimportable(given, profile)) or error from None
+    except NotImported as refused:
+        raise support.refusal(support.unimportable(given, profile)) or refused from None
     plugins, layer_types = _census(model, network)
 
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
@@ -202,7 +202,8 @@ def _build(
             raise KeyboardInterrupt
         if plan is None:
             raise _failure(given, profile, options, plugins)
-        log.raise_from_plugin()
+        if error := log.take_error():  # a builder goes on past a tactic whose plugin has raised
+            raise error
     infos = {
         t.name: TensorInfo(
             DTYPES.get(t.dtype.name, ""), tuple(n if n >= 0 else None for n in t.shape)

@@ -27,7 +27,7 @@ from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.io.tensors import spell
 from trt_fancy_plugins.trt import log, signals
-from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt.flavour import flavour, registry_lock
 from trt_fancy_plugins.trt.names import model_name
 
 _NO_SUCH_OPERATOR = re.compile(
@@ -42,9 +42,7 @@ class NotImported(FancyError):
 
 
 def _parse_failure(parser: Any) -> BaseException:
-    from trt_fancy_plugins.trt.plugin import take_error
-
-    if cause := take_error():
+    if cause := log.take_error():
         return cause
     if not parser.num_errors:
         return log.failure("TensorRT cannot import the model")
@@ -130,8 +128,6 @@ def add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> No
 
 def parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
     """The network, and the parser that holds its weights."""
-    from trt_fancy_plugins.trt.plugin import registry_lock
-
     network = flavour().new_network(builder)
     with handed_over(model) as handle, registry_lock, signals.deferred():
         parser = flavour().module.OnnxParser(network, log.logger())

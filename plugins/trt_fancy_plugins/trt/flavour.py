@@ -26,6 +26,9 @@ MODULES = tuple(_PRODUCTS)
 _FIRST_WITH_PLUGINS = {"tensorrt": (10, 7), "tensorrt_rtx": (1, 7), "tensorrt_lean": (10, 7)}
 _lock = threading.Lock()
 
+registry_lock = threading.RLock()
+"""TensorRT's registry crashes when one thread reads it while the ONNX parser runs on another."""
+
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 _tf32_pinned: set[bool] = set()
 
@@ -131,8 +134,6 @@ class Flavour:
             )
 
     def _start(self, kind: str, logger: Any) -> Any:
-        from trt_fancy_plugins.trt.plugin import registry_lock
-
         self.require_driver()
         if not self.is_lean:
             # The parser imports RoiAlign, DeformConv and others as NVIDIA's own plugins.
@@ -256,11 +257,11 @@ def _load() -> Flavour:
     problem = "is not installed"
     for name in _candidates():
         if importlib.util.find_spec(name):
-            if name == "tensorrt_rtx":
-                rtx_parser.linked_folder()
             try:
+                if name == "tensorrt_rtx":
+                    rtx_parser.linked_folder()
                 return Flavour(importlib.import_module(name), name)
-            except ImportError as error:
+            except (ImportError, OSError) as error:
                 problem = f"does not import ({error})"
     raise MachineError(
         f"TensorRT {problem}. Install one: pip install tensorrt (data-centre GPUs), or "

@@ -56,21 +56,20 @@ def take_unfit_shapes() -> dict[str, str]:
     return vars(_thread).pop("unfit", {})
 
 
+def remember_error(error: BaseException) -> None:
+    """Keeps a plugin's exception, which TensorRT reduces to a line on stderr and a false result."""
+    vars(_thread).setdefault("plugin_error", error)
+
+
+def take_error() -> BaseException | None:
+    """The first exception that a plugin raised on this thread since the last call."""
+    return vars(_thread).pop("plugin_error", None)
+
+
 def begin() -> None:
     """Forgets this thread's earlier errors."""
-    from trt_fancy_plugins.trt.plugin import take_error
-
-    for name in ("errors", "parsing", "unfit"):
+    for name in ("errors", "parsing", "unfit", "plugin_error"):
         vars(_thread).pop(name, None)
-    take_error()
-
-
-def raise_from_plugin() -> None:
-    """After a call that succeeded: a builder goes on past a tactic whose plugin has raised."""
-    from trt_fancy_plugins.trt.plugin import take_error
-
-    if cause := take_error():
-        raise cause
 
 
 def take_listing() -> str:
@@ -80,8 +79,6 @@ def take_listing() -> str:
 
 def failure(what: str, advice: str = "") -> BaseException:
     """The exception for a TensorRT call that has just failed."""
-    from trt_fancy_plugins.trt.plugin import take_error
-
     if cause := take_error():
         return cause
     errors = list(dict.fromkeys(vars(_thread).pop("errors", [])))

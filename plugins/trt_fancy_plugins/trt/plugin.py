@@ -18,8 +18,8 @@ from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.operator import Operator
 from trt_fancy_plugins.ops.sizes import Size
-from trt_fancy_plugins.trt import negotiation
-from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.trt import log, negotiation
+from trt_fancy_plugins.trt.flavour import flavour, registry_lock
 from trt_fancy_plugins.trt.formats import DTYPES, view_of
 from trt_fancy_plugins.trt.order import UNCHANGED, Order
 
@@ -36,22 +36,13 @@ layouts_planned: set[tuple[str, str]] = set()
 """Each plugin that this process has run, with "linear" or "channels-last" for its x."""
 
 
-def take_error() -> BaseException | None:
-    """The first exception that a plugin raised on this thread since the last call.
-
-    TensorRT reduces such an exception to a line on stderr and a false return value.
-    """
-    error: BaseException | None = vars(_thread).pop("error", None)
-    return error
-
-
 def _remembered(method: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(method)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return method(*args, **kwargs)
         except BaseException as error:
-            vars(_thread).setdefault("error", error)
+            log.remember_error(error)
             raise
 
     return wrapper
@@ -287,7 +278,7 @@ class FancyPlugin(
                 self._plan(input_desc, output_desc[0])
             self._launch((*inputs, *outputs, workspace), stream)
         except BaseException as error:
-            vars(_thread).setdefault("error", error)
+            log.remember_error(error)
             raise
 
 
@@ -322,9 +313,6 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
 
 CREATORS = {name: Creator(name) for name in PLUGINS}
 registry.listeners.extend(creator.declare_fields for creator in CREATORS.values())
-
-registry_lock = threading.RLock()
-"""TensorRT's registry crashes when one thread reads it while the ONNX parser runs on another."""
 
 
 def register_creators() -> None:

@@ -30,12 +30,12 @@ def linked_folder() -> tempfile.TemporaryDirectory[str] | None:
         return None
     try:
         folder = tempfile.TemporaryDirectory(prefix="trt-fancy-")
-        Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
-        for library in libraries.glob("libtensorrt_onnxparser_rtx.so*"):
-            Path(folder.name, library.name).symlink_to(library)
-            ctypes.CDLL(str(Path(folder.name, library.name)))
-    except OSError:
+    except OSError:  # plain engines need no parser; for plugins, `require_short_name` has the fix
         return None
+    Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
+    for library in libraries.glob("libtensorrt_onnxparser_rtx.so*"):
+        Path(folder.name, library.name).symlink_to(library)
+        ctypes.CDLL(str(Path(folder.name, library.name)))
     return folder
 
 
