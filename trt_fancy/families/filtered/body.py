@@ -1,4 +1,4 @@
-"""The standard operators that mean the same as a filtered plugin node.
+"""Writes a filtered plugin node as an ONNX function of standard operators.
 
 The body does not know how many channels there are, so it filters them as a batch of single ones.
 """
@@ -30,21 +30,17 @@ def _flat(pairs: _Pairs) -> list[int]:
 
 def _pad(out: Emitter, x: str, pairs: _Pairs, mode: str = "zero") -> str:
     pads, mode = _flat([(0, 0), (0, 0), *pairs]), "edge" if mode == "edge" else "constant"
-    if not any(pads):
-        return x
-    if out.opset < 11:
-        return out.emit("Pad", x, pads=pads, mode=mode)
-    return out.emit("Pad", x, _ints(out, *pads), mode=mode)
+    return out.emit("Pad", x, pads=pads, mode=mode) if any(pads) else x
 
 
 def _passes(fir: Fir) -> list[tuple[np.ndarray, list[int]]]:
-    """Each kernel, with the axes whose rate it changes."""
+    """Returns each convolution kernel, with the axes whose sample rate it changes."""
     axes = list(range(fir.axes))
     return [(k, axes if fir.full else [axis]) for axis, k in enumerate(fir.kernels)]
 
 
 def _upsample(out: Emitter, x: str, fir: Fir) -> str:
-    """Pads by whole samples, and has ConvTranspose crop what that gives too much."""
+    """Pads x by whole samples, and lets ConvTranspose crop the excess."""
     margins, crops = [], []
     for factor, size, (before, after) in zip(fir.factors, fir.sizes, fir.pads, strict=True):
         first, last = max(-(-before // factor), 0), max(-(-after // factor), 0) + 1
@@ -72,8 +68,11 @@ def _downsample(out: Emitter, x: str, fir: Fir) -> str:
 
 
 def _resample(out: Emitter, x: str, fir: Fir, upward: bool) -> str:
-    """Any tensor here may be empty. A Reshape cannot infer a size from one, and a convolution
-    cannot make one. So where the result may be empty, a spare value is computed and cropped."""
+    """Applies `fir` to each channel of x. Any tensor here may be empty.
+
+    A Reshape cannot infer a size from an empty tensor, and a convolution cannot produce one. So
+    where the result may be empty, a spare value is computed and then cropped.
+    """
     signal = range(2, 2 + fir.axes)
     count = out.emit("Mul", _sizes(out, x, range(1)), _sizes(out, x, range(1, 2)))
     planes = out.emit(
@@ -97,7 +96,7 @@ def _per_channel(out: Emitter, tensor: str, axes: int) -> str:
     return out.emit("Reshape", tensor, shape)
 
 
-def emit_body(op: FilteredOp, out: Emitter) -> str:
+def emit_body(op: FilteredOp, out: Emitter, rank: int | None) -> str:
     inputs = [
         value if op.may_be_full_size(position) else _per_channel(out, value, op.axes)
         for position, value in enumerate(emit_inputs(op, out))

@@ -1,4 +1,4 @@
-"""Edge padding that is spelled without Pad, as models do for runtimes whose Pad lacks the mode."""
+"""Matches edge padding that is written without Pad, for runtimes whose Pad lacks that mode."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Border(NamedTuple):
 
 
 def _repeated_end(name: str, source: str, axis: int, last: bool, symbols: Symbols) -> list[Node]:
-    """The nodes that make `name`, if it holds nothing but copies of one end of `source`."""
+    """Returns the nodes that produce `name`, if it holds only copies of one end of `source`."""
     nodes = []
     while (node := symbols.scope.producer(name)) and node.op in ("Expand", "Tile"):
         nodes.append(node)
@@ -36,7 +36,7 @@ def _repeated_end(name: str, source: str, axis: int, last: bool, symbols: Symbol
 
 
 def joined_border(concat: Node, symbols: Symbols) -> Border | None:
-    """What a Concat does, if it pads one of its inputs with that input's edges."""
+    """Matches a Concat that pads one of its inputs with copies of that input's edges."""
     call, names = symbols.call(concat), concat.sources
     for position, source in enumerate(names if len(set(names)) > 1 else ()):
         try:
@@ -52,7 +52,7 @@ def joined_border(concat: Node, symbols: Symbols) -> Border | None:
 
 
 def gathered_border(indices: str, length: Length, symbols: Symbols) -> tuple[int, int]:
-    """The padding before and after, if `indices` count along an axis and are clamped to it."""
+    """Returns the padding before and after, if `indices` are a range clamped to an axis."""
     scope = symbols.scope
     if (known := scope.constant(indices)) is not None:
         count, before = fixed(length), int(np.count_nonzero(known == 0)) - 1

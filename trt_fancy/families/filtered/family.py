@@ -1,20 +1,15 @@
-"""The filtered family, as the tool sees it."""
+"""The filtered family's entry in the catalogue."""
 
-from collections.abc import Iterable, Set
-
-from trt_fancy.families.family import Family, Traits, Worth
+from trt_fancy.families.family import Family, Traits
 from trt_fancy.families.filtered.body import emit_body
 from trt_fancy.families.filtered.sites import find_sites
 from trt_fancy.families.filtered.worth import worth
-from trt_fancy.families.site import Site
-from trt_fancy.graph.emitter import Emitter
-from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 
 
 def _described(fir: Fir, direction: str) -> str:
-    """As in "up 2 (12 taps)", or "blur (4x4 taps)" for a full filter that keeps the rate."""
+    """Describes a filter, as in "up 2 (12 taps)", or "blur (4x4 taps)" if it keeps the rate."""
     factors = "x".join(map(str, dict.fromkeys(fir.factors)))
     change = "blur" if factors == "1" else f"{direction} {factors}"
     sizes = fir.sizes if fir.full else dict.fromkeys(fir.sizes)
@@ -24,20 +19,15 @@ def _described(fir: Fir, direction: str) -> str:
 class Filtered(Family[FilteredOp]):
     operator = FilteredOp
 
-    def find_sites(self, root: Scope, claimed: Set[Node]) -> Iterable[Site]:
-        return find_sites(root, claimed)
-
-    def worth(self, site: Site, dtype: str) -> Worth:
-        return worth(site)
-
-    def emit_body(self, op: FilteredOp, out: Emitter, rank: int | None) -> str:
-        return emit_body(op, out)
+    find_sites = staticmethod(find_sites)
+    worth = staticmethod(worth)
+    emit_body = staticmethod(emit_body)
 
     def body_variant(self, op: FilteredOp, rank: int | None) -> object:
         return len(op.stages.middle)
 
     def traits(self, op: FilteredOp) -> Traits:
-        """To the cast it is a layer, like the convolutions that it replaces."""
+        """The FP16 cast treats the node as a layer, like the convolutions that it replaces."""
         return Traits(
             power=2 if op.activation == "square" else None,
             averages=op.activation in ("linear", "square"),

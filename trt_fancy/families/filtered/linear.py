@@ -1,4 +1,4 @@
-"""What each linear operator does to a trace."""
+"""Applies each linear ONNX operator to a SignalState."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,9 +6,10 @@ from functools import reduce
 
 import numpy as np
 
+from trt_fancy.families.arithmetic import is_copy
 from trt_fancy.families.filtered.borders import gathered_border, joined_border
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
-from trt_fancy.families.filtered.trace import Trace
+from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph import weights
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient, least
@@ -31,13 +32,13 @@ _CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
 
 
 def is_scattered(name: str, scope: Scope) -> bool:
-    """Whether it was assigned into another tensor, as a filter is into a diagonal."""
+    """Whether a ScatterND produces the tensor, as when a filter is written into a diagonal."""
     node = scope.producer(name)
     return node is not None and node.op == "ScatterND"
 
 
 def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
-    """The filters of a dense convolution in which no channel reads another."""
+    """Returns the filters of a dense convolution in which no channel reads another."""
     name = node.sources[1]
     outputs, inputs, *_ = scope.info(name).sizes
     if not 1 < outputs == inputs:
@@ -47,12 +48,12 @@ def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
         dense = weights.to_array(stored)
     if dense is None or np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
         return None
-    own = dense[np.diag_indices(len(dense))]
-    return own[:, None] if np.count_nonzero(own) == np.count_nonzero(dense) else None
+    filters = dense[np.diag_indices(len(dense))]
+    return filters[:, None] if np.count_nonzero(filters) == np.count_nonzero(dense) else None
 
 
 def shared_filters(node: Node, scope: Scope) -> np.ndarray | None:
-    """The filters that a convolution applies to each channel alike, if that is what it does.
+    """Returns the filters of a convolution that applies the same ones to every channel.
 
     There is one, unless a Conv makes several channels of each: the phases of an upsampling.
     """
@@ -70,13 +71,13 @@ def shared_filters(node: Node, scope: Scope) -> np.ndarray | None:
 
 
 def filter_counts(node: Node) -> list[int]:
-    """How many filters a depthwise convolution may have."""
+    """Returns the numbers of filters with which a convolution could be depthwise."""
     phases = MAX_FACTOR if node.op == "Conv" else 1
     return [node.attributes.get("group", 1) * count for count in range(1, phases + 1)]
 
 
 def bias_of(node: Node, scope: Scope) -> np.ndarray | None:
-    """What a convolution adds to each channel, unless that is nothing."""
+    """Returns a convolution's bias, or None if that is absent or zero."""
     if node.op not in CONVOLUTIONS or len(node.sources) < 3:
         return None
     if (bias := scope.constant(node.sources[2])) is None:
@@ -85,7 +86,7 @@ def bias_of(node: Node, scope: Scope) -> np.ndarray | None:
 
 
 def is_zeros(name: str, scope: Scope) -> bool:
-    """Whether it holds only zeros, even if its shape is dynamic."""
+    """Whether the tensor holds only zeros, even if its shape is dynamic."""
     node = scope.producer(name)
     if node and node.op == "ConstantOfShape":
         value = node.attributes.get("value")
@@ -105,9 +106,9 @@ def _shuffles_phases(conv: Node, shuffle: Node, scope: Scope) -> bool:
 
 
 class LinearNode:
-    """One node, which reads the signal as `source`.
+    """One linear node, whose input `source` is the signal. Call it to apply it to a state.
 
-    nodes: itself, and those that mean something only together with it. `output` is their result.
+    nodes: the node, and any that are matched together with it. `output` is their result.
     """
 
     def __init__(self, node: Node, source: str, symbols: Symbols) -> None:
@@ -121,9 +122,9 @@ class LinearNode:
                 self.nodes.append(reader)
         self.output = self.nodes[-1].output
 
-    def __call__(self, trace: Trace) -> Trace:
+    def __call__(self, state: SignalState) -> SignalState:
         try:
-            return _RULES[self.node.op](self, trace).measured(self._shape(self.output))
+            return _RULES[self.node.op](self, state).with_lengths(self._shape(self.output))
         except NotKnownError as error:
             raise NoMatchError from error
 
@@ -132,28 +133,28 @@ class LinearNode:
             raise NoMatchError
         return shape
 
-    def _same(self, trace: Trace) -> Trace:
-        if self._scope.info(self.source).dtype != self._scope.info(self.node.output).dtype:
+    def _same(self, state: SignalState) -> SignalState:
+        if not is_copy(self.node, self._scope):
             raise NoMatchError
-        return trace
+        return state
 
-    def _reshape(self, trace: Trace) -> Trace:
+    def _reshape(self, state: SignalState) -> SignalState:
         shape = self._shape(self.node.output)
-        return trace if shape == self._shape(self.source) else trace.reshaped(shape)
+        return state if shape == self._shape(self.source) else state.reshaped(shape)
 
-    def _transpose(self, trace: Trace) -> Trace:
-        return trace.transposed(
-            self.node.attributes.get("perm", range(len(trace.dimensions))[::-1])
+    def _transpose(self, state: SignalState) -> SignalState:
+        return state.transposed(
+            self.node.attributes.get("perm", range(len(state.dimensions))[::-1])
         )
 
-    def _scale(self, trace: Trace) -> Trace:
+    def _scale(self, state: SignalState) -> SignalState:
         (other,) = (name for name in self.node.sources if name != self.source)
         if not (factor := self._scope.scalar(other, self.source)) or not np.isfinite(factor):
             raise NoMatchError
         factor = 1 / factor if self.node.op == "Div" else factor
-        return replace(trace, resampling=trace.resampling.scaled(factor))
+        return replace(state, resampling=state.resampling.scaled(factor))
 
-    def _pad(self, trace: Trace) -> Trace:
+    def _pad(self, state: SignalState) -> SignalState:
         fill = _FILLS.get(self.node.attributes.get("mode", b"constant"))
         value = self._call.argument(2, default=[self.node.attributes.get("value", 0)])
         for index, pair in paddings(self._call).items():
@@ -162,73 +163,73 @@ class LinearNode:
             unclear = fill == "edge" and min(before, after) < 0
             if (before or after) and (not fill or unclear or (fill == "zero" and any(value))):
                 raise NoMatchError
-            trace = trace.padded(index, before, after, fill or "zero")
-        return trace
+            state = state.padded(index, before, after, fill or "zero")
+        return state
 
-    def _concat(self, trace: Trace) -> Trace:
-        names, index = self.node.sources, self.node.attributes["axis"] % len(trace.dimensions)
+    def _concat(self, state: SignalState) -> SignalState:
+        names, index = self.node.sources, self.node.attributes["axis"] % len(state.dimensions)
         if self._border:
-            return trace.padded(index, self._border.before, self._border.after, "edge")
+            return state.padded(index, self._border.before, self._border.after, "edge")
         if not all(name == self.source or is_zeros(name, self._scope) for name in names):
             raise NoMatchError
         sizes = [0 if name == self.source else fixed(self._shape(name)[index]) for name in names]
         if names.count(self.source) == 1:
             position = names.index(self.source)
-            return trace.padded(index, sum(sizes[:position]), sum(sizes[position:]))
+            return state.padded(index, sum(sizes[:position]), sum(sizes[position:]))
         parts = (
             [1.0] if n == self.source else [0.0] * k for n, k in zip(names, sizes, strict=True)
         )
-        return trace.copied(index, [weight for part in parts for weight in part])
+        return state.copied(index, [weight for part in parts for weight in part])
 
-    def _gather(self, trace: Trace) -> Trace:
+    def _gather(self, state: SignalState) -> SignalState:
         given, shape, indices = self.node.attributes, self._call.shape(), self._call.shape(1)
         index = given.get("axis", 0) % len(shape)
         point = (1,) if self.node.op == "GatherND" else ()
         if not indices or indices[1:] != point or given.get("batch_dims"):
             raise NoMatchError
         before, after = gathered_border(self.node.sources[1], shape[index], self._symbols)
-        return trace.padded(index, before, after, "edge")
+        return state.padded(index, before, after, "edge")
 
-    def _repeat(self, trace: Trace) -> Trace:
+    def _repeat(self, state: SignalState) -> SignalState:
         old, new = self._shape(self.source), self._shape(self.node.output)
         if len(old) != len(new):
             raise NoMatchError
         for index in (index for index in range(len(old)) if old[index] != new[index]):
             if old[index] != 1 or fixed(new[index]) < 1:
                 raise NoMatchError
-            trace = trace.padded(index, 0, fixed(new[index]) - 1, "edge")
-        return trace
+            state = state.padded(index, 0, fixed(new[index]) - 1, "edge")
+        return state
 
-    def _slice(self, trace: Trace) -> Trace:
+    def _slice(self, state: SignalState) -> SignalState:
         shape = self._shape(self.source)
         for index, bounds in slices(self._call).items():
             if bounds is None:
                 raise NoMatchError
             start, end, step = bounds
-            trace = trace.padded(index, -fixed(start), fixed(end - shape[index]))
+            state = state.padded(index, -fixed(start), fixed(end - shape[index]))
             if least(end - start) < 0:
-                trace = trace.along(index, Resampling.clamped)
-            trace = trace if shape[index] == 1 else trace.strided(index, step)
-        return trace
+                state = state.along(index, Resampling.sliced)
+            state = state if shape[index] == 1 else state.strided(index, step)
+        return state
 
-    def _convolve(self, trace: Trace) -> Trace:
+    def _convolve(self, state: SignalState) -> SignalState:
         if (kernels := shared_filters(self.node, self._scope)) is None:
             raise NoMatchError
         if len(self.nodes) > 1:
-            return trace.shuffled(kernels, windows(self._call))
+            return state.shuffled(kernels, windows(self._call))
         if len(kernels) > 1:
-            return trace.phased(kernels, windows(self._call))
-        apply = trace.convolved if self.node.op == "Conv" else trace.deconvolved
+            return state.phased(kernels, windows(self._call))
+        apply = state.convolved if self.node.op == "Conv" else state.deconvolved
         return apply(kernels[0], windows(self._call))
 
-    def _average(self, trace: Trace) -> Trace:
+    def _average(self, state: SignalState) -> SignalState:
         given, found = self.node.attributes, windows(self._call)
         if any(w.before or w.after for w in found) and not given.get("count_include_pad"):
             raise NoMatchError
         box = np.ones(given["kernel_shape"])
-        return trace.convolved(box / box.size, found)
+        return state.convolved(box / box.size, found)
 
-    def _resize(self, trace: Trace) -> Trace:
+    def _resize(self, state: SignalState) -> SignalState:
         old, new = self._shape(self.source), self._shape(self.node.output)
         factors = [fixed(exact_quotient(b, a)) for a, b in zip(old, new, strict=True)]
         if factors[:2] != [1, 1] or not all(1 <= factor <= 16 for factor in factors):
@@ -239,13 +240,13 @@ class LinearNode:
         found = []
         for index, (row, factor) in enumerate(zip(rows, factors[2:], strict=True), 2):
             reach = len(row) // factor // 2  # how many neighbours on each side
-            trace = trace.padded(index, reach, reach, "edge")
+            state = state.padded(index, reach, reach, "edge")
             found.append(Window(len(row), factor, 1, 2 * reach * factor, 2 * reach * factor))
-        return trace.deconvolved(reduce(np.multiply.outer, rows), found)
+        return state.deconvolved(reduce(np.multiply.outer, rows), found)
 
 
 def _interpolation(call: Call, factor: int) -> np.ndarray:
-    """What one value adds to the outputs around it, in a Resize by a whole factor."""
+    """Returns the taps of the filter that a Resize by a whole factor applies."""
     given = call.node.attributes
     mode, rounding = given.get("mode", b"nearest"), given.get("nearest_mode", b"round_prefer_floor")
     placement = given.get("coordinate_transformation_mode", b"half_pixel")
@@ -261,7 +262,7 @@ def _interpolation(call: Call, factor: int) -> np.ndarray:
     raise NoMatchError
 
 
-_RULES: dict[str, Callable[[LinearNode, Trace], Trace]] = {
+_RULES: dict[str, Callable[[LinearNode, SignalState], SignalState]] = {
     **dict.fromkeys(("Cast", "CastLike", "Identity"), LinearNode._same),
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), LinearNode._reshape),
     **dict.fromkeys(("Div", "Mul"), LinearNode._scale),
@@ -278,13 +279,13 @@ _RULES: dict[str, Callable[[LinearNode, Trace], Trace]] = {
 
 
 def signal_of(node: Node, symbols: Symbols) -> str | None:
-    """The one live input of a node that may be linear in it."""
+    """Returns the node's only input that is not static, if the node may be linear in it."""
     scope = symbols.scope
     if node.op == "Concat" and (border := joined_border(node, symbols)):
         return border.source
-    live = [name for name in node.sources if not scope.is_static(name)]
-    if node.op not in _RULES or len(set(live)) != 1 or (len(live) > 1 and node.op != "Concat"):
+    data = [name for name in node.sources if not scope.is_static(name)]
+    if node.op not in _RULES or len(set(data)) != 1 or (len(data) > 1 and node.op != "Concat"):
         return None
     if node.op in CONVOLUTIONS and shared_filters(node, scope) is None:
         return None
-    return live[0] if node.op in ("Concat", "Mul") or live[0] == node.sources[0] else None
+    return data[0] if node.op in ("Concat", "Mul") or data[0] == node.sources[0] else None

@@ -1,4 +1,4 @@
-"""The linear map that pads, crops, zero insertions, filters and strides add up to.
+"""Composes pads, crops, zero insertions, filters and strides into one linear map.
 
 On each axis it is kept in one form, whatever the length n of x:
 
@@ -6,8 +6,8 @@ On each axis it is kept in one form, whatever the length n of x:
     for (n * up + before + after - K) // down + 1 values of m
 
 z[i * up] is x[i], with zeros between, and `mode` says what x holds beyond its ends. A step that the
-form cannot follow, such as padding with zeros what was cropped, spoils the values at that end. The
-form is the graph's map, exactly, whenever a later crop has removed all that was spoiled.
+form cannot express, such as padding with zeros what was cropped, makes the values at that end
+invalid. The form equals the graph's map exactly once a later crop has removed every invalid value.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from scipy.signal import convolve
 
 from trt_fancy_plugins.ops.filtered.fir import MAX_TAPS, Fir, Mode
 
-_LONGEST = 1024
+_MAX_LENGTH = 1024
 """Far past the kernel's limit, so that a filter between the two is refused with a reason."""
 
 
@@ -27,11 +27,12 @@ class NoMatchError(Exception):
 
 
 @dataclass(frozen=True)
-class Axis:
-    """`spoiled` counts the values at each end that differ from the form's.
+class AxisMap:
+    """The form's parameters on one axis.
 
-    overdrawn: a Slice may have cropped more than there was. It then gives an empty signal, where
-    the form has a negative length. The form holds again after a step that refuses an empty signal.
+    invalid: how many values at each end differ from the form's.
+    overcropped: a Slice may have cropped more than there was, which gives an empty signal where the
+    form has a negative length. The form holds again after a step that refuses an empty signal.
     shortest: the least length of x. It is 1 once an edge of x has been repeated.
     """
 
@@ -39,34 +40,34 @@ class Axis:
     down: int = 1
     before: int = 0
     after: int = 0
-    spoiled: tuple[int, int] = (0, 0)
-    overdrawn: bool = False
+    invalid: tuple[int, int] = (0, 0)
+    overcropped: bool = False
     shortest: int = 0
 
 
 def _dilated(taps: np.ndarray, axis: int, step: int) -> np.ndarray:
     shape = list(taps.shape)
     shape[axis] = (shape[axis] - 1) * step + 1
-    if shape[axis] > _LONGEST:
+    if shape[axis] > _MAX_LENGTH:
         raise NoMatchError
-    spread = np.zeros(shape)
-    spread[(slice(None),) * axis + (slice(None, None, step),)] = taps
-    return spread
+    dilated = np.zeros(shape)
+    dilated[(slice(None),) * axis + (slice(None, None, step),)] = taps
+    return dilated
 
 
 @dataclass(frozen=True, eq=False)
 class Resampling:
-    axes: tuple[Axis, ...]
+    axes: tuple[AxisMap, ...]
     taps: np.ndarray
     mode: Mode
 
     @classmethod
     def identity(cls, rank: int, mode: Mode) -> Self:
-        return cls((Axis(),) * rank, np.ones((1,) * rank), mode)
+        return cls((AxisMap(),) * rank, np.ones((1,) * rank), mode)
 
     @property
     def is_exact(self) -> bool:
-        return not any(any(axis.spoiled) or axis.overdrawn for axis in self.axes)
+        return not any(any(axis.invalid) or axis.overcropped for axis in self.axes)
 
     @property
     def upsamples(self) -> bool:
@@ -76,11 +77,11 @@ class Resampling:
     def downsamples(self) -> bool:
         return any(axis.down > 1 for axis in self.axes)
 
-    def _with(self, index: int, axis: Axis) -> Self:
+    def _with(self, index: int, axis: AxisMap) -> Self:
         return replace(self, axes=(*self.axes[:index], axis, *self.axes[index + 1 :]))
 
-    def _room(self, index: int, fill: Mode) -> tuple[float, float]:
-        """At each end, how many of the form's next values are those that `fill` would pad with."""
+    def _reproducible(self, index: int, fill: Mode) -> tuple[float, float]:
+        """Counts, at each end, how many values of `fill` padding the form gives by extending."""
         axis, size = self.axes[index], self.taps.shape[index]
         plain = size == axis.down == 1
         if fill == "edge":
@@ -93,60 +94,60 @@ class Resampling:
         return np.inf if beyond[0] else inserted[0], np.inf if beyond[1] else inserted[1]
 
     def padded(self, index: int, before: int, after: int, fill: Mode = "zero") -> Self:
-        """A negative number crops."""
+        """Pads one axis. A negative number crops."""
         if not before and not after:
             return self
         axis = self.axes[index]
-        if axis.overdrawn and max(before, after) > 0:
+        if axis.overcropped and max(before, after) > 0:
             if fill == "zero":
                 raise NoMatchError
-            axis = replace(axis, overdrawn=False)
+            axis = replace(axis, overcropped=False)
         first, last = (
-            int(max(spoiled + added if spoiled else added - room, 0))
-            for spoiled, added, room in zip(
-                axis.spoiled, (before, after), self._room(index, fill), strict=True
+            int(max(invalid + added if invalid else added - same, 0))
+            for invalid, added, same in zip(
+                axis.invalid, (before, after), self._reproducible(index, fill), strict=True
             )
         )
-        if fill == "edge" and any(self._room(index, fill)):
+        if fill == "edge" and any(self._reproducible(index, fill)):
             axis = replace(axis, shortest=1)
         pads: Any = {
             "before": axis.before + before * axis.down,
             "after": axis.after + after * axis.down,
         }
-        return self._with(index, replace(axis, spoiled=(first, last), **pads))
+        return self._with(index, replace(axis, invalid=(first, last), **pads))
 
-    def clamped(self, index: int) -> Self:
-        """After a Slice, which takes no more than there is."""
+    def sliced(self, index: int) -> Self:
+        """Records that the last crop was a Slice, which removes no more than there is."""
         axis = self.axes[index]
         reach = axis.shortest * axis.up + axis.before + axis.after - self.taps.shape[index]
-        return self._with(index, replace(axis, overdrawn=reach // axis.down + 1 < 0))
+        return self._with(index, replace(axis, overcropped=reach // axis.down + 1 < 0))
 
-    def spread(self, index: int, factor: int) -> Self:
-        """With `factor` - 1 zeros after each value."""
+    def zero_stuffed(self, index: int, factor: int) -> Self:
+        """Inserts `factor` - 1 zeros after each value."""
         if factor == 1:
             return self
         axis = self.axes[index]
-        if axis.down > 1 or axis.overdrawn:
+        if axis.down > 1 or axis.overcropped:
             raise NoMatchError
-        spoiled = (axis.spoiled[0] * factor, axis.spoiled[1] * factor)
+        invalid = (axis.invalid[0] * factor, axis.invalid[1] * factor)
         pads: Any = {"before": axis.before * factor, "after": axis.after * factor}
-        wider = replace(axis, up=axis.up * factor, spoiled=spoiled, **pads)
+        wider = replace(axis, up=axis.up * factor, invalid=invalid, **pads)
         return replace(self, taps=_dilated(self.taps, index, factor))._with(index, wider)
 
     def strided(self, index: int, step: int) -> Self:
         if step == 1:
             return self
         axis = self.axes[index]
-        spoiled = (-(-axis.spoiled[0] // step), -(-axis.spoiled[1] // step))
-        return self._with(index, replace(axis, down=axis.down * step, spoiled=spoiled))
+        invalid = (-(-axis.invalid[0] // step), -(-axis.invalid[1] // step))
+        return self._with(index, replace(axis, down=axis.down * step, invalid=invalid))
 
     def scaled(self, factor: float) -> Self:
         return replace(self, taps=self.taps * factor)
 
     def filtered(self, kernel: np.ndarray, dilations: list[int]) -> Self:
-        """Correlated with `kernel`, which has a dimension for each axis, without padding."""
+        """Correlates with `kernel`, which has a dimension for each axis, without padding."""
         axes = tuple(
-            replace(axis, overdrawn=axis.overdrawn and size == 1)
+            replace(axis, overcropped=axis.overcropped and size == 1)
             for axis, size in zip(self.axes, kernel.shape, strict=True)
         )
         for index, (axis, dilation) in enumerate(zip(self.axes, dilations, strict=True)):
@@ -159,7 +160,7 @@ class Resampling:
         )._trimmed()
 
     def _trimmed(self) -> Self:
-        """Without the taps of zero at its ends."""
+        """Drops the taps of zero at the filter's ends."""
         if not self.taps.any() or not np.isfinite(self.taps).all():
             raise NoMatchError
         kept = [slice(int(at.min()), int(at.max()) + 1) for at in np.nonzero(self.taps)]
@@ -174,10 +175,10 @@ class Resampling:
         return Fir.of(self.taps, factors, pads, self.mode)
 
     def as_up(self) -> Fir:
-        """All but the final stride. Raises FancyError past the kernel's limits."""
+        """Returns the map without its final stride. Raises FancyError past the kernel's limits."""
         return self._fir([axis.up for axis in self.axes])
 
     def as_down(self) -> Fir:
-        """All of it, or only the final stride if it also upsamples."""
+        """Returns the whole map, or only its final stride if it also upsamples."""
         factors = [axis.down for axis in self.axes]
         return Fir.of([1], factors, axes=len(factors)) if self.upsamples else self._fir(factors)

@@ -1,1 +1,1 @@
-"""Normalisation by statistics taken at run time: finding it, and writing it back out."""
+"""Finds the normalisations whose statistics are computed at run time."""

@@ -1,46 +1,42 @@
-"""A normalisation as the kernel sees it, and the nodes on either side that it can take in."""
+"""A normalisation under construction, and which neighbours its kernel has a place for."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from trt_fancy.families.norm.reading import changes_nothing
+from trt_fancy.families.arithmetic import Constant, is_copy, read_arithmetic
+from trt_fancy.families.block import Block
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
+from trt_fancy.families.pointwise.chains import Fusion
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.symbolic import Symbols
-from trt_fancy_plugins.ops.norm.op import RANKS
+from trt_fancy_plugins.ops.norm.op import RANKS, Norm
 
 _OVER_CHANNELS = {"centred": "layer", "rms": "rms", "l2": "l2"}
-OVER_POSITIONS = {"centred": "group", "response": "response"}
+_OVER_POSITIONS = {"centred": "group", "response": "response"}
 
 
-def _loses_nothing(node: Node, scope: Scope) -> bool:
-    """Whether it is a copy, or a cast from 16 bits to FP32."""
+def _is_lossless(node: Node, scope: Scope) -> bool:
+    """Whether the node is a copy, or a cast from 16 bits to FP32."""
     if node.op == "Cast" and scope.info(node.output).dtype == "float32":
         return scope.info(node.sources[0]).dtype in ("float16", "bfloat16", "float32")
-    return changes_nothing(node, scope)
+    return is_copy(node, scope)
 
 
 @dataclass(frozen=True)
-class Block:
-    """`nodes` compute `output` from `entry`, as a Norm with these `attributes` does.
+class NormBlock(Block):
+    """The operands gamma and beta are float64 vectors for as long as they are constant.
 
-    operands: gamma and beta are float64 vectors while they are constant.
-    opening: a Reshape or Transpose before the statistic, which a later node has yet to undo.
-    lacks_x: a response norm whose own input has yet to be added.
+    Each `with_` method returns the larger block, or None if the kernel has no place for the node.
+
+    to_undo: a Reshape or Transpose before the statistic, which a later node has yet to undo.
+    lacks_x: it is a response norm to which its own input has yet to be added.
     """
 
-    symbols: Symbols
-    nodes: Sequence[Node]
-    entry: str
-    output: str
-    attributes: Mapping[str, Any]
-    operands: Mapping[str, Operand] = field(default_factory=dict)
-    tensor_params: Mapping[str, Operand] = field(default_factory=dict)
-    opening: Node | None = None
+    to_undo: Node | None = None
     lacks_x: bool = False
 
     @property
@@ -51,156 +47,163 @@ class Block:
     def channels(self) -> int:
         return int(self.shape[self.attributes["axis"]])
 
-    def taking(self, *nodes: Node, **changes: Any) -> "Block":
-        """With `nodes` at its end."""
-        return replace(self, nodes=[*self.nodes, *nodes], output=nodes[-1].output, **changes)
-
-    def adding(self, **operands: Operand) -> "Block":
-        return replace(self, operands={**self.operands, **operands})
-
-    def setting(self, **attributes: Any) -> "Block":
-        return replace(self, attributes={**self.attributes, **attributes})
-
-    # What a tensor beside the block is.
-
-    def vector(self, value: np.ndarray | None) -> np.ndarray | None:
-        """A constant that broadcasts against the output, as one value for each channel."""
-        shape = self.symbols.shape(self.output) or ()
-        if value is None or value.ndim > len(shape) or not np.isfinite(value).all():
+    def vector(self, constant: Constant | Operand | None) -> np.ndarray | None:
+        """Returns a constant that broadcasts against the output as one value for each channel."""
+        if constant is None or isinstance(constant, str):
             return None
-        axis = -1 if self.opening and self.opening.op == "Transpose" else self.attributes["axis"]
+        value, shape = np.asarray(constant), self.symbols.shape(self.output) or ()
+        if value.ndim > len(shape) or not np.isfinite(value).all():
+            return None
+        axis = -1 if self.to_undo and self.to_undo.op == "Transpose" else self.attributes["axis"]
         along = ((1,) * (len(shape) - value.ndim) + value.shape)[axis]
         if value.size != along or along not in (1, shape[axis]):
             return None
         return np.repeat(value.astype(np.float64).ravel(), self.channels // along)
 
     def is_per_channel(self, name: str) -> bool:
-        """Whether a tensor varies by sample and channel only, for every input."""
-        own, rank = self.symbols.shape(name), len(self.shape)
-        if own is None or len(own) > rank:
+        """Whether a tensor is proven to vary by sample and channel only."""
+        shape, rank = self.symbols.shape(name), len(self.shape)
+        if shape is None or len(shape) > rank:
             return False
         free = (0, self.attributes["axis"] % rank)
-        pairs = enumerate(own, rank - len(own))
+        pairs = enumerate(shape, rank - len(shape))
         return all(n == 1 or (axis in free and n == self.shape[axis]) for axis, n in pairs)
 
-    def is_full_size(self, name: str) -> bool:
-        return self.symbols.shape(name) == self.shape
+    def is_full_size(self, value: Operand) -> bool:
+        """Whether `value` is a tensor that is proven to have the shape of x."""
+        return isinstance(value, str) and self.symbols.shape(value) == self.shape
 
-    # Taking in what follows.
+    # The nodes after the statistic.
 
-    def scaled(self, times: np.ndarray | float, plus: np.ndarray | float = 0.0) -> "Block | None":
-        """Followed by constants for each channel, which are folded in float64."""
-        if np.all(times == 1) and not np.any(plus):
+    def with_affine(self, factor: Constant | None, term: Constant | None = 0.0) -> Self | None:
+        """Folds  y * factor + term  into gamma and beta, in float64."""
+        if factor is None or term is None:
+            return None
+        if np.all(factor == 1) and not np.any(term):
             return self
         gamma, beta = self.operands.get("gamma", 1.0), self.operands.get("beta", 0.0)
         if isinstance(gamma, str) or isinstance(beta, str):
             return None
-        if self.attributes["kind"] == "response" and not self.lacks_x and np.any(times != 1):
+        if self.attributes["kind"] == "response" and not self.lacks_x and np.any(factor != 1):
             return None
         if self.operands.keys() & {"scale", "bias", "addend"}:
             return None
         ones = np.ones(self.channels)
-        gamma, beta = ones * gamma * times, ones * beta * times + plus
-        return self.adding(gamma=gamma, beta=beta) if np.abs([gamma, beta]).max() < 1e30 else None
+        gamma, beta = ones * gamma * factor, ones * beta * factor + term
+        fits = np.abs([gamma, beta]).max() < 1e30
+        return self.with_operands(gamma=gamma, beta=beta) if fits else None
 
-    def _with_constant(self, node: Node, value: np.ndarray) -> "Block | None":
-        first = node.sources[0] == self.output
-        if node.op == "Div":
-            return self.scaled(1 / value) if first and value.all() else None
-        if node.op == "Sub":
-            return self.scaled(1.0, -value) if first else self.scaled(-1.0, value)
-        return self.scaled(value) if node.op == "Mul" else self.scaled(1.0, value)
-
-    def _with_scale(self, name: str) -> "Block":
-        """Takes the Add of 1 + s too."""
+    def _with_scale(self, name: str) -> Self:
+        """Absorbs a run-time scale, and the Add that makes it 1 + s, as in AdaIN."""
         scope, source = self.symbols.scope, self.symbols.scope.producer(name)
         if source and source.op == "Add" and scope.sole_reader(name):
-            for own, other in (source.sources, source.sources[::-1]):
-                if (number := scope.scalar(other, own)) is not None and abs(number) < 1e30:
-                    block = replace(self, nodes=[*self.nodes, source])
-                    return block.adding(scale=own).setting(scale_offset=number)
-        return self.adding(scale=name)
+            for scale, other in (source.sources, source.sources[::-1]):
+                if (number := scope.scalar(other, scale)) is not None and abs(number) < 1e30:
+                    block = self.with_nodes(source).with_operands(scale=scale)
+                    return block.with_attributes(scale_offset=number)
+        return self.with_operands(scale=name)
 
-    def _with_tensor(self, node: Node, name: str) -> "Block | None":
+    def _with_tensor(self, node: Node, name: str) -> Self | None:
         if self.lacks_x:
             return replace(self, lacks_x=False) if (node.op, name) == ("Add", self.entry) else None
-        if self.opening or "addend" in self.operands:
+        if self.to_undo or "addend" in self.operands:
             return None
         source = self.symbols.scope.producer(name)
         if source and source.op == "Expand" and self.symbols.scope.sole_reader(name):
             if self.is_full_size(name) and self.is_per_channel(source.sources[0]):
-                wider = replace(self, nodes=[*self.nodes, source])
-                return wider._with_tensor(node, source.sources[0])
+                return self.with_nodes(source)._with_tensor(node, source.sources[0])
         if self.is_per_channel(name) and "bias" not in self.operands:
             if node.op == "Mul" and "scale" not in self.operands:
                 return self._with_scale(name)
             if node.op == "Add":
-                return self.adding(bias=name)
+                return self.with_operands(bias=name)
         if self.is_full_size(name) and node.op == "Add":
-            return self.adding(addend=name)
+            return self.with_operands(addend=name)
         return None
 
-    def _closes(self, node: Node) -> bool:
-        if not self.opening or (node.op, node.sources[0]) != (self.opening.op, self.output):
+    def _is_undone_by(self, node: Node) -> bool:
+        if not self.to_undo or (node.op, node.sources[0]) != (self.to_undo.op, self.output):
             return False
         if node.op == "Reshape":
             return self.symbols.shape(node.output) == self.shape
         rank = len(self.shape)
         return node.attributes.get("perm") == [0, rank - 1, *range(1, rank - 1)]
 
-    def closed(self) -> "Block | None":
-        """With the node that undoes the opening, if one is needed."""
-        if not self.opening:
+    def with_layout_restored(self) -> Self | None:
+        """Absorbs the node that undoes `to_undo`, if one is needed."""
+        if not self.to_undo:
             return self
         node = self.symbols.scope.sole_reader(self.output)
-        return self.taking(node, opening=None) if node and self._closes(node) else None
+        return self.with_next(node) if node and self._is_undone_by(node) else None
 
-    def followed_by(self, node: Node) -> "Block | None":
-        """With a node that reads the output and comes before any activation."""
+    def with_next(self, node: Node) -> Self | None:
+        """Absorbs a node that reads the output, and comes before any activation."""
         scope = self.symbols.scope
-        narrows_back = scope.info(node.output).dtype == scope.info(self.entry).dtype
-        if changes_nothing(node, scope) or (node.op in ("Cast", "CastLike") and narrows_back):
-            return self.taking(node) if node.sources == [self.output] else None
-        if self._closes(node):
-            return self.taking(node, opening=None)
-        others = [name for name in node.sources if name != self.output]
-        if node.op not in ("Add", "Sub", "Mul", "Div") or len(others) != 1:
+        has_type_of_x = scope.info(node.output).dtype == scope.info(self.entry).dtype
+        block = None
+        if self._is_undone_by(node):
+            block = replace(self, to_undo=None)
+        elif node.op in ("Cast", "CastLike") and has_type_of_x:
+            block = self
+        elif step := read_arithmetic(node, self.output, scope):
+            if not step.other:
+                block = self.with_affine(self.vector(step.times), self.vector(step.plus))
+            if not block and len(others := set(node.sources) - {self.output}) == 1:
+                block = self._with_tensor(node, *others)
+        return block and block.with_nodes(node, output=node.output)
+
+    def with_activation_after(self, fusion: Fusion) -> Self | None:
+        op, operands = fusion.op, fusion.operands
+        if Norm.clashes(op.activation) or operands.keys() - {"gate", "offset"}:
             return None
-        vector = self.vector(scope.constant(others[0]))
-        block = None if vector is None else self._with_constant(node, vector)
-        block = block or self._with_tensor(node, others[0])
-        return block and block.taking(node)
+        # Before `to_undo` is undone, an operand is not laid out as x is.
+        if operands and (self.to_undo or not all(map(self.is_full_size, operands.values()))):
+            return None
+        vectors: dict[str, Any] = {k: self.vector(v) for k, v in fusion.tensor_params.items()}
+        block = self.with_affine(op.pre_gain)
+        if not block or any(vector is None for vector in vectors.values()):
+            return None
+        block = block.with_nodes(*fusion.nodes, output=fusion.output).with_operands(**operands)
+        return block.with_activation(op, vectors).with_layout_restored()
 
-    # Taking in what comes before.
+    # The nodes before the statistic.
 
-    def preceded_by(self, node: Node) -> "Block | None":
-        """With the node that makes the entry: a widening Cast, an embedding's or a bias's Add."""
-        scope, block = self.symbols.scope, replace(self, nodes=[node, *self.nodes])
-        if _loses_nothing(node, scope):
-            return replace(block, entry=node.sources[0])
+    def with_previous(self, node: Node) -> Self | None:
+        """Absorbs the producer of `entry`: a Cast to FP32, or the Add of a bias or an embedding."""
+        scope = self.symbols.scope
+        if _is_lossless(node, scope):
+            return self.with_nodes(node, entry=node.sources[0])
         if node.op == "Add" and "shift" not in self.operands:
             for x, shift in (node.sources, node.sources[::-1]):
                 if self.is_full_size(x) and self.is_per_channel(shift) and not scope.is_static(x):
-                    return replace(block, entry=x).adding(shift=shift)
+                    return self.with_nodes(node, entry=x).with_operands(shift=shift)
         return None
 
+    def with_activation_before(self, fusion: Fusion) -> Self | None:
+        """Absorbs an activation that has no parameters and no terms."""
+        op = fusion.op
+        if len(op.steps) > 1 or op.params or op.tensor_params:
+            return None
+        block = self.with_nodes(*fusion.nodes, entry=fusion.entry)
+        return block.with_attributes(before=op.activation)
 
-def _source(name: str, scope: Scope) -> tuple[Node | None, list[Node]]:
-    """The node that makes the values in `name`, and the casts that they pass through."""
+
+def _producer_before_casts(name: str, scope: Scope) -> tuple[Node | None, list[Node]]:
+    """Returns the node that computes the values in `name`, and the casts that they pass through."""
     casts: list[Node] = []
-    while (node := scope.producer(name)) and _loses_nothing(node, scope):
+    while (node := scope.producer(name)) and _is_lossless(node, scope):
         casts.insert(0, node)
         name = node.sources[0]
     return node, casts
 
 
-def _frames(
+def _interpretations(
     found: Statistic, source: Node | None, symbols: Symbols
 ) -> Iterator[tuple[Node | None, dict[str, Any]]]:
-    """The ways to see the statistic as one of the kernel's: an opening node, and attributes."""
+    """Yields each way that the kernel can compute a statistic: a node to undo, and attributes."""
     inner = symbols.shape(found.entry) or ()
     rank, node = len(inner), found.nodes[-1]
-    by_channel, by_position = _OVER_CHANNELS.get(found.form), OVER_POSITIONS.get(found.form)
+    by_channel, by_position = _OVER_CHANNELS.get(found.form), _OVER_POSITIONS.get(found.form)
     if node.op == "GroupNormalization":
         yield None, {"kind": "group", "groups": node.attributes["num_groups"]}
         return
@@ -221,8 +224,8 @@ def _frames(
         yield None, {"kind": by_position, "axis": -1}
 
 
-def _with_own_affine(block: Block, node: Node) -> Block | None:
-    """Takes the scale and bias that are inputs of a native node."""
+def _with_native_affine(block: NormBlock, node: Node) -> NormBlock | None:
+    """Absorbs the scale and bias that are inputs of one of ONNX's normalisation operators."""
     if node.op in NATIVE[:2] and block.attributes["kind"] != "group":
         return None  # its scale and bias lie along axis 1, and the block's channels do not
     scope, names = block.symbols.scope, node.sources[1:]
@@ -241,36 +244,37 @@ def _with_own_affine(block: Block, node: Node) -> Block | None:
             return None
     if any(vector is None for vector in vectors):
         return None
-    return block.adding(**dict(zip(("gamma", "beta"), vectors, strict=False)))
+    return block.with_operands(**dict(zip(("gamma", "beta"), vectors, strict=False)))
 
 
-def _with_folded(block: Block, found: Statistic) -> Block | None:
-    """Takes the constants that stand inside a spelled-out norm."""
+def _with_inner_constants(block: NormBlock, found: Statistic) -> NormBlock | None:
+    """Absorbs the constants that stand inside a decomposed norm."""
     factor, term = (
         block.vector(block.symbols.scope.constant(name)) if name else neutral
         for name, neutral in ((found.factor, 1.0), (found.term, 0.0))
     )
-    return None if factor is None or term is None else block.scaled(found.gain * factor, term)
+    return None if factor is None else block.with_affine(found.gain * factor, term)
 
 
-def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[Block]:
-    """The statistic alone, in each way that the kernel could take it, the best first."""
+def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[NormBlock]:
+    """Yields a block of the statistic alone for each way to compute it, the best first."""
     last = found.nodes[-1]
     if symbols.shape(last.output) != symbols.shape(found.entry) or not 0 <= found.epsilon < 1e30:
         return
-    source, casts = _source(found.entry, symbols.scope)
-    for opening, attributes in _frames(found, source, symbols):
+    source, casts = _producer_before_casts(found.entry, symbols.scope)
+    for to_undo, attributes in _interpretations(found, source, symbols):
         attributes = {"axis": 1, "groups": 0, "epsilon": found.epsilon, **attributes}
-        entry = opening.sources[0] if opening else found.entry
+        entry = to_undo.sources[0] if to_undo else found.entry
         shape, groups = symbols.shape(entry) or (), attributes["groups"]
         channels = shape[attributes["axis"]] if len(shape) in RANKS else None
         if not (isinstance(channels, int) and isinstance(groups, int)) or channels < 1:
             continue
         if groups < 0 or channels % (groups or 1):
             continue
-        nodes = [opening, *casts, *found.nodes] if opening else found.nodes
-        start = Block(symbols, nodes, entry, last.output, attributes, opening=opening)
-        start = replace(start, lacks_x=found.form == "response")
-        block = _with_own_affine(start, last) if last.op in NATIVE else _with_folded(start, found)
+        nodes = [to_undo, *casts, *found.nodes] if to_undo else found.nodes
+        bare = NormBlock(symbols, nodes, entry, last.output, attributes, to_undo=to_undo)
+        bare = replace(bare, lacks_x=found.form == "response")
+        is_native = last.op in NATIVE
+        block = _with_native_affine(bare, last) if is_native else _with_inner_constants(bare, found)
         if block:
             yield block

@@ -1,21 +1,11 @@
-"""The standard operators that mean the same as a normalisation node."""
+"""Writes a normalisation plugin node as an ONNX function of standard operators."""
 
 from collections.abc import Sequence
-
-import numpy as np
 
 from trt_fancy.families.body import emit_inputs, emit_steps
 from trt_fancy.graph.emitter import Emitter
 from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.ops.norm.op import Norm
-
-_AXES_AS_INPUT = 18
-
-
-def _reduce(out: Emitter, op_type: str, x: str, axes: Sequence[int]) -> str:
-    if out.opset < _AXES_AS_INPUT:
-        return out.emit(op_type, x, axes=list(axes))
-    return out.emit(op_type, x, out.constant(list(axes), np.int64))
 
 
 def _formula(out: Emitter, text: str, **values: str) -> str:
@@ -24,8 +14,8 @@ def _formula(out: Emitter, text: str, **values: str) -> str:
 
 def _standardised(op: Norm, out: Emitter, z: str, axes: Sequence[int]) -> str:
     if op.kind != "rms":
-        z = out.emit("Sub", z, _reduce(out, "ReduceMean", z, axes))
-    squares = _reduce(out, "ReduceMean", out.emit("Mul", z, z), axes)
+        z = out.emit("Sub", z, out.emit("ReduceMean", z, axes=axes))
+    squares = out.emit("ReduceMean", out.emit("Mul", z, z), axes=axes)
     epsilon = out.number("epsilon", op.epsilon)
     return _formula(out, "z / sqrt(squares + epsilon)", z=z, squares=squares, epsilon=epsilon)
 
@@ -33,28 +23,29 @@ def _standardised(op: Norm, out: Emitter, z: str, axes: Sequence[int]) -> str:
 def _by_group(op: Norm, out: Emitter, z: str, rank: int) -> str:
     if op.axis == -1:
         z = out.emit("Transpose", z, perm=[0, rank - 1, *range(1, rank - 1)])
-    groups = out.emit("Reshape", z, out.constant([0, op.groups, -1], np.int64))
+    groups = out.emit("Reshape", z, shape=[0, op.groups, -1])
     z = out.emit("Reshape", _standardised(op, out, groups, [2]), out.emit("Shape", z))
     return out.emit("Transpose", z, perm=[0, *range(2, rank), 1]) if op.axis == -1 else z
 
 
 def _normalised(op: Norm, out: Emitter, z: str, rank: int) -> str:
-    """For "response", z * n."""
+    """Emits z divided by its statistic. For a response norm, that is z * n."""
     channels = [op.axis % rank]
     positions = [axis for axis in range(1, rank) if axis not in channels]
     if op.groups:
         return _by_group(op, out, z, rank)
     if op.kind not in ("l2", "response"):
         return _standardised(op, out, z, channels if op.over_channels else positions)
-    norm = _reduce(out, "ReduceL2", z, channels if op.over_channels else positions)
+    norm = out.emit("ReduceL2", z, axes=channels if op.over_channels else positions)
     values = {"z": z, "norm": norm, "epsilon": out.number("epsilon", op.epsilon)}
     if op.kind == "l2":
         return _formula(out, "z / max(norm, epsilon)", **values)
-    mean = _reduce(out, "ReduceMean", norm, channels)
+    mean = out.emit("ReduceMean", norm, axes=channels)
     return _formula(out, "z * (norm / (mean + epsilon))", mean=mean, **values)
 
 
-def emit_body(op: Norm, out: Emitter, rank: int) -> str:
+def emit_body(op: Norm, out: Emitter, rank: int | None) -> str:
+    assert rank, "a node whose rank is not known is refused"
     inputs = [
         out.lay_along(value, [op.axis], rank) if op.is_vector(position) else value
         for position, value in enumerate(emit_inputs(op, out))

@@ -1,12 +1,12 @@
-"""Reads what a node normalises, and by which statistic."""
+"""Matches the last node of a normalisation, and finds its input, its axes and its statistic."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from trt_fancy.families.norm.reading import Mean, Reading
-from trt_fancy.families.norm.spread import Spread
+from trt_fancy.families.norm.denominator import Denominator
+from trt_fancy.families.norm.reader import Mean, StatisticReader
 from trt_fancy.graph.scope import Node
 from trt_fancy.graph.shapes.symbolic import Symbols
 
@@ -20,8 +20,8 @@ class Statistic:
     """`nodes`, whose last gives the result, normalise `entry` over `axes`.
 
     The result is then multiplied by `gain` and by the constant `factor`, and the constant `term`
-    is added. For "response" it is x * n, which still lacks its x. A native node's own scale and
-    bias are not in here.
+    is added. For "response" the result is x * n, to which x has yet to be added. The scale and bias
+    inputs of a NATIVE node are not included.
     """
 
     nodes: Sequence[Node]
@@ -34,93 +34,94 @@ class Statistic:
     term: str | None = None
 
 
-def _both_ways(node: Node) -> Iterator[Sequence[str]]:
+def _both_orders(node: Node) -> Iterator[Sequence[str]]:
     yield from (node.sources, node.sources[::-1])
 
 
-def _without_factor(reading: Reading, name: str) -> tuple[str, str | None]:
+def _without_factor(reader: StatisticReader, name: str) -> tuple[str, str | None]:
     """Splits off a constant that multiplies a tensor, as in  w * (x - mean) / std."""
-    node = reading.scope.producer(name)
-    for data, factor in _both_ways(node) if node and node.op == "Mul" else ():
-        if reading.scope.constant(factor) is not None and reading.made_by(name, "Mul"):
+    node = reader.scope.producer(name)
+    for data, factor in _both_orders(node) if node and node.op == "Mul" else ():
+        if reader.scope.constant(factor) is not None and reader.made_by(name, "Mul"):
             return data, factor
     return name, None
 
 
-def _numerator(reading: Reading, name: str, spread: Spread) -> tuple[bool, str | None]:
-    """Whether `name` is what `spread` was taken of, and the constant that multiplies it."""
-    data, factor = (name, None) if name == spread.entry else _without_factor(reading, name)
-    expected = Mean(spread.entry, spread.axes if spread.centred else ())
-    return reading.deviation(data) == expected, factor
+def _numerator(reader: StatisticReader, name: str, divisor: Denominator) -> tuple[bool, str | None]:
+    """Returns whether `divisor` is a statistic of `name`, and any constant factor on `name`."""
+    data, factor = (name, None) if name == divisor.entry else _without_factor(reader, name)
+    expected = Mean(divisor.entry, divisor.axes if divisor.centred else ())
+    return reader.deviation(data) == expected, factor
 
 
-def _in_order(reading: Reading, last: Node) -> list[Node]:
-    return [*sorted(reading.nodes, key=lambda node: node.index), last]
+def _in_order(reader: StatisticReader, last: Node) -> list[Node]:
+    return [*sorted(reader.nodes, key=lambda node: node.index), last]
 
 
-def _scaled_by(spread: Spread, reading: Reading, last: Node) -> Statistic | None:
-    """The statistic of a tensor that is multiplied by `spread`."""
+def _scaled_by(divisor: Denominator, reader: StatisticReader, last: Node) -> Statistic | None:
+    """Returns the normalisation that a multiplication by `divisor` performs, if any."""
     # A floor needs the sum of squares, and an epsilon their mean.
-    count = reading.count(spread) if spread.summed != bool(spread.floor) else 1
-    if spread.power != -0.5 or (spread.floor and spread.centred):
+    count = reader.count(divisor) if divisor.summed != bool(divisor.floor) else 1
+    if divisor.power != -0.5 or (divisor.floor and divisor.centred):
         return None
     if not isinstance(count, int) or not count:
         return None
-    form: Form = "centred" if spread.centred else "rms"
-    epsilon, gain = spread.epsilon / count, spread.gain / math.sqrt(count)
-    if spread.floor:
-        form, epsilon, gain = "l2", math.sqrt(spread.floor * count), gain * count
-    return Statistic(_in_order(reading, last), spread.entry, spread.axes, form, epsilon, gain)
+    form: Form = "centred" if divisor.centred else "rms"
+    epsilon, gain = divisor.epsilon / count, divisor.gain / math.sqrt(count)
+    if divisor.floor:
+        form, epsilon, gain = "l2", math.sqrt(divisor.floor * count), gain * count
+    return Statistic(_in_order(reader, last), divisor.entry, divisor.axes, form, epsilon, gain)
 
 
-def _quotient(reading: Reading, node: Node, data: str, by: str) -> Statistic | None:
-    """x / spread, or x times its inverse."""
-    spread = reading.broadcast(by, reading.spread(by))
-    spread = spread.raised(-1) if spread and node.op == "Div" else spread
-    if not spread:
+def _quotient(reader: StatisticReader, node: Node, data: str, by: str) -> Statistic | None:
+    """Matches x / divisor, or x times its inverse."""
+    divisor = reader.broadcast(by, reader.denominator(by))
+    divisor = divisor.raised(-1) if divisor and node.op == "Div" else divisor
+    if not divisor:
         return None
-    matches, factor = _numerator(reading, data, spread)
-    found = _scaled_by(spread, reading, node) if matches else None
+    matches, factor = _numerator(reader, data, divisor)
+    found = _scaled_by(divisor, reader, node) if matches else None
     return found and replace(found, factor=factor)
 
 
-def _response(reading: Reading, node: Node, data: str, by: str) -> Statistic | None:
-    """x * (g / (mean(g) + epsilon)), where g is x's L2 norm."""
-    ratio = reading.made_by(by, "Div")
-    total = ratio and reading.made_by(ratio.sources[1], "Add")
-    added = total and reading.with_number(total)
-    mean = reading.broadcast(total.output, reading.mean(added[0])) if total and added else None
-    if not (ratio and added and mean) or mean.entry != reading.origin(ratio.sources[0]):
+def _response(reader: StatisticReader, node: Node, data: str, by: str) -> Statistic | None:
+    """Matches x * (g / (mean(g) + epsilon)), where g is x's L2 norm."""
+    ratio = reader.made_by(by, "Div")
+    total = ratio and reader.made_by(ratio.sources[1], "Add")
+    added = total and reader.with_number(total)
+    mean = reader.broadcast(total.output, reader.mean(added[0])) if total and added else None
+    if not (ratio and added and mean) or mean.entry != reader.origin(ratio.sources[0]):
         return None
-    spread = reading.broadcast(mean.entry, reading.spread(mean.entry))
-    if not spread or spread != Spread(spread.entry, spread.axes, False, summed=True, power=0.5):
+    divisor = reader.broadcast(mean.entry, reader.denominator(mean.entry))
+    l2_norm = divisor and Denominator(divisor.entry, divisor.axes, False, summed=True, power=0.5)
+    if not divisor or divisor != l2_norm:
         return None
-    matches, factor = _numerator(reading, data, spread)
-    every = list(range(len(reading.symbols.shape(spread.entry) or ())))
-    if not matches or len(mean.axes) > 1 or sorted([0, *spread.axes, *mean.axes]) != every:
+    matches, factor = _numerator(reader, data, divisor)
+    every = list(range(len(reader.symbols.shape(divisor.entry) or ())))
+    if not matches or len(mean.axes) > 1 or sorted([0, *divisor.axes, *mean.axes]) != every:
         return None
-    nodes = _in_order(reading, node)
-    return Statistic(nodes, spread.entry, spread.axes, "response", added[1], factor=factor)
+    nodes = _in_order(reader, node)
+    return Statistic(nodes, divisor.entry, divisor.axes, "response", added[1], factor=factor)
 
 
-def _multiplied_out(reading: Reading, node: Node, data: str, rest: str) -> Statistic | None:
-    """x * k + (beta - mean * k), with k = gamma / spread, as TensorFlow writes it."""
-    product, difference = reading.made_by(data, "Mul"), reading.made_by(rest, "Sub")
-    if not product or not difference or reading.scope.constant(difference.sources[0]) is None:
+def _multiplied_out(reader: StatisticReader, node: Node, data: str, rest: str) -> Statistic | None:
+    """Matches TensorFlow's x * k + (beta - mean * k), where k = gamma / divisor."""
+    product, difference = reader.made_by(data, "Mul"), reader.made_by(rest, "Sub")
+    if not product or not difference or reader.scope.constant(difference.sources[0]) is None:
         return None
-    moved = reading.made_by(difference.sources[1], "Mul")
+    moved = reader.made_by(difference.sources[1], "Mul")
     if not moved or len(shared := set(moved.sources) & set(product.sources)) != 1:
         return None
-    others = [set(own.sources) - shared for own in (product, moved)]
+    others = [set(mul.sources) - shared for mul in (product, moved)]
     if not all(others):
         return None
     (x,), (centre,) = others
-    inverse, factor = _without_factor(reading, *shared)
-    spread = reading.broadcast(inverse, reading.spread(inverse))
-    mean = reading.broadcast(centre, reading.mean(centre))
-    if not spread or not spread.centred or mean != (spread.entry, spread.axes):
+    inverse, factor = _without_factor(reader, *shared)
+    divisor = reader.broadcast(inverse, reader.denominator(inverse))
+    mean = reader.broadcast(centre, reader.mean(centre))
+    if not divisor or not divisor.centred or mean != (divisor.entry, divisor.axes):
         return None
-    found = _scaled_by(spread, reading, node) if reading.origin(x) == spread.entry else None
+    found = _scaled_by(divisor, reader, node) if reader.origin(x) == divisor.entry else None
     return found and replace(found, factor=factor, term=difference.sources[0])
 
 
@@ -132,15 +133,15 @@ def _native(node: Node, rank: int) -> Statistic:
 
 
 def read(node: Node, symbols: Symbols) -> Statistic | None:
-    """The normalisation that `node` finishes."""
+    """Returns the normalisation whose last node is `node`, if there is one."""
     if not (lengths := symbols.shape(node.output)):
         return None
     if node.op in NATIVE:
         return _native(node, len(lengths))
     if node.op == "Div":
-        return _quotient(Reading(symbols), node, *node.sources)
+        return _quotient(StatisticReader(symbols), node, *node.sources)
     for attempt in {"Mul": (_quotient, _response), "Add": (_multiplied_out,)}.get(node.op, ()):
-        for data, other in _both_ways(node):
-            if found := attempt(Reading(symbols), node, data, other):
+        for data, other in _both_orders(node):
+            if found := attempt(StatisticReader(symbols), node, data, other):
                 return found
     return None

@@ -1,12 +1,12 @@
 """Where a normalisation plugin beats TensorRT. docs/normalisation.md has the measurements."""
 
 from trt_fancy.families.family import Worth
-from trt_fancy.families.norm.neighbours import is_among_convolutions
+from trt_fancy.families.norm.surroundings import is_among_convolutions
 from trt_fancy.families.site import Site
 from trt_fancy_plugins.ops.norm.op import Norm
 
 _SAVES = {"response": 4.0, "group": 1.5, "layer": 1.0, "l2": 1.0, "rms": 0.3}
-"""By kind, in copies of the tensor."""
+"""The time that a plugin saves for each kind of norm, in copies of the tensor."""
 
 
 def worth(site: Site, dtype: str) -> Worth:

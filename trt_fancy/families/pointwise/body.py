@@ -1,4 +1,4 @@
-"""The standard operators that mean the same as a pointwise plugin node."""
+"""Writes a pointwise plugin node as an ONNX function of standard operators."""
 
 from trt_fancy.families.body import emit_inputs, emit_steps
 from trt_fancy.graph.emitter import Emitter

@@ -1,14 +1,9 @@
-"""The pointwise family, as the tool sees it."""
+"""The pointwise family's entry in the catalogue."""
 
-from collections.abc import Iterable, Set
-
-from trt_fancy.families.family import Family, Traits, Worth
+from trt_fancy.families.family import Family, Traits
 from trt_fancy.families.pointwise.body import emit_body
 from trt_fancy.families.pointwise.sites import find_sites
 from trt_fancy.families.pointwise.worth import worth
-from trt_fancy.families.site import Site
-from trt_fancy.graph.emitter import Emitter
-from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import Op
 
@@ -20,14 +15,9 @@ _KEEP_COUNTS = ("abs", "ceil", "clip", "floor", "relu")
 class Pointwise(Family[Op]):
     operator = Op
 
-    def find_sites(self, root: Scope, claimed: Set[Node]) -> Iterable[Site]:
-        return find_sites(root, claimed)
-
-    def worth(self, site: Site, dtype: str) -> Worth:
-        return worth(site, dtype)
-
-    def emit_body(self, op: Op, out: Emitter, rank: int | None) -> str:
-        return emit_body(op, out, rank)
+    find_sites = staticmethod(find_sites)
+    worth = staticmethod(worth)
+    emit_body = staticmethod(emit_body)
 
     def body_variant(self, op: Op, rank: int | None) -> object:
         return len(op.steps), rank if op.axes else None

@@ -1,4 +1,4 @@
-"""Adopts the `FusedBiasAct` nodes of graphs converted from TensorFlow StyleGAN2."""
+"""Reads the `FusedBiasAct` nodes of graphs converted from TensorFlow StyleGAN2."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ def _attributes(node: Node) -> dict[str, Any]:
 
 
 def _inputs(node: Node, scope: Scope, activation: str) -> tuple[str, str, str]:
-    """x, b and ref, with "" for what is empty. StyleGAN2-ADA gives both an xref and a yref."""
+    """Returns x, b and ref, with "" for an empty one. StyleGAN2-ADA has an xref and a yref."""
     names = list(node.proto.input)
     if not 0 < len(names) <= 4 or not names[0] or len(node.proto.output) != 1:
         raise FancyError("It needs the inputs x, b and ref (or xref and yref), and one output.")
@@ -40,14 +40,14 @@ def _check_shapes(scope: Scope, x: str, b: str, ref: str) -> None:
     if b and scope.info(b).rank not in (None, 1):
         raise FancyError(f"b has rank {scope.info(b).rank}, but must be a vector.")
     if ref and scope.info(x).shape is not None and scope.info(ref).shape is not None:
-        own, other = scope.info(x).sizes, scope.info(ref).sizes
-        differ = any(m != n and min(m, n) >= 0 for m, n in zip(own, other, strict=False))
-        if differ or len(own) != len(other):
-            raise FancyError(f"ref has shape {list(other)}, but x has shape {list(own)}.")
+        x_sizes, ref_sizes = scope.info(x).sizes, scope.info(ref).sizes
+        differ = any(m != n and min(m, n) >= 0 for m, n in zip(x_sizes, ref_sizes, strict=False))
+        if differ or len(x_sizes) != len(ref_sizes):
+            raise FancyError(f"ref has shape {list(ref_sizes)}, but x has shape {list(x_sizes)}.")
 
 
 def read_imported(node: Node, scope: Scope) -> tuple[Op, list[Operand]]:
-    """The Op and all its inputs. In a gradient mode, the node's `x` is the incoming gradient."""
+    """Returns the Op and its inputs. In a gradient mode, `x` is the incoming gradient."""
     given = _attributes(node)
     activation = _ACTIVATIONS[given["act"]]
     x, b, ref = _inputs(node, scope, activation)

@@ -1,11 +1,12 @@
-"""Finds the places where a plugin could stand, and declines those where it must not."""
+"""Finds the pointwise sites: activations, batch norms and imported FusedBiasAct nodes."""
 
 from collections.abc import Iterator, Set
 from typing import Any
 
 from trt_fancy.families.pointwise.chains import Chain, grow_chains
-from trt_fancy.families.pointwise.cores import Core, CoreFinder
 from trt_fancy.families.pointwise.imported import read_imported
+from trt_fancy.families.pointwise.patterns import ActivationPattern, PatternFinder
+from trt_fancy.families.refusals import input_refusal, refusal_of
 from trt_fancy.families.site import Site, check_inputs
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import batchnorm
@@ -13,13 +14,12 @@ from trt_fancy.graph.ops.elementwise import Match
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.inference import is_imported_bias_act
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.io.tensors import TensorInfo
 from trt_fancy_plugins.ops.pointwise.op import BATCH_NORM, BIAS_ACT, GRADIENT
 from trt_fancy_plugins.ops.pointwise.source import MAX_RANK
 
 
-def _adopted(node: Node, scope: Scope) -> Site:
+def _from_imported(node: Node, scope: Scope) -> Site:
     try:
         op, inputs = read_imported(node, scope)
     except FancyError as error:
@@ -34,70 +34,54 @@ def _adopted(node: Node, scope: Scope) -> Site:
     )
 
 
-def _type_refusal(scope: Scope, entry: str, output: str) -> str | None:
-    dtype = scope.info(entry).dtype
-    if scope.owner not in ("", "If", "Loop", "Scan"):
-        return f"it is inside a {scope.owner}"
-    if dtype not in FLOAT_TYPES:
-        return f"its tensors are {dtype or 'of unknown type'}"
+def _rank_refusal(output: str, scope: Scope) -> str | None:
     rank = scope.info(output).rank
     if rank == 0:
         return "it acts on a single number"
     return f"its rank is above {MAX_RANK}" if (rank or 0) > MAX_RANK else None
 
 
-def _touches_quantisation(chain: Chain, scope: Scope) -> bool:
-    sources = [scope.producer(name) for node in chain.nodes for name in node.sources]
-    if any(source and source.op == "DequantizeLinear" for source in sources):
-        return True
-    return any(reader.op == "QuantizeLinear" for reader in scope.readers(chain.output))
-
-
 def _from_chain(chain: Chain, scope: Scope) -> Site:
-    members = sorted(chain.nodes, key=lambda node: node.index)
-    anchor = chain.core.nodes[-1] if chain.core.nodes else chain.nodes[0]
-    refusal = _type_refusal(scope, chain.entry, chain.output)
-    if _touches_quantisation(chain, scope):
-        refusal = "it is part of a Q/DQ pattern"
+    nodes = sorted(chain.nodes, key=lambda node: node.index)
+    anchor = chain.pattern.nodes[-1] if chain.pattern.nodes else chain.nodes[0]
     try:
-        op, operands = chain.terms.build()
+        op, operands, tensor_params = chain.terms.build()
     except FancyError as error:
-        return Site(scope, members, anchor, chain.core.match.activation, refusal=str(error))
-    for name in operands:
-        if isinstance(name, str) and scope.info(name).dtype not in ("", *FLOAT_TYPES):
-            refusal = refusal or f"{name!r} is {scope.info(name).dtype}"
-    normalises = any(node.op == "BatchNormalization" for node in members)
+        return Site(scope, nodes, anchor, chain.pattern.match.activation, refusal=str(error))
+    inputs = [chain.entry, *operands.values(), *tensor_params.values()]
+    normalises = any(node.op == "BatchNormalization" for node in nodes)
     return Site(
         scope,
-        members,
+        nodes,
         anchor,
         op.activation,
         op=op,
         op_type=BATCH_NORM if normalises else op.plugin_name,
-        inputs=[chain.entry, *operands],
-        refusal=refusal,
+        inputs=inputs,
+        refusal=refusal_of(nodes, inputs, scope) or _rank_refusal(chain.output, scope),
         block="batch norm" if normalises else "",
     )
 
 
 def _sites_in(scope: Scope, claimed: Set[Node], known: dict[Any, Match | None]) -> Iterator[Site]:
-    cores: list[Core] = []
-    for core in CoreFinder(scope, known, claimed):
-        if refusal := core.refusal or _type_refusal(scope, core.entry, core.nodes[-1].output):
-            yield Site(scope, core.nodes, core.nodes[-1], core.match.activation, refusal=refusal)
+    patterns: list[ActivationPattern] = []
+    for pattern in PatternFinder(scope, known, claimed):
+        last, refusal = pattern.nodes[-1], pattern.refusal or input_refusal([pattern.entry], scope)
+        if refusal := refusal or _rank_refusal(last.output, scope):
+            yield Site(scope, pattern.nodes, last, pattern.match.activation, refusal=refusal)
         else:
-            cores.append(core)
-    for chain in grow_chains(cores[::-1], scope, claimed):
+            patterns.append(pattern)
+    for chain in grow_chains(patterns[::-1], scope, claimed):
         yield _from_chain(chain, scope)
     for node in (node for node in scope.nodes if node not in claimed):
         if is_imported_bias_act(node.proto):
-            yield _adopted(node, scope)
+            yield _from_imported(node, scope)
         elif node.op == "BatchNormalization" and batchnorm.is_training(node):
             yield Site(scope, [node], node, "linear", refusal="it is in training mode")
 
 
 def find_sites(root: Scope, claimed: Set[Node]) -> Iterator[Site]:
-    """Arithmetic on weights and shapes is no site."""
+    """Yields the sites of `root` and its subgraphs. Arithmetic on weights and shapes is none."""
     known: dict[Any, Match | None] = {}
     for scope in root.walk():
         yield from _sites_in(scope, claimed, known)

@@ -1,4 +1,4 @@
-"""The kernel's formula as a set of terms that can absorb the nodes on either side of it.
+"""The terms of the pointwise kernel's formula, which absorb the operations around an activation.
 
 Each `absorb` method either takes the operation, folding constants in float64, or changes nothing
 and returns False.
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from trt_fancy.families.arithmetic import Constant
 from trt_fancy.graph.ops.elementwise import CLIPS, Match, Operand, clip_bounds, clip_match
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import STATISTICS, Op
 
-Constant = float | np.ndarray
 _LARGEST_FOLDED_SHIFT = 1024
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -41,6 +41,10 @@ def _is_zero(value: Constant | str) -> bool:
 
 def _near(a: Any, b: float) -> bool:
     return isinstance(a, float) and math.isclose(a, b, rel_tol=1.2e-7)
+
+
+def _in_fp32(inputs: dict[str, Any]) -> dict[str, Operand]:
+    return {k: v if isinstance(v, str) else np.array(v, np.float32) for k, v in inputs.items()}
 
 
 @dataclass
@@ -110,7 +114,7 @@ class Terms:
         self.factor = factor
         return True
 
-    def absorb_sum_before(self, name: str, sign: float, own_sign: float) -> bool:
+    def absorb_sum_before(self, name: str, sign: float, x_sign: float) -> bool:
         if self.scale or not isinstance(self.factor, float):
             return False
         if self.addend is None:
@@ -119,7 +123,7 @@ class Terms:
             self.bias = name
         else:
             return False
-        self.factor *= own_sign
+        self.factor *= x_sign
         return True
 
     def absorb_product_before(self, name: str) -> bool:
@@ -162,10 +166,10 @@ class Terms:
             self.clamp = (lo, hi)
         return True
 
-    def absorb_sum_after(self, name: str, sign: float, own_sign: float) -> bool:
+    def absorb_sum_after(self, name: str, sign: float, x_sign: float) -> bool:
         if sign < 0 or not _is_zero(self.offset) or self.clamp != _UNBOUNDED:
             return False
-        self.offset, self.gain = name, self.gain * own_sign
+        self.offset, self.gain = name, self.gain * x_sign
         return True
 
     def absorb_product_after(self, name: str) -> bool:
@@ -184,14 +188,14 @@ class Terms:
     # The result.
 
     def _canonical(self) -> "Terms":
-        """Uses the table's own name where the terms around one row make up another."""
-        for rows, rule in _RULES:
-            if self.match.activation in rows and (renamed := rule(self)):
+        """Rewrites terms that turn one activation into another, such as 2 * sigmoid(x) - 1."""
+        for activations, rule in _RULES:
+            if self.match.activation in activations and (renamed := rule(self)):
                 return renamed
         return self
 
-    def build(self) -> tuple[Op, list[Operand]]:
-        """The Op, and its inputs after x."""
+    def build(self) -> tuple[Op, dict[str, Operand], dict[str, Operand]]:
+        """Returns the Op, its operands, and its activation's tensor parameters."""
         terms = self._canonical()
         uniform = isinstance(terms.factor, float)
         operands: dict[str, Any] = {
@@ -218,8 +222,7 @@ class Terms:
             clamp_max=terms.clamp[1],
             epsilon=terms.epsilon,
         )
-        inputs = [*operands.values(), *tensors.values()]
-        return op, [v if isinstance(v, str) else np.asarray(v).astype(np.float32) for v in inputs]
+        return op, _in_fp32(operands), _in_fp32(tensors)
 
 
 # Each rule's docstring is its pattern. It checks the terms, and rewrites them or gives None.
@@ -305,4 +308,4 @@ _RULES = (
     (("elu",), _selu_from_elu),
     (("swish",), _factor_into_swish),
 )
-"""The rows that each rule starts from. The first that applies wins."""
+"""The activations that each rule starts from. The first rule that applies wins."""

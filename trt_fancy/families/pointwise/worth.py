@@ -10,10 +10,10 @@ from trt_fancy.families.site import Site
 from trt_fancy_plugins.formulas.registry import get_activation
 
 _LAYERS = (*LINEAR_LAYERS, "AveragePool", "MaxPool")
-"""TensorRT keeps what these read and make in memory."""
+"""TensorRT keeps the inputs and outputs of these layers in memory."""
 
 _NEVER_FUSED = frozenset({"cos", "log", "log1p", "sin", "softplus"})
-"""A convolution takes in any pointwise maths but these."""
+"""TensorRT fuses any pointwise function into a convolution, except these."""
 
 _MEANS = ("GlobalAveragePool", "ReduceMean")
 
@@ -23,18 +23,19 @@ _SAVES_BEFORE_MEAN = 0.8
 
 
 def _is_squeezed(site: Site) -> bool:
-    """Squeeze-and-excite: a convolution does not take in the maths that a mean reads."""
+    """Whether the site feeds a squeeze-and-excite, which keeps it out of the convolution."""
     kinds = [reader.op for reader in site.scope.readers(site.output)]
     return site.producer == "Conv" and "Mul" in kinds and not set(kinds).isdisjoint(_MEANS)
 
 
 def worth(site: Site, dtype: str) -> Worth:
-    row, scope = get_activation(site.activation), site.scope
-    is_squeezed = _is_squeezed(site) and (row.cost != "cheap" or row.name == "hard_swish")
-    is_fusable = site.producer in LINEAR_LAYERS and row.formula().symbols.isdisjoint(_NEVER_FUSED)
+    activation, scope = get_activation(site.activation), site.scope
+    is_slow = activation.cost != "cheap" or activation.name == "hard_swish"
+    is_squeezed = is_slow and _is_squeezed(site)
+    is_fusable = site.producer in LINEAR_LAYERS and not activation.formula().symbols & _NEVER_FUSED
     if is_fusable and not is_squeezed:
         return Worth(False, f"TensorRT fuses it into the {site.producer} for free")
-    if row.cost != "heavy" and not is_squeezed:
+    if activation.cost != "heavy" and not is_squeezed:
         return Worth(False, "TensorRT's own kernel runs it at memory speed")
     if dtype == "float32":
         return Worth(False, "in FP32, TensorRT's own kernels keep up")

@@ -1,4 +1,4 @@
-"""What stands around a normalisation, which tells how its tensor lies in memory."""
+"""Tells whether a normalisation is among convolutions, where TensorRT uses channels-last."""
 
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
@@ -13,7 +13,7 @@ def _keeps_the_axes(node: Node, scope: Scope) -> bool:
 
 
 def is_among_convolutions(entry: str, output: str, scope: Scope) -> bool:
-    """Whether one is reached, before `entry` or after `output`, with the axes left as they are."""
+    """Whether a convolution comes before `entry` or after `output`, with no change of axes."""
     before = [scope.producer(entry)]
     after = list(scope.readers(output))
     for _ in range(_FURTHEST):

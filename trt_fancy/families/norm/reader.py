@@ -1,14 +1,15 @@
-"""Reads a tensor as the mean or the spread of another, by algebra and not by its node list.
+"""Recognises a tensor as the mean of another, or as a norm's denominator, by algebra.
 
 A statistic may be reshaped on its way, since that keeps the order of its values. Wherever it is
-broadcast, it must lie along the axes that it was not taken over.
+broadcast, it must lie along the axes that were not reduced.
 """
 
 import math
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from trt_fancy.families.norm.spread import Spread
+from trt_fancy.families.arithmetic import is_copy
+from trt_fancy.families.norm.denominator import Denominator
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length, product_of
 from trt_fancy.graph.shapes.symbolic import Symbols
@@ -16,20 +17,22 @@ from trt_fancy.graph.shapes.symbolic import Symbols
 _MEANS = ("ReduceMean", "GlobalAveragePool")
 REDUCTIONS = (*_MEANS, "ReduceSum", "ReduceL2", "ReduceSumSquare")
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten")
-_STEPS = ("Add", "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Relu", "Sqrt")
-_MOST_NODES = 96
+_WITH_NUMBER = ("Add", "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Relu", "Sqrt")
+_MAX_NODES = 96
 
 
 class Mean(NamedTuple):
+    """The mean of the tensor `entry` over `axes`."""
+
     entry: str
     axes: tuple[int, ...]
 
 
-_Reduced = TypeVar("_Reduced", Mean, Spread)
+_Reduced = TypeVar("_Reduced", Mean, Denominator)
 
 
 def reduced_axes(node: Node, scope: Scope) -> tuple[int, ...] | None:
-    """Those of a reduction, counted from the front."""
+    """Returns the axes of a reduction node, sorted and non-negative."""
     rank = scope.info(node.sources[0]).rank
     if not rank:
         return None
@@ -39,14 +42,11 @@ def reduced_axes(node: Node, scope: Scope) -> tuple[int, ...] | None:
     return None if axes is None else tuple(sorted({int(axis) % rank for axis in axes})) or None
 
 
-def changes_nothing(node: Node, scope: Scope) -> bool:
-    if node.op not in ("Identity", "Cast", "CastLike"):
-        return False
-    return scope.info(node.sources[0]).dtype == scope.info(node.output).dtype != ""
+class StatisticReader:
+    """One attempt to match a statistic, going backwards from a tensor.
 
-
-class Reading:
-    """One attempt. `nodes` gathers all that it looks at, so any failure must end it."""
+    `nodes` collects every node that was visited, so discard the reader after any failure.
+    """
 
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.scope = symbols, symbols.scope
@@ -56,8 +56,8 @@ class Reading:
         return self.symbols.shape(name) or ()
 
     def origin(self, name: str) -> str:
-        """What `name` is an unchanged copy of."""
-        while (node := self.scope.producer(name)) and changes_nothing(node, self.scope):
+        """Follows copies back from `name`, and returns the original tensor."""
+        while (node := self.scope.producer(name)) and is_copy(node, self.scope):
             if not self.scope.sole_reader(name):
                 break
             self.nodes.add(node)
@@ -66,7 +66,7 @@ class Reading:
 
     def made_by(self, name: str, *ops: str) -> Node | None:
         node = self.scope.producer(self.origin(name))
-        if not node or node.op not in ops or len(self.nodes) > _MOST_NODES:
+        if not node or node.op not in ops or len(self.nodes) > _MAX_NODES:
             return None
         self.nodes.add(node)
         return node
@@ -76,7 +76,7 @@ class Reading:
         return float(value.item()) if value is not None and value.size == 1 else None
 
     def with_number(self, node: Node) -> tuple[str, float] | None:
-        """The other input of a node that has two, one of them a number."""
+        """Returns the tensor and the number that a binary node combines, if it has a number."""
         if len(node.sources) != 2:
             return None
         for name, other in (node.sources, node.sources[::-1]):
@@ -84,50 +84,51 @@ class Reading:
                 return name, number
         return None
 
-    def count(self, of: Mean | Spread) -> Length:
-        """How many elements go into each value."""
-        return product_of(n for axis, n in enumerate(self._shape(of.entry)) if axis in of.axes)
+    def count(self, statistic: Mean | Denominator) -> Length:
+        """Returns how many elements are reduced into each value of the statistic."""
+        sizes = enumerate(self._shape(statistic.entry))
+        return product_of(n for axis, n in sizes if axis in statistic.axes)
 
     # Shapes
 
-    def _unflattened(self, of: _Reduced, rank: int) -> _Reduced:
-        """As a statistic of the tensor of `rank` whose last axes were merged to take it."""
-        own, node, kept = self._shape(of.entry), self.scope.producer(of.entry), of.axes[0]
-        if len(own) == rank or not node or node.op not in _RESHAPES:
-            return of
+    def _unflattened(self, statistic: _Reduced, rank: int) -> _Reduced:
+        """Restates a statistic of a flattened tensor as one of the original, which has `rank`."""
+        entry, axes = statistic.entry, statistic.axes
+        flat, node, kept = self._shape(entry), self.scope.producer(entry), axes[0]
+        if len(flat) == rank or not node or node.op not in _RESHAPES:
+            return statistic
         outer = self._shape(node.sources[0])
-        if of.axes != tuple(range(kept, len(own))) or outer[:kept] != own[:kept] or rank <= kept:
-            return of
+        if axes != tuple(range(kept, len(flat))) or outer[:kept] != flat[:kept] or rank <= kept:
+            return statistic
         self.nodes.add(node)
         entry, axes = self.origin(node.sources[0]), tuple(range(kept, len(outer)))
-        if isinstance(of, Mean):
+        if isinstance(statistic, Mean):
             return Mean(entry, axes)
-        return replace(of, entry=entry, axes=axes)
+        return replace(statistic, entry=entry, axes=axes)
 
-    def broadcast(self, name: str, of: _Reduced | None) -> _Reduced | None:
-        """`of`, which `name` holds, if broadcasting gives each element its own statistic."""
-        if not of:
+    def broadcast(self, name: str, statistic: _Reduced | None) -> _Reduced | None:
+        """Returns the statistic in `name` if it broadcasts to the elements that it came from."""
+        if not statistic:
             return None
-        own = self._shape(name)
-        of = self._unflattened(of, len(own))
-        full = self._shape(of.entry)
-        pairs = enumerate(zip(own, full, strict=False))
-        fits = all(n == whole or (n == 1 and axis in of.axes) for axis, (n, whole) in pairs)
-        return of if fits and len(own) == len(full) else None
+        shape = self._shape(name)
+        statistic = self._unflattened(statistic, len(shape))
+        full = self._shape(statistic.entry)
+        pairs = enumerate(zip(shape, full, strict=False))
+        fits = all(n == whole or (n == 1 and axis in statistic.axes) for axis, (n, whole) in pairs)
+        return statistic if fits and len(shape) == len(full) else None
 
-    def _moved(self, node: Node, of: _Reduced | None) -> _Reduced | None:
-        """`of` after an Expand or a Reshape."""
-        if of and node.op == "Expand":
-            return self.broadcast(node.output, self.broadcast(node.sources[0], of))
-        if of:
-            kept = [n for axis, n in enumerate(self._shape(of.entry)) if axis not in of.axes]
-            return of if product_of(self._shape(node.output)) == product_of(kept) else None
-        return None
+    def _reshaped(self, node: Node, statistic: _Reduced | None) -> _Reduced | None:
+        """Returns the statistic if it is still intact after `node`, an Expand or a Reshape."""
+        if not statistic or node.op == "Expand":
+            return self.broadcast(node.output, self.broadcast(node.sources[0], statistic))
+        sizes = enumerate(self._shape(statistic.entry))
+        kept = product_of(n for axis, n in sizes if axis not in statistic.axes)
+        return statistic if product_of(self._shape(node.output)) == kept else None
 
     # Means
 
     def _reduction(self, node: Node) -> Mean | None:
-        """What a reduction reads. Means and sums may take their axes one after another."""
+        """Returns a reduction's input and axes, merging consecutive means or sums into one."""
         axes, source = reduced_axes(node, self.scope), self.origin(node.sources[0])
         inner = self.scope.producer(source)
         if axes and inner and inner.op == node.op in (*_MEANS, "ReduceSum"):
@@ -136,11 +137,11 @@ class Reading:
                 return first and Mean(first.entry, tuple(sorted({*axes, *first.axes})))
         return Mean(source, axes) if axes else None
 
-    def _is_count(self, name: str, of: Mean) -> bool:
-        cast = self.scope.producer(name)
-        if cast and cast.op == "Cast" and self.symbols.values(cast.sources[0]) == [self.count(of)]:
+    def _is_count(self, name: str, total: Mean) -> bool:
+        cast, count = self.scope.producer(name), self.count(total)
+        if cast and cast.op == "Cast" and self.symbols.values(cast.sources[0]) == [count]:
             return True
-        return self.number(name) == self.count(of)
+        return self.number(name) == count
 
     def mean(self, name: str, reductions: tuple[str, ...] = _MEANS) -> Mean | None:
         divides = ["Div"] if reductions == _MEANS else []
@@ -152,12 +153,12 @@ class Reading:
             return total if total and self._is_count(node.sources[1], total) else None
         if node.op in reductions:
             return self._reduction(node)
-        return self._moved(node, self.mean(node.sources[0], reductions))
+        return self._reshaped(node, self.mean(node.sources[0], reductions))
 
     def deviation(self, name: str) -> Mean:
-        """The mean that was subtracted to make `name`. Without one, `name` over no axes."""
+        """Returns the mean that was subtracted to produce `name`, or else `name` with no axes."""
         name = self.origin(name)
-        node, trial = self.scope.producer(name), Reading(self.symbols)
+        node, trial = self.scope.producer(name), StatisticReader(self.symbols)
         if node and node.op == "Sub":
             mean = trial.broadcast(node.sources[1], trial.mean(node.sources[1]))
             if mean and mean.entry == trial.origin(node.sources[0]):
@@ -165,10 +166,10 @@ class Reading:
                 return mean
         return Mean(name, ())
 
-    # Spreads
+    # Denominators
 
-    def _root(self, name: str) -> str | None:
-        """What `name` is the square of."""
+    def _base_of_square(self, name: str) -> str | None:
+        """Returns the tensor of which `name` is the square."""
         node = self.made_by(name, "Pow", "Mul")
         if not node:
             return None
@@ -177,30 +178,30 @@ class Reading:
             return None
         return absolute.sources[0] if (absolute := self.made_by(base, "Abs")) else base
 
-    def _squares(self, node: Node) -> Spread | None:
+    def _squares(self, node: Node) -> Denominator | None:
         if not (reduced := self._reduction(node)):
             return None
         squares_itself = node.op in ("ReduceL2", "ReduceSumSquare")
-        root = reduced.entry if squares_itself else self._root(reduced.entry)
+        root = reduced.entry if squares_itself else self._base_of_square(reduced.entry)
         if not root or self._shape(root) != self._shape(reduced.entry):
             return None
         entry, centred = self.deviation(root)
         if centred not in ((), reduced.axes):
             return None
         power = 0.5 if node.op == "ReduceL2" else 1.0
-        return Spread(entry, reduced.axes, bool(centred), node.op not in _MEANS, power)
+        return Denominator(entry, reduced.axes, bool(centred), node.op not in _MEANS, power)
 
-    def _moments(self, node: Node) -> Spread | None:
-        """E[x^2] - E[x]^2"""
-        squares, root = self.spread(node.sources[0]), self._root(node.sources[1])
+    def _moments(self, node: Node) -> Denominator | None:
+        """Matches a variance that is written as E[x^2] - E[x]^2."""
+        squares, root = self.denominator(node.sources[0]), self._base_of_square(node.sources[1])
         mean = self.mean(root) if root else None
         if not mean or len({self._shape(name) for name in node.sources}) > 1:
             return None
-        plain = Spread(*mean, centred=False, summed=False)
+        plain = Denominator(*mean, centred=False, summed=False)
         return replace(plain, centred=True) if squares == plain else None
 
     def _operation(self, node: Node) -> tuple[str, str, float] | None:
-        """A node as (its input, what it does, by which number)."""
+        """Returns a node's input, and the operator and number for `Denominator.applied`."""
         x, *others = node.sources
         if node.op in ("Sqrt", "Reciprocal"):
             return x, "Pow", 0.5 if node.op == "Sqrt" else -1.0
@@ -217,16 +218,16 @@ class Reading:
             return (others[0], "Over", found[1]) if node.op == "Div" else None
         return found[0], node.op, found[1]
 
-    def spread(self, name: str) -> Spread | None:
-        node = self.made_by(name, *REDUCTIONS, "Sub", *_STEPS, *_RESHAPES, "Expand")
+    def denominator(self, name: str) -> Denominator | None:
+        node = self.made_by(name, *REDUCTIONS, "Sub", *_WITH_NUMBER, *_RESHAPES, "Expand")
         if not node:
             return None
         if node.op in REDUCTIONS:
             return self._squares(node)
         if node.op == "Sub":
             return self._moments(node)
-        if node.op not in _STEPS:
-            return self._moved(node, self.spread(node.sources[0]))
+        if node.op not in _WITH_NUMBER:
+            return self._reshaped(node, self.denominator(node.sources[0]))
         operation = self._operation(node)
-        inner = self.spread(operation[0]) if operation else None
+        inner = self.denominator(operation[0]) if operation else None
         return inner.applied(*operation[1:]) if operation and inner else None

@@ -1,14 +1,15 @@
-"""The algebra of what a norm divides by:  gain * max(squares + epsilon, floor) ^ power."""
+"""The algebra of a norm's denominator, or of its inverse."""
 
 import math
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Spread:
-    """`squares` is the mean, or if `summed` the sum, of the squares of `entry` over `axes`.
+class Denominator:
+    """The expression  gain * max(squares + epsilon, floor) ^ power.
 
-    If it is `centred`, entry's mean over those axes is subtracted first.
+    `squares` is the mean, or if `summed` the sum, of the squares of the tensor `entry` over `axes`.
+    If `centred`, the mean of `entry` over those axes is subtracted before squaring.
     """
 
     entry: str
@@ -20,12 +21,12 @@ class Spread:
     epsilon: float = 0.0
     floor: float = 0.0
 
-    def raised(self, power: float) -> "Spread | None":
+    def raised(self, power: float) -> "Denominator | None":
         within = abs(power) <= 2 and 1e-30 < self.gain < 1e30
         return replace(self, power=self.power * power, gain=self.gain**power) if within else None
 
-    def applied(self, op: str, number: float) -> "Spread | None":
-        """After an ONNX operator with a number, if that keeps the form. "Over" is number / x."""
+    def applied(self, op: str, number: float) -> "Denominator | None":
+        """Applies an ONNX operator with a number, if the form can hold it. "Over" is number / x."""
         if op == "Pow":
             return self.raised(number)
         if number == 0 and op in ("Add", "Max"):

@@ -1,4 +1,4 @@
-"""Finds the runs of linear nodes that resample a signal with one filter for all channels."""
+"""Finds the sequences of linear nodes that resample a signal, with one filter for all channels."""
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 
+from trt_fancy.families.arithmetic import data_readers
 from trt_fancy.families.filtered.linear import (
     CONVOLUTIONS,
     LinearNode,
@@ -17,21 +18,22 @@ from trt_fancy.families.filtered.linear import (
     signal_of,
 )
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
-from trt_fancy.families.filtered.trace import Trace
+from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.symbolic import Symbols, resolve
 from trt_fancy_plugins.ops.filtered.fir import Mode
 
 _REACH = 24
-"""How many nodes a run may have on each side of its first convolution."""
+"""How many nodes a resampler may have on each side of its first convolution."""
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class Resampler:
     """`nodes` compute `resampling` of `entry`, and then add `bias` to each channel.
 
-    channels: set if the result divides its planes otherwise between the batch and the channels.
-    work: how many of the nodes do more than move values about.
+    anchor: the convolution from which the search began.
+    channels: their number in the result, if it splits batch x channels otherwise than `entry` does.
+    work: how many of the nodes do more than move elements.
     """
 
     nodes: Sequence[Node]
@@ -47,18 +49,8 @@ class Run:
         return self.nodes[-1].output
 
 
-def _live_readers(name: str, scope: Scope) -> set[Node]:
-    return {node for node in scope.readers(name) if not scope.is_static(node.output)}
-
-
-def only_reader(name: str, scope: Scope) -> Node | None:
-    """The one node that reads the value, besides any that measure it."""
-    readers = _live_readers(name, scope)
-    return readers.pop() if len(readers) == 1 and name not in scope.outputs else None
-
-
 def _may_filter(node: Node, scope: Scope) -> bool:
-    """A test cheap enough for every node of every model."""
+    """Whether the node may be a FIR filter. This test is cheap enough to apply to every node."""
     if node.op not in CONVOLUTIONS or scope.is_static(node.output):
         return False
     name = node.sources[1]
@@ -78,74 +70,74 @@ def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[Li
         step = LinearNode(node, source, symbols)
         return step if claimed.isdisjoint(step.nodes) else None
 
-    def alone_reads(step: LinearNode, name: str) -> bool:
-        private = name not in scope.outputs and _live_readers(name, scope) <= set(step.nodes)
+    def is_sole_reader(step: LinearNode, name: str) -> bool:
+        private = name not in scope.outputs and data_readers(name, scope) <= set(step.nodes)
         return private and step.source == name
 
     steps = [LinearNode(anchor, anchor.sources[0], symbols)]
     for _ in range(_REACH):
         step = step_at(scope.producer(steps[0].source))
-        if not step or not alone_reads(steps[0], step.output):
+        if not step or not is_sole_reader(steps[0], step.output):
             break
         steps.insert(0, step)
     for _ in range(_REACH):
         name = steps[-1].output
-        readers = filter(None, map(step_at, _live_readers(name, scope)))
-        if not (step := next((own for own in readers if alone_reads(own, name)), None)):
+        readers = filter(None, map(step_at, data_readers(name, scope)))
+        if not (step := next((reader for reader in readers if is_sole_reader(reader, name)), None)):
             break
         steps.append(step)
     return steps
 
 
-def _runs_from(
+def _prefixes(
     steps: Sequence[LinearNode], anchor: Node, mode: Mode, symbols: Symbols
-) -> Iterator[Run]:
-    """Every run that starts with the first of `steps`. Raises NoMatchError where they end."""
+) -> Iterator[Resampler]:
+    """Yields each prefix of `steps` that is a resampler, until a step raises NoMatchError."""
     entry = steps[0].source
     if (first := symbols.shape(entry)) is None or not 3 <= len(first) <= 5:
         return
-    trace, work, nodes = Trace.of(first, mode), 0, []
+    state, work, nodes = SignalState.of(first, mode), 0, []
     for step in steps:
-        previous, trace = trace, step(trace)
-        work += trace.resampling is not previous.resampling
+        previous, state = state, step(state)
+        work += state.resampling is not previous.resampling
         nodes += step.nodes
         bias, last = bias_of(step.node, symbols.scope), symbols.shape(step.output) or ()
         if bias is not None:
             bias = bias.reshape(-1, *[1] * (len(last) - 2))
-        if anchor in nodes and trace.is_whole:
+        if anchor in nodes and state.is_resampled_signal:
             same = first[0] == last[0] or first[1] == last[1]
             channels = last[1] if not same and isinstance(last[1], int) else None
             if same or channels:
-                yield Run(tuple(nodes), anchor, entry, trace.resampling, bias, channels, work)
+                yield Resampler(tuple(nodes), anchor, entry, state.resampling, bias, channels, work)
         if bias is not None:
             return
 
 
-def _best_run(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> Run | None:
-    """The one that does the most. Channels are better kept apart from the batch."""
+def _best_resampler(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> Resampler | None:
+    """Returns the resampler that does the most work, best with channels apart from the batch."""
     steps = _steps_around(anchor, symbols, claimed)
-    runs: list[Run] = []
+    resamplers: list[Resampler] = []
     for start in range(1 + [step.node for step in steps].index(anchor)):
         for mode in get_args(Mode):
             with suppress(NoMatchError):
-                for run in _runs_from(steps[start:], anchor, mode, symbols):
-                    runs.append(run)
+                for resampler in _prefixes(steps[start:], anchor, mode, symbols):
+                    resamplers.append(resampler)
 
-    def merit(run: Run) -> tuple[int, bool, bool, int]:
-        has_channels = (symbols.shape(run.output) or ())[1] != 1
-        return run.work, has_channels, run.channels is None, len(run.nodes)
+    def merit(resampler: Resampler) -> tuple[int, bool, bool, int]:
+        has_channels = (symbols.shape(resampler.output) or ())[1] != 1
+        return resampler.work, has_channels, resampler.channels is None, len(resampler.nodes)
 
-    ranked = sorted(runs, key=merit, reverse=True)
+    ranked = sorted(resamplers, key=merit, reverse=True)
     return next((r for r in ranked if symbols.shape_readers(r.nodes, r.output) is not None), None)
 
 
-def find_runs(scope: Scope, claimed: Set[Node]) -> list[Run]:
-    """In graph order. No two share a node."""
-    runs, taken = [], set(claimed)
+def find_resamplers(scope: Scope, claimed: Set[Node]) -> list[Resampler]:
+    """Returns the resamplers in graph order. No two share a node."""
+    resamplers, taken = [], set(claimed)
     for node in scope.nodes:
         if node not in taken and _may_filter(node, scope):
             symbols = resolve(scope)
-            if signal_of(node, symbols) and (run := _best_run(node, symbols, taken)):
-                runs.append(run)
-                taken.update(run.nodes)
-    return runs
+            if signal_of(node, symbols) and (resampler := _best_resampler(node, symbols, taken)):
+                resamplers.append(resampler)
+                taken.update(resampler.nodes)
+    return resamplers

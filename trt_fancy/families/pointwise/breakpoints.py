@@ -1,4 +1,4 @@
-"""Finds every place where a pointwise subgraph changes formula, or says that it cannot.
+"""Finds the breakpoints of a pointwise subgraph: every x at which a node changes formula.
 
 No set of probes can show that a condition never holds between two of them. But a quantity that is
 monotonic between the breakpoints before it has at most one root there, and the signs at the two
@@ -17,51 +17,53 @@ from trt_fancy.graph.scope import Node
 _SUMS = ("Add", "Sub", "Sum", "Neg", "Identity", "Cast", "CastLike")
 _CHOICES = ("Min", "Max", "Clip", "Where")
 _STEPS = (*COMPARISONS, "Sign", "And", "Or", "Not")
-_STRAIGHT = ("Abs", "Relu", "LeakyRelu", "HardSigmoid", "ThresholdedRelu")
+_PIECEWISE_AFFINE = ("Abs", "Relu", "LeakyRelu", "HardSigmoid", "ThresholdedRelu")
 _RISING = "Celu Elu Selu Erf Exp Expm1 Sigmoid Softplus Softsign Tanh".split()
 _SECTIONS = np.linspace(0, 1, 33)
 _BESIDE = 1e-9
 
 
-class _Course(IntEnum):
-    """What a value is sure to be between two neighbouring breakpoints."""
+class _Behaviour(IntEnum):
+    """What is proven of a tensor, as a function of x, between two neighbouring breakpoints."""
 
     CONSTANT = 0
-    STRAIGHT = 1
+    AFFINE = 1
     MONOTONIC = 2
     UNKNOWN = 3
 
 
-def _combined(inputs: Sequence[_Course]) -> _Course:
-    """The course of a sum or a difference."""
-    varying = sum(course > _Course.CONSTANT for course in inputs)
-    return max(inputs) if varying < 2 or max(inputs) == _Course.STRAIGHT else _Course.UNKNOWN
+def _combined(inputs: Sequence[_Behaviour]) -> _Behaviour:
+    """Returns the behaviour of a sum or a difference of `inputs`."""
+    varying = sum(course > _Behaviour.CONSTANT for course in inputs)
+    return max(inputs) if varying < 2 or max(inputs) == _Behaviour.AFFINE else _Behaviour.UNKNOWN
 
 
-def _course(op: str, inputs: Sequence[_Course]) -> _Course:
+def _behaviour(op: str, inputs: Sequence[_Behaviour]) -> _Behaviour:
     if op in _STEPS or not any(inputs):
-        return _Course.CONSTANT
+        return _Behaviour.CONSTANT
     if op in _SUMS:
         return _combined(inputs)
     scales = (op in ("Mul", "PRelu") and not all(inputs)) or (op == "Div" and not inputs[1])
-    if scales or op in _CHOICES or op in _STRAIGHT:
+    if scales or op in _CHOICES or op in _PIECEWISE_AFFINE:
         return max(inputs)
-    return max(*inputs, _Course.MONOTONIC) if op in _RISING else _Course.UNKNOWN
+    return max(*inputs, _Behaviour.MONOTONIC) if op in _RISING else _Behaviour.UNKNOWN
 
 
 def switches_are_monotonic(nodes: Sequence[Node], entry: str) -> bool:
     """Whether `roots` is sure to find all the breakpoints of `nodes`."""
-    courses = defaultdict(lambda: _Course.CONSTANT, {entry: _Course.STRAIGHT})
+    behaviours = defaultdict(lambda: _Behaviour.CONSTANT, {entry: _Behaviour.AFFINE})
     for node in nodes:
-        inputs = [courses[name] for name in node.sources]
+        inputs = [behaviours[name] for name in node.sources]
         compares = node.op in (*COMPARISONS, "Min", "Max", "Clip")
-        deciding = inputs if compares else inputs[:1] if node.op in KINKED else [_Course.CONSTANT]
-        if _combined(deciding) == _Course.UNKNOWN:
+        deciding = (
+            inputs if compares else inputs[:1] if node.op in KINKED else [_Behaviour.CONSTANT]
+        )
+        if _combined(deciding) == _Behaviour.UNKNOWN:
             return False
         # Where a computed value equals another depends on its rounding.
-        if node.op == "Equal" and any(courses[n] and n != entry for n in node.sources):
+        if node.op == "Equal" and any(behaviours[n] and n != entry for n in node.sources):
             return False
-        courses[node.output] = _course(node.op, inputs)
+        behaviours[node.output] = _behaviour(node.op, inputs)
     return True
 
 
@@ -72,7 +74,7 @@ def _sections(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def roots(
     switch: Callable[[np.ndarray], np.ndarray], grid: np.ndarray, breakpoints: Sequence[float]
 ) -> list[float] | None:
-    """Where `switch` changes sign, given the earlier `breakpoints`. None if channels differ."""
+    """Finds where `switch` changes sign, given earlier `breakpoints`. None if channels differ."""
     beside = np.outer(breakpoints, [1 - _BESIDE, 1, 1 + _BESIDE])
     x = np.unique([*grid, *beside.ravel(), -1e-46, 1e-46])  # nearer to 0 than any FP32 number
     signs = np.sign(switch(x))
@@ -101,13 +103,13 @@ def roots(
     ]
 
 
-def bent_arguments(node: Node) -> Sequence[str]:
-    """The inputs of which the node is a smooth function, but no polynomial."""
+def smooth_arguments(node: Node) -> Sequence[str]:
+    """Returns the inputs of which the node is a smooth function other than a polynomial."""
     if node.op == "Div":
         return node.sources[1:]
     return (
         ()
-        if node.op in (*_SUMS, *_CHOICES, *_STEPS, *_STRAIGHT, "Mul", "PRelu")
+        if node.op in (*_SUMS, *_CHOICES, *_STEPS, *_PIECEWISE_AFFINE, "Mul", "PRelu")
         else node.sources[:1]
     )
 
@@ -115,7 +117,7 @@ def bent_arguments(node: Node) -> Sequence[str]:
 def minima(
     function: Callable[[np.ndarray], np.ndarray], grid: np.ndarray, values: np.ndarray
 ) -> list[float]:
-    """The local minima of `function` that its `values` on `grid` give away, besides one at 0."""
+    """Refines the local minima that the `values` of `function` on `grid` show, except one at 0."""
     lowest = (values[1:-1] < values[:-2]) & (values[1:-1] < values[2:]) & (values[1:-1] > 0)
     (index,) = np.nonzero(lowest & (grid[1:-1] != 0))
     a, b, rows = grid[index], grid[index + 2], np.arange(index.size)

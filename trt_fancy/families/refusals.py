@@ -1,0 +1,30 @@
+"""The reasons for which no family's plugin may replace some nodes."""
+
+from collections.abc import Sequence
+
+from trt_fancy.graph.ops.elementwise import Operand
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy_plugins.gpu.view import FLOAT_TYPES
+
+
+def refusal_of(nodes: Sequence[Node], inputs: Sequence[Operand], scope: Scope) -> str | None:
+    """Says why a plugin with these `inputs` cannot replace `nodes`, whose last gives the result."""
+    # TensorRT fuses Q/DQ nodes with the layers between them, and a plugin would prevent that.
+    producers = (scope.producer(name) for node in nodes for name in node.sources)
+    beside = [*filter(None, producers), *scope.readers(nodes[-1].output)]
+    if any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in beside):
+        return "it is part of a Q/DQ pattern"
+    return input_refusal(inputs, scope)
+
+
+def input_refusal(inputs: Sequence[Operand], scope: Scope) -> str | None:
+    """Says why no plugin in `scope` can read these `inputs`, of which the first is x."""
+    x, *operands = (name for name in inputs if isinstance(name, str))
+    if scope.owner not in ("", "If", "Loop", "Scan"):
+        return f"it is inside a {scope.owner}"
+    if (dtype := scope.info(x).dtype) not in FLOAT_TYPES:
+        return f"its tensors are {dtype or 'of unknown type'}"
+    for name in operands:
+        if (dtype := scope.info(name).dtype) not in ("", *FLOAT_TYPES):
+            return f"{name!r} is {dtype}"
+    return None
