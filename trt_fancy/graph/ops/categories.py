@@ -1,0 +1,42 @@
+"""ONNX's operators, grouped by what they do. A pass adds or removes those that it treats apart."""
+
+
+def _operators(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+CASTS = _operators("Cast CastLike")
+RESHAPES = _operators("Flatten Reshape Squeeze Unsqueeze")
+VIEWS = RESHAPES | {"Dropout", "Identity"}
+"""At inference, their result has the elements of their input, in the same order."""
+DATA_MOVEMENT = (CASTS | RESHAPES) | _operators(
+    "Concat Expand Gather Identity Pad ScatterND Slice Split Tile Transpose Trilu"
+)
+SELECTIONS = DATA_MOVEMENT | _operators(
+    "Compress DepthToSpace GatherElements GatherND ReduceMax ReduceMin ScatterElements "
+    "SpaceToDepth TopK Where"
+)
+"""Each element of their result is an element of an input, so they round nothing."""
+SHAPE_READERS = _operators("Shape Size")
+
+CONVOLUTIONS = _operators("Conv ConvTranspose")
+MATRIX_PRODUCTS = _operators("Einsum Gemm MatMul")
+PRODUCTS = MATRIX_PRODUCTS | {"Conv"}
+LINEAR_LAYERS = CONVOLUTIONS | {"Gemm", "MatMul"}
+POOLS = _operators("AveragePool MaxPool")
+RECURRENT = _operators("GRU LSTM RNN")
+NORMS = _operators(
+    "GroupNormalization InstanceNormalization LayerNormalization LpNormalization RMSNormalization"
+)
+
+REDUCTIONS = _operators("ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum")
+MEANS = _operators("GlobalAveragePool ReduceMean")
+SUMS = MEANS | {"AveragePool", "ReduceSum"}
+TOTALS = _operators("CumSum ReduceL1 ReduceSum")
+"""These sums are not divided by the number of their terms."""
+
+ARITHMETIC = _operators("Abs Add Clip Div Max Min Mul Neg Relu Sub Sum Where")
+ROUNDINGS = _operators("Ceil Floor Mod Round")
+PERIODIC = _operators("Cos Sin Tan")
+QUANTISATION = _operators("DequantizeLinear QuantizeLinear")
+CONTROL_FLOW = _operators("If Loop Scan")
