@@ -1,6 +1,6 @@
-"""Casts a model's FP32 tensors to FP16 or BF16.
+"""Casts a model's FP32 tensors to FP16 or BF16, since TensorRT takes its types from the graph.
 
-TensorRT's engines take their types from the graph.
+Throughout this folder, `half` is the name of the 16-bit type: "float16" or "bfloat16".
 """
 
 from collections import ChainMap, defaultdict
@@ -8,216 +8,213 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from trt_fancy.graph import nodes, walk, weights
+from trt_fancy.graph.body import Insertion
+from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.ops.categories import RECURRENT
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision.folding import fold_batch_norms
 from trt_fancy.rewriting.precision.holds import ASKED, Holds, find_holds
-from trt_fancy.rewriting.precision.node_types import FULL, NodeTypes, choose_types, is_typed
-from trt_fancy.rewriting.precision.operators import RECURRENT
-from trt_fancy.rewriting.precision.quantised import QUANTISE, detach_biases
-from trt_fancy.rewriting.precision.widening import widen
+from trt_fancy.rewriting.precision.node_types import choose_types, is_typed
+from trt_fancy.rewriting.precision.operators import FP32
+from trt_fancy.rewriting.precision.quantised import detach_biases
+from trt_fancy.rewriting.precision.upcast import upcast_nodes
 from trt_fancy_plugins.io.tensors import numpy_type
 
-_Forms = ChainMap[str, dict[str, str]]
+_Versions = ChainMap[str, dict[str, str]]
+"""For each tensor, its name in each type that it exists in. The type it is produced in is first."""
 
 
 @dataclass(frozen=True)
 class CastReport:
     narrowed: dict[str, str]
-    """Each value that is now 16-bit, with the node that makes it."""
-    held: dict[str, list[str]]
+    """Each tensor that is now 16-bit, with the name of the node that produces it."""
+    kept_fp32: dict[str, list[str]]
     """The names of the nodes kept in FP32, by reason."""
     notes: list[str]
 
+    @property
+    def held(self) -> dict[str, list[str]]:  # TEMPORARY
+        return self.kept_fp32
+
+
+def separate_from_cast(out: Insertion, name: str) -> str:
+    """Adds zero, since TensorRT-RTX fails to build a recurrent layer right after a Cast to FP32."""
+    return out.emit("Add", name, out.constant(0))
+
+
+class _Plan:
+    """The types chosen for every node, and whatever else the graphs of one model share."""
+
+    def __init__(self, graph: Graph, half: str, kept: Holds, notes: list[str]) -> None:
+        self.half, self.library = half, FunctionLibrary(graph.model)
+        self.types = {n: choose_types(n, scope, half, kept) for n, scope in in_order(graph)}
+        self.read_as: dict[str, set[str | None]] = defaultdict(set)
+        self.report = CastReport({}, {}, notes)
+        for scope in graph.walk():
+            for name in scope.outputs:
+                self.read_as[name].add(FP32)
+            for node in scope.nodes:
+                inputs = self.types[node].inputs
+                for name, dtype in zip(node.proto.input, inputs, strict=True):
+                    self.read_as[name].add(dtype)
+                if node in kept.nodes and FP32 in inputs and not scope.is_static(node.output):
+                    self.report.kept_fp32.setdefault(kept.nodes[node], []).append(node.name)
+
 
 class _Caster:
-    """What the graphs of one model share."""
+    """Gives one graph or subgraph its new types."""
 
-    def __init__(self, model: ModelProto, root: Scope, low: str, holds: Holds) -> None:
-        self.low = low
-        self.namer, self.library = walk.Namer(model), FunctionLibrary(model)
-        self.types: dict[tuple[Scope, int], NodeTypes] = {}
-        self.wanted: dict[str, set[str | None]] = defaultdict(set)
-        self.report = CastReport({}, {}, [])
-        for scope in root.walk():
-            for name in scope.outputs:
-                self.wanted[name].add(FULL)
-            for node in scope.nodes:
-                types = self.types[scope, node.index] = choose_types(node, scope, low, holds)
-                for name, dtype in zip(node.proto.input, types.inputs, strict=True):
-                    self.wanted[name].add(dtype)
-                reason = holds.nodes.get((scope, node.index))
-                if reason and FULL in types.inputs and not scope.is_static(node.output):
-                    self.report.held.setdefault(reason, []).append(node.name)
+    def __init__(self, plan: _Plan, scope: Scope, outer: _Versions, cast_io: bool) -> None:
+        self._plan, self._scope, self._half, self._cast_io = plan, scope, plan.half, cast_io
+        self._versions = outer.new_child({n: {FP32: n} for n in walk.declared_names(scope.proto)})
 
-
-class _GraphEditor:
-    """Gives one graph its new types. `forms` maps a value to its name in each, its own first."""
-
-    def __init__(self, caster: _Caster, scope: Scope, outer: _Forms, cast_io: bool) -> None:
-        self._caster, self._scope, self._low = caster, scope, caster.low
-        self._graph, self._cast_io = scope.proto, cast_io
-        self._forms = outer.new_child({n: {FULL: n} for n in walk.declared_names(scope.proto)})
-        self._made: list[NodeProto] = []
-        self._loose: set[str] = set()
-        self._retyped: set[str] = set()
-
-    def _narrow(self, value: np.ndarray, name: str, external: bool = False) -> TensorProto:
+    def _rounded(self, name: str, new_name: str) -> TensorProto | None:
+        """The tensor's value in 16 bits, if it is a constant."""
+        stored = self._scope.stored(name)
+        value = weights.to_array(stored) if stored else self._scope.constant(name)
+        if value is None:
+            return None
         with np.errstate(over="ignore"):
-            return weights.from_array(value.astype(numpy_type(self._low)), name, external)
+            value = value.astype(numpy_type(self._half))
+        return weights.from_array(value, new_name, bool(stored and weights.is_external(stored)))
 
-    def _narrowed_constant(self, name: str, new: str) -> TensorProto | None:
-        if stored := self._scope.stored(name):
-            return self._narrow(weights.to_array(stored), new, weights.is_external(stored))
-        value = self._scope.constant(name)
-        return None if value is None else self._narrow(value, new)
-
-    def _add_cast(self, source: str, target: str, dtype: str) -> None:
-        name = self._caster.namer(f"{target}.cast")
-        self._made.append(helper.make_node("Cast", [source], [target], name, to=onnx_type(dtype)))
-
-    def _form(self, name: str, dtype: str | None) -> str:
-        """The name of a value in `dtype`, which is made if it is not there yet."""
-        known = self._forms.get(name, {FULL: name})
-        own = next(iter(known.values()))
+    def _version(self, out: Insertion, name: str, dtype: str | None) -> str:
+        """Returns the tensor's name in `dtype`, and adds a Cast or a constant if it has none."""
+        known = self._versions.get(name, {FP32: name})
+        produced = next(iter(known.values()))
         if dtype and dtype not in known:
-            new = self._caster.namer(f"{name}.{dtype}")
-            if dtype == self._low and (constant := self._narrowed_constant(name, new)):
-                self._graph.initializer.append(constant)
-                self._loose.add(name)
+            new_name = self._scope.new_name(f"{name}.{dtype}")
+            if dtype == self._half and (constant := self._rounded(name, new_name)):
+                out.initializer(constant)
             else:
-                self._add_cast(own, new, dtype)
-            self._forms[name] = known = {**known, dtype: new}
-        return known[dtype] if dtype else own
+                out.cast(produced, dtype, output=new_name)
+            self._versions[name] = known = {**known, dtype: new_name}
+        return known[dtype] if dtype else produced
 
-    def _narrow_declared(self) -> None:
-        """Weights that are wanted only in 16 bits, and with `cast_io` the inputs."""
-        names = []
-        for tensor in self._graph.initializer:
-            if self._caster.wanted[tensor.name] == {self._low} and self._scope.stored(tensor.name):
-                value = weights.to_array(tensor)
-                tensor.CopyFrom(self._narrow(value, tensor.name, weights.is_external(tensor)))
-                names.append(tensor.name)
-        if self._cast_io:
-            inputs = walk.required_inputs(self._graph)
-            names += [v.name for v in inputs if self._scope.info(v.name).dtype == FULL]
-        self._forms.update({name: {self._low: name} for name in names})
-        self._retyped.update(names)
-
-    def _retarget_cast(self, node: Node, types: NodeTypes) -> bool:
-        """A Cast from FP32 to FP32 follows its input into 16 bits."""
-        if node.op != "Cast" or types.inputs != [None]:
+    def _retarget_cast(self, node: Node) -> bool:
+        """Makes a Cast from FP32 to FP32 give 16 bits, if its input now has 16 bits."""
+        if node.op != "Cast" or self._plan.types[node].inputs != [None]:
             return False
-        to = next(attribute for attribute in node.proto.attribute if attribute.name == "to")
-        own = next(iter(self._forms.get(node.sources[0], [FULL])))
-        if to.i != TensorProto.FLOAT or own != self._low:
+        source_type = next(iter(self._versions.get(node.sources[0], [FP32])))
+        if node.attributes["to"] != TensorProto.FLOAT or source_type != self._half:
             return False
-        to.i = onnx_type(self._low)
+        node.set_attributes(to=onnx_type(self._half))
         return True
 
-    def _plus_zero(self, name: str) -> str:
-        """TensorRT-RTX fails to build a recurrence straight after a Cast to FP32."""
-        zero, result = self._caster.namer(f"{name}.zero"), self._caster.namer(f"{name}.kept")
-        self._graph.initializer.append(weights.from_array(np.zeros((), FULL), zero, False))
-        self._made.append(helper.make_node("Add", [name, zero], [result], result))
-        return result
-
-    def _declare_output(self, node: Node, index: int, dtype: str) -> None:
-        name, scope = node.proto.output[index], self._scope
-        wanted = self._low if self._cast_io else FULL
-        self._forms[name] = {dtype: name}
-        if name in scope.outputs and scope.info(name).dtype == FULL and dtype != wanted:
-            node.proto.output[index] = inner = self._caster.namer(f"{name}.{dtype}")
-            self._add_cast(inner, name, wanted)
-            self._forms[name] = {dtype: inner, wanted: name}
-        if self._forms[name].get(self._low) == name:
-            self._retyped.add(name)
-        if dtype == self._low:
-            self._caster.report.narrowed[name] = node.name
+    def _record_output(self, node: Node, name: str, dtype: str) -> str:
+        """Returns the name that the node must write. A graph's output may need a Cast after it."""
+        scope, io_type = self._scope, self._half if self._cast_io else FP32
+        self._versions[name] = {dtype: name}
+        if name in scope.outputs and scope.info(name).dtype == FP32 and dtype != io_type:
+            inner = scope.new_name(f"{name}.{dtype}")
+            scope.after(node).cast(inner, io_type, output=name)
+            self._versions[name] = {dtype: inner, io_type: name}
+        if dtype == self._half:
+            self._plan.report.narrowed[name] = node.name
+        return self._versions[name][dtype]
 
     def _edit_node(self, node: Node) -> None:
-        proto, types = node.proto, self._caster.types[self._scope, node.index]
-        for child in self._scope.subgraphs(node):
-            self._loose |= _GraphEditor(self._caster, child, self._forms, cast_io=False).edit()
-        outputs = [node.output] if self._retarget_cast(node, types) else types.low_outputs
-        proto.input[:] = list(map(self._form, list(proto.input), types.inputs))
-        if node.op in RECURRENT and not outputs and proto.input[0] != node.sources[0]:
-            proto.input[0] = self._plus_zero(proto.input[0])
-        if outputs and walk.is_plugin(proto):
-            rank = self._scope.info(node.sources[0]).rank
-            self._caster.library.attach(proto, nodes.op_of(proto), self._low, rank)
-        self._made.append(proto)
-        for index, name in enumerate(list(proto.output)):
-            self._declare_output(node, index, self._low if name in outputs else FULL)
+        scope, types, first = self._scope, self._plan.types[node], node.input(0)
+        for child in scope.subgraphs(node):
+            _Caster(self._plan, child, self._versions, cast_io=False).edit()
+        halves = [node.output] if self._retarget_cast(node) else types.half_outputs
+        out, inputs = scope.before(node), zip(node.proto.input, types.inputs, strict=True)
+        node.set_inputs(self._version(out, name, dtype) for name, dtype in inputs)
+        if node.op in RECURRENT and not halves and node.input(0) != first:
+            node.set_input(0, separate_from_cast(out, node.input(0)))
+        if halves and walk.is_plugin(node.proto):
+            rank = scope.info(first).rank
+            self._plan.library.attach(node.proto, nodes.op_of(node.proto), self._half, rank)
+        node.set_outputs(
+            self._record_output(node, name, self._half if name in halves else FP32)
+            for name in node.proto.output
+        )
 
-    def edit(self) -> set[str]:
-        """Returns what `prune` does."""
-        graph, scope = self._graph, self._scope
-        self._narrow_declared()
+    def edit(self) -> None:
+        scope, proto, half = self._scope, self._scope.proto, self._half
+        for tensor in proto.initializer:  # those that are read only in 16 bits change in place
+            if self._plan.read_as[name := tensor.name] == {half} and scope.stored(name):
+                tensor.CopyFrom(self._rounded(name, name) or tensor)
+                self._versions[name] = {half: name}
+        for value in walk.required_inputs(proto) if self._cast_io else ():
+            if scope.info(value.name).dtype == FP32:
+                self._versions[value.name] = {half: value.name}
         for node in scope.nodes:
             self._edit_node(node)
-        for output in graph.output if scope.parent else ():
-            if scope.info(output.name).dtype == FULL:
-                output.name = self._form(output.name, FULL)  # it may be a captured value
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.name in self._retyped and value.type.HasField("tensor_type"):
-                value.type.tensor_type.elem_type = onnx_type(self._low)
-        walk.replace_nodes(graph, self._made)
-        return walk.prune(graph, self._loose)
+        if scope.parent:  # a subgraph's output may be a tensor of the enclosing graph
+            wanted = [
+                (v.name, FP32 if scope.info(v.name).dtype == FP32 else None) for v in proto.output
+            ]
+            scope.set_outputs([self._version(scope.at_end(), *pair) for pair in wanted])
+        for value in (*proto.input, *proto.output, *proto.value_info):
+            is_half = self._versions.get(value.name, {}).get(half) == value.name
+            if is_half and value.type.HasField("tensor_type"):
+                value.type.tensor_type.elem_type = onnx_type(half)
 
 
-def _notes(root: Scope, holds: Holds, cast_io: bool) -> Iterator[str]:
+def _notes(graph: Graph, kept: Holds, cast_io: bool) -> Iterator[str]:
     untyped = [
         node.name
-        for scope in root.walk()
-        for node in scope.nodes
+        for node, scope in in_order(graph)
         if node.op and not (is_typed(node, scope) or scope.is_static(node.output))
         if "Sequence" not in node.op and "Optional" not in node.op
     ]
     if untyped:
         yield (
             f"{len(untyped)} node(s), such as {untyped[0]!r}, were not cast because the types of "
-            "their values are not known. Add a value_info for the outputs of custom operators."
+            "their tensors are not known. Add a value_info for the outputs of custom operators."
         )
-    if any(n.op == QUANTISE and (root, n.index) not in holds.nodes for n in root.nodes):
+    if any(node.op == "QuantizeLinear" and node not in kept.nodes for node in graph.nodes):
         yield (
             "FP16 before a QuantizeLinear moves some values to the next step, which changes the "
             "outputs by more than FP16 alone does. `compare` allows for that."
         )
-    for value in (*walk.required_inputs(root.proto), *root.proto.output) if cast_io else ():
-        if (reason := holds.exact.get(value.name)) and root.info(value.name).dtype == FULL:
+    for value in (*walk.required_inputs(graph.proto), *graph.proto.output) if cast_io else ():
+        if (reason := kept.exact.get(value.name)) and graph.info(value.name).dtype == FP32:
             yield f"--cast-io rounds {value.name!r}, which needs FP32 ({reason}). Leave it out."
 
 
-def cast_model(
+def cast_graph(
+    graph: Graph,
+    half: str,
+    keep_fp32: Set[str] = frozenset(),
+    cast_io: bool = False,
+    site_tensors: Set[str] = frozenset(),
+) -> CastReport:
+    """Casts `graph` in place, and leaves it tidied and assuming its declared input shapes.
+
+    keep_fp32: the first outputs of the nodes that the user wants in FP32.
+    site_tensors: the tensors inside sites, whether or not a plugin has replaced them.
+    """
+    graph.tidy()
+    Inliner(graph)  # one function may be called both in FP32 and in 16 bits
+    walk.raise_ir_version(graph.model, 4)
+    graph.assume(None)  # the types must suit every shape that the file allows
+    forced = {node: ASKED for node, _ in in_order(graph) if node.output in keep_fp32}
+    fold_batch_norms(graph, forced)
+    if half == "float16":
+        detach_biases(graph, forced)
+    upcast_nodes(graph, forced, site_tensors)
+    kept = find_holds(graph, half, forced, site_tensors, cast_io)
+    plan = _Plan(graph, half, kept, list(_notes(graph, kept, cast_io)))
+    _Caster(plan, graph, ChainMap(), cast_io).edit()
+    graph.note_edit(())  # the types have changed, even if no node has
+    graph.tidy()
+    plan.library.commit()
+    return plan.report
+
+
+def cast_model(  # TEMPORARY
     model: ModelProto,
     low: str,
     asked: Set[str] = frozenset(),
     cast_io: bool = False,
     recognised: Set[str] = frozenset(),
 ) -> CastReport:
-    """Edits `model` in place. `asked` names the first outputs of nodes to keep in FP32.
-
-    `find_holds` explains `recognised`.
-    """
-    Inliner(Graph(model))  # one function may be called both from held nodes and from others
-    walk.raise_ir_version(model, 4)
-    asked = set(asked)
-    fold_batch_norms(model, asked)
-    if low == "float16":
-        detach_biases(model, asked)
-    root = Graph(model)
-    reasons = dict.fromkeys(asked, ASKED)
-    if widen(model, root, reasons, recognised):
-        root = Graph(model)
-    holds = find_holds(root, low, reasons, recognised, cast_io)
-    caster = _Caster(model, root, low, holds)
-    caster.report.notes.extend(_notes(root, holds, cast_io))
-    _GraphEditor(caster, root, ChainMap(), cast_io).edit()
-    caster.library.commit()
-    return caster.report
+    return cast_graph(Graph(model), low, asked, cast_io, recognised)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops import categories, elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import ends, explicit
 from trt_fancy.rewriting.precision import operators as ops
@@ -36,9 +36,12 @@ _COORDINATE_INPUTS = {
     "Resize": slice(1, 3),
     "RoiAlign": slice(1, 2),
 }
-_GEOMETRY = ops.SELECTIONS | ops.ARITHMETIC | ops.PRODUCTS | {"AffineGrid", "Exp", "Resize"}
-
-Key = tuple[Scope, int]
+_GEOMETRY = (
+    categories.SELECTIONS
+    | categories.ARITHMETIC
+    | categories.PRODUCTS
+    | {"AffineGrid", "Exp", "Resize"}
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def _is_input(name: str, scope: Scope) -> bool:
 def _is_mask(name: str, scope: Scope) -> bool:
     """Whether it is a test of an activation, as a number. Times infinity, it gives NaN."""
     source = scope.producer(name)
-    while source and source.op in ops.CASTS | {"Not", "Sub"}:
+    while source and source.op in categories.CASTS | {"Not", "Sub"}:
         source = scope.producer(source.sources[-1])
     if not source or source.op not in elementwise.COMPARISONS:
         return False
@@ -92,7 +95,7 @@ class Demands:
     """`held` is added to. `recognised` names the values inside activations and other sites."""
 
     def __init__(
-        self, root: Scope, low: str, held: dict[Key, str], recognised: Set[str], cast_io: bool
+        self, root: Scope, low: str, held: dict[Node, str], recognised: Set[str], cast_io: bool
     ) -> None:
         self._can_overflow = low == "float16"  # BF16 has the range of FP32
         self._roles, self._held, self._recognised = Roles(root), held, recognised
@@ -105,7 +108,7 @@ class Demands:
             for source, name in handovers(node, scope):
                 self._aliases[name].append(source)
         self._seen: set[tuple[str, _Demand]] = set()
-        self._found: dict[Key, str] = {}
+        self._found: dict[Node, str] = {}
         self.exact: dict[str, str] = {}
         """The values that are demanded, with the reason."""
         for node, scope in self._nodes:
@@ -117,8 +120,8 @@ class Demands:
                 self._demand([name], _POSITIONS)
             if self._can_overflow and self._roles.of(name, root).terms >= VAST:
                 self._demand([name], _SUMS)
-        for node, scope in explicit.cast_around(self._nodes, self._roles):
-            self._found.setdefault((scope, node.index), EXPLICIT)
+        for node, _ in explicit.cast_around(self._nodes, self._roles):
+            self._found.setdefault(node, EXPLICIT)
         inner = dict(self._found)
         self._start_at_ends(root)
         if cast_io:  # the ends are rounded anyway, and only the note about that is left to give
@@ -128,10 +131,10 @@ class Demands:
     def _start_at_ends(self, root: Scope) -> None:
         for node, scope in self._nodes:
             if ends.reduces_input(node, scope, self._roles, self._can_overflow):
-                self._found.setdefault((scope, node.index), INPUTS)
+                self._found.setdefault(node, INPUTS)
                 self._demand(operands(node, scope), _INPUTS)
-        for node, scope in ends.in_output_units(self._nodes, self._roles, self._can_overflow):
-            self._found.setdefault((scope, node.index), OUTPUTS)
+        for node, _ in ends.in_output_units(self._nodes, self._roles, self._can_overflow):
+            self._found.setdefault(node, OUTPUTS)
             self.exact.setdefault(node.output, OUTPUTS)
         for name in (value.name for value in root.proto.output):
             if self._can_overflow and self._roles.of(name, root).tail == Tail.OVERFLOWS:
@@ -153,7 +156,7 @@ class Demands:
                 if is_layer or scope.subgraphs(node) or scope.info(name).dtype != "float32":
                     continue
                 if demand.passes(_last_operator(node), role):
-                    self._found.setdefault((scope, node.index), demand.reason)
+                    self._found.setdefault(node, demand.reason)
                     if demand is _MOMENTS:
                         self._hold_product(node, scope)
                     pending += operands(node, scope)
@@ -162,7 +165,7 @@ class Demands:
         """The x * y of mean(x * y) - mean(x) * mean(y)."""
         source = scope.producer(mean.sources[0])
         if source and (source.op == "Mul" or ops.power(source, scope) == 2):
-            self._found.setdefault((scope, source.index), SQUARES)
+            self._found.setdefault(source, SQUARES)
 
     def _selects_coordinates(self, output: str) -> bool:
         """Whether an output is picked from coordinates, like the boxes that NMS has kept."""
@@ -172,12 +175,12 @@ class Demands:
             if (name, _ALL_GEOMETRY) in self._seen:
                 return True
             for node, scope in self._makers[name]:
-                if node.op in ops.SELECTIONS:
+                if node.op in categories.SELECTIONS:
                     pending += set(operands(node, scope)) - passed
         return False
 
     def _start_at(self, node: Node, scope: Scope) -> None:
-        key = (scope, node.index)
+        key = node
         if inputs := _COORDINATE_INPUTS.get(node.proto.op_type):
             self._demand([name for name in node.proto.input[inputs] if name], _ALL_GEOMETRY)
             if node.op != "Resize":  # its coordinates have a type of their own
@@ -218,8 +221,8 @@ class Demands:
             return _EXPONENTIALS
         if self._cancels_mean(node, scope, live) or self._is_correlation(node, scope):
             return _MOMENTS
-        to_integer = op in ops.CASTS and scope.info(node.output).dtype in ops.INTEGERS
-        if (to_integer or op in ops.ROUNDINGS) and roles[0].large:
+        to_integer = op in categories.CASTS and scope.info(node.output).dtype in ops.INTEGERS
+        if (to_integer or op in categories.ROUNDINGS) and roles[0].large:
             return _POSITIONS
         subtracts = op == "Sub" or op in elementwise.COMPARISONS
         if subtracts and all(r.large for r in roles) and any(r.position for r in roles):
@@ -228,13 +231,15 @@ class Demands:
 
     def _cancels_input(self, node: Node, scope: Scope) -> bool:
         """As end - start, pressure - 1013 and x - floor(x) do. Inputs are FP32, so it is free."""
-        is_fraction = ops.operator(node) in ops.ROUNDINGS and node.sources[0] in node.sources[1:]
+        is_fraction = (
+            ops.operator(node) in categories.ROUNDINGS and node.sources[0] in node.sources[1:]
+        )
         if not (node.op == "Sub" or is_fraction) or not _is_input(node.sources[0], scope):
             return False
         origin = node.sources[-1]
         if scope.is_static(origin):
             return self._roles.of(origin, scope).size >= ends.FAR
-        if (source := scope.producer(origin)) and ops.operator(source) in ops.ROUNDINGS:
+        if (source := scope.producer(origin)) and ops.operator(source) in categories.ROUNDINGS:
             origin = source.sources[0]
         return _is_input(origin, scope)
 
@@ -257,7 +262,7 @@ class Demands:
 
     def _is_correlation(self, node: Node, scope: Scope) -> bool:
         """A sum of products over two norms, which is as large as their squares."""
-        if node.op != "Div" or self._held.get((scope, node.index)) != SQUARES:
+        if node.op != "Div" or self._held.get(node) != SQUARES:
             return False
         total = scope.producer(node.sources[0])
         product = total and total.op.startswith("Reduce") and scope.producer(total.sources[0])
@@ -272,7 +277,7 @@ class Demands:
 
     def _is_periodic(self, node: Node) -> bool:
         """The sine in Snake does not count: it is a small ripple on x."""
-        return node.op in ops.PERIODIC and node.output not in self._recognised
+        return node.op in categories.PERIODIC and node.output not in self._recognised
 
     def _shifts_phase(self, node: Node, scope: Scope) -> bool:
         """As in sin(t * w + learnt), where t can be large."""
@@ -307,15 +312,15 @@ class Demands:
         onward = [r for r in readers if r.op in ops.MOVES or ops.operator(r) == "Abs"]
         nearby = [node, *readers, *(last for r in onward for last in scope.readers(r.output))]
         subtracts = node.op != "Add" or any(role.given and not role.moment for role in live)
-        return subtracts and any(self._held.get((scope, n.index)) == SQUARES for n in nearby)
+        return subtracts and any(self._held.get(n) == SQUARES for n in nearby)
 
     def _hold(self) -> None:
         """Moving a value that is already 16-bit loses nothing, so such a move is not held."""
         narrow: set[str] = set()
         for node, scope in self._nodes:
-            key, names = (scope, node.index), operands(node, scope)
+            key, names = node, operands(node, scope)
             follows = node.op == "Cast"
-            is_narrow = node.op in ops.SELECTIONS and narrow.issuperset(names)
+            is_narrow = node.op in categories.SELECTIONS and narrow.issuperset(names)
             if key in self._found and not (follows or is_narrow):
                 self._held.setdefault(key, self._found[key])
             if key not in self._held and not scope.subgraphs(node):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops import categories, elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.roles import LARGE, Roles, handovers, live_operands, operands
@@ -18,7 +18,9 @@ FAR = 256
 """A value that is shifted or scaled by more than this is no image."""
 
 _TINY = 2.0**-10  # a sixteenth of this is below FP16's normal range
-_WEIGHTED = ops.PRODUCTS | ops.RECURRENT | {"Attention", "ConvTranspose", "DeformConv"}
+_WEIGHTED = (
+    categories.PRODUCTS | categories.RECURRENT | {"Attention", "ConvTranspose", "DeformConv"}
+)
 
 
 def reduces_input(node: Node, scope: Scope, roles: Roles, can_overflow: bool) -> bool:
@@ -26,7 +28,9 @@ def reduces_input(node: Node, scope: Scope, roles: Roles, can_overflow: bool) ->
     op, live = ops.operator(node), [roles.of(name, scope) for name in live_operands(node, scope)]
     if not live or not all(role.given and not role.long for role in live):
         return False
-    if op in ops.ROUNDINGS or (op in ops.CASTS and scope.info(node.output).dtype in ops.INTEGERS):
+    if op in categories.ROUNDINGS or (
+        op in categories.CASTS and scope.info(node.output).dtype in ops.INTEGERS
+    ):
         return True
     if op in elementwise.COMPARISONS:
         return any(roles.of(name, scope).size > FAR for name in node.sources)
@@ -43,7 +47,7 @@ def _spread(node: Node, scope: Scope) -> np.ndarray:
     spread = ops.factor(node, scope)
     while (
         (before := scope.producer(live_operands(node, scope)[0]))
-        and ops.operator(before) in ops.CASTS | {"Div", "Identity", "Mul"}
+        and ops.operator(before) in categories.CASTS | {"Div", "Identity", "Mul"}
         and len(live_operands(before, scope)) == 1
     ):
         node, factor = before, ops.factor(before, scope)
@@ -56,7 +60,7 @@ def _leaves_units(node: Node, scope: Scope, can_overflow: bool) -> bool:
     if not live_operands(node, scope) or scope.info(node.output).dtype != "float32":
         return False
     offset = ops.offset(node, scope)
-    spread = np.ones(()) if node.op in ops.PRODUCTS else _spread(node, scope)
+    spread = np.ones(()) if node.op in categories.PRODUCTS else _spread(node, scope)
     least = spread if spread.size == offset.size else spread.min(initial=np.inf)
     if np.any(offset.ravel() >= LARGE * np.ravel(least)):
         return True

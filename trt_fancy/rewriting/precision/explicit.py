@@ -6,12 +6,13 @@ Cast. The first one on a path is taken to open a stretch of FP32, and the next o
 
 from collections.abc import Sequence
 
+from trt_fancy.graph.ops import categories
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.roles import Roles, live_operands
 from trt_fancy_plugins.io.tensors import is_float
 
-_MATRIX_PRODUCTS = ops.PRODUCTS - {"Conv"}
+_MATRIX_PRODUCTS = categories.PRODUCTS - {"Conv"}
 
 
 def _is_float_cast(node: Node | None, scope: Scope) -> bool:
@@ -57,7 +58,7 @@ class _Stretches:
 
     def _continues(self, node: Node, scope: Scope, live: list[str]) -> bool:
         inside = [name for name in live if name in self.makers]
-        if node.op in ops.CASTS:
+        if node.op in categories.CASTS:
             source = scope.producer(node.sources[0])
             return _is_float_cast(node, scope) and not (
                 inside or (source and source.op == "Softmax")
@@ -75,7 +76,7 @@ class _Stretches:
         if scope.info(node.output).dtype != "float32" or not self._continues(node, scope, live):
             return
         inside = {name for name in live if name in self.makers}
-        sums = node.op in ops.SUMS | ops.TOTALS | _MATRIX_PRODUCTS
+        sums = node.op in categories.SUMS | categories.TOTALS | _MATRIX_PRODUCTS
         self.makers.update(dict.fromkeys(made, (node, scope)))
         if sums or inside & self._summed:
             self.ends += made

@@ -9,12 +9,12 @@ import numpy as np
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.dtypes import float_info
-from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops import categories, elementwise
 from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, Demands
-from trt_fancy.rewriting.precision.quantised import DEQUANTISE, QUANTISE, hold_patterns
+from trt_fancy.rewriting.precision.quantised import DEQUANTISE, QUANTISE, keep_patterns
 from trt_fancy.rewriting.precision.roles import handovers
 from trt_fancy_plugins.io.tensors import is_float
 
@@ -31,8 +31,15 @@ _FP32_ONLY = {
         *("LpPool", "MeanVarianceNormalization", "Mish"),
     },
 }
-_CARRIERS = ops.MOVES | ops.SUMS | ops.ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
-_AFTER_SQUARES = ops.MOVES | ops.PRODUCTS | ops.SUMS | {"Add", "Clip", "Div", "Max", "Mul", "Sub"}
+_CARRIERS = (
+    ops.MOVES
+    | categories.SUMS
+    | categories.ARITHMETIC
+    | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
+)
+_AFTER_SQUARES = (
+    ops.MOVES | categories.PRODUCTS | categories.SUMS | {"Add", "Clip", "Div", "Max", "Mul", "Sub"}
+)
 _LOOK_AHEAD = 6
 _LOOK_BACK = 6
 
@@ -46,7 +53,7 @@ class _Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Holds:
-    nodes: dict[tuple[Scope, int], str]
+    nodes: dict[Node, str]
     wide: Set[str]
     """Values that must not be narrowed."""
     exact: dict[str, str]
@@ -75,13 +82,13 @@ def _is_summed(node: Node, scope: Scope) -> bool:
         for reader in scope.readers(current.output):
             op = ops.operator(reader)
             compresses = op == "Log" or 0 < abs(ops.power(reader, scope) or 0) < 1
-            if compresses or (op in ops.SUMS and not multiplied):
+            if compresses or (op in categories.SUMS and not multiplied):
                 return True
             taken = steps + (op not in ops.MOVES or multiplied)
             is_operand = walk.is_plugin(reader.proto) and reader.sources[0] != current.output
             if (op in _AFTER_SQUARES or is_operand) and taken < _LOOK_AHEAD and reader not in seen:
                 seen.add(reader)
-                front.append((reader, multiplied or op in ops.PRODUCTS, taken))
+                front.append((reader, multiplied or op in categories.PRODUCTS, taken))
     return False
 
 
@@ -94,7 +101,7 @@ def _sums_squares(node: Node, scope: Scope) -> bool:
 
 
 class _Analysis:
-    def __init__(self, dtype: str, asked: Mapping[str, str]) -> None:
+    def __init__(self, dtype: str, asked: Mapping[Node, str]) -> None:
         info = float_info(dtype)
         self._largest, self._smallest = float(info.max), float(info.smallest_normal)
         self._asked = asked
@@ -105,7 +112,7 @@ class _Analysis:
         self._counts: set[str] = set()
         """Counts, even where an epsilon has given them another mark."""
         self.marks: dict[str, _Mark] = {}
-        self.held: dict[tuple[Scope, int], str] = {}
+        self.held: dict[Node, str] = {}
 
     def _extreme(self, name: str, scope: Scope) -> float:
         """The largest finite magnitude in an FP32 constant; 0 for anything else."""
@@ -133,7 +140,7 @@ class _Analysis:
         """A bound beyond the range does not count: as an infinity, it bounds 16-bit
         values as well."""
         is_bound = node.op in (*elementwise.CLAMPS, *elementwise.COMPARISONS)
-        names = node.proto.input[:2] if node.op in ops.PRODUCTS else node.proto.input
+        names = node.proto.input[:2] if node.op in categories.PRODUCTS else node.proto.input
         numbers = [(self._extreme(name, scope), is_bound) for name in names if name]
         if walk.is_plugin(node.proto):  # it holds its constants in FP32, but its result shows them
             traits = ops.traits(node)
@@ -159,7 +166,9 @@ class _Analysis:
         if mark.rooted and (node.op == "Mul" or walk.is_plugin(node.proto)):
             others = [name for name in node.sources if name not in self.marks]
             return mark if all(map(scope.is_static, others)) else None
-        carried = node.op in _CARRIERS or (mark == _Mark(SQUARES) and node.op in ops.PRODUCTS)
+        carried = node.op in _CARRIERS or (
+            mark == _Mark(SQUARES) and node.op in categories.PRODUCTS
+        )
         return mark if carried or walk.is_plugin(node.proto) else None
 
     def _judge(self, node: Node, scope: Scope) -> tuple[str | None, _Mark | None]:
@@ -189,12 +198,14 @@ class _Analysis:
         if node.op in ("CumSum", "ReduceSum") and not self._masks.isdisjoint(floats):
             return COUNTS, _Mark(COUNTS)
         if marks and all(name in self.marks or scope.is_static(name) for name in floats):
-            is_layer = node.op in ops.PRODUCTS and any(map(scope.stored, floats))
+            is_layer = node.op in categories.PRODUCTS and any(map(scope.stored, floats))
             if not is_layer:
-                return COUNTS, marks[0] if _keeps_counts(node) or node.op in ops.PRODUCTS else None
+                return COUNTS, marks[0] if _keeps_counts(
+                    node
+                ) or node.op in categories.PRODUCTS else None
         if node.op == "BatchNormalization" and any(scope.constant(n) is None for n in sources[1:]):
             return STATISTICS, None
-        has_lengths = node.op in ops.RECURRENT and any(node.proto.input[4:5])
+        has_lengths = node.op in categories.RECURRENT and any(node.proto.input[4:5])
         return UNSUPPORTED if has_lengths or node.op in self._unsupported else None, None
 
     def _follow(self, node: Node, scope: Scope) -> None:
@@ -224,7 +235,7 @@ class _Analysis:
                 if _keeps_counts(n) and (n is node or scope.info(n.output).dtype == "float32")
             ]
             for member in front:
-                self.held.setdefault((scope, member.index), COUNTS)
+                self.held.setdefault(member, COUNTS)
             names = dict.fromkeys(name for member in front for name in member.sources)
             front = (
                 list(filter(None, map(scope.producer, names)))
@@ -237,8 +248,8 @@ class _Analysis:
             for child in scope.subgraphs(node):
                 self.visit(child)
             reason, mark = self._judge(node, scope)
-            if reason := self._asked.get(node.output, reason):
-                self.held[scope, node.index] = reason
+            if reason := self._asked.get(node, reason):
+                self.held[node] = reason
             self._hold_backwards(node, scope)
             self._follow(node, scope)
             if mark == _Mark(COUNTS):
@@ -251,16 +262,19 @@ class _Analysis:
 
 
 def find_holds(
-    root: Scope, dtype: str, asked: Mapping[str, str], recognised: Set[str], cast_io: bool
+    root: Scope, dtype: str, asked: Mapping[Node, str], recognised: Set[str], cast_io: bool
 ) -> Holds:
-    """`asked` gives the first outputs of nodes to hold whatever they compute, with the reasons.
+    """`asked` gives the nodes to hold whatever they compute, with the reasons.
 
     `recognised` names the values inside sites, whether or not a plugin took their place.
     """
     analysis = _Analysis(dtype, asked)
     analysis.visit(root)
     exact = Demands(root, dtype, analysis.held, recognised, cast_io).exact
-    quantised = [hold_patterns(scope, dtype, analysis.held) for scope in root.walk()]
+    quantised = [keep_patterns(scope, dtype, analysis.held) for scope in root.walk()]
     return Holds(
-        analysis.held, analysis.marks.keys() | asked.keys(), exact, set().union(*quantised)
+        analysis.held,
+        analysis.marks.keys() | {node.output for node in asked},
+        exact,
+        set().union(*quantised),
     )

@@ -9,15 +9,14 @@ from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.inference import infer_node
 from trt_fancy.rewriting.precision.holds import Holds
-
-FULL = "float32"
+from trt_fancy.rewriting.precision.operators import FP32
 
 
 @dataclass(frozen=True)
 class NodeTypes:
     inputs: list[str | None]
     """The type that each input must have; None takes what comes."""
-    low_outputs: list[str] = field(default_factory=list)
+    half_outputs: list[str] = field(default_factory=list)
 
 
 @cache
@@ -38,7 +37,7 @@ def _signature(op: str, opset: int, low: str) -> tuple[list[str], list[str], set
 
 
 def _unchanged(node: Node, scope: Scope) -> NodeTypes:
-    return NodeTypes([FULL if scope.info(n).dtype == FULL else None for n in node.proto.input])
+    return NodeTypes([FP32 if scope.info(n).dtype == FP32 else None for n in node.proto.input])
 
 
 def _of_plugin(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
@@ -60,7 +59,7 @@ def _following(node: Node, scope: Scope, inputs: list[str | None], free: list[st
         for name, dtype in zip(node.proto.input, inputs, strict=True)
     }
     found = infer_node(node.proto, scope.opset, infos, {})
-    return [name for name in free if name in found and found[name].dtype not in ("", FULL)]
+    return [name for name in free if name in found and found[name].dtype not in ("", FP32)]
 
 
 def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
@@ -76,7 +75,7 @@ def _by_schema(node: Node, scope: Scope, low: str) -> NodeTypes:
         low if full and v in bound else full for v, full in zip(variables, own.inputs, strict=True)
     ]
     outputs = {n: gives[min(i, len(gives) - 1)] for i, n in enumerate(node.proto.output) if n}
-    free = [n for n, v in outputs.items() if v not in bound and scope.info(n).dtype == FULL]
+    free = [n for n, v in outputs.items() if v not in bound and scope.info(n).dtype == FP32]
     following = _following(node, scope, inputs, free) if free else []
     if node.output in free and node.output not in following:
         return own
@@ -88,7 +87,7 @@ def is_typed(node: Node, scope: Scope) -> bool:
 
 
 def choose_types(node: Node, scope: Scope, low: str, holds: Holds) -> NodeTypes:
-    held = (scope, node.index) in holds.nodes
+    held = node in holds.nodes
     if node.op in ("Shape", "Size") or (node.op == "Cast" and not held):
         return NodeTypes([None])
     # Arithmetic on weights and shapes stays exact; its result is narrowed where it is used.

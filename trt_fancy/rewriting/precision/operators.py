@@ -5,38 +5,19 @@ import numpy as np
 from trt_fancy.families.catalogue import family_of
 from trt_fancy.families.family import Traits
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.ops import categories
 from trt_fancy.graph.scope import Node, Scope
 
-
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-CASTS = _ops("Cast CastLike")
-MOVES = CASTS | _ops(
-    "Concat Expand Flatten Gather Identity Pad Reshape ScatterND Slice Split Squeeze Tile "
-    "Transpose Trilu Unsqueeze"
-)
-SELECTIONS = MOVES | _ops(
-    "Compress DepthToSpace GatherElements GatherND ReduceMax ReduceMin ScatterElements "
-    "SpaceToDepth TopK Where"
-)
-"""Their results are among their operands' values, so they round nothing."""
-
-SUMS = _ops("AveragePool GlobalAveragePool ReduceMean ReduceSum")
-TOTALS = _ops("CumSum ReduceL1 ReduceSum")
-"""Sums that are not divided by their count."""
-
-PRODUCTS = _ops("Conv Einsum Gemm MatMul")
-ARITHMETIC = _ops("Abs Add Clip Div Max Min Mul Neg Relu Sub Sum Where")
-ROUNDINGS = _ops("Ceil Floor Mod Round")
-PERIODIC = _ops("Cos Sin Tan")
-NORMS = _ops(
-    "GroupNormalization InstanceNormalization LayerNormalization LpNormalization RMSNormalization"
-)
-RECURRENT = _ops("GRU LSTM RNN")
-NARROW = ("float16", "bfloat16")
+FP32 = "float32"
+HALF_TYPES = ("float16", "bfloat16")
 INTEGERS = ("int32", "int64")
+
+# TEMPORARY
+NARROW, MOVES, NORMS = HALF_TYPES, categories.DATA_MOVEMENT, categories.NORMS
+
+
+def is_fp32(name: str, scope: Scope) -> bool:
+    return scope.info(name).dtype == FP32
 
 
 def traits(node: Node) -> Traits:

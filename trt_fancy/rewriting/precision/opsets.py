@@ -12,13 +12,12 @@ from trt_fancy_plugins.io.tensors import Precision
 _BF16_OPSET = 22  # for Conv and the pooling operators
 
 
-def _upgrade(model: ModelProto, opset: int) -> str | None:
-    """Returns why it cannot be done, if so."""
-    if walk.opset_of(model) >= opset:
-        return None
-    if walk.opset_of(model) == 8 and any(node.op_type == "Scan" for node in model.graph.node):
+def _upgrade(graph: Graph, opset: int) -> str | None:
+    """Replaces every node of `graph.model`, or returns the reason why it cannot."""
+    if graph.opset == 8 and any(node.op == "Scan" for node in graph.nodes):
         return "ONNX's converter drops the batch of a Scan at opset 8"
-    Inliner(Graph(model))
+    Inliner(graph)
+    model = graph.save()
     for node in walk.plugin_nodes(model):
         node.ClearField("overload")
     walk.raise_ir_version(model, 10)
@@ -36,17 +35,25 @@ def _upgrade(model: ModelProto, opset: int) -> str | None:
     return None
 
 
-def upgrade_for(model: ModelProto, precision: Precision) -> list[str]:
-    """Edits `model`, and returns notes. It must come before plugin nodes get their functions."""
-    if precision == "bf16" and (problem := _upgrade(model, _BF16_OPSET)):
-        return [
-            f"Most operators take BF16 only from opset {_BF16_OPSET} on, and the model could not "
-            f"be upgraded ({problem}). They stay in FP32 unless you export it at that opset."
-        ]
-    is_needed = precision == "fp16" and quantised.has_patterns(model)
-    if is_needed and (problem := _upgrade(model, quantised.OPSET)):
-        return [
-            f"Q/DQ patterns take FP16 from opset {quantised.OPSET} on, and the model could not be "
-            f"upgraded ({problem}). They stay in FP32 unless you export it at that opset."
-        ]
-    return []
+def raise_opset(graph: Graph, precision: Precision) -> tuple[Graph, list[str]]:
+    """Returns the graph to go on with, which is a new one if ONNX's converter has run, and notes.
+
+    It drops the model's functions, so it must run before the plugin nodes get theirs.
+    """
+    if precision == "bf16":
+        opset, limit = _BF16_OPSET, "Most operators take BF16 only"
+    else:
+        opset, limit = quantised.OPSET, "Q/DQ patterns take FP16"
+    is_needed = precision == "bf16" or (precision == "fp16" and quantised.has_patterns(graph.model))
+    if not is_needed or graph.opset >= opset:
+        return graph, []
+    problem = _upgrade(graph, opset)
+    note = (
+        f"{limit} from opset {opset} on, and the model could not be upgraded ({problem}). "
+        "They stay in FP32 unless you export it at that opset."
+    )
+    return Graph(graph.model), [note] if problem else []
+
+
+def upgrade_for(model: ModelProto, precision: Precision) -> list[str]:  # TEMPORARY
+    return raise_opset(Graph(model), precision)[1]

@@ -12,7 +12,7 @@ from enum import IntEnum
 import numpy as np
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops import categories, elementwise
 from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import operators as ops
@@ -31,7 +31,13 @@ _EXTENT = 1024.0  # stands for a length that is not known
 _MOST_SHARES = 65504  # FP16 holds the sum of this many values up to 1
 _GEOMETRY = 4  # a product of vectors up to this long is a change of coordinates, not a layer
 _INDICES = {"ArgMax", "ArgMin", "CumSum", "NonMaxSuppression", "NonZero", "Range"}
-_LINEAR = ops.SELECTIONS | ops.ARITHMETIC | ops.SUMS | ops.ROUNDINGS | {"AffineGrid", "Resize"}
+_LINEAR = (
+    categories.SELECTIONS
+    | categories.ARITHMETIC
+    | categories.SUMS
+    | categories.ROUNDINGS
+    | {"AffineGrid", "Resize"}
+)
 _CURVES = {"Acos", "Asin", "Atan", "Cosh", "ReduceL2", "ReduceSumSquare", "Sinh", "Tan"}
 
 
@@ -91,7 +97,7 @@ def _is_mean(node: Node, scope: Scope) -> bool:
     if walk.is_plugin(node.proto):
         return ops.traits(node).averages
     if node.op not in ("Conv", "MatMul") or len(node.sources) > 2:
-        return node.op in ops.SUMS
+        return node.op in categories.SUMS
     if scope.info(node.sources[1]).sizes[1:2] not in ((), (1,)):
         return False
     kernel = scope.constant(node.sources[1])
@@ -137,7 +143,7 @@ def _is_never_positive(name: str, scope: Scope) -> bool:
 
 def _length(node: Node, scope: Scope) -> float:
     """How many values a sum or a product adds up for each of its results."""
-    if node.op in ops.PRODUCTS:
+    if node.op in categories.PRODUCTS:
         return next((depth for depth in _depths(node, scope) if depth >= 0), _EXTENT)
     sizes = scope.info(node.sources[0]).sizes
     axes = scope.constant(node.sources[1]) if node.sources[1:] else node.attributes.get("axes", ())
@@ -152,7 +158,7 @@ def _length(node: Node, scope: Scope) -> float:
 def _most_shares(name: str, scope: Scope) -> float:
     """Up to what length a sum is safe if this value weights it, as those of attention do."""
     node = scope.producer(name)
-    while node and node.op in ops.SELECTIONS:
+    while node and node.op in categories.SELECTIONS:
         live = live_operands(node, scope)
         node = scope.producer(live[0]) if len(live) == 1 else None
     if node and node.op == "Exp" and _is_never_positive(node.sources[0], scope):
@@ -162,11 +168,11 @@ def _most_shares(name: str, scope: Scope) -> float:
 
 def operands(node: Node, scope: Scope) -> list[str]:
     """The inputs that a node's result is made of, without its indices, shapes and conditions."""
-    if node.op in ops.CASTS or node.op in ("Clip", "Pad", "Resize"):
+    if node.op in categories.CASTS or node.op in ("Clip", "Pad", "Resize"):
         return node.sources[:1]
     if floats := [name for name in node.sources if is_float(scope.info(name).dtype)]:
         return floats
-    return node.sources if node.op in ops.ARITHMETIC | {"Concat"} else node.sources[:1]
+    return node.sources if node.op in categories.ARITHMETIC | {"Concat"} else node.sources[:1]
 
 
 def live_operands(node: Node, scope: Scope) -> list[str]:
@@ -234,7 +240,7 @@ class Roles:
     def _is_layer(self, node: Node, scope: Scope) -> bool:
         if walk.is_plugin(node.proto):
             return not ops.operator(node)
-        if node.op in ops.PRODUCTS:
+        if node.op in categories.PRODUCTS:
             return not self._is_geometry(node, scope)
         return not (node.op in _LINEAR | _CURVES or elementwise.is_pointwise(node, scope))
 
@@ -248,11 +254,13 @@ class Roles:
         """Whether it divides by a long sum, or divides one by a count or a norm."""
         op, names = ops.operator(node), operands(node, scope)
         live = [self.of(name, scope) for name in names if not scope.is_static(name)]
-        if not any(role.long for role in live) or op in ops.SELECTIONS:
+        if not any(role.long for role in live) or op in categories.SELECTIONS:
             return False
         if op == "Div" and len(live) == 2:
             return live[1].long or live[1].moment > 0 or live[1].large or live[0].terms >= VAST
-        if op in ops.PRODUCTS or (len(live) > 1 and (op == "Mul" or walk.is_plugin(node.proto))):
+        if op in categories.PRODUCTS or (
+            len(live) > 1 and (op == "Mul" or walk.is_plugin(node.proto))
+        ):
             return len(live) > 1 and any(role.terms <= 1 / LONG for role in live)
         by_shape = op == "Div" and len(names) == 2 and self.of(names[1], scope).size >= LONG
         return by_shape or bool(ops.factor(node, scope).max(initial=0) <= 1 / LONG)
@@ -267,7 +275,9 @@ class Roles:
             return 1 / terms[0]
         if self.divides_sum(node, scope):
             return 1
-        if op in ops.TOTALS or (op in ops.PRODUCTS and len(live) >= min(len(names), 2)):
+        if op in categories.TOTALS or (
+            op in categories.PRODUCTS and len(live) >= min(len(names), 2)
+        ):
             total = _length(node, scope) * math.prod(terms)
             return 1 if any(total < _most_shares(name, scope) for name in live) else max(total, 1)
         power = ops.power(node, scope)
@@ -310,7 +320,7 @@ def _size(node: Node, scope: Scope, roles: list[Role]) -> float:
     if walk.is_plugin(node.proto):
         own = ops.traits(node)
         return 1 if own.squashes else max(sizes) * max(map(abs, own.factors), default=1)
-    if op == "Mul" or op in ops.PRODUCTS:
+    if op == "Mul" or op in categories.PRODUCTS:
         return math.prod(sizes[:2])
     if op == "Div":
         divisor = scope.constant(node.sources[1])
@@ -322,7 +332,7 @@ def _size(node: Node, scope: Scope, roles: list[Role]) -> float:
 
 def _is_position(node: Node, roles: list[Role]) -> bool:
     op = ops.operator(node)
-    if op in ops.ROUNDINGS and roles[0].large:
+    if op in categories.ROUNDINGS and roles[0].large:
         return True
     if walk.is_plugin(node.proto):  # any of its other inputs may be added to the result
         return any(role.position for role in (roles if op in _LINEAR else roles[1:]))
@@ -332,11 +342,11 @@ def _is_position(node: Node, roles: list[Role]) -> bool:
         return any(role.position for role in roles) and any(
             role.given and other.position for role, other in zip(roles, roles[::-1], strict=True)
         )
-    return op in _LINEAR | ops.PRODUCTS and any(role.position for role in roles)
+    return op in _LINEAR | categories.PRODUCTS and any(role.position for role in roles)
 
 
 def _moment(node: Node, scope: Scope, live: list[Role]) -> int:
-    if node.op in ops.SUMS:
+    if node.op in categories.SUMS:
         return 1
     if not live or not all(role.moment for role in live):
         return 0
@@ -356,7 +366,7 @@ def _tail(node: Node, scope: Scope, roles: list[Role]) -> Tail:
         return Tail.INVERSE if Tail.OVERFLOWS in tails else Tail.NONE
     if op == "Mul" and {Tail.OVERFLOWS, Tail.INVERSE} == set(tails):
         return Tail.VANISHES
-    if not (op in _LINEAR | ops.PRODUCTS or (power or 0) > 1):
+    if not (op in _LINEAR | categories.PRODUCTS or (power or 0) > 1):
         return Tail.NONE
     if Tail.OVERFLOWS in tails:
         return Tail.OVERFLOWS

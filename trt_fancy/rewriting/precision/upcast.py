@@ -1,38 +1,39 @@
-"""Moves to FP32 those nodes of a file that are 16-bit already, and must not be.
+"""Moves nodes to FP32 in a model that is FP16 or BF16 already.
 
-The file's author chose its types, so only statistics, long sums and what the user names change.
+The model's author chose its types, so only variances, long sums and nodes that the user names move.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, TensorProto
 
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.dataflow import in_order, reach
 from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import infer
 from trt_fancy.rewriting.functions import FunctionLibrary
-from trt_fancy.rewriting.precision import operators as ops
 from trt_fancy.rewriting.precision.demands import SQUARES, SUMS
 from trt_fancy.rewriting.precision.holds import ASKED, find_holds
-from trt_fancy.rewriting.precision.node_types import FULL, is_typed
-from trt_fancy.rewriting.precision.quantised import DEQUANTISE, QUANTISE
+from trt_fancy.rewriting.precision.node_types import is_typed
+from trt_fancy.rewriting.precision.operators import FP32, HALF_TYPES, power
 
-_FIXED = ops.CASTS | {"BitCast", "EyeLike", DEQUANTISE, QUANTISE}
-_STATISTICS = ops.SUMS | ops.TOTALS | ops.PRODUCTS | {"ReduceL2", "ReduceSumSquare"}
+_FIXED_TYPE = ops.CASTS | ops.QUANTISATION | {"BitCast", "EyeLike"}
+_STATISTICS = ops.SUMS | ops.TOTALS | ops.MATRIX_PRODUCTS | {"ReduceL2", "ReduceSumSquare"}
 
 
-def _is_narrow(node: Node, scope: Scope) -> bool:
-    """Whether it computes in 16 bits, and would compute in FP32 if its inputs were that."""
-    if node.op in _FIXED or node.op.startswith("Random") or scope.subgraphs(node):
+def _can_upcast(node: Node, scope: Scope) -> bool:
+    """Whether a node computes in 16 bits, and would compute in FP32 if its inputs were FP32."""
+    if node.op in _FIXED_TYPE or node.op.startswith("Random") or scope.subgraphs(node):
         return False
     if scope.is_static(node.output) or not (node.op or walk.is_plugin(node.proto)):
         return False
-    return is_typed(node, scope) and any(scope.info(n).dtype in ops.NARROW for n in node.sources)
+    return is_typed(node, scope) and any(scope.info(n).dtype in HALF_TYPES for n in node.sources)
 
 
-def _as_if_fp32(model: ModelProto) -> Scope:
-    inferred, codes = infer(model), set(map(onnx_type, ops.NARROW))
+def _as_if_fp32(inferred: GraphProto) -> GraphProto:
+    codes = set(map(onnx_type, HALF_TYPES))
     for graph in walk.all_graphs(inferred):
         for value in (*graph.input, *graph.output, *graph.value_info):
             if value.type.tensor_type.elem_type in codes:
@@ -40,83 +41,59 @@ def _as_if_fp32(model: ModelProto) -> Scope:
         for tensor in graph.initializer:
             if tensor.data_type in codes:
                 tensor.data_type = TensorProto.FLOAT
-    return Graph(model).with_types(inferred)
+    return inferred
 
 
-def _chosen(scope: Scope, held: Mapping[str, str]) -> dict[str, str]:
-    """Each 16-bit square or sum that needs FP32, with the held 16-bit nodes around it."""
-    narrow = {node for node in scope.nodes if node.output in held and _is_narrow(node, scope)}
-    chosen = {node.output: ASKED for node in narrow if held[node.output] == ASKED}
-    pending = [
+def _choose(scope: Scope, needs: Mapping[Node, str]) -> set[Node]:
+    """Of the nodes that need FP32, picks the user's, and those connected to a square or a sum."""
+
+    def neighbours(node: Node) -> Iterator[Node]:
+        yield from (n for n in map(scope.producer, node.sources) if n and n in needs)
+        yield from (n for name in node.proto.output for n in scope.readers(name) if n in needs)
+
+    statistics = [
         node
-        for node in narrow
-        if held[node.output] in (SQUARES, SUMS)
-        and (node.op in _STATISTICS - {"Conv"} or ops.power(node, scope) == 2)
+        for node in scope.nodes
+        if needs.get(node) in (SQUARES, SUMS)
+        if node.op in _STATISTICS or power(node, scope) == 2
     ]
-    while pending:
-        if (node := pending.pop()) in narrow:
-            narrow.remove(node)
-            chosen[node.output] = held[node.output]
-            pending += filter(None, map(scope.producer, node.sources))
-            pending += (reader for name in node.proto.output for reader in scope.readers(name))
-    return chosen
+    return {*reach(statistics, neighbours), *(n for n in scope.nodes if needs.get(n) == ASKED)}
 
 
-def _widen(
-    scope: Scope, chosen: Set[str], namer: walk.Namer, library: FunctionLibrary
-) -> dict[str, str]:
-    """Returns the new names of the nodes' outputs. The old ones are still 16-bit, if needed."""
-    made: list[NodeProto] = []
-    wide: dict[str, str] = {}
-
-    def cast(source: str, target: str, dtype: str) -> None:
-        name = namer(f"{target}.cast")
-        made.append(helper.make_node("Cast", [source], [target], name, to=onnx_type(dtype)))
-
-    for node in scope.nodes:
-        if node.output not in chosen:
-            made.append(node.proto)
-            continue
-        for name in node.sources:
-            if name not in wide and scope.info(name).dtype in ops.NARROW:
-                wide[name] = namer(f"{name}.{FULL}")
-                cast(name, wide[name], FULL)
-        results = [n for n in node.proto.output if n and scope.info(n).dtype in ops.NARROW]
-        wide.update({name: namer(f"{name}.{FULL}") for name in results})
-        node.proto.name = node.name
-        for names in (node.proto.input, node.proto.output):
-            names[:] = [wide.get(name, name) for name in names]
+def _upcast(scope: Scope, chosen: Set[Node], library: FunctionLibrary) -> None:
+    """Puts Casts around the chosen nodes. The old names stay 16-bit, for any other consumer."""
+    fp32: dict[str, str] = {}
+    for node in filter(chosen.__contains__, scope.nodes):
         if walk.is_plugin(node.proto):
             rank = scope.info(node.sources[0]).rank
-            library.attach(node.proto, nodes.op_of(node.proto), FULL, rank)
-        made.append(node.proto)
-        for name in results:
-            cast(wide[name], name, scope.info(name).dtype)
-    walk.replace_nodes(scope.proto, made)
-    walk.prune(scope.proto, wide.keys() & chosen)
-    return wide
+            library.attach(node.proto, nodes.op_of(node.proto), FP32, rank)
+        for name in (*node.sources, *node.proto.output):
+            if name not in fp32 and (dtype := scope.info(name).dtype) in HALF_TYPES:
+                fp32[name] = scope.new_name(f"{name}.{FP32}")
+                if name in node.sources:
+                    scope.before(node).cast(name, FP32, output=fp32[name])
+                else:
+                    scope.after(node).cast(fp32[name], dtype, output=name)
+        node.proto.name = node.name
+        node.set_inputs(fp32.get(name, name) for name in node.proto.input)
+        node.set_outputs(fp32.get(name, name) for name in node.proto.output)
 
 
-def widen(model: ModelProto, root: Scope, reasons: dict[str, str], recognised: Set[str]) -> bool:
-    """Edits `model`, and returns whether anything changed.
-
-    `reasons` gives the first outputs of the nodes to keep in FP32, and gains those that it moved.
-    """
-    narrow = [(n, scope) for scope in root.walk() for n in scope.nodes if _is_narrow(n, scope)]
-    if not narrow:
-        return False
-    types = {scope.info(name).dtype for node, scope in narrow for name in node.sources}
-    low = "float16" if "float16" in types else "bfloat16"
-    holds = find_holds(_as_if_fp32(model), low, reasons, recognised, cast_io=True)
-    held = {scope.nodes[index].output: why for (scope, index), why in holds.nodes.items()}
-    namer, library, widened = walk.Namer(model), FunctionLibrary(model), False
-    for scope in root.walk():
-        if chosen := _chosen(scope, held):
-            names = _widen(scope, chosen.keys(), namer, library)
-            for name, reason in chosen.items():
-                reasons.pop(name, None)
-                reasons[names.get(name, name)] = reason
-            widened = True
-    if widened:
+def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) -> None:
+    """`forced` has the nodes that must be FP32, with the reasons. It gains the nodes that move."""
+    candidates = {node: scope for node, scope in in_order(graph) if _can_upcast(node, scope)}
+    if not candidates:
+        return
+    types = {scope.info(name).dtype for node, scope in candidates.items() for name in node.sources}
+    half = "float16" if "float16" in types else "bfloat16"
+    graph.with_types(_as_if_fp32(infer(graph.model)))
+    kept = find_holds(graph, half, forced, site_tensors, cast_io=True).nodes
+    graph.assume(None)
+    needs = {node: reason for node, reason in kept.items() if node in candidates}
+    chosen = {node for scope in graph.walk() for node in _choose(scope, needs)}
+    library = FunctionLibrary(graph.model)
+    for scope in graph.walk():
+        _upcast(scope, chosen, library)
+    forced.update({node: needs[node] for node in chosen})
+    if graph.tidy():
         library.commit()
-    return widened
