@@ -19,7 +19,7 @@ def cast(original, sites="none", feeds=None, **options):
     return rewritten(original, Options("fp16", sites, **options), feeds, 1e-2)
 
 
-def held(result):
+def fp32_nodes(result):
     return sorted(name for names in result.kept_fp32.values() for name in names)
 
 
@@ -79,7 +79,7 @@ def test_infinite_bounds_stay_infinite():
     result = cast(
         model("m = MatMul(x, k); y = Clip(m, lo, hi)", k=noise(5, 5), lo=-np.inf, hi=3.4e38)
     )
-    assert (stored(result)["lo"], stored(result)["hi"], held(result)) == (-np.inf, np.inf, [])
+    assert (stored(result)["lo"], stored(result)["hi"], fp32_nodes(result)) == (-np.inf, np.inf, [])
 
 
 @pytest.mark.parametrize("sites", ["none", "all"])
@@ -90,7 +90,7 @@ def test_decomposed_normalisation_stays_in_fp32(sites):
         model(body, k=300 * noise(5, 5), back=noise(5, 5), two=2, one=1, eps=1e-6, axes=ints(-1)),
         sites,
     )
-    assert len(held(result)) >= 4 and list(result.narrowed) == ["m", "y"]
+    assert len(fp32_nodes(result)) >= 4 and list(result.narrowed) == ["m", "y"]
     assert "normalisation" in next(iter(result.kept_fp32))
 
 
@@ -113,13 +113,13 @@ def test_a_fully_masked_row_survives():
         body, "T[2,5] x, T[2,5] mask", "T[2,5] y", k=noise(5, 5), one=1, lowest=np.finfo("f").min
     )
     feeds = {"x": noise(2, 5).astype("f"), "mask": np.array([[1, 1, 1, 0, 0], [0] * 5], "f")}
-    assert held(cast(original, feeds=feeds)) == ["a", "m", "p"]
+    assert fp32_nodes(cast(original, feeds=feeds)) == ["a", "m", "p"]
 
 
 def test_positions_stay_exact():
     body = "f = Cast <to = 1> (position); a = Mul(f, frequency); s = Sin(a); y = Mul(x, s)"
     original = model(body, "T[5] x, int64[5] position", "T[5] y", frequency=noise(5))
-    assert held(
+    assert fp32_nodes(
         cast(original, feeds={"x": noise(5).astype("f"), "position": ints(4097, 5001, 3, 70001, 0)})
     ) == ["a", "s"]
 
@@ -150,7 +150,7 @@ def test_quantisation_patterns_go_to_fp16_with_no_cast_inside(opset, stored):
     feeds = {"x": np.round(noise(2, 4, 3, 5) * 8).astype("f") / 8}
     result = rewrite(original, Options("fp16", "all"))
     graphs.assert_same(original, with_rounding(result.model), feeds, 1e-3)
-    assert list(result.narrowed) == list("dwtmreay") and held(result) == []
+    assert list(result.narrowed) == list("dwtmreay") and fp32_nodes(result) == []
     assert "Cast" not in op_types(result)[1:-1]
 
 
@@ -192,7 +192,7 @@ def test_named_nodes_can_be_kept():
     )
     result = rewrite(original, Options("fp16", "all", keep_fp32=["up", "bi*"]))
     graphs.assert_same(original, result.model, tolerance=1e-2)
-    assert held(result) == ["act", "up"]
+    assert fp32_nodes(result) == ["act", "up"]
     with pytest.raises(FancyError, match="'upp' matches no node"):
         rewrite(original, Options("fp16", keep_fp32=["upp"]))
 

@@ -16,7 +16,7 @@ def epsilon(node: Node) -> float:
 
 
 def folded(node: Node, scope: Scope) -> tuple[np.ndarray, np.ndarray] | None:
-    """The scale and bias in float64, if the statistics are constants with a finite result."""
+    """The equivalent scale and bias in float64, if they are constant and finite."""
     given = [scope.constant(name) for name in node.proto.input[1:]]
     values = [value.astype(np.float64) for value in given if value is not None]
     if is_training(node) or len(values) != 4 or len({value.shape for value in values}) > 1:

@@ -1,4 +1,4 @@
-"""What ONNX's pointwise operators mean: as rows of the table, and as float64 functions."""
+"""What ONNX's pointwise operators mean: as activations, and as float64 functions."""
 
 import functools
 import itertools
@@ -20,12 +20,12 @@ Operand = str | np.ndarray
 
 CLAMPS = ("Relu", "Clip", "Min", "Max")
 CLIPS = ("relu", "relu6", "hard_tanh", "clip")
-_ROW_OF = {row.onnx_op: row.name for row in reversed(BUILT_IN) if row.onnx_op}
+_ACTIVATION_OF = {a.onnx_op: a.name for a in reversed(BUILT_IN) if a.onnx_op}
 
 
 @dataclass(frozen=True)
 class Match:
-    """gain * activation(pre_gain * x) + offset"""
+    """What some nodes were found to compute: gain * activation(pre_gain * x) + offset."""
 
     activation: str
     params: dict[str, float | Operand] = field(default_factory=dict)
@@ -44,7 +44,7 @@ def clip_match(lo: float, hi: float) -> Match:
 
 
 def clip_bounds(match: Match) -> tuple[float, float] | None:
-    """The bounds of a match that is a clip by numbers, under any of its names."""
+    """The bounds of a match that is a clip with constant bounds, such as relu or relu6."""
     if match.activation not in CLIPS:
         return None
     if not all(isinstance(value, float) for value in match.params.values()):
@@ -58,11 +58,11 @@ def _from_attributes(node: Node) -> Match:
         return Match("gelu_tanh" if node.attributes.get("approximate") == b"tanh" else "gelu")
     if node.op == "Swish":
         return Match("swish", {"beta": node.attributes.get("alpha", 1.0)})
-    return Match(_ROW_OF[node.op], dict(node.attributes))
+    return Match(_ACTIVATION_OF[node.op], dict(node.attributes))
 
 
 def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
-    """The input and the meaning of a node that is an activation by itself."""
+    """The input and the activation, if this one standard node computes an activation."""
     inputs = list(node.proto.input)
 
     def operand(name: str, x: str) -> float | Operand:
@@ -79,7 +79,7 @@ def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
             return None
         lo, hi = (max(numbers), math.inf) if node.op == "Max" else (-math.inf, min(numbers))
         return variables[0], clip_match(lo, hi)
-    if node.op not in _ROW_OF or scope.is_static(inputs[0]):
+    if node.op not in _ACTIVATION_OF or scope.is_static(inputs[0]):
         return None
     x = inputs[0]
     if node.op == "Clip":
@@ -102,7 +102,7 @@ def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
     return x, _from_attributes(node)
 
 
-def _folded(function: Callable[..., Any]) -> Callable[..., Any]:
+def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(function, values)
 
 
@@ -126,8 +126,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "Expm1": np.expm1,
     "Identity": lambda x: x,
     "Log1p": np.log1p,
-    "Max": _folded(np.maximum),
-    "Min": _folded(np.minimum),
+    "Max": _variadic(np.maximum),
+    "Min": _variadic(np.minimum),
     "Mul": np.multiply,
     "Neg": np.negative,
     "Not": np.logical_not,
@@ -138,7 +138,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "Sign": np.sign,
     "Sin": np.sin,
     "Sub": np.subtract,
-    "Sum": _folded(np.add),
+    "Sum": _variadic(np.add),
     "Where": np.where,
 }
 
@@ -153,7 +153,9 @@ def is_pointwise(node: Node, scope: Scope) -> bool:
         return (
             len(node.sources) == 1 and "float" in target and ("float" in source or source == "bool")
         )
-    return node.op in _PRIMITIVES or (node.op in _ROW_OF and node.op not in ("Floor", "Ceil"))
+    return node.op in _PRIMITIVES or (
+        node.op in _ACTIVATION_OF and node.op not in ("Floor", "Ceil")
+    )
 
 
 def _bounds(node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -171,17 +173,17 @@ def evaluate(node: Node, inputs: Sequence[Any]) -> Any:
     if node.op == "Clip":
         return FUNCTIONS["clip"][1](inputs[0], *_bounds(node, inputs))
     match = _from_attributes(node)
-    row = get_activation(match.activation)
-    return row.formula().evaluate({**row.params, **match.params, "x": inputs[0]})
+    activation = get_activation(match.activation)
+    return activation.formula().evaluate({**activation.params, **match.params, "x": inputs[0]})
 
 
 _KINKED_AT_ZERO = ("Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign")
 KINKED = (*_KINKED_AT_ZERO, "HardSigmoid", "HardSwish", "ThresholdedRelu")
-"""These change formula where their first input passes a fixed number."""
+"""These operators are piecewise, with breakpoints at fixed values of their first input."""
 
 
 def switches(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    """Quantities at whose change of sign the node changes from one formula to another."""
+    """Returns quantities that change sign at the breakpoints of a piecewise node."""
     x = inputs[0] * 1.0
     if node.op in COMPARISONS or node.op in ("Min", "Max"):
         return [a * 1.0 - b for a, b in itertools.combinations(inputs, 2)]

@@ -19,10 +19,15 @@ from trt_fancy.graph.ops.categories import RECURRENT
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision.folding import fold_batch_norms
-from trt_fancy.rewriting.precision.holds import ASKED, Holds, find_holds
-from trt_fancy.rewriting.precision.node_types import choose_types, is_typed
-from trt_fancy.rewriting.precision.operators import FP32
+from trt_fancy.rewriting.precision.node_types import (
+    KeptInFp32,
+    choose_types,
+    find_fp32_nodes,
+    is_typed,
+)
+from trt_fancy.rewriting.precision.operators import FP32, is_fp32
 from trt_fancy.rewriting.precision.quantised import detach_biases
+from trt_fancy.rewriting.precision.reasons import ASKED
 from trt_fancy.rewriting.precision.upcast import upcast_nodes
 from trt_fancy_plugins.io.tensors import numpy_type
 
@@ -48,10 +53,10 @@ def separate_from_cast(out: Insertion, name: str) -> str:
     return out.emit("Add", name, out.constant(0))
 
 
-class _Plan:
+class _TypeChoices:
     """The types chosen for every node, and whatever else the graphs of one model share."""
 
-    def __init__(self, graph: Graph, half: str, kept: Holds, notes: list[str]) -> None:
+    def __init__(self, graph: Graph, half: str, kept: KeptInFp32, notes: list[str]) -> None:
         self.half, self.library = half, FunctionLibrary(graph.model)
         self.types = {n: choose_types(n, scope, half, kept) for n, scope in in_order(graph)}
         self.read_as: dict[str, set[str | None]] = defaultdict(set)
@@ -70,8 +75,15 @@ class _Plan:
 class _Caster:
     """Gives one graph or subgraph its new types."""
 
-    def __init__(self, plan: _Plan, scope: Scope, outer: _Versions, cast_io: bool) -> None:
-        self._plan, self._scope, self._half, self._cast_io = plan, scope, plan.half, cast_io
+    def __init__(
+        self, choices: _TypeChoices, scope: Scope, outer: _Versions, cast_io: bool
+    ) -> None:
+        self._choices, self._scope, self._half, self._cast_io = (
+            choices,
+            scope,
+            choices.half,
+            cast_io,
+        )
         self._versions = outer.new_child({n: {FP32: n} for n in walk.declared_names(scope.proto)})
 
     def _rounded(self, name: str, new_name: str) -> TensorProto | None:
@@ -99,7 +111,7 @@ class _Caster:
 
     def _retarget_cast(self, node: Node) -> bool:
         """Makes a Cast from FP32 to FP32 give 16 bits, if its input now has 16 bits."""
-        if node.op != "Cast" or self._plan.types[node].inputs != [None]:
+        if node.op != "Cast" or self._choices.types[node].inputs != [None]:
             return False
         source_type = next(iter(self._versions.get(node.sources[0], [FP32])))
         if node.attributes["to"] != TensorProto.FLOAT or source_type != self._half:
@@ -111,18 +123,18 @@ class _Caster:
         """Returns the name that the node must write. A graph's output may need a Cast after it."""
         scope, io_type = self._scope, self._half if self._cast_io else FP32
         self._versions[name] = {dtype: name}
-        if name in scope.outputs and scope.info(name).dtype == FP32 and dtype != io_type:
+        if name in scope.outputs and is_fp32(name, scope) and dtype != io_type:
             inner = scope.new_name(f"{name}.{dtype}")
             scope.after(node).cast(inner, io_type, output=name)
             self._versions[name] = {dtype: inner, io_type: name}
         if dtype == self._half:
-            self._plan.report.narrowed[name] = node.name
+            self._choices.report.narrowed[name] = node.name
         return self._versions[name][dtype]
 
     def _edit_node(self, node: Node) -> None:
-        scope, types, first = self._scope, self._plan.types[node], node.input(0)
+        scope, types, first = self._scope, self._choices.types[node], node.input(0)
         for child in scope.subgraphs(node):
-            _Caster(self._plan, child, self._versions, cast_io=False).edit()
+            _Caster(self._choices, child, self._versions, cast_io=False).edit()
         halves = [node.output] if self._retarget_cast(node) else types.half_outputs
         out, inputs = scope.before(node), zip(node.proto.input, types.inputs, strict=True)
         node.set_inputs(self._version(out, name, dtype) for name, dtype in inputs)
@@ -130,7 +142,7 @@ class _Caster:
             node.set_input(0, separate_from_cast(out, node.input(0)))
         if halves and walk.is_plugin(node.proto):
             rank = scope.info(first).rank
-            self._plan.library.attach(node.proto, nodes.op_of(node.proto), self._half, rank)
+            self._choices.library.attach(node.proto, nodes.op_of(node.proto), self._half, rank)
         node.set_outputs(
             self._record_output(node, name, self._half if name in halves else FP32)
             for name in node.proto.output
@@ -139,18 +151,16 @@ class _Caster:
     def edit(self) -> None:
         scope, proto, half = self._scope, self._scope.proto, self._half
         for tensor in proto.initializer:  # those that are read only in 16 bits change in place
-            if self._plan.read_as[name := tensor.name] == {half} and scope.stored(name):
+            if self._choices.read_as[name := tensor.name] == {half} and scope.stored(name):
                 tensor.CopyFrom(self._rounded(name, name) or tensor)
                 self._versions[name] = {half: name}
         for value in walk.required_inputs(proto) if self._cast_io else ():
-            if scope.info(value.name).dtype == FP32:
+            if is_fp32(value.name, scope):
                 self._versions[value.name] = {half: value.name}
         for node in scope.nodes:
             self._edit_node(node)
         if scope.parent:  # a subgraph's output may be a tensor of the enclosing graph
-            wanted = [
-                (v.name, FP32 if scope.info(v.name).dtype == FP32 else None) for v in proto.output
-            ]
+            wanted = [(v.name, FP32 if is_fp32(v.name, scope) else None) for v in proto.output]
             scope.set_outputs([self._version(scope.at_end(), *pair) for pair in wanted])
         for value in (*proto.input, *proto.output, *proto.value_info):
             is_half = self._versions.get(value.name, {}).get(half) == value.name
@@ -158,7 +168,7 @@ class _Caster:
                 value.type.tensor_type.elem_type = onnx_type(half)
 
 
-def _notes(graph: Graph, kept: Holds, cast_io: bool) -> Iterator[str]:
+def _notes(graph: Graph, kept: KeptInFp32, cast_io: bool) -> Iterator[str]:
     untyped = [
         node.name
         for node, scope in in_order(graph)
@@ -176,7 +186,7 @@ def _notes(graph: Graph, kept: Holds, cast_io: bool) -> Iterator[str]:
             "outputs by more than FP16 alone does. `compare` allows for that."
         )
     for value in (*walk.required_inputs(graph.proto), *graph.proto.output) if cast_io else ():
-        if (reason := kept.exact.get(value.name)) and graph.info(value.name).dtype == FP32:
+        if (reason := kept.exact.get(value.name)) and is_fp32(value.name, graph):
             yield f"--cast-io rounds {value.name!r}, which needs FP32 ({reason}). Leave it out."
 
 
@@ -201,13 +211,13 @@ def cast_graph(
     if half == "float16":
         detach_biases(graph, forced)
     upcast_nodes(graph, forced, site_tensors)
-    kept = find_holds(graph, half, forced, site_tensors, cast_io)
-    plan = _Plan(graph, half, kept, list(_notes(graph, kept, cast_io)))
-    _Caster(plan, graph, ChainMap(), cast_io).edit()
+    kept = find_fp32_nodes(graph, half, forced, site_tensors, cast_io)
+    choices = _TypeChoices(graph, half, kept, list(_notes(graph, kept, cast_io)))
+    _Caster(choices, graph, ChainMap(), cast_io).edit()
     graph.note_edit(())  # the types have changed, even if no node has
     graph.tidy()
-    plan.library.commit()
-    return plan.report
+    choices.library.commit()
+    return choices.report
 
 
 def cast_model(  # TEMPORARY

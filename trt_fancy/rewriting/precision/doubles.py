@@ -3,6 +3,7 @@
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.ends import ends_of, give_fp32_ends
 from trt_fancy.graph.scope import Graph, Scope
 
@@ -12,8 +13,7 @@ def float64_notes(root: Scope) -> list[str]:
         return [f"TensorRT has no FP64, so an engine or a server has {', '.join(names)} in FP32."]
     inner = [
         node.name
-        for scope in root.walk()
-        for node in scope.nodes
+        for node, scope in in_order(root)
         if scope.info(node.output).dtype == "float64" and not scope.is_static(node.output)
     ]
     if inner:

@@ -12,8 +12,8 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order, producer_op, reach
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
+from trt_fancy.rewriting.precision.reasons import QUANTISED
 
-QUANTISED = "Q/DQ pattern"
 OPSET = 19
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 

@@ -14,10 +14,9 @@ from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import infer
 from trt_fancy.rewriting.functions import FunctionLibrary
-from trt_fancy.rewriting.precision.demands import SQUARES, SUMS
-from trt_fancy.rewriting.precision.holds import ASKED, find_holds
-from trt_fancy.rewriting.precision.node_types import is_typed
+from trt_fancy.rewriting.precision.node_types import find_fp32_nodes, is_typed
 from trt_fancy.rewriting.precision.operators import FP32, HALF_TYPES, power
+from trt_fancy.rewriting.precision.reasons import ASKED, SQUARES, SUMS
 
 _FIXED_TYPE = ops.CASTS | ops.QUANTISATION | {"BitCast", "EyeLike"}
 _STATISTICS = ops.SUMS | ops.TOTALS | ops.MATRIX_PRODUCTS | {"ReduceL2", "ReduceSumSquare"}
@@ -87,7 +86,7 @@ def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) 
     types = {scope.info(name).dtype for node, scope in candidates.items() for name in node.sources}
     half = "float16" if "float16" in types else "bfloat16"
     graph.with_types(_as_if_fp32(infer(graph.model)))
-    kept = find_holds(graph, half, forced, site_tensors, cast_io=True).nodes
+    kept = find_fp32_nodes(graph, half, forced, site_tensors, cast_io=True).nodes
     graph.assume(None)
     needs = {node: reason for node, reason in kept.items() if node in candidates}
     chosen = {node for scope in graph.walk() for node in _choose(scope, needs)}

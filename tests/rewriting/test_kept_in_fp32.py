@@ -8,12 +8,12 @@ from tests.support import graphs
 from tests.support.graphs import ints, model, noise
 from trt_fancy import Options, rewrite
 from trt_fancy.execution.rounding import with_rounding
-from trt_fancy.rewriting.precision import demands
+from trt_fancy.rewriting.precision import reasons
 
 both_ways = pytest.mark.parametrize("sites", ["none", "all"])
 
 
-def held(result):
+def fp32_nodes(result):
     return " ".join(sorted(name for names in result.kept_fp32.values() for name in names))
 
 
@@ -54,13 +54,13 @@ VARIANCES = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", VARIANCES)
-def test_every_part_of_a_variance(spelling, sites):
+@pytest.mark.parametrize("form", VARIANCES)
+def test_every_part_of_a_variance(form, sites):
     constants = {"last": ints(-1), "two": 2, "eps": 1e-3, "zeros": np.zeros(64)}
     constants |= {"share": np.full((64, 1), 1 / 64), "count": 64}
     shape = "T[2,1,64]"
     original = model(
-        VARIANCES[spelling], f"{shape} x", f"{shape} y", box=np.full((1, 1, 4), 0.25), **constants
+        VARIANCES[form], f"{shape} x", f"{shape} y", box=np.full((1, 1, 4), 0.25), **constants
     )
     checked(original, sites, 5e-3, x=50 + 0.4 * noise(2, 1, 64))
 
@@ -74,7 +74,7 @@ def test_a_mean_under_a_mask(floats, guard, sites):
     constants = {"one": 1, "zero": 0, "tiny": 1e-9, "last": ints(-1)}
     original = model(body, "T[N,1] x, bool[N] on", "T[1,1] y", **constants)
     result = checked(original, sites, 2e-3, x=2 + noise(90000, 1), on=noise(90000, seed=1) > 1)
-    assert not {"off", "p"} & set(held(result).split())
+    assert not {"off", "p"} & set(fp32_nodes(result).split())
 
 
 @both_ways
@@ -82,6 +82,18 @@ def test_a_running_count_of_a_mask(sites):
     body = "m = Cast <to = 1> (on); y = CumSum(m, first)"
     original = model(body, "bool[5000] on", "T[5000] y", first=np.int64(0))
     checked(original, sites, 0, on=np.ones(5000, bool))
+
+
+@both_ways
+def test_a_mask_that_enters_a_loop_as_its_state(sites):
+    body = """h = MatMul(x, k); m = Mul(mask, lowest)
+        s = Loop(two, true, m) <body = l (int64 i, bool go, T[2,5] v) => (bool on, T[2,5] w)
+        { on = Identity(go); w = Add(v, h) }>
+        y = Softmax(s)"""
+    constants = {"k": np.eye(5), "lowest": -1e9, "two": np.int64(2), "true": np.bool_(True)}
+    original = model(body, "T[2,5] x, T[2,5] mask", "T[2,5] y", **constants)
+    mask = np.array([[0.0, 0, 0, 1, 1], [1] * 5])
+    assert "h" in checked(original, sites, 2e-3, x=noise(2, 5), mask=mask).narrowed
 
 
 @both_ways
@@ -146,11 +158,11 @@ GRIDS = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", GRIDS)
-def test_sampling_grids(spelling, sites):
+@pytest.mark.parametrize("form", GRIDS)
+def test_sampling_grids(form, sites):
     original = model(
         f"""t = Transpose <perm = [0, 3, 1, 2]> (flow); a = Conv(t, k)
-        f = Transpose <perm = [0, 2, 3, 1]> (a); {GRIDS[spelling]}
+        f = Transpose <perm = [0, 2, 3, 1]> (a); {GRIDS[form]}
         y = GridSample <align_corners = 1, padding_mode = "border"> (x, g)""",
         f"T[1,1,1,{WIDTH}] x, T[1,1,{WIDTH},2] flow",
         f"T[1,1,1,{WIDTH}] y",
@@ -221,9 +233,9 @@ PHASES = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", PHASES)
-def test_large_phases(spelling, sites):
-    body, expected = PHASES[spelling]
+@pytest.mark.parametrize("form", PHASES)
+def test_large_phases(form, sites):
+    body, expected = PHASES[form]
     original = model(
         f"{body}; y = Sin(p)",
         *("T[2,1] t, T[2,8] x", "T[2,8] y"),
@@ -232,7 +244,7 @@ def test_large_phases(spelling, sites):
         wide=noise(8, 8) * 30,
     )
     result = checked(original, sites, 3e-3, t=np.array([[981.3], [433.1]]), x=noise(2, 8))
-    assert sites == "all" or held(result) == expected
+    assert sites == "all" or fp32_nodes(result) == expected
 
 
 EXPONENTIALS = {
@@ -250,10 +262,10 @@ EXPONENTIALS = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", EXPONENTIALS)
-def test_exponentials_that_come_back_into_range(spelling, sites):
+@pytest.mark.parametrize("form", EXPONENTIALS)
+def test_exponentials_that_come_back_into_range(form, sites):
     constants = {"one": 1, "zero": 0, "three": 3, "first": np.int64(0)}
-    original = model(EXPONENTIALS[spelling], "T[6] x", "T[6] y", **constants)
+    original = model(EXPONENTIALS[form], "T[6] x", "T[6] y", **constants)
     checked(original, sites, 0.01, x=np.array([-15.0, 0, 5, 11, 12, 20]))
     assert not rewrite(original, Options("bf16", sites)).kept_fp32
 
@@ -272,21 +284,21 @@ HARMLESS = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", HARMLESS)
-def test_no_more_is_held_than_needs_it(spelling, sites):
+@pytest.mark.parametrize("form", HARMLESS)
+def test_no_more_is_kept_than_needs_it(form, sites):
     original = model(
-        f"a = Conv(x, w); {HARMLESS[spelling]}; c = Conv(z, w); y = GlobalAveragePool(c)",
+        f"a = Conv(x, w); {HARMLESS[form]}; c = Conv(z, w); y = GlobalAveragePool(c)",
         *("T[1,8,32] x", "T[1,8,1] y"),
         **{"alpha": np.linspace(0.5, 4, 8)[:, None], "inverse": np.full((8, 1), 0.5), "two": 2},
         **{"tiny": 1e-9, "cells": np.arange(32.0), "w": noise(8, 8, 1) / 3},
     )
-    assert held(checked(original, sites, 0.02, x=noise(1, 8, 32))) == ""
+    assert fp32_nodes(checked(original, sites, 0.02, x=noise(1, 8, 32))) == ""
 
 
 def test_cast_io_says_what_it_spoils():
     original = model("p = Mul(t, k); y = Sin(p)", "T[4] t", "T[4] y", k=noise(4))
     note = rewrite(original, Options("fp16", "none", cast_io=True)).notes[0]
-    assert "'t'" in note and demands.PHASES in note
+    assert "'t'" in note and reasons.PHASES in note
 
 
 FEATURES = """a = Elu(q); p = Add(a, one); b = Elu(k); f = Add(b, one)
@@ -310,11 +322,11 @@ LINEAR_ATTENTION = {
 
 @both_ways
 @pytest.mark.parametrize("length", ["4096", "N"])
-@pytest.mark.parametrize("spelling", LINEAR_ATTENTION)
-def test_linear_attention(spelling, length, sites):
+@pytest.mark.parametrize("form", LINEAR_ATTENTION)
+def test_linear_attention(form, length, sites):
     shape = f"T[1,{length},64]"
     original = model(
-        f"q = MatMul(x, w); k = MatMul(x, w); {LINEAR_ATTENTION[spelling]}; y = MatMul(z, w)",
+        f"q = MatMul(x, w); k = MatMul(x, w); {LINEAR_ATTENTION[form]}; y = MatMul(z, w)",
         *(f"{shape} x, {shape} v", f"{shape} y"),
         **{"one": 1, "last": ints(-1), "tokens": ints(1), "along": np.int64(1), "width": 8},
         **{"pads": ints(0, 0, 0, 0, 0, 1), "parts": ints(64, 1), "ones": np.ones(64)},
@@ -341,22 +353,22 @@ LONG_SUMS = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", LONG_SUMS)
-def test_long_sums_and_what_divides_them(spelling, sites):
+@pytest.mark.parametrize("form", LONG_SUMS)
+def test_long_sums_and_what_divides_them(form, sites):
     original = model(
-        f"m0 = MatMul(k, x); a = Relu(m0); {LONG_SUMS[spelling]}",
+        f"m0 = MatMul(k, x); a = Relu(m0); {LONG_SUMS[form]}",
         *("T[8,262144] x", "T[8,M] y"),
         **{"k": np.eye(8), "last": ints(-1), "first": ints(0), "square": ints(8, 512, 512)},
         **{"count": 2**18, "share": 2**-18, "side": 512},
     )
     assert "a" in checked(original, sites, 2e-3, x=noise(8, 2**18)).narrowed
-    assert demands.SUMS not in rewrite(original, Options("bf16", sites)).kept_fp32
+    assert reasons.SUMS not in rewrite(original, Options("bf16", sites)).kept_fp32
 
 
 @both_ways
 def test_a_long_sum_that_is_returned(sites):
     original = model("a = Relu(x); y = ReduceSum(a)", "T[512,512] x", "T[1,1] y")
-    assert held(checked(original, sites, 5, x=noise(512, 512))) == "y"
+    assert fp32_nodes(checked(original, sites, 5, x=noise(512, 512))) == "y"
 
 
 @both_ways
@@ -377,7 +389,7 @@ def test_softmax_attention_has_no_long_sum(weights, shape, sites):
         *(f"T[{shape}] x", "T[B,N,8] y"),
         **{"root": 512**0.5, "last": ints(-1), "ones": np.ones(512), "w": noise(512, 8)},
     )
-    assert held(rewrite(original, Options("fp16", sites))) == ""
+    assert fp32_nodes(rewrite(original, Options("fp16", sites))) == ""
 
 
 POWER = "p = Mul(a, a); q = Pow(b, two); s = Add(p, q)"
@@ -392,10 +404,10 @@ SPECTRA = {
 
 @both_ways
 @pytest.mark.parametrize("loudness", [2e-4, 300])
-@pytest.mark.parametrize("spelling", SPECTRA)
-def test_a_power_spectrum(spelling, loudness, sites):
+@pytest.mark.parametrize("form", SPECTRA)
+def test_a_power_spectrum(form, loudness, sites):
     original = model(
-        f"a = Conv <strides = [4]> (x, re); b = Conv <strides = [4]> (x, im); {SPECTRA[spelling]}",
+        f"a = Conv <strides = [4]> (x, re); b = Conv <strides = [4]> (x, im); {SPECTRA[form]}",
         *("T[1,1,64] x", "T[1,2,15] y"),
         **{"re": noise(2, 1, 8), "im": noise(2, 1, 8, seed=1), "mel": [[0.7, 0.3], [0.2, 0.8]]},
         **{"two": 2, "tiny": 1e-10, "tenth": 0.1},
@@ -421,10 +433,10 @@ INPUT_ARITHMETIC = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", INPUT_ARITHMETIC)
-def test_arithmetic_before_the_first_layer(spelling, sites):
+@pytest.mark.parametrize("form", INPUT_ARITHMETIC)
+def test_arithmetic_before_the_first_layer(form, sites):
     original = model(
-        f"{INPUT_ARITHMETIC[spelling]}; y = MatMul(h, k)",
+        f"{INPUT_ARITHMETIC[form]}; y = MatMul(h, k)",
         *("T[64,8] x, T[64,8] z", "T[64,8] y"),
         **{"day": 24, "one": 1, "thousand": 1000, "wide": 60000, "limit": 3750.3, "k": np.eye(8)},
         columns=[1] + [1e-5] * 7,
@@ -456,9 +468,9 @@ OUTPUT_ARITHMETIC = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", OUTPUT_ARITHMETIC)
-def test_arithmetic_after_the_last_layer(spelling, sites):
-    body, spread, mean = OUTPUT_ARITHMETIC[spelling]
+@pytest.mark.parametrize("form", OUTPUT_ARITHMETIC)
+def test_arithmetic_after_the_last_layer(form, sites):
+    body, spread, mean = OUTPUT_ARITHMETIC[form]
     constants = {"k": np.eye(8), "spread": np.ones(8) * spread, "mean": np.ones(8) * mean}
     original = model(f"x = MatMul(u, k); {body}", "T[8,8] u", "T[8,8] y", **constants)
     feeds = {"u": noise(8, 8).astype("f")}
@@ -470,24 +482,26 @@ def test_arithmetic_after_the_last_layer(spelling, sites):
 @pytest.mark.parametrize(
     "after", ["s = Mul(c, half); z = Add(s, half)", "z = Tanh(c)", "z = Softmax(c)"]
 )
-def test_the_ends_of_an_image_model_are_narrow(after, sites):
+def test_the_scaling_of_an_image_is_cast(after, sites):
     body = f"d = Div(x, full); m = Sub(d, mean); n = Div(m, mean); c = Conv(n, w); {after}"
     constants = {"full": 255, "mean": 0.45, "half": 127.5, "w": noise(4, 4, 1, 1)}
     assert (
-        held(rewrite(model(body, outputs="T[2,4,3,5] z", **constants), Options("fp16", sites)))
+        fp32_nodes(
+            rewrite(model(body, outputs="T[2,4,3,5] z", **constants), Options("fp16", sites))
+        )
         == ""
     )
 
 
-def test_cast_io_gives_up_the_ends():
+def test_cast_io_gives_up_the_input_and_output_arithmetic():
     original = model(
         "l = Log(u); h = MatMul(l, k); s = Mul(h, spread); y = Add(s, mean)",
         *("T[8,8] u", "T[8,8] y"),
         **{"k": np.eye(8), "spread": 0.02, "mean": 139.69},
     )
     result = rewrite(original, Options("fp16", "none", cast_io=True))
-    assert held(result) == ""
-    assert demands.INPUTS in result.notes[0] and demands.OUTPUTS in result.notes[1]
+    assert fp32_nodes(result) == ""
+    assert reasons.INPUTS in result.notes[0] and reasons.OUTPUTS in result.notes[1]
 
 
 RAISED = "p = Cast <to = 1> (a); q = Cast <to = 1> (b)"
@@ -512,9 +526,9 @@ EXPLICIT = {
 
 @both_ways
 @pytest.mark.parametrize("stored", [1, 10])
-@pytest.mark.parametrize("spelling", EXPLICIT)
-def test_a_cast_to_fp32_around_a_sum_or_a_product(spelling, stored, sites):
-    body, expected = EXPLICIT[spelling]
+@pytest.mark.parametrize("form", EXPLICIT)
+def test_a_cast_to_fp32_around_a_sum_or_a_product(form, stored, sites):
+    body, expected = EXPLICIT[form]
     enter = "Identity" if stored == 1 else f"Cast <to = {stored}>"
     original = model(
         f"""h = {enter} (x); k = {enter} (eye); a = MatMul(h, k); b = MatMul(a, k)
@@ -523,7 +537,7 @@ def test_a_cast_to_fp32_around_a_sum_or_a_product(spelling, stored, sites):
         **{"eye": np.eye(8), "eight": 8, "thirty": 30, "last": ints(-1)},
     )
     result = checked(original, sites, 0.25, x=np.round(200 * noise(8, 8)))
-    assert sites == "all" or set(held(result).split()) - {"t"} == set(expected.split())
+    assert sites == "all" or set(fp32_nodes(result).split()) - {"t"} == set(expected.split())
 
 
 @both_ways
@@ -538,9 +552,9 @@ def test_a_cast_to_fp32_around_a_sum_or_a_product(spelling, stored, sites):
         "f = Cast <to = 1> (a); y = MatMul(f, a)",
     ],
 )
-def test_a_cast_that_only_restores_the_type_holds_nothing(body, sites):
+def test_a_cast_that_only_restores_the_type_keeps_nothing(body, sites):
     original = model(f"a = MatMul(x, k); {body}", "T[8,8] x", "T[8,8] y", k=noise(8, 8))
-    assert held(rewrite(original, Options("fp16", sites))) == ""
+    assert fp32_nodes(rewrite(original, Options("fp16", sites))) == ""
 
 
 HALF_FILES = {
@@ -554,11 +568,11 @@ HALF_FILES = {
 
 
 @both_ways
-@pytest.mark.parametrize("spelling", HALF_FILES)
-def test_statistics_in_a_file_that_is_fp16_already(spelling, sites):
+@pytest.mark.parametrize("form", HALF_FILES)
+def test_statistics_in_a_file_that_is_fp16_already(form, sites):
     full, half = (
         model(
-            f"x = MatMul(u, k); {HALF_FILES[spelling]}; z = Neg(y)",
+            f"x = MatMul(u, k); {HALF_FILES[form]}; z = Neg(y)",
             *("T[2,512] u", "T[2,512] z"),
             **{"T": dtype, "k": np.eye(512), "last": ints(-1), "two": 2, "eps": 1e-4},
         )
@@ -572,7 +586,7 @@ def test_statistics_in_a_file_that_is_fp16_already(spelling, sites):
         graphs.run(full, {"u": u.astype("f")}),
     )
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-3 * np.abs(expected).max())
-    assert got.dtype == np.float16 and not {"x", "z"} & set(held(result).split())
+    assert got.dtype == np.float16 and not {"x", "z"} & set(fp32_nodes(result).split())
     assert rewrite(result.model, Options("fp16", sites)).model == result.model
 
 
@@ -585,4 +599,4 @@ def test_named_nodes_of_an_fp16_file_can_be_kept(sites):
     onnx.checker.check_model(result.model, full_check=True)
     (got,) = graphs.run(with_rounding(result.model), {"x": np.full((1, 8), 90, np.float16)})
     np.testing.assert_allclose(got, np.tanh(1.5), atol=2e-3)
-    assert held(result) == "act down up"
+    assert fp32_nodes(result) == "act down up"
