@@ -10,6 +10,7 @@ from tests.support.surroundings import RESIDUALS, between_convolutions, case
 from trt_fancy import Options, rewrite
 from trt_fancy.engine.network import add_profile, for_parser, new_builder, parse
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.rewriting.layout.widening import widen_plugins
 from trt_fancy_plugins.trt.flavour import Flavour
@@ -90,7 +91,7 @@ def models(name, precision="fp32", **more):
 
 def widened(model):
     model = walk.copy_of(model)
-    widen_plugins(model, {"x": (2, 8, 6)})
+    widen_plugins(Graph(model), {"x": (2, 8, 6)})
     return model
 
 
@@ -172,7 +173,7 @@ def test_weights_are_not_kept_twice(name):
 def test_other_models_stay_as_they_are(model):
     ours = rewrite(model, graphs.ALL).model
     copy = walk.copy_of(ours)
-    widen_plugins(copy, {})
+    widen_plugins(Graph(copy), {})
     assert walk.plugin_nodes(ours) and copy == ours
 
 

@@ -84,11 +84,11 @@ def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
         respelling.spell_elu_as_selu(model)
         if profile.contents or any(own.min != own.max for own in profile.values()):
             respelling.shield_initial_states(model)
-        transpose_plugins(model, usual_shapes(profile))
+        transpose_plugins(Graph(model), usual_shapes(profile))
         shield_fusions(model)
         shield_biases(model)
     else:
-        widen_plugins(model, usual_shapes(profile))
+        widen_plugins(Graph(model), usual_shapes(profile))
     # The parser would use a function in place of a plugin that it cannot find, and not say so.
     del model.functions[:]
     return model

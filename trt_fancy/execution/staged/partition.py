@@ -65,7 +65,7 @@ class _Cutter:
 
     def __init__(self, model: ModelProto, profile: Profile, half_hwc: bool) -> None:
         self._model, self._profile = model, profile
-        self._layout = transpose_plugins(model, usual_shapes(profile))
+        self._layout = transpose_plugins(Graph(model), usual_shapes(profile))
         self._extents, self._namer = Extents(model, profile), walk.Namer(model)
         self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._results = [value.name for value in model.graph.output]

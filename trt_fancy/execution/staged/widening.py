@@ -11,7 +11,6 @@ from onnx import ModelProto
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import info_of
-from trt_fancy.rewriting.layout.editor import Editor
 from trt_fancy.rewriting.layout.widening import RANK, Widener
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Sum", "Cast", "Identity")
@@ -28,21 +27,17 @@ def with_formats(piece: ModelProto, formats: Mapping[str, str]) -> ModelProto:
     narrow = [v.name for v in ends if v.name in formats and info_of(v.type).rank == RANK]
     if not narrow:
         return piece
-    piece = walk.copy_of(piece)
-    graph, scope = piece.graph, Graph(piece)
-    editor = Editor(scope, {}, walk.Namer(piece))
-    widener = Widener(editor)
-    for name in (value.name for value in graph.input if value.name in narrow):
-        widener.give(name, editor.namer(f"{name}.wide"))
-    for node in scope.nodes:
-        is_sum = _combines_wide_values(node, scope, widener.wide)
-        if not (widener.convolution(node) or (is_sum and widener.pointwise(node))):
-            editor.body.append(node.proto)
-    outer = {widener.widened(name): name for name in narrow}
-    walk.replace_nodes(graph, editor.body)
-    walk.rename_values(graph, outer | {name: editor.namer(f"{name}.inner") for name in narrow})
-    for value in (*graph.input, *graph.output):
+    graph = Graph(walk.copy_of(piece))
+    widener, ends = Widener(graph), [*graph.proto.input, *graph.proto.output]
+    graph.info(narrow[0])  # the types are inferred before any edit
+    for name in (value.name for value in graph.proto.input if value.name in narrow):
+        widener.squeeze(graph.new_name(f"{name}.wide"), name, graph.at_start())
+    for node in graph.nodes:
+        if not widener.convolution(node) and _combines_wide_values(node, graph, widener.wide):
+            widener.pointwise(node)
+    outer = {widener.widened(name, graph.at_end()): name for name in narrow}
+    graph.rename(outer | {name: graph.new_name(f"{name}.inner") for name in narrow})
+    for value in ends:
         if value.name in narrow:
             value.type.tensor_type.shape.dim.add(dim_value=1)
-    walk.prune(graph, walk.declared_names(graph) - {value.name for value in graph.input})
-    return piece
+    return graph.save()

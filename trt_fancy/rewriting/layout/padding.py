@@ -8,8 +8,7 @@ gets more filters, the plugin writes zeros there, and the one after it reads the
 import numpy as np
 
 from trt_fancy.graph import weights
-from trt_fancy.graph.scope import Node
-from trt_fancy.rewriting.layout.editor import Editor
+from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.layout.regions import CONVOLUTIONS, data_of
 from trt_fancy_plugins.trt.order import PADDED_TO
 
@@ -18,16 +17,16 @@ def _is_dense(node: Node | None) -> bool:
     return bool(node and node.op in CONVOLUTIONS and node.attributes.get("group", 1) == 1)
 
 
-def padded_plugins(plugins: set[Node], graph: Editor) -> set[Node]:
-    """Those whose data, in and out, only dense convolutions and other such plugins touch."""
-    scope = graph.scope
+def padded_plugins(plugins: set[Node], scope: Scope) -> set[Node]:
+    """The plugin nodes with an odd channel count whose inputs and output touch only ungrouped
+    convolutions and other such plugins."""
 
     def is_odd(node: Node) -> bool:
         """The count must be known for every tensor that would be padded. An unknown one is -1."""
-        data = data_of(node, graph)
-        counts = {graph.info(name).sizes[1] for name in (node.output, *data)}
+        data = data_of(node, scope)
+        counts = {scope.info(name).sizes[1] for name in (node.output, *data)}
         return (
-            graph.info(node.sources[0]).dtype != "float32"
+            scope.info(node.sources[0]).dtype != "float32"
             and node.sources[0] in data
             and len(counts) == 1
             and all(count > 0 and count % 2 == 1 for count in counts)
@@ -46,28 +45,27 @@ def padded_plugins(plugins: set[Node], graph: Editor) -> set[Node]:
 
     padded = set(filter(is_odd, plugins))
     while exposed := {
-        node for node in padded if not all(map(is_enclosed, [node.output, *data_of(node, graph)]))
+        node for node in padded if not all(map(is_enclosed, [node.output, *data_of(node, scope)]))
     }:
         padded -= exposed
     return padded
 
 
-def pad_convolution(node: Node, graph: Editor, padded: set[str]) -> None:
-    """Gives it zero weights for the extra channels of whichever of its ends are `padded`."""
+def pad_convolution(node: Node, scope: Scope, padded: set[str]) -> None:
+    """Adds zero weights for the extra channels of its input or output, if that is `padded`."""
 
     def widen(position: int, extra: dict[int, int], rank: int) -> None:
-        name, after = node.proto.input[position], [extra.get(axis, 0) for axis in range(rank)]
-        if stored := graph.scope.stored(name):  # TensorRT would run a Pad of it every time
+        name, after = node.input(position), [extra.get(axis, 0) for axis in range(rank)]
+        if stored := scope.stored(name):  # TensorRT would run a Pad of it every time
             value = np.pad(weights.to_array(stored), [(0, count) for count in after])
-            node.proto.input[position] = graph.constant(value, value.dtype.type)
+            node.set_input(position, scope.before(node).constant(value, value.dtype))
         else:
-            pads = [0] * rank + after
-            node.proto.input[position] = graph.emit_with("Pad", name, "pads", pads, since=11)
+            node.set_input(position, scope.before(node).emit("Pad", name, pads=[0] * rank + after))
 
     reads, makes = (1, 0) if node.op == "Conv" else (0, 1)
     ends = {reads: node.sources[0], makes: node.output}
-    extra = {a: -graph.info(n).sizes[1] % PADDED_TO for a, n in ends.items() if n in padded}
+    extra = {a: -scope.info(n).sizes[1] % PADDED_TO for a, n in ends.items() if n in padded}
     if extra:
-        widen(1, extra, graph.info(node.output).rank or 0)
+        widen(1, extra, scope.info(node.output).rank or 0)
     if makes in extra and len(node.sources) > 2:
         widen(2, {0: extra[makes]}, 1)
