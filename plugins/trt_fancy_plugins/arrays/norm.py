@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trt_fancy_plugins.arrays.calling import Terms, run
-from trt_fancy_plugins.ops.norm.op import Kind, Norm
+from trt_fancy_plugins.ops.norm.op import Norm
+from trt_fancy_plugins.ops.norm.statistics import Kind
 
 
 def _norm(

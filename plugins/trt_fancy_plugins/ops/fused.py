@@ -13,9 +13,10 @@ from trt_fancy_plugins.ops.step import Step
 
 _NAME_LISTS = ("operands", "tensor_params")
 
+SHARED_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
 SHARED_FIELDS: dict[str, type] = {
     **dict.fromkeys(("activation", *_NAME_LISTS), str),
-    **dict.fromkeys(("addend_gain", "gain", "clamp_min", "clamp_max"), float),
+    **dict.fromkeys(SHARED_SCALARS, float),
 }
 
 

@@ -32,9 +32,9 @@ class Operator(ABC):
     """A row of the table."""
 
     @property
-    @abstractmethod
     def plugin_name(self) -> str:
-        """The one of PLUGINS that suits these attributes."""
+        """The plugin among PLUGINS that suits these attributes."""
+        return self.PLUGINS[0]
 
     @property
     @abstractmethod

@@ -26,7 +26,7 @@ from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
 from trt_fancy_plugins.ops.filtered.tiling import Tile, choose_tiles
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.operator import Value
-from trt_fancy_plugins.ops.pointwise.op import Op
+from trt_fancy_plugins.ops.pointwise.op import Op, pointwise_part
 from trt_fancy_plugins.ops.sizes import Size
 from trt_fancy_plugins.ops.step import Step
 
@@ -37,7 +37,6 @@ MAX_LENGTH = 2**28
 
 _EXCERPT = 2**18  # outputs of one image
 _AROUND_F = ("scale", "bias", "addend")
-_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
 _FILTERS = {"up_filter": "up", "down_filter": "down"}
 
 
@@ -103,10 +102,6 @@ class FilteredOp(FusedOperator):
             own[_FILTERS[name]] = Fir.from_text(own.pop(name))
         return cls(**own)
 
-    @property
-    def plugin_name(self) -> str:
-        return FILTERED
-
     def may_be_full_size(self, position: int) -> bool:
         return position == 0 or position in self._full_size
 
@@ -122,13 +117,7 @@ class FilteredOp(FusedOperator):
     @cached_property
     def pointwise(self) -> Op:
         """What happens between the two filters."""
-        return Op(
-            self.activation,
-            self.params,
-            tuple(name for name in self.operands if name in _AROUND_F),
-            self.tensor_params,
-            **{name: getattr(self, name) for name in _SCALARS},
-        )
+        return pointwise_part(self, _AROUND_F)
 
     @cached_property
     def stages(self) -> Stages:

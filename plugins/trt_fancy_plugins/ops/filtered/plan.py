@@ -9,9 +9,10 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.divisor import pack_divisor
 from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.view import ITEMSIZE, View
-from trt_fancy_plugins.ops.filtered.source import kernel_source, scalar_values
+from trt_fancy_plugins.ops.filtered.source import kernel_source
 from trt_fancy_plugins.ops.filtered.stages import Stages
 from trt_fancy_plugins.ops.filtered.tiling import THREADS, Tile, X, Y
+from trt_fancy_plugins.ops.step import scalar_values
 
 _INDEX_LIMIT = 2**31
 _MULTIPROCESSORS = 132
@@ -112,7 +113,7 @@ class Problem:
         params += b"".join(map(pack_divisor, (*counts, bands)))
         params += struct.pack("<4I", channels_inner, threads, self.output.shape[1], band_rows)
         numbers = [tap for fir in (tile.up, tile.down) for row in fir.taps for tap in row]
-        numbers += scalar_values(self.stages)
+        numbers += scalar_values(self.stages.steps)
         # Native packing rounds a value beyond FP32's range to infinity instead of raising.
         params += struct.pack(f"{len(numbers)}f", *numbers)
         params += bytes(-len(params) % 8)

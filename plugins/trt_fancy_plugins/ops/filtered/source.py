@@ -14,7 +14,7 @@ from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
 from trt_fancy_plugins.ops.filtered.tiling import THREADS, Tile, X, Y
-from trt_fancy_plugins.ops.step import Step
+from trt_fancy_plugins.ops.step import Step, scalar_values
 
 _LEAKY, _SNAKE = (get_activation(name).formula() for name in ("leaky_relu", "snake"))
 
@@ -67,12 +67,6 @@ def as_compiled(stages: Stages, dtype: str) -> Stages:
     return replace(stages, up=up, middle=middle, down=down, post=post)
 
 
-def scalar_values(stages: Stages) -> list[float]:
-    """The kernel's scalar arguments, in the order in which the source reads them."""
-    steps = (*stages.pre, *stages.middle, *stages.post)
-    return [value for step in steps for value in step.scalars.values()] or [0.0]
-
-
 def _function(name: str, steps: Sequence[Step], slots: Iterator[int]) -> Iterator[str]:
     yield f"FANCY_FN Real {name}(Real x, const Real* operands_, const Real* scalars_) {{"
     for step in steps:
@@ -113,7 +107,7 @@ def kernel_source(stages: Stages, tile: Tile, dtypes: Sequence[str]) -> Source:
         *(f"using {name.title()} = fancy::{dtypes[i]};" for name, i in position.items()),
         _constants(**{f"k{name.title()}": i for name, i in position.items()}),
         f"#define FANCY_PARAMETERS {' '.join(f'FANCY_READ({i}, {dtypes[i]})' for i in parameters)}",
-        _constants(kInputs=len(dtypes), kScalars=len(scalar_values(stages))),
+        _constants(kInputs=len(dtypes), kScalars=len(scalar_values(stages.steps))),
         _constants(kFlat=tile.flat, kPeriod=tile.period),
         _constants(kThreads=THREADS, kResidentBlocks=tile.resident_blocks),
         _constants(kLanes=tile.lanes, kColumns=tile.columns),

@@ -7,7 +7,7 @@ import numpy as np
 
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.filtered.fir import Fir
-from trt_fancy_plugins.ops.step import Step
+from trt_fancy_plugins.ops.step import Step, apply_steps
 
 FULL_SIZE = ("addend", "residual")
 
@@ -21,23 +21,13 @@ Signal = tuple[np.ndarray, np.ndarray]
 """Exact values, and how far FP32 arithmetic may be from them."""
 
 
-def _values(step: Step, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray | float]:
-    return {**step.scalars, **{name: inputs[i] for name, i in step.tensors.items()}}
-
-
-def _run(steps: Sequence[Step], x: np.ndarray, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    for step in steps:
-        x = step.formula.reference(x, _values(step, inputs))
-    return x
-
-
 def _run_inexactly(steps: Sequence[Step], signal: Signal, inputs: Sequence[np.ndarray]) -> Signal:
     """A step's error is how far its result moves when its argument does, so a jump counts whole."""
     x, error = signal
     for step in steps:
         if step.formula.text == "x":
             continue
-        values = _values(step, inputs)
+        values = step.variables(inputs)
         y, reach = step.formula.reference(x, values), error + _SLACK * np.abs(x)
         moved = [np.abs(step.formula.reference(x + d, values) - y) for d in (reach, -reach)]
         size = np.abs(y)
@@ -63,10 +53,15 @@ class Stages:
     post: tuple[Step, ...]
     full_size: Mapping[int, str]
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (*self.pre, *self.middle, *self.post)
+
     def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """The result, for float64 `inputs` that are shaped to broadcast."""
-        u = self.up.upsample(_run(self.pre, inputs[0], inputs))
-        return _run(self.post, self.down.downsample(_run(self.middle, u, inputs)), inputs)
+        u = self.up.upsample(apply_steps(self.pre, inputs[0], inputs))
+        v = apply_steps(self.middle, u, inputs)
+        return apply_steps(self.post, self.down.downsample(v), inputs)
 
     def arithmetic_error(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """How far FP32 arithmetic may be from the reference."""

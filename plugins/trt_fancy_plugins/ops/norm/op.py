@@ -9,8 +9,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
+import ml_dtypes
 import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
@@ -21,19 +22,18 @@ from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.norm import plan as planning
 from trt_fancy_plugins.ops.norm import source
-from trt_fancy_plugins.ops.norm.reference import error_bound, evaluate
-from trt_fancy_plugins.ops.norm.source import PER_CHANNEL, Access, kernel_source
-from trt_fancy_plugins.ops.pointwise.op import Op
-from trt_fancy_plugins.ops.step import Step, scalar_values
+from trt_fancy_plugins.ops.norm.source import FULL_SIZE, PER_CHANNEL, Access, kernel_source
+from trt_fancy_plugins.ops.norm.statistics import OVER_CHANNELS, Kind, centre_and_factor
+from trt_fancy_plugins.ops.pointwise.op import Op, pointwise_part
+from trt_fancy_plugins.ops.step import Step, apply_steps, scalar_values
 
 NORM = "FancyNorm"
 RANKS = range(3, 6)
-FULL_SIZE = ("addend", "gate", "offset")
 OPERANDS = (*PER_CHANNEL, *FULL_SIZE)
-Kind = Literal["group", "response", "layer", "rms", "l2"]
 
 _VECTORS = ("gamma", "beta")
-_TAIL_SCALARS = ("addend_gain", "gain", "clamp_min", "clamp_max")
+_FP32_MATHS = 2e-6
+_FAST_MATHS = 4e-5  # the relative error of the activations in 16-bit kernels
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,7 @@ class Norm(FusedOperator):
 
     @cached_property
     def _tail(self) -> Op:
-        return Op(
-            self.activation,
-            self.params,
-            tuple(name for name in self.operands if name in FULL_SIZE),
-            self.tensor_params,
-            **{name: getattr(self, name) for name in _TAIL_SCALARS},
-        )
+        return pointwise_part(self, FULL_SIZE)
 
     @property
     def first_step(self) -> Step:
@@ -129,11 +123,7 @@ class Norm(FusedOperator):
 
     @property
     def over_channels(self) -> bool:
-        return self.kind not in ("group", "response")
-
-    @property
-    def plugin_name(self) -> str:
-        return NORM
+        return self.kind in OVER_CHANNELS
 
     def position(self, operand: str) -> int:
         """The place of `operand` among the inputs, or 0 if it is absent."""
@@ -187,9 +177,12 @@ class Norm(FusedOperator):
         positions = math.prod(shapes[0]) // (samples * channels)
         return planning.workspace_bytes(samples, channels, positions)
 
+    def _source(self, dtypes: Sequence[str], access: Access) -> Source:
+        return kernel_source(self.kind, self.operands, self.first_step, self.steps, dtypes, access)
+
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
         self.check_types(dtypes)
-        return [kernel_source(self, dtypes, access) for access in Access]
+        return [self._source(dtypes, access) for access in Access]
 
     def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
         dtypes = [view.dtype for view in inputs]
@@ -210,8 +203,9 @@ class Norm(FusedOperator):
             passes = planning.over_channels(layout)
         else:
             width, independent = self._width(layout.channels), self.kind == "group"
-            passes = planning.over_positions(layout, width, independent, source.resident(self))
-        kernel = kernel_source(self, dtypes, layout.access)
+            resident = source.resident_blocks(self.kind, self.operands, len(inputs))
+            passes = planning.over_positions(layout, width, independent, resident)
+        kernel = self._source(dtypes, layout.access)
         scalars = [self.epsilon, self.scale_offset, *scalar_values(self.steps)]
         vectors = data if layout.access != Access.ONE_BY_ONE else []
         alignments = [16 if i in vectors else ITEMSIZE[v.dtype] for i, v in enumerate(views)]
@@ -223,8 +217,47 @@ class Norm(FusedOperator):
             (*alignments, planning.SUMS_BYTES) if len(passes) > 1 else tuple(alignments),
         )
 
+    def _arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """Returns the inputs in float64, shaped to broadcast."""
+        arrays = [np.asarray(array).astype(np.float64) for array in inputs]
+        self.check_shapes([array.shape for array in arrays])
+        column = (-1, *[1] * (arrays[0].ndim - 1 - self.axis % arrays[0].ndim))
+        pairs = enumerate(arrays)
+        return [a.reshape(column) if self.is_vector(i) and a.size else a for i, a in pairs]
+
+    def _before_activation(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns v in float64, and the error that FP32 arithmetic may leave in it."""
+        given: dict[str, Any] = dict(zip(self.operands, arrays[1:], strict=False))
+        shift, beta, bias = (given.get(name, 0.0) for name in ("shift", "beta", "bias"))
+        gamma, scale = given.get("gamma", 1.0), given.get("scale", 1.0) + self.scale_offset
+        z = self.first_step.formula.reference(arrays[0] + shift, {})
+        centre, factor = centre_and_factor(z, self.kind, self.groups, self.axis, self.epsilon)
+        factor = 1 + gamma * factor if self.kind == "response" else gamma * factor
+        product, term = (z - centre) * factor * scale, beta * scale
+        error = _FP32_MATHS * (abs(product) + abs(gamma * scale) + abs(term) + abs(bias))
+        if self.before != "linear" or "shift" in self.operands:  # z itself is rounded
+            rounding = 2.0**-23 if self.before == "linear" else _FAST_MATHS
+            error = error + rounding * (abs(z) + abs(centre)) * abs(factor * scale)
+        return product + term + bias, error
+
     def reference(self, *inputs: Any) -> np.ndarray:
-        return evaluate(self, inputs)
+        arrays = self._arrays(inputs)
+        if not arrays[0].size:
+            return arrays[0]
+        with np.errstate(all="ignore"):
+            return apply_steps(self.steps, self._before_activation(arrays)[0], arrays)
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        return error_bound(self, inputs, expected)
+        """One ULP of `expected`, plus the effect of FP32 errors in v, for these `inputs`."""
+        arrays, info = self._arrays(inputs), ml_dtypes.finfo(inputs[0].dtype)
+        if not expected.size:
+            return expected
+        with np.errstate(all="ignore"):
+            v, error = self._before_activation(arrays)
+            moved = (apply_steps(self.steps, v + step, arrays) for step in (error, -error))
+            bound = np.nan_to_num(np.fmax(*(np.abs(y - expected) for y in moved)))
+            bound += float(info.smallest_subnormal)
+            if "offset" in self.operands:  # it may cancel the activation
+                maths = _FP32_MATHS if info.bits == 32 else _FAST_MATHS
+                bound += maths * np.abs(arrays[self.position("offset")])
+            return bound + max(float(info.eps), _FP32_MATHS) * np.abs(expected)

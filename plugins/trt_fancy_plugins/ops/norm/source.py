@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import ITEMSIZE
+from trt_fancy_plugins.ops.norm.statistics import OVER_CHANNELS, Kind
 from trt_fancy_plugins.ops.step import Step, scalar_values
-
-if TYPE_CHECKING:
-    from trt_fancy_plugins.ops.norm.op import Norm
 
 THREADS = 256
 """Threads in a block."""
@@ -21,6 +18,8 @@ DEPTH = 4
 
 PER_CHANNEL = ("shift", "gamma", "beta", "scale", "bias")
 """The operands that the kernels know by name."""
+
+FULL_SIZE = ("addend", "gate", "offset")
 
 
 class Access(Enum):
@@ -37,12 +36,12 @@ def _cuda(step: Step, dtype: str, name: str, for_fp16: str) -> str:
     return for_fp16 if is_cheaper else step.formula.to_cuda()
 
 
-def resident(op: "Norm") -> int:
-    """How many blocks should fit on a multiprocessor, which sets the registers of a thread."""
-    simple = not op.tensor_params and set(op.operands) <= {"shift", "gamma", "beta"}
-    if op.over_channels:
-        return 4 if simple and op.kind != "layer" and "shift" not in op.operands else 3
-    return 3 if simple and op.kind == "response" else 2
+def resident_blocks(kind: Kind, operands: Sequence[str], input_count: int) -> int:
+    """Returns how many blocks should fit on a multiprocessor, which limits their registers."""
+    simple = input_count == 1 + len(operands) and set(operands) <= {"shift", "gamma", "beta"}
+    if kind in OVER_CHANNELS:
+        return 4 if simple and kind != "layer" and "shift" not in operands else 3
+    return 3 if simple and kind == "response" else 2
 
 
 def _after(steps: Sequence[Step], dtype: str) -> list[str]:
@@ -57,38 +56,46 @@ def _after(steps: Sequence[Step], dtype: str) -> list[str]:
     return lines
 
 
-def kernel_source(op: "Norm", dtypes: Sequence[str], access: Access) -> Source:
-    """Depends on which terms are present and on the types, never on shapes or values."""
+def kernel_source(
+    kind: Kind,
+    operands: Sequence[str],
+    first: Step,
+    steps: Sequence[Step],
+    dtypes: Sequence[str],
+    access: Access,
+) -> Source:
+    """Writes the kernel that applies `first`, normalises, and then applies `steps`."""
 
     def listed(positions: Sequence[int]) -> str:
         return " ".join(f"FANCY_EACH({i}, {dtypes[i]})" for i in positions)
 
-    data = [i for i in range(1, len(dtypes)) if op.may_be_full_size(i)]
+    positions = {name: i for i, name in enumerate(operands, 1)}
+    data = [i for name, i in positions.items() if name in FULL_SIZE]
+    resident = resident_blocks(kind, operands, len(dtypes))
     lines = [
         f"#define FANCY_BITS {8 * ITEMSIZE[dtypes[0]]}",
         f"#define FANCY_ACCESS {access.value}",
-        f"#define FANCY_KIND k{op.kind.capitalize()}",
+        f"#define FANCY_KIND k{kind.capitalize()}",
         f"#define FANCY_DATA {listed(data)}",
-        f"#define FANCY_PARAMETERS {listed(range(1 + len(op.operands), len(dtypes)))}",
+        f"#define FANCY_PARAMETERS {listed(range(1 + len(operands), len(dtypes)))}",
         "using Real = float;",
         '#include "types.cuh"',
         f"using Out = fancy::{dtypes[0]};",
-        f"constexpr int kInputs = {len(dtypes)}, kScalars = {len(scalar_values(op.steps))};",
-        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH}, kResident = {resident(op)};",
+        f"constexpr int kInputs = {len(dtypes)}, kScalars = {len(scalar_values(steps))};",
+        f"constexpr int kThreads = {THREADS}, kDepth = {DEPTH}, kResident = {resident};",
     ]
     for name in PER_CHANNEL:
-        position = op.position(name)
+        position = positions.get(name, 0)
         lines.append(f"constexpr int k{name.capitalize()} = {position};")
         lines.append(f"using {name.capitalize()} = fancy::{dtypes[position]};")
-    first = op.first_step
     before = _cuda(first, dtypes[0], "gelu", "gelu_for_fp16(x)")
     numbers = "".join(f"const Real {k} = {v!r}; " for k, v in first.scalars.items())
     lines += [
-        f'#include "{"channels" if op.over_channels else "positions"}.cuh"',
+        f'#include "{"channels" if kind in OVER_CHANNELS else "positions"}.cuh"',
         "namespace fancy {",
         f"FANCY_FN Real before(Real x) {{ {numbers}return {before}; }}",
         "FANCY_FN Real after(Real y_, const Real* in_, const Real* scalars_) {",
-        *_after(op.steps, dtypes[0]),
+        *_after(steps, dtypes[0]),
         "  return y_;",
         "}",
         "}\n",

@@ -19,12 +19,12 @@ from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
-from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
+from trt_fancy_plugins.ops.fused import SHARED_FIELDS, SHARED_SCALARS, FusedOperator
 from trt_fancy_plugins.ops.magnitude import typical_size
 from trt_fancy_plugins.ops.pointwise.params import pack_params
 from trt_fancy_plugins.ops.pointwise.plan import plan_walk
 from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source
-from trt_fancy_plugins.ops.step import Step, scalar_values
+from trt_fancy_plugins.ops.step import Step, apply_steps, scalar_values
 
 ACTIVATION = "FancyActivation"
 BIAS_ACT = "FusedBiasAct"
@@ -255,14 +255,17 @@ class Op(FusedOperator):
             np.expand_dims(array, tuple(set(range(len(shape))) - set(placement)))
             for array, placement in zip(arrays, placements, strict=True)
         ]
-        x = np.broadcast_to(arrays[0], shape)
-        for step in self.steps:
-            tensors = {name: arrays[position] for name, position in step.tensors.items()}
-            x = step.formula.reference(x, {**step.scalars, **tensors})
-        return x
+        return apply_steps(self.steps, np.broadcast_to(arrays[0], shape), arrays)
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
         """One rounding of `expected` to the type of `inputs`, plus FP32 maths that may cancel."""
         info = ml_dtypes.finfo(inputs[0].dtype)
         rounding = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
         return rounding + 1e-5 * (np.abs(expected) + typical_size(expected))
+
+
+def pointwise_part(op: FusedOperator, operands: Sequence[str]) -> Op:
+    """Returns the activation of another family's `op`, with those of `operands` that it has."""
+    present = tuple(name for name in op.operands if name in operands)
+    scalars = {name: getattr(op, name) for name in SHARED_SCALARS}
+    return Op(op.activation, op.params, present, op.tensor_params, **scalars)
