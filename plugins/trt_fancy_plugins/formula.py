@@ -17,7 +17,7 @@ def _sigmoid(x: Any) -> Any:
     return np.where(x < 0, small, 1.0) / (1 + small)
 
 
-# Name: (argument count, float64 definition). Each is also a function in math.cuh.
+# Each name maps to its argument count and its float64 definition. math.cuh has the CUDA one.
 FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "abs": (1, np.abs),
     "ceil": (1, np.ceil),

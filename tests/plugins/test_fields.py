@@ -114,19 +114,20 @@ VALUES = st.one_of(
 )
 
 
-@settings(max_examples=1500)
-@given(
-    st.sampled_from(FORMAT_1),
-    st.dictionaries(
-        st.sampled_from(sorted(fields.field_kinds("FusedBiasAct"))) | st.text(max_size=3),
-        VALUES,
-        max_size=2,
-    ),
-)
-def test_fuzzed_fields_are_decoded_or_refused(base, changes):
-    try:
-        op = decode({**fields.encode(base), **changes})
-    except FancyError:
-        return
-    assert decode(fields.encode(op)) == op
-    assert "evil" not in op.sources(["float32"] * len(op.input_names))[0].text
+def test_fuzzed_fields_are_decoded_or_refused():
+    names = st.sampled_from(sorted(fields.field_kinds("FusedBiasAct"))) | st.text(max_size=3)
+    changed, refused = [], []
+
+    @settings(max_examples=1500)
+    @given(st.sampled_from(FORMAT_1), st.dictionaries(names, VALUES, max_size=2))
+    def decode_one(base, changes):
+        try:
+            op = decode({**fields.encode(base), **changes})
+        except FancyError:
+            return refused.append(changes)
+        changed.append(op != base)
+        assert decode(fields.encode(op)) == op
+        assert "evil" not in op.sources(["float32"] * len(op.input_names))[0].text
+
+    decode_one()
+    assert any(changed) and refused

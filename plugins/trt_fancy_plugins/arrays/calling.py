@@ -1,4 +1,4 @@
-"""From a function's arguments to its operator, which is made once for all the calls alike."""
+"""Turns an array function's arguments into an operator, which is cached for equal calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -12,48 +12,48 @@ from trt_fancy_plugins.ops.fields import decode, encode
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.operator import Operator
 
-Terms = dict[str, Any]
+InputAttributes = dict[str, Any]
 """The attributes of a FusedOperator that name its inputs, and give its activation's numbers."""
 
 DEFERRED = object()
 """As `out`, it makes a function return its operator's Launches and its inputs, and run nothing."""
 
 _IMMUTABLE = frozenset((str, int, float, Fir, type(None)))
-_MAX_KEPT = 1024
-_kept: dict[tuple[Any, ...], Launches] = {}
+_MAX_CACHED = 1024
+_cache: dict[tuple[Any, ...], Launches] = {}
 
 
-def _frozen(value: Any) -> Any:
-    """The same numbers, in a form that can be a key. An array may change after the call."""
+def _hashable(value: Any) -> Any:
+    """Copies numbers into a form that can be a cache key, since an array may change later."""
     if type(value) in _IMMUTABLE:
         return value
     if isinstance(value, Sequence):
-        return tuple(value if _IMMUTABLE.issuperset(map(type, value)) else map(_frozen, value))
+        return tuple(value if _IMMUTABLE.issuperset(map(type, value)) else map(_hashable, value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if hasattr(value, "tolist") and not (
         is_on_gpu(value) or getattr(value, "requires_grad", False)
     ):
-        return _frozen(value.tolist())
+        return _hashable(value.tolist())
     raise FancyError(
         f"A {type(value).__name__} cannot be a gain, a clamp, an axis or a filter. "
         "Give numbers on the host, with no gradient."
     )
 
 
-def _made(make: Callable[..., Operator], settings: Any, *terms: Any) -> Launches:
-    """A term is an operand's name, or a parameter's with its number, which an array lacks."""
-    key = (make, settings := _frozen(settings), *terms)
-    if not (launches := _kept.get(key)):
+def _launches_for(make: Callable[..., Operator], settings: Any, *terms: Any) -> Launches:
+    """Each term is an operand's name, or a parameter's name with its number (None for an array)."""
+    key = (make, settings := _hashable(settings), *terms)
+    if not (launches := _cache.get(key)):
         params: dict[str, Any] = dict(term for term in terms if isinstance(term, tuple))
         named = {
             "operands": tuple(term for term in terms if isinstance(term, str)),
             "params": {name: value for name, value in params.items() if value is not None},
             "tensor_params": tuple(name for name, value in params.items() if value is None),
         }
-        if len(_kept) >= _MAX_KEPT:
-            _kept.clear()
-        launches = _kept[key] = Launches(make(named, *settings))
+        if len(_cache) >= _MAX_CACHED:
+            _cache.clear()
+        launches = _cache[key] = Launches(make(named, *settings))
     return launches
 
 
@@ -83,10 +83,10 @@ def run(
             inputs.append(value)
             key += ((name, None),)
     try:
-        launches = _kept[key]
+        launches = _cache[key]
     except (KeyError, TypeError):  # new, or with settings that can change, which no key holds
         launches = None
-    launches = launches or _made(*key)
+    launches = launches or _launches_for(*key)
     return (launches, inputs) if out is DEFERRED else launches.run(inputs, out, stream)
 
 
@@ -111,7 +111,7 @@ def apply(op: Operator, *inputs: Any, out: Any = None, stream: Any = None) -> An
 
 
 def clamp_bounds(clamp: Any) -> dict[str, Any]:
-    """The attributes for (least, greatest), for one number c that means [-c, c], or for None."""
+    """Returns the clamp's attributes, from (least, greatest), a number c for [-c, c], or None."""
     match clamp:
         case None:
             return {}

@@ -5,23 +5,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import Terms, clamp_bounds, run
+from trt_fancy_plugins.arrays.calling import InputAttributes, clamp_bounds, run
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
 
 
-def _filtered(terms: Terms, act: str, up: Fir, down: Fir, gain: float, clamp: Any) -> FilteredOp:
+def _filtered(
+    terms: InputAttributes, act: str, up: Fir, down: Fir, gain: float, clamp: Any
+) -> FilteredOp:
     return FilteredOp(act, up=up, down=down, gain=gain, **clamp_bounds(clamp), **terms)
 
 
-def _upfirdn(terms: Terms, taps: Any, up: Any, down: Any, pads: Any, axes: int) -> FilteredOp:
+def _upfirdn(
+    terms: InputAttributes, taps: Any, up: Any, down: Any, pads: Any, axes: int
+) -> FilteredOp:
     fir, keep = Fir.of(taps, up, pads, axes=axes).flipped, Fir.of([1], down, axes=axes)
     if max(fir.factors) == 1:
         return FilteredOp(down=replace(fir, factors=keep.factors))
     return FilteredOp(up=fir, down=keep)
 
 
-def _antialiased(terms: Terms, taps: Any, act: str, factor: int) -> FilteredOp:
+def _antialiased(terms: InputAttributes, taps: Any, act: str, factor: int) -> FilteredOp:
     low_pass = Fir.of(taps, factor, mode="edge", axes=1)
     (size,) = low_pass.sizes
     after = (size - factor) // 2
@@ -61,7 +65,7 @@ def filtered_activation(
 
     Args:
         x: The signal, in any layout. Channels-last is the fastest.
-        act: The name of f in the table.
+        act: The name of the activation f.
         up: The resampling before f, if any.
         down: The resampling after f, if any.
         pre_scale: Per-channel. It applies before any padding.
@@ -127,7 +131,7 @@ def antialiased_activation(
     Args:
         x: The signal, [N, C, L].
         taps: The low-pass filter, on the host. Its taps sum to 1.
-        act: The name of f in the table.
+        act: The name of the activation f.
         factor: How much higher the rate is.
         out: Where to put the result. It must not overlap an input.
         stream: Where to launch. By default, the current stream of the library that owns x.

@@ -15,18 +15,18 @@ from trt_fancy_plugins.gpu.libraries import Allocator, library_of
 from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.ops.operator import Operator
 
-MAX_KEPT = 256
-"""How many arrangements of arrays an operator remembers."""
+_MAX_CACHED = 256
+"""How many prepared launches an operator caches."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Ready:
-    """All that a call needs but its addresses and its stream. The last array is the output."""
+class _Prepared:
+    """All that a call needs except its addresses and its stream. The last array is the output."""
 
     launch: Callable[[list[int], int], None]
     context: int
     views: tuple[View, ...]
-    reaches: tuple[tuple[int, int], ...]
+    byte_ranges: tuple[tuple[int, int], ...]
     allocate: Allocator
 
 
@@ -50,7 +50,7 @@ def _check_output(out: Borrowed, dtype: str, shape: Shape) -> None:
 
 
 class Launches:
-    """An operator, with a launch ready for each arrangement of arrays that it has met.
+    """An operator, with a cached launch for each set of shapes, types and strides that it has met.
 
     A call on torch's or CuPy's current stream, with arrays laid out as in an earlier call, repeats
     none of that call's checks but the one for overlap.
@@ -58,7 +58,7 @@ class Launches:
 
     def __init__(self, op: Operator) -> None:
         self.op = op
-        self._ready: dict[Any, _Ready] = {}
+        self._prepared: dict[Any, _Prepared] = {}
 
     def run(self, inputs: Sequence[Any], out: Any = None, stream: Any = None) -> Any:
         x = inputs[0]
@@ -66,27 +66,27 @@ class Launches:
         layouts = library.layouts(inputs if out is None else [*inputs, out])
         # Threads may not share a Launcher.
         key = layouts and (get_ident(), layouts)
-        if (ready := self._ready.get(key)) and driver.context() == ready.context:
+        if (prepared := self._prepared.get(key)) and driver.context() == prepared.context:
             handle = library.current_stream(x)
             if stream is None or stream_handle(stream, x) == handle:
-                result = ready.allocate(x) if out is None else out
+                result = prepared.allocate(x) if out is None else out
                 addresses = [*map(library.address, inputs), library.address(result)]
                 if out is not None:
-                    self._check_overlap(ready, addresses)
-                ready.launch(addresses, handle)
+                    self._check_overlap(prepared, addresses)
+                prepared.launch(addresses, handle)
                 return result
         return self._run_checked(inputs, out, stream_handle(stream, x), key)
 
-    def _check_overlap(self, ready: _Ready, addresses: Sequence[int]) -> None:
-        at, (low, high) = addresses[-1], ready.reaches[-1]
+    def _check_overlap(self, prepared: _Prepared, addresses: Sequence[int]) -> None:
+        at, (low, high) = addresses[-1], prepared.byte_ranges[-1]
         for position, address in enumerate(addresses[:-1]):
-            start, stop = ready.reaches[position]
+            start, stop = prepared.byte_ranges[position]
             if address + start < at + high and at + low < address + stop:
                 if not self.op.IN_PLACE:
                     raise FancyError(
                         "This operator cannot work in place. Pass a separate array as out."
                     )
-                if (address, ready.views[position]) != (at, ready.views[-1]):
+                if (address, prepared.views[position]) != (at, prepared.views[-1]):
                     raise FancyError(
                         "out overlaps an input without being that input. Pass a separate array."
                     )
@@ -109,17 +109,17 @@ class Launches:
         views = tuple(array.view for array in arrays)
         with driver.on_device(devices.pop()) as context:
             exact = (get_ident(), context, views, type(x))
-            if not (ready := self._ready.get(exact)):
+            if not (prepared := self._prepared.get(exact)):
                 launcher, nbytes = op.launcher(views[:-1], views[-1]), op.workspace(shapes)
                 launch = partial(_with_workspace, launcher, nbytes) if nbytes else launcher.__call__
-                reaches = tuple(array.reach for array in arrays)
-                ready = _Ready(launch, context, views, reaches, allocate)
-            if len(self._ready) >= MAX_KEPT:
-                self._ready.clear()
-            self._ready |= dict.fromkeys(filter(None, (exact, key)), ready)
+                byte_ranges = tuple(array.reach for array in arrays)
+                prepared = _Prepared(launch, context, views, byte_ranges, allocate)
+            if len(self._prepared) >= _MAX_CACHED:
+                self._prepared.clear()
+            self._prepared |= dict.fromkeys(filter(None, (exact, key)), prepared)
             addresses = [array.address for array in arrays]
-            self._check_overlap(ready, addresses)
-            ready.launch(addresses, stream)
+            self._check_overlap(prepared, addresses)
+            prepared.launch(addresses, stream)
             pooled = [array for array in (*inputs, out) if library_of(array).RECYCLES]
             for owner in {stream_handle(None, array) for array in pooled}:
                 wait(owner, stream)

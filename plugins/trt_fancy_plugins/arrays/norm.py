@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import Terms, run
+from trt_fancy_plugins.arrays.calling import InputAttributes, run
 from trt_fancy_plugins.ops.norm.op import Norm
 from trt_fancy_plugins.ops.norm.statistics import Kind
 
 
 def _norm(
-    terms: Terms, kind: Kind, act: str, groups: int, axis: int, epsilon: float, before: str
+    terms: InputAttributes,
+    kind: Kind,
+    act: str,
+    groups: int,
+    axis: int,
+    epsilon: float,
+    before: str,
 ) -> Norm:
     return Norm(kind, act, groups=groups, axis=axis, epsilon=epsilon, before=before, **terms)
 
@@ -41,9 +47,9 @@ def normalise(
         kind: The statistic: "group", "layer", "rms", "l2" or "response". `Norm` defines them.
         gamma: A vector with a factor for each channel.
         beta: A vector with a term for each channel.
-        act: The name of f in the table.
-        groups: For "group", their number. 0 gives each channel its own: instance norm.
-        axis: That of the channels: 1, or -1 for the last.
+        act: The name of the activation f.
+        groups: For "group", the number of groups. 0 means one for each channel: instance norm.
+        axis: The channel axis: 1, or -1 for the last.
         epsilon: What is added to the variance. For "l2", the least norm.
         shift: What is added first. It broadcasts against x, and varies by sample and channel only.
         before: An activation without parameters, which comes before the statistics.

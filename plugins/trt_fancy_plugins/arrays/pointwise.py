@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import Terms, clamp_bounds, run
+from trt_fancy_plugins.arrays.calling import InputAttributes, clamp_bounds, run
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
@@ -12,23 +12,25 @@ from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
 Axis = int | Sequence[int]
 
 
-def _op(terms: Terms, axis: Axis, **attributes: Any) -> Op:
+def _op(terms: InputAttributes, axis: Axis, **attributes: Any) -> Op:
     axes = axis if isinstance(axis, tuple) else (axis,)
-    if not all(isinstance(own, int) for own in axes):
+    if not all(isinstance(entry, int) for entry in axes):
         raise FancyError(f"axis is {axis!r}. Give a whole number, or several.")
     per_axis = terms["tensor_params"] or set(terms["operands"]) & set(PER_AXIS)
     return Op(axes=axes if per_axis else (), **terms, **attributes)
 
 
-def _bias_act(terms: Terms, act: str, axis: Axis, gain: float, clamp: Any) -> Op:
+def _bias_act(terms: InputAttributes, act: str, axis: Axis, gain: float, clamp: Any) -> Op:
     return _op(terms, axis, activation=act, gain=gain, **clamp_bounds(clamp))
 
 
-def _gradient(terms: Terms, act: str, axis: Axis, gain: float, order: int, saved: Saved) -> Op:
+def _gradient(
+    terms: InputAttributes, act: str, axis: Axis, gain: float, order: int, saved: Saved
+) -> Op:
     return _op(terms, axis, activation=act, gain=gain, order=order, saved=saved)
 
 
-def _batch_norm(terms: Terms, act: str, axis: Axis, epsilon: float) -> Op:
+def _batch_norm(terms: InputAttributes, act: str, axis: Axis, epsilon: float) -> Op:
     return _op(terms, axis, activation=act, epsilon=epsilon)
 
 
@@ -39,7 +41,7 @@ def activation(
 
     Args:
         x: The input, in any layout.
-        act: The name of f in the table.
+        act: The name of the activation f.
         axis: The axis of x, or the axes, along which array parameters lie.
         out: Where to put the result. It may be an input. By default, a new array.
         stream: Where to launch. By default, the current stream of the library that owns x.
@@ -69,7 +71,7 @@ def bias_act(
     Args:
         x: The input, in any layout.
         bias: A term along `axis`.
-        act: The name of f in the table.
+        act: The name of the activation f.
         axis: The axis of x, or the axes, along which bias, scale and array parameters lie.
         scale: A factor along `axis`.
         addend: A term that broadcasts against x, such as noise or a residual.
@@ -106,7 +108,7 @@ def bias_act_grad(
         grad: The incoming gradient.
         ref: What the forward pass saved: x, or its output.
         bias: The forward pass's bias, along `axis`. Only with a saved input.
-        act: The name of f in the table.
+        act: The name of the activation f.
         order: Which derivative: 1 or 2.
         saved: Whether `ref` is the "input" or the "output".
         axis: The axis, or the axes, along which bias and array parameters lie.
@@ -142,7 +144,7 @@ def batch_norm(
         variance: The running variance, likewise.
         gamma: The factor, likewise.
         beta: The term, likewise.
-        act: The name of f in the table.
+        act: The name of the activation f.
         epsilon: What is added to the variance.
         axis: The axis of x, or the axes, that the statistics vary along.
         params: Parameters of f whose names clash with an argument, such as swish's `beta`.

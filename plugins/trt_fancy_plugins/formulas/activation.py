@@ -1,4 +1,4 @@
-"""What it takes to declare an activation."""
+"""The declaration of an activation, and the check of its derivatives."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ def _formula(value: str | Formula) -> Formula:
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """One row of the table. Kernels, ONNX bodies, matching, tests and docs all read it.
+    """Declares an activation. Its kernels, its ONNX function and its recognition follow from this.
 
     Args:
         name: What options and plugin nodes call it: a-z, 0-9 and _.
@@ -73,7 +73,7 @@ class Activation:
                 )
 
     def formula(self, order: int = 0, saved: Saved = "input") -> Formula:
-        """f or one of its derivatives.
+        """Returns f or one of its derivatives.
 
         Args:
             order: 0 for f, 1 for f' and 2 for f''.
@@ -90,7 +90,7 @@ class Activation:
         return _formula(declared[order - 1])
 
     def reference(self, x: Any, **params: Any) -> np.ndarray:
-        """f(x) in float64.
+        """Computes f(x) in float64.
 
         Args:
             x: An array, or anything that numpy makes one of.
@@ -100,11 +100,11 @@ class Activation:
 
 
 def _check_derivative(
-    row: Activation, order: int, saved: Saved, params: Mapping[str, float]
+    activation: Activation, order: int, saved: Saved, params: Mapping[str, float]
 ) -> None:
     def value(order: int, x: np.ndarray) -> np.ndarray:
-        at = row.reference(x, **params) if order and saved == "output" else x
-        return row.formula(order, saved).reference(at, params)
+        at = activation.reference(x, **params) if order and saved == "output" else x
+        return activation.formula(order, saved).reference(at, params)
 
     x, step = _POINTS.ravel(), 1e-6
     below, here, above = (value(order - 1, x + offset) for offset in (-step, 0, step))
@@ -117,20 +117,21 @@ def _check_derivative(
         at = wrong[np.abs(np.abs(x[wrong]) - 1).argmin()]
         field = "derivatives" if saved == "input" else "derivatives_from_output"
         where = ", ".join(f"{name} = {v:.4g}" for name, v in {"x": x[at], **params}.items())
+        text = activation.formula(order, saved).text
         raise FancyError(
-            f"Activation {row.name}: {field}[{order - 1}], `{row.formula(order, saved).text}`, "
+            f"Activation {activation.name}: {field}[{order - 1}], `{text}`, "
             f"gives {declared[at]:.6g} at {where}, where the true value is {slope[at]:.6g}. "
             "Correct it, or leave it out."
         )
 
 
-def check_derivatives(row: Activation) -> None:
+def check_derivatives(activation: Activation) -> None:
     """Raises FancyError unless each declared derivative is the slope of the formula before it."""
     # Defaults of 0 and 1 would hide a forgotten term or factor.
-    moved = {name: 1.25 * value or 0.25 for name, value in row.params.items()}
+    moved = {name: 1.25 * value or 0.25 for name, value in activation.params.items()}
     with np.errstate(all="ignore"):
-        for params in (row.params, moved):
-            for order in range(1, len(row.derivatives) + 1):
-                _check_derivative(row, order, "input", params)
-            for order in range(1, len(row.derivatives_from_output) + 1):
-                _check_derivative(row, order, "output", params)
+        for params in (activation.params, moved):
+            for order in range(1, len(activation.derivatives) + 1):
+                _check_derivative(activation, order, "input", params)
+            for order in range(1, len(activation.derivatives_from_output) + 1):
+                _check_derivative(activation, order, "output", params)

@@ -127,7 +127,7 @@ class Formula:
         return frozenset(name for name in self.symbols if name not in _FLOAT64)
 
     def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
-        """The text in float64, operation by operation.
+        """Evaluates the text in float64, operation by operation.
 
         Args:
             values: A number or an array for each variable, `x` included.
@@ -141,7 +141,7 @@ class Formula:
         return np.asarray(result, np.float64)
 
     def reference(self, x: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
-        """The function in float64: NaN for NaN, and its limit, if it has one, at an infinity.
+        """Evaluates in float64, giving NaN for NaN, and at an infinity the limit if there is one.
 
         Args:
             x: The argument.
@@ -158,7 +158,7 @@ class Formula:
         return y
 
     def to_cuda(self) -> str:
-        """The C++ expression that kernels use."""
+        """Returns the C++ expression that kernels use."""
         code = self.cuda or fold(
             parse(self.text),
             lambda leaf: leaf if isinstance(leaf, str) else f"Real({leaf!r})",

@@ -1,4 +1,4 @@
-"""Which of users' own ONNX operators are activations. Files for `--activations` declare them."""
+"""Maps users' custom ONNX operators to activations, as files given to `--activations` declare."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real

@@ -1,4 +1,4 @@
-"""The activations in force: the built-in table plus those that users add."""
+"""The registry of activations: the built-in ones, and those that users add."""
 
 import importlib
 import os
@@ -18,8 +18,8 @@ from trt_fancy_plugins.formulas.table import BUILT_IN
 ENTRY_POINT_GROUP = "trt_fancy.activations"
 
 _table = {activation.name: activation for activation in BUILT_IN}
-_carried: set[str] = set()
-"""The names of the rows that came from a model or an engine."""
+_embedded: set[str] = set()
+"""The names of the activations that came from a model or an engine."""
 _lock = threading.RLock()
 _discovered = False
 
@@ -27,7 +27,7 @@ listeners: list[Callable[[], None]] = []
 """Called after every addition."""
 
 loaded_files: list[Path] = []
-"""The users' Python files loaded so far, which a deployment takes along."""
+"""The users' Python files loaded so far, which `deploy` copies into the repository."""
 
 
 def _same_function(a: Activation, b: Activation) -> bool:
@@ -38,13 +38,13 @@ def add_activation(activation: Activation) -> Activation:
     """Adds a user's activation. Declaring the very same one again is harmless.
 
     Args:
-        activation: The new row. Its derivatives are checked against its formula.
+        activation: The declaration, whose derivatives are checked against its formula.
     """
     check_derivatives(activation)
     with _lock:
         name = activation.name
-        if name in _carried and _same_function(_table.get(name, activation), activation):
-            _carried.remove(name)
+        if name in _embedded and _same_function(_table.get(name, activation), activation):
+            _embedded.remove(name)
             _table[name] = activation
         known = _table.setdefault(name, activation)
         if vars(known) != vars(activation):
@@ -54,13 +54,13 @@ def add_activation(activation: Activation) -> Activation:
     return known
 
 
-def add_carried(activation: Activation) -> bool:
-    """Adds one that a file declares, unless it is known. Returns whether it was new."""
+def add_embedded(activation: Activation) -> bool:
+    """Adds an activation from a model or an engine, unless it is known. True if it was new."""
     with _lock:
         known = activations().get(activation.name)
         if not known:
             add_activation(activation)
-            _carried.add(activation.name)
+            _embedded.add(activation.name)
         elif not _same_function(known, activation):
             raise FancyError(
                 f"It was made with {activation.name} = `{activation.formula().text}`, but the one "
@@ -94,7 +94,7 @@ def load_activations(source: str | Path) -> None:
 
 
 def activations() -> Mapping[str, Activation]:
-    """The whole table. The first call loads entry points and $TRT_FANCY_ACTIVATIONS."""
+    """Returns all activations. The first call loads entry points and $TRT_FANCY_ACTIVATIONS."""
     global _discovered
     with _lock:
         if not _discovered:
@@ -107,7 +107,7 @@ def activations() -> Mapping[str, Activation]:
 
 
 def get_activation(name: str) -> Activation:
-    """One row of the table.
+    """Returns the activation of that name.
 
     Args:
         name: The name of a built-in activation, or of one that was added.

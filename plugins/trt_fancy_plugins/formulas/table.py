@@ -1,4 +1,4 @@
-"""The activations, each declared once. activation.py explains the fields."""
+"""The built-in activations. activation.py explains the fields."""
 
 from math import inf
 

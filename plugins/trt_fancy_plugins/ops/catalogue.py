@@ -1,4 +1,4 @@
-"""The operator families."""
+"""Lists the operator class of each family."""
 
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
@@ -9,11 +9,11 @@ from trt_fancy_plugins.ops.pointwise.op import Op
 OPERATORS: tuple[type[Operator], ...] = (Op, FilteredOp, Norm)
 
 PLUGINS = {name: operator for operator in OPERATORS for name in operator.PLUGINS}
-"""The family of each plugin, by its name."""
+"""The operator class of each plugin, by the plugin's name."""
 
 
 def samples() -> list[Operator]:
-    """One for each plugin. They take images, and parameters that are vectors over the channels."""
+    """Returns an operator for each plugin. Each takes an image, and per-channel vectors."""
     taps = [0.125, 0.375, 0.375, 0.125]
     return [
         Op("gelu"),

@@ -1,4 +1,4 @@
-"""An operator as plugin fields: the same names and values in ONNX attributes and inside engines."""
+"""Converts operators to and from plugin fields, which ONNX attributes and engines both store."""
 
 import json
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.formulas import carried, registry
+from trt_fancy_plugins.formulas import embedded, registry
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.operator import Operator, Value
 
@@ -21,25 +21,25 @@ _DESCRIPTIONS = {int: "a whole number", float: "a number", str: "text", list: "w
 
 
 def field_kinds(plugin: str) -> dict[str, type]:
-    """Every field that the plugin of that name may carry."""
+    """Returns the type of every field that the plugin of that name may have."""
     return {"format": int, OWN_ACTIVATIONS: str, **PLUGINS[plugin].field_kinds()}
 
 
 def encode(op: Operator) -> dict[str, Value]:
     values, table = {"format": FORMAT, **op.to_fields()}, registry.activations()
     named = [table[value] for value in values.values() if isinstance(value, str) and value in table]
-    if own := [row for row in named if not registry.is_built_in(row)]:
+    if custom := [activation for activation in named if not registry.is_built_in(activation)]:
         # TensorRT's parser drops the parameters of an activation that is not known yet.
-        numbers = {name: values[name] for row in own for name in row.params if name in values}
-        values[OWN_ACTIVATIONS] = json.dumps({"rows": carried.write(own), "values": numbers})
+        numbers = {name: values[name] for f in custom for name in f.params if name in values}
+        values[OWN_ACTIVATIONS] = json.dumps({"rows": embedded.write(custom), "values": numbers})
     return values
 
 
-def _adopt(text: str) -> dict[str, float]:
-    """Declares the activations, and returns the values of their parameters."""
+def _add_embedded(text: str) -> dict[str, float]:
+    """Adds the activations that a node declares, and returns the values of their parameters."""
     try:
         data = json.loads(text)
-        carried.adopt(data["rows"])
+        embedded.add(data["rows"])
         return {name: float(np.float32(value)) for name, value in data["values"].items()}
     except (
         ValueError,
@@ -84,8 +84,14 @@ def decode(plugin: str, fields: Mapping[str, Any]) -> Operator:
             "Upgrade trt-fancy, or convert the original model again."
         )
     if OWN_ACTIVATIONS in fields:
-        fields = {**_adopt(_convert(OWN_ACTIVATIONS, str, fields[OWN_ACTIVATIONS])), **fields}
+        fields = {
+            **_add_embedded(_convert(OWN_ACTIVATIONS, str, fields[OWN_ACTIVATIONS])),
+            **fields,
+        }
     kinds = field_kinds(plugin)
-    values = {name: _convert(name, kinds.get(name, float), raw) for name, raw in fields.items()}
-    own = {name: value for name, value in values.items() if name not in ("format", OWN_ACTIVATIONS)}
-    return PLUGINS[plugin].from_fields(own)
+    values = {
+        name: _convert(name, kinds.get(name, float), raw)
+        for name, raw in fields.items()
+        if name not in ("format", OWN_ACTIVATIONS)
+    }
+    return PLUGINS[plugin].from_fields(values)

@@ -1,4 +1,4 @@
-"""What the families share: an activation from the table, with tensors and numbers around it."""
+"""The base class of operators that fuse an activation with scales, sums and a clamp."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,14 +23,14 @@ SHARED_FIELDS: dict[str, type] = {
 class FusedOperator(Operator):
     """An operator whose inputs are x, its `operands`, then its activation's `tensor_params`.
 
-    Each family's dataclass declares the attributes below, in an order of its own.
+    Each family's dataclass declares the attributes below as its fields.
     """
 
     OPERANDS: ClassVar[tuple[str, ...]]
     """The terms that may be tensors."""
 
     FIELDS: ClassVar[Mapping[str, type]]
-    """The kind of each plugin field, the activation's parameters aside."""
+    """The type of each plugin field, apart from the activation's parameters."""
 
     ALWAYS_WRITTEN: ClassVar[tuple[str, ...]] = ("activation",)
     """The fields that are stored even at their defaults, as the activation's parameters are."""
@@ -45,7 +45,7 @@ class FusedOperator(Operator):
 
     @classmethod
     def clashes(cls, activation: str) -> set[str]:
-        """The parameters of a user's `activation` that are named like one of FIELDS."""
+        """Returns the parameters of a user's `activation` that are named like one of FIELDS."""
         return get_activation(activation).params.keys() & cls.FIELDS.keys()
 
     def _check_names(self) -> None:
@@ -69,8 +69,8 @@ class FusedOperator(Operator):
     def clamped(self) -> bool:
         return (self.clamp_min, self.clamp_max) != (-math.inf, math.inf)
 
-    def _adopt(self, steps: Sequence[Step], operands: Sequence[str]) -> tuple[Step, ...]:
-        """The `steps` of an operator that has only some `operands`, with this one's positions."""
+    def _renumbered(self, steps: Sequence[Step], operands: Sequence[str]) -> tuple[Step, ...]:
+        """Maps the `steps` of an operator with only some `operands` to this operator's inputs."""
         positions = [0, *(1 + self.operands.index(name) for name in operands)]
         positions += range(1 + len(self.operands), len(self.input_names))
         return tuple(
@@ -80,11 +80,11 @@ class FusedOperator(Operator):
 
     @classmethod
     def field_kinds(cls) -> dict[str, type]:
-        params = (name for row in activations().values() for name in row.params)
+        params = (name for activation in activations().values() for name in activation.params)
         return {**cls.FIELDS, **{name: float for name in params if name not in cls.FIELDS}}
 
     def to_fields(self) -> dict[str, Value]:
-        """A field that is not the name of an attribute is the family's to write."""
+        """A subclass must add any field that is not named after one of its attributes."""
         fields: dict[str, Value] = {"activation": self.activation, **self.params}
         for name, kind in self.FIELDS.items():
             value, default = getattr(self, name, None), getattr(type(self), name, None)
@@ -94,17 +94,17 @@ class FusedOperator(Operator):
 
     @classmethod
     def _arguments(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        own = {name: value for name, value in values.items() if name in cls.FIELDS}
-        for name in own.keys() & _NAME_LISTS:
-            own[name] = tuple(filter(None, own[name].split(",")))
-        return own | {"params": {n: value for n, value in values.items() if n not in cls.FIELDS}}
+        arguments = {name: value for name, value in values.items() if name in cls.FIELDS}
+        for name in arguments.keys() & _NAME_LISTS:
+            arguments[name] = tuple(filter(None, arguments[name].split(",")))
+        return arguments | {"params": {k: v for k, v in values.items() if k not in cls.FIELDS}}
 
     @classmethod
     def from_fields(cls, values: Mapping[str, Any]) -> Self:
         return cls(**cls._arguments(values))
 
     def _accepted_types(self, x: str) -> Sequence[str]:
-        """Those that an input may have, where x is of the type `x`."""
+        """Returns the types that the inputs may have when the first has the type `x`."""
         return FLOAT_TYPES
 
     def check_types(self, dtypes: Sequence[str]) -> None:

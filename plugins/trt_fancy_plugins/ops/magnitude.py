@@ -1,4 +1,4 @@
-"""The size against which errors are judged."""
+"""Measures a tensor's typical magnitude, against which errors are judged."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ _SENTINEL = 1e8
 
 
 def typical_size(array: np.ndarray) -> float:
-    """The root mean square, without mask values such as -1e9, which would excuse any error."""
+    """Returns the root mean square, without masks such as -1e9 that would excuse any error."""
     sizes = np.abs(array[np.isfinite(array)].astype(np.float64))
     ordinary = sizes[sizes < _SENTINEL]
     sizes = ordinary if ordinary.any() else sizes

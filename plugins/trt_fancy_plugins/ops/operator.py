@@ -29,7 +29,7 @@ class Operator(ABC):
     """Whether the output may be one of the inputs."""
 
     activation: str
-    """A row of the table."""
+    """The name of the activation that it applies."""
 
     @property
     def plugin_name(self) -> str:
@@ -50,16 +50,16 @@ class Operator(ABC):
     @classmethod
     @abstractmethod
     def field_kinds(cls) -> dict[str, type]:
-        """Every field that a plugin may carry, as str, int, float or list."""
+        """Returns the type of every field that a plugin may have: str, int, float or list."""
 
     @abstractmethod
     def to_fields(self) -> dict[str, Value]:
-        """The attributes as plugin fields."""
+        """Returns the attributes as plugin fields."""
 
     @classmethod
     @abstractmethod
     def from_fields(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `to_fields`. Each of `values` is of its kind, with tuples for lists."""
+        """The inverse of `to_fields`. Each of `values` has its field's type, or is a tuple."""
 
     # Types, layouts and shapes
 
@@ -89,15 +89,15 @@ class Operator(ABC):
         return (0,)
 
     def output_sizes(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
-        """The output's dimensions, from the inputs' `shapes`."""
-        own = [shapes[position] for position in self.shaped_by]
+        """Computes the output's dimensions from the inputs' `shapes`."""
+        shaping = [shapes[position] for position in self.shaped_by]
         return [
-            reduce(broadcast, (shape[-back] for shape in own if len(shape) >= back))
-            for back in range(max(map(len, own)), 0, -1)
+            reduce(broadcast, (shape[-back] for shape in shaping if len(shape) >= back))
+            for back in range(max(map(len, shaping)), 0, -1)
         ]
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
-        """Checks the inputs' `shapes`. A negative dimension is one not known yet."""
+        """Checks the inputs' `shapes`, and returns the output's. Negative means not known."""
         self.check_shapes(shapes)
         sizes = self.output_sizes([[Size(n if n >= 0 else None) for n in s] for s in shapes])
         return tuple(-1 if size.value is None else size.value for size in sizes)
@@ -105,31 +105,31 @@ class Operator(ABC):
     # Kernels
 
     def workspace(self, shapes: Sequence[Shape]) -> int:
-        """Bytes of scratch memory that are enough for inputs of `shapes`, and for smaller ones."""
+        """Returns the bytes of scratch memory for inputs of `shapes`, or for any smaller ones."""
         return 0
 
     @abstractmethod
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
-        """Every kernel that a plan for inputs of `dtypes` may launch, whatever the shapes."""
+        """Returns every kernel that may be launched for inputs of `dtypes`, whatever the shapes."""
 
     @abstractmethod
     def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
-        """The launches for `inputs` and `output`. Unless `aligned`, any address must do."""
+        """Plans the launches for `inputs` and `output`, at any address unless `aligned`."""
 
     def launcher(self, inputs: Sequence[View], output: View) -> Launcher:
-        """The plan for `inputs` and `output`, compiled and loaded on the current GPU."""
+        """Plans for `inputs` and `output`, and loads the compiled kernels on the current GPU."""
         return Launcher(self.plan(inputs, output), self.plan(inputs, output, aligned=False))
 
     # Checking
 
     @abstractmethod
     def reference(self, *inputs: Any) -> np.ndarray:
-        """The result in float64, for numpy `inputs`."""
+        """Computes the result in float64, from numpy `inputs`."""
 
     @abstractmethod
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """How far each element may be from `expected`, the reference's result for `inputs`."""
+        """Returns how far each element may be from `expected`, the reference for `inputs`."""
 
     def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Matching parts of `arrays`, the inputs and then the output, for a quicker check."""
+        """Cuts matching parts out of `arrays` (inputs, then output), for a quicker check."""
         return arrays

@@ -10,13 +10,13 @@ from trt_fancy_plugins.formulas.expression import Formula
 
 @dataclass(frozen=True)
 class Step:
-    """x = formula(x, ...). Each other variable is an input of the node, by position, or a number."""
+    """x = formula(x, ...). Each other variable is a number, or a node input by position."""
 
     formula: Formula
     tensors: Mapping[str, int]
     scalars: Mapping[str, float]
 
-    def variables(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray | float]:
+    def values(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray | float]:
         """Returns the value of each variable but x, given the node's `inputs`."""
         return {**self.scalars, **{name: inputs[i] for name, i in self.tensors.items()}}
 
@@ -24,7 +24,7 @@ class Step:
 def apply_steps(steps: Sequence[Step], x: np.ndarray, inputs: Sequence[np.ndarray]) -> np.ndarray:
     """Evaluates `steps` in float64. The node's `inputs` must broadcast against `x`."""
     for step in steps:
-        x = step.formula.reference(x, step.variables(inputs))
+        x = step.formula.reference(x, step.values(inputs))
     return x
 
 

@@ -200,7 +200,7 @@ def test_the_workspace_holds_any_plan(shape, groups, layout, dtype, independent,
     own = view(np.broadcast_to(dtype(0), shape), layout)
     data = [(own, plan.strides_of("x", own, (0, 1, 2), shape, 1))]
     width = shape[1] // groups if groups else 1
-    last = plan.over_positions(plan.Layout.of(data, 1, True), width, independent, resident)[-1]
+    last = plan.over_positions(plan.NormLayout.of(data, 1, True), width, independent, resident)[-1]
     used = plan.SUMS_BYTES * (last.read_at + last.groups * last.pieces)
     assert used <= Norm(groups=groups).workspace([shape])
 

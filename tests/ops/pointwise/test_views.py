@@ -9,7 +9,7 @@ from trt_fancy.graph.dtypes import ulp
 from trt_fancy_plugins import Op
 from trt_fancy_plugins.gpu.view import View
 from trt_fancy_plugins.io.tensors import numpy_type
-from trt_fancy_plugins.ops.pointwise.plan import Mode, plan_walk
+from trt_fancy_plugins.ops.pointwise.plan import AccessMode, plan_traversal
 
 POISON = 0xFF  # NaN in every float type
 GUARD = 64
@@ -111,15 +111,15 @@ def test_any_problem(backend, family, dtype):
 @pytest.mark.parametrize(
     ("shape", "multiple", "mode"),
     [
-        ((2, 16, 8, 8), None, Mode.SPLAT),
-        ((2, 3, 64, 96), None, Mode.SPLAT),
-        ((9, 67, 7, 7), None, Mode.STEP),
-        ((3, 24, 41, 41), 8, Mode.VECTOR),
-        ((700, 1000), None, Mode.VECTOR),
-        ((4, 3, 99, 99), 1, Mode.WRAP),
-        ((5, 67, 47, 47), 1, Mode.WRAP),
-        ((4, 21, 40, 40), 8, Mode.WRAP),
-        ((64, 33, 2, 2), None, Mode.GATHER),
+        ((2, 16, 8, 8), None, AccessMode.SPLAT),
+        ((2, 3, 64, 96), None, AccessMode.SPLAT),
+        ((9, 67, 7, 7), None, AccessMode.STEP),
+        ((3, 24, 41, 41), 8, AccessMode.VECTOR),
+        ((700, 1000), None, AccessMode.VECTOR),
+        ((4, 3, 99, 99), 1, AccessMode.WRAP),
+        ((5, 67, 47, 47), 1, AccessMode.WRAP),
+        ((4, 21, 40, 40), 8, AccessMode.WRAP),
+        ((64, 33, 2, 2), None, AccessMode.GATHER),
     ],
 )
 def test_awkward_shapes_stay_vectorised(backend, shape, multiple, mode):
@@ -130,8 +130,11 @@ def test_awkward_shapes_stay_vectorised(backend, shape, multiple, mode):
         else View.linear("float16", shape)
     )
     views = [x, View.linear("float32", shape[1:2]), x]
-    walk = plan_walk(views[:-1], op.placements([len(shape), 1]), x)
-    assert walk.vectors and [access.mode for access in walk.accesses] == [Mode.DENSE, mode]
+    traversal = plan_traversal(views[:-1], op.placements([len(shape), 1]), x)
+    assert traversal.vectors and [access.mode for access in traversal.accesses] == [
+        AccessMode.DENSE,
+        mode,
+    ]
     check(backend, op, views, [0, 0, 0])
 
 

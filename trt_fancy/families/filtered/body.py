@@ -101,8 +101,8 @@ def emit_body(op: FilteredOp, out: Emitter, rank: int | None) -> str:
         value if op.may_be_full_size(position) else _per_channel(out, value, op.axes)
         for position, value in enumerate(emit_inputs(op, out))
     ]
-    x = emit_steps(op.stages.pre, out, inputs[0], inputs)
+    x = emit_steps(op.pipeline.pre, out, inputs[0], inputs)
     x = _resample(out, x, op.up, upward=True) if op.up else x
-    x = emit_steps(op.stages.middle, out, x, inputs)
+    x = emit_steps(op.pipeline.middle, out, x, inputs)
     x = _resample(out, x, op.down, upward=False) if op.down else x
-    return emit_steps(op.stages.post, out, x, inputs)
+    return emit_steps(op.pipeline.post, out, x, inputs)

@@ -24,7 +24,7 @@ class Filtered(Family[FilteredOp]):
     emit_body = staticmethod(emit_body)
 
     def body_variant(self, op: FilteredOp, rank: int | None) -> object:
-        return len(op.stages.middle)
+        return len(op.pipeline.middle)
 
     def traits(self, op: FilteredOp) -> Traits:
         """The FP16 cast treats the node as a layer, like the convolutions that it replaces."""

@@ -85,7 +85,7 @@ class Fir:
         mode: Mode = "zero",
         axes: int | None = None,
     ) -> Self:
-        """The filter for an array of taps. A 2-D one is split into two rows where it is a product.
+        """Makes a filter from an array of taps. A separable 2-D array becomes two 1-D filters.
 
         Args:
             kernel: The taps, in one dimension or two.
@@ -159,25 +159,25 @@ class Fir:
 
     @property
     def absolute(self) -> Self:
-        """The filter that adds up the sizes of this one's terms."""
+        """The filter whose taps are the absolute values of these."""
         return replace(self, taps=tuple(tuple(map(abs, row)) for row in self.taps))
 
     def up_lengths(self, lengths: Sequence[Length]) -> list[Length]:
-        """What `upsample` makes of the `lengths` of the filtered axes."""
+        """Returns the lengths of the filtered axes after `upsample`, given their `lengths`."""
         axes = zip(lengths, self.factors, self.pads, self.sizes, strict=True)
         return [n * factor + (sum(pads) - size + 1) for n, factor, pads, size in axes]
 
     def down_lengths(self, lengths: Sequence[Length]) -> list[Length]:
-        """What `downsample` makes of the `lengths` of the filtered axes."""
+        """Returns the lengths of the filtered axes after `downsample`, given their `lengths`."""
         axes = zip(lengths, self.factors, self.pads, self.sizes, strict=True)
         return [(n + (sum(pads) - size + factor)) // factor for n, factor, pads, size in axes]
 
     def upsample(self, x: np.ndarray) -> np.ndarray:
-        """The reference, in the type of `x`."""
+        """Upsamples `x` with numpy, in its own type."""
         return self._resample(x, self.factors, (1,) * self.axes)
 
     def downsample(self, x: np.ndarray) -> np.ndarray:
-        """The reference, in the type of `x`."""
+        """Downsamples `x` with numpy, in its own type."""
         return self._resample(x, (1,) * self.axes, self.factors)
 
     def _resample(self, x: np.ndarray, ups: Sequence[int], downs: Sequence[int]) -> np.ndarray:

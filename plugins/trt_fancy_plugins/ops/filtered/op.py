@@ -20,9 +20,9 @@ from trt_fancy_plugins.gpu.launch import Plan
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.filtered.fir import Fir, Length
-from trt_fancy_plugins.ops.filtered.plan import Problem
+from trt_fancy_plugins.ops.filtered.pipeline import FULL_SIZE, FilterPipeline
+from trt_fancy_plugins.ops.filtered.plan import FilterPlanner
 from trt_fancy_plugins.ops.filtered.source import as_compiled, kernel_source
-from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
 from trt_fancy_plugins.ops.filtered.tiling import Tile, choose_tiles
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.operator import Value
@@ -47,7 +47,7 @@ class FilteredOp(FusedOperator):
     x is [N, C, L] for 1-D filters, and [N, C, H, W] for 2-D ones.
 
     Args:
-        activation: The name of f in the table.
+        activation: The name of the activation f.
         params: Those parameters of f that are numbers. The rest take their defaults.
         operands: The terms that are tensors, in the order of the inputs. pre_scale, pre_bias,
             scale, bias and post_scale are per-channel: [C] or [N, C], where 1 may stand for either.
@@ -58,7 +58,7 @@ class FilteredOp(FusedOperator):
         addend_gain: The factor on the addend.
         gain: The factor on f.
         clamp_min: The least value that reaches `down`.
-        clamp_max: The greatest.
+        clamp_max: The greatest value that reaches `down`.
     """
 
     PLUGINS = (FILTERED,)
@@ -97,10 +97,10 @@ class FilteredOp(FusedOperator):
 
     @classmethod
     def from_fields(cls, values: Mapping[str, Any]) -> Self:
-        own = cls._arguments(values)
-        for name in own.keys() & _FILTERS:
-            own[_FILTERS[name]] = Fir.from_text(own.pop(name))
-        return cls(**own)
+        arguments = cls._arguments(values)
+        for name in arguments.keys() & _FILTERS:
+            arguments[_FILTERS[name]] = Fir.from_text(arguments.pop(name))
+        return cls(**arguments)
 
     def may_be_full_size(self, position: int) -> bool:
         return position == 0 or position in self._full_size
@@ -116,11 +116,11 @@ class FilteredOp(FusedOperator):
 
     @cached_property
     def pointwise(self) -> Op:
-        """What happens between the two filters."""
+        """The activation and the terms between the two filters."""
         return pointwise_part(self, _AROUND_F)
 
     @cached_property
-    def stages(self) -> Stages:
+    def pipeline(self) -> FilterPipeline:
         position = {name: i for i, name in enumerate(self.operands, 1)}
 
         def affine(scale: str, shift: str) -> tuple[Step, ...]:
@@ -129,14 +129,18 @@ class FilteredOp(FusedOperator):
             return (Step(Formula(" ".join(["x", *terms])), tensors, {}),) if tensors else ()
 
         identity = Fir.identity(self.axes)
-        return Stages(
+        return FilterPipeline(
             pre=affine("pre_scale", "pre_bias"),
             up=self.up or identity,
-            middle=self._adopt(self.pointwise.steps, self.pointwise.operands),
+            middle=self._renumbered(self.pointwise.steps, self.pointwise.operands),
             down=self.down or identity,
             post=affine("post_scale", "residual"),
             full_size=self._full_size,
         )
+
+    @property
+    def stages(self) -> FilterPipeline:  # TEMPORARY
+        return self.pipeline
 
     @property
     def needs_rank(self) -> bool:
@@ -151,7 +155,7 @@ class FilteredOp(FusedOperator):
         return [batch, channels, *self._lengths(lengths)]
 
     def _lengths(self, lengths: Sequence[Length]) -> list[Length]:
-        return self.stages.down.down_lengths(self.stages.up.up_lengths(lengths))
+        return self.pipeline.down.down_lengths(self.pipeline.up.up_lengths(lengths))
 
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
         x = shapes[0]
@@ -162,10 +166,10 @@ class FilteredOp(FusedOperator):
             )
         output = list(x[:2])
         for n, *derived in zip(
-            x[2:], self.stages.up.up_lengths(x[2:]), self._lengths(x[2:]), strict=True
+            x[2:], self.pipeline.up.up_lengths(x[2:]), self._lengths(x[2:]), strict=True
         ):
             # Zeros can pad an empty signal, but it has no edge to repeat.
-            least = (self.stages.up.mode == "edge", self.stages.down.mode == "edge", 0)
+            least = (self.pipeline.up.mode == "edge", self.pipeline.down.mode == "edge", 0)
             if n >= 0 and any(a < b for a, b in zip((n, *derived), least, strict=True)):
                 raise FancyError(f"x, of shape {list(x)}, is too short for the filters. Pad it.")
             if n > MAX_LENGTH:
@@ -180,30 +184,32 @@ class FilteredOp(FusedOperator):
                     f"broadcast to {whole}."
                 )
 
-    def _tiles(self, stages: Stages, dtype: str) -> list[Tile]:
-        return choose_tiles(stages.up, stages.down, flat=self.axes == 1, itemsize=ITEMSIZE[dtype])
+    def _tiles(self, pipeline: FilterPipeline, dtype: str) -> list[Tile]:
+        return choose_tiles(
+            pipeline.up, pipeline.down, flat=self.axes == 1, itemsize=ITEMSIZE[dtype]
+        )
 
     @property
     def fits_in_registers(self) -> bool:
-        """Otherwise the kernel keeps its rows in local memory, and is many times slower."""
-        return self._tiles(as_compiled(self.stages, "float32"), "float32")[-1].fits
+        """Whether the kernel's rows fit in registers. In local memory, it is many times slower."""
+        return self._tiles(as_compiled(self.pipeline, "float32"), "float32")[-1].fits
 
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
         self.check_types(dtypes)
-        stages = as_compiled(self.stages, dtypes[0])
-        return [kernel_source(stages, tile, dtypes) for tile in self._tiles(stages, dtypes[0])]
+        pipeline = as_compiled(self.pipeline, dtypes[0])
+        return [kernel_source(pipeline, tile, dtypes) for tile in self._tiles(pipeline, dtypes[0])]
 
     def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
         self.check_types([view.dtype for view in inputs])
         if 0 in output.shape:
             return Plan()
-        problem = Problem(as_compiled(self.stages, output.dtype), [*inputs, output])
-        tiles = self._tiles(problem.stages, output.dtype)
-        tile = next(filter(problem.suits, tiles if aligned else tiles[-1:]))
-        return problem.plan(tile, problem.band_rows(tile))
+        planner = FilterPlanner(as_compiled(self.pipeline, output.dtype), [*inputs, output])
+        tiles = self._tiles(planner.pipeline, output.dtype)
+        tile = next(filter(planner.suits, tiles if aligned else tiles[-1:]))
+        return planner.plan(tile, planner.band_rows(tile))
 
     def _arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        """The inputs in float64, shaped to broadcast."""
+        """Returns the inputs in float64, shaped to broadcast."""
         arrays = [np.asarray(array).astype(np.float64) for array in inputs]
         self.check_shapes([array.shape for array in arrays])
         return [
@@ -212,13 +218,13 @@ class FilteredOp(FusedOperator):
         ]
 
     def reference(self, *inputs: Any) -> np.ndarray:
-        return self.stages.reference(self._arrays(inputs))
+        return self.pipeline.reference(self._arrays(inputs))
 
     def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Whole planes of `arrays`: the first and last images, and the channels at either end."""
+        """Keeps of `arrays` the first and last images, and the channels at either end."""
         kept = max(2, _EXCERPT // max(1, 2 * math.prod(arrays[-1].shape[2:])))
 
-        def ends(array: np.ndarray, axis: int, count: int) -> np.ndarray:
+        def at_both_ends(array: np.ndarray, axis: int, count: int) -> np.ndarray:
             if array.ndim < -axis or array.shape[axis] <= 2 * count:
                 return array
             return array.take(range(-count, count), axis)
@@ -227,12 +233,12 @@ class FilteredOp(FusedOperator):
         for position, array in enumerate(arrays):
             planar = position == len(arrays) - 1 or self.may_be_full_size(position)
             channel = -1 - planar * self.axes
-            parts.append(ends(ends(array, channel - 1, 1), channel, kept))
+            parts.append(at_both_ends(at_both_ends(array, channel - 1, 1), channel, kept))
         return parts
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """Half an ULP of `expected`, plus a few FP32 ULPs of the sum of the terms from `inputs`."""
+        """Allows half an ULP of `expected`, and a few FP32 ULPs of the terms from `inputs`."""
         info = ml_dtypes.finfo(inputs[0].dtype)
-        arithmetic = self.stages.arithmetic_error(self._arrays(inputs))
+        arithmetic = self.pipeline.arithmetic_error(self._arrays(inputs))
         _, exponent = np.frexp(np.maximum(np.abs(expected) + arithmetic, float(info.tiny)))
         return arithmetic + np.ldexp(float(info.eps), exponent - 2)

@@ -1,6 +1,6 @@
-"""The CUDA source for a filtered activation. It depends on no shape, and on no tap's value.
+"""Writes the CUDA source for a filtered activation.
 
-Only whether a full filter is mirrored left to right makes a difference.
+The source depends on no shape and on no tap's value, except whether a 2-D filter is symmetric.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from trt_fancy_plugins.formulas.expression import Formula
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.ops.filtered.fir import Fir
-from trt_fancy_plugins.ops.filtered.stages import FULL_SIZE, Stages
+from trt_fancy_plugins.ops.filtered.pipeline import FULL_SIZE, FilterPipeline
 from trt_fancy_plugins.ops.filtered.tiling import THREADS, Tile, X, Y
 from trt_fancy_plugins.ops.step import Step, scalar_values
 
@@ -55,24 +55,24 @@ def _with_gain_in_taps(up: Fir, middle: tuple[Step, ...]) -> tuple[Fir, tuple[St
     return replace(up, taps=taps), (middle[0], *middle[2:])
 
 
-def as_compiled(stages: Stages, dtype: str) -> Stages:
-    """The same function in the form that the kernel runs best, with 2-D filters."""
-    up, down = _planar(stages.up), _planar(stages.down)
-    up, middle = _with_gain_in_taps(up, stages.middle)
-    middle, post = tuple(_cheapest(step, dtype) for step in middle), stages.post
+def as_compiled(pipeline: FilterPipeline, dtype: str) -> FilterPipeline:
+    """Returns the same function in the form that the kernel runs best, with 2-D filters."""
+    up, down = _planar(pipeline.up), _planar(pipeline.down)
+    up, middle = _with_gain_in_taps(up, pipeline.middle)
+    middle, post = tuple(_cheapest(step, dtype) for step in middle), pipeline.post
     if replace(down, mode="zero") == Fir.identity(2):
         middle, post = (), middle + post  # where the kernel has the full-size operands at hand
         if up.factors == (1, 1):  # `down` filters each row once, and holds fewer values
             up, down = replace(down, pads=up.pads, mode=up.mode), replace(up, pads=down.pads)
-    return replace(stages, up=up, middle=middle, down=down, post=post)
+    return replace(pipeline, up=up, middle=middle, down=down, post=post)
 
 
 def _function(name: str, steps: Sequence[Step], slots: Iterator[int]) -> Iterator[str]:
     yield f"FANCY_FN Real {name}(Real x, const Real* operands_, const Real* scalars_) {{"
     for step in steps:
         yield "  {"
-        yield from (f"    const Real {own} = scalars_[{next(slots)}];" for own in step.scalars)
-        yield from (f"    const Real {own} = operands_[{i}];" for own, i in step.tensors.items())
+        yield from (f"    const Real {key} = scalars_[{next(slots)}];" for key in step.scalars)
+        yield from (f"    const Real {key} = operands_[{i}];" for key, i in step.tensors.items())
         yield f"    x = {step.formula.to_cuda()};"
         yield "  }"
     yield "  return x;\n}"
@@ -87,17 +87,17 @@ def _form(name: str, fir: Fir, tile: Tile) -> Iterator[str]:
     mirrored = fir.full and all(row == row[::-1] for row in fir.taps)
     yield f"  static {_constants(full=fir.full, mirrored=mirrored, edge=fir.mode == 'edge')}"
     for label, axis in (("Y", Y), ("X", X)):
-        own = {"phase": tile.phase(axis)} if name == "Up" else {"padded": max(fir.pads[axis]) > 0}
+        more = {"phase": tile.phase(axis)} if name == "Up" else {"padded": max(fir.pads[axis]) > 0}
         unit = not fir.full and fir.taps[axis] == (1.0,)
-        constants = _constants(factor=fir.factors[axis], taps=fir.sizes[axis], unit=unit, **own)
+        constants = _constants(factor=fir.factors[axis], taps=fir.sizes[axis], unit=unit, **more)
         yield f"  struct {label} {{ static {constants} }};"
     yield "};"
 
 
-def kernel_source(stages: Stages, tile: Tile, dtypes: Sequence[str]) -> Source:
-    """`stages` are `as_compiled`."""
-    position = dict.fromkeys(FULL_SIZE, 0) | {name: i for i, name in stages.full_size.items()}
-    parameters = (i for i in range(1, len(dtypes)) if i not in stages.full_size)
+def kernel_source(pipeline: FilterPipeline, tile: Tile, dtypes: Sequence[str]) -> Source:
+    """`pipeline` must come from `as_compiled`."""
+    position = dict.fromkeys(FULL_SIZE, 0) | {name: i for i, name in pipeline.full_size.items()}
+    parameters = (i for i in range(1, len(dtypes)) if i not in pipeline.full_size)
     slots = count()
     lines = [
         "#define FANCY_BITS 32",
@@ -107,7 +107,7 @@ def kernel_source(stages: Stages, tile: Tile, dtypes: Sequence[str]) -> Source:
         *(f"using {name.title()} = fancy::{dtypes[i]};" for name, i in position.items()),
         _constants(**{f"k{name.title()}": i for name, i in position.items()}),
         f"#define FANCY_PARAMETERS {' '.join(f'FANCY_READ({i}, {dtypes[i]})' for i in parameters)}",
-        _constants(kInputs=len(dtypes), kScalars=len(scalar_values(stages.steps))),
+        _constants(kInputs=len(dtypes), kScalars=len(scalar_values(pipeline.steps))),
         _constants(kFlat=tile.flat, kPeriod=tile.period),
         _constants(kThreads=THREADS, kResidentBlocks=tile.resident_blocks),
         _constants(kLanes=tile.lanes, kColumns=tile.columns),
@@ -117,9 +117,9 @@ def kernel_source(stages: Stages, tile: Tile, dtypes: Sequence[str]) -> Source:
         *_form("Up", tile.up, tile),
         *_form("Down", tile.down, tile),
         "namespace fancy {",
-        *_function("pre", stages.pre, slots),
-        *_function("middle", stages.middle, slots),
-        *_function("post", stages.post, slots),
+        *_function("pre", pipeline.pre, slots),
+        *_function("middle", pipeline.middle, slots),
+        *_function("post", pipeline.post, slots),
         "}",
         '#include "kernel.cuh"\n',
     ]

@@ -1,4 +1,4 @@
-"""How much of the output one thread takes. kernel.cuh describes the walk."""
+"""Chooses the tile of the output that one thread computes, as it moves down a strip of columns."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _LONGEST_UNROLLED = 6000  # multiplications; beyond it a compiler takes many sec
 
 @dataclass(frozen=True)
 class Tile:
-    """`lanes` channels by `columns` outputs, for two 2-D filters.
+    """A strip of `lanes` channels by `columns` outputs. One pass makes `rows_out` rows of it.
 
     flat: the signal is 1-D, so there is one row.
     """
@@ -46,7 +46,7 @@ class Tile:
 
     @property
     def sources(self) -> int:
-        """Its width in x."""
+        """The width of the strip in x."""
         return self._inputs_for(self.middle, X)
 
     @property
@@ -84,7 +84,7 @@ class Tile:
 
     @property
     def multiplications(self) -> int:
-        """Those of the filters in one pass."""
+        """How many multiplications the filters need in one pass."""
         up_y, up_x = (-(-n // f) for n, f in zip(self.up.sizes, self.up.factors, strict=True))
         down_y, down_x = -(-self.down.sizes[Y] // self.down.factors[Y]), self.down.sizes[X]
         up = up_y * up_x * self.middle if self.up.full else up_y * self.sources + up_x * self.middle
@@ -99,18 +99,18 @@ class Tile:
 
     @property
     def resident_blocks(self) -> int:
-        """How many must fit on a multiprocessor, which limits their registers."""
+        """How many thread blocks must fit on a multiprocessor, which limits their registers."""
         is_small = not self.flat and self.registers <= _WIDE_REGISTER_BUDGET
         return 4 if is_small and self.is_light else 1
 
     @property
     def unrolled(self) -> bool:
-        """Otherwise the loops over rows stay loops, and the rows live in local memory."""
+        """Whether the loops over rows are unrolled. If not, the rows live in local memory."""
         return self.multiplications <= _LONGEST_UNROLLED
 
 
 def choose_tiles(up: Fir, down: Fir, flat: bool, itemsize: int) -> list[Tile]:
-    """A tile of several channels, if one fits in registers, and then one for any layout."""
+    """Returns a tile of several channels, if one fits in registers, and then one for any layout."""
     # Every strip must start at the same phase of `up`.
     multiple = up.factors[X] // math.gcd(up.factors[X], down.factors[X])
 

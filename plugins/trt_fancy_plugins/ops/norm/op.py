@@ -22,7 +22,7 @@ from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, FusedOperator
 from trt_fancy_plugins.ops.norm import plan as planning
 from trt_fancy_plugins.ops.norm import source
-from trt_fancy_plugins.ops.norm.source import FULL_SIZE, PER_CHANNEL, Access, kernel_source
+from trt_fancy_plugins.ops.norm.source import FULL_SIZE, PER_CHANNEL, VectorAxis, kernel_source
 from trt_fancy_plugins.ops.norm.statistics import OVER_CHANNELS, Kind, centre_and_factor
 from trt_fancy_plugins.ops.pointwise.op import Op, pointwise_part
 from trt_fancy_plugins.ops.step import Step, apply_steps, scalar_values
@@ -47,14 +47,14 @@ class Norm(FusedOperator):
             "layer": the same over the channels of one position. "rms": their root mean square.
             "l2": their L2 norm. "response": global response norm, z + gamma * z * n + beta, where
             n is a channel's L2 norm over the mean of those of all channels.
-        activation: The name of f in the table.
+        activation: The name of the activation f.
         params: Those parameters of f that are numbers. The rest take their defaults.
         operands: The terms that are tensors, in the order of the inputs. gamma and beta are
             vectors with a value for each channel. shift, scale and bias broadcast against x, and
             vary by sample and channel only. addend, gate and offset have the shape of x.
         tensor_params: Those parameters of f that are inputs, as vectors like gamma.
-        groups: For "group", their number. 0 gives each channel its own: instance norm.
-        axis: That of the channels: 1, or -1 for the last.
+        groups: For "group", the number of groups. 0 means one for each channel: instance norm.
+        axis: The channel axis: 1, or -1 for the last.
         epsilon: What is added to the variance, the mean square or the mean norm. For "l2", the
             least norm.
         before: An activation without parameters, which comes before the statistics.
@@ -106,10 +106,10 @@ class Norm(FusedOperator):
                 f"{self.before} has parameters, so it cannot come before the statistics. "
                 "Apply it separately."
             )
-        object.__setattr__(self, "params", self._tail.params)
+        object.__setattr__(self, "params", self._pointwise.params)
 
     @cached_property
-    def _tail(self) -> Op:
+    def _pointwise(self) -> Op:
         return pointwise_part(self, FULL_SIZE)
 
     @property
@@ -118,15 +118,15 @@ class Norm(FusedOperator):
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        """From v to y, with this node's positions for the inputs."""
-        return self._adopt(self._tail.steps, self._tail.operands)
+        """The steps that compute y from v."""
+        return self._renumbered(self._pointwise.steps, self._pointwise.operands)
 
     @property
     def over_channels(self) -> bool:
         return self.kind in OVER_CHANNELS
 
     def position(self, operand: str) -> int:
-        """The place of `operand` among the inputs, or 0 if it is absent."""
+        """Returns the position of `operand` among the inputs, or 0 if it is absent."""
         return 1 + self.operands.index(operand) if operand in self.operands else 0
 
     def may_be_full_size(self, position: int) -> bool:
@@ -139,9 +139,10 @@ class Norm(FusedOperator):
     def takes_channels_last(self, ranks: Sequence[int]) -> bool:
         return self.axis == 1
 
-    def _placement(self, position: int, own: int, rank: int) -> Shape:
-        """The axes of x on which the dimensions of an input of rank `own` lie."""
-        return (self.axis % rank,) if self.is_vector(position) else tuple(range(rank - own, rank))
+    def _placement(self, position: int, input_rank: int, rank: int) -> Shape:
+        """Returns the axes of x on which the dimensions of an input lie."""
+        trailing = tuple(range(rank - input_rank, rank))
+        return (self.axis % rank,) if self.is_vector(position) else trailing
 
     def check_shapes(self, shapes: Sequence[Shape]) -> None:
         x, rank = shapes[0], len(shapes[0])
@@ -177,12 +178,12 @@ class Norm(FusedOperator):
         positions = math.prod(shapes[0]) // (samples * channels)
         return planning.workspace_bytes(samples, channels, positions)
 
-    def _source(self, dtypes: Sequence[str], access: Access) -> Source:
+    def _source(self, dtypes: Sequence[str], access: VectorAxis) -> Source:
         return kernel_source(self.kind, self.operands, self.first_step, self.steps, dtypes, access)
 
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
         self.check_types(dtypes)
-        return [self._source(dtypes, access) for access in Access]
+        return [self._source(dtypes, access) for access in VectorAxis]
 
     def plan(self, inputs: Sequence[View], output: View, aligned: bool = True) -> Plan:
         dtypes = [view.dtype for view in inputs]
@@ -198,7 +199,7 @@ class Norm(FusedOperator):
             for name, view, i in zip((*self.input_names, "out"), views, positions, strict=True)
         ]
         data = [index for index, i in enumerate(positions) if self.may_be_full_size(i)]
-        layout = planning.Layout.of([(views[i], strides[i]) for i in data], axis, aligned)
+        layout = planning.NormLayout.of([(views[i], strides[i]) for i in data], axis, aligned)
         if self.over_channels:
             passes = planning.over_channels(layout)
         else:
@@ -207,7 +208,7 @@ class Norm(FusedOperator):
             passes = planning.over_positions(layout, width, independent, resident)
         kernel = self._source(dtypes, layout.access)
         scalars = [self.epsilon, self.scale_offset, *scalar_values(self.steps)]
-        vectors = data if layout.access != Access.ONE_BY_ONE else []
+        vectors = data if layout.access != VectorAxis.ONE_BY_ONE else []
         alignments = [16 if i in vectors else ITEMSIZE[v.dtype] for i, v in enumerate(views)]
         return Plan(
             tuple(
@@ -248,7 +249,7 @@ class Norm(FusedOperator):
             return apply_steps(self.steps, self._before_activation(arrays)[0], arrays)
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """One ULP of `expected`, plus the effect of FP32 errors in v, for these `inputs`."""
+        """Allows one ULP of `expected`, plus the effect of FP32 errors in v, for these `inputs`."""
         arrays, info = self._arrays(inputs), ml_dtypes.finfo(inputs[0].dtype)
         if not expected.size:
             return expected

@@ -1,4 +1,4 @@
-"""The CUDA source for a Norm. Only the table's formulas and fixed names ever reach it."""
+"""Writes the CUDA source for a Norm. Only activations' formulas and fixed names ever reach it."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -22,8 +22,8 @@ PER_CHANNEL = ("shift", "gamma", "beta", "scale", "bias")
 FULL_SIZE = ("addend", "gate", "offset")
 
 
-class Access(Enum):
-    """Along which axis a thread's loads and stores are vectors. Each has its own kernel."""
+class VectorAxis(Enum):
+    """The axis along which a thread's loads and stores are vectors. Each has its own kernel."""
 
     CHANNELS = "kAlongChannels"
     POSITIONS = "kAlongPositions"
@@ -31,7 +31,7 @@ class Access(Enum):
 
 
 def _cuda(step: Step, dtype: str, name: str, for_fp16: str) -> str:
-    """`for_fp16` is a cheaper form of the activation `name`."""
+    """Returns a step's C++, which in FP16 is `for_fp16` if the step is the activation `name`."""
     is_cheaper = dtype == "float16" and step.formula == get_activation(name).formula()
     return for_fp16 if is_cheaper else step.formula.to_cuda()
 
@@ -62,7 +62,7 @@ def kernel_source(
     first: Step,
     steps: Sequence[Step],
     dtypes: Sequence[str],
-    access: Access,
+    access: VectorAxis,
 ) -> Source:
     """Writes the kernel that applies `first`, normalises, and then applies `steps`."""
 

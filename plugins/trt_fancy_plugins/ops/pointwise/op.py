@@ -22,7 +22,7 @@ from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, SHARED_SCALARS, FusedOperator
 from trt_fancy_plugins.ops.magnitude import typical_size
 from trt_fancy_plugins.ops.pointwise.params import pack_params
-from trt_fancy_plugins.ops.pointwise.plan import plan_walk
+from trt_fancy_plugins.ops.pointwise.plan import plan_traversal
 from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source
 from trt_fancy_plugins.ops.step import Step, apply_steps, scalar_values
 
@@ -43,7 +43,7 @@ class Op(FusedOperator):
     """The attributes of a pointwise plugin node. Its inputs: x, `operands`, then `tensor_params`.
 
     Args:
-        activation: The name of f in the table.
+        activation: The name of the activation f.
         params: Those parameters of f that are numbers. The rest take their defaults.
         operands: The terms that are tensors, in the order of the inputs. Any of mean, variance,
             gamma, beta, scale, bias and grad_bias, which are per-axis; addend, gate, grad, offset.
@@ -151,9 +151,9 @@ class Op(FusedOperator):
         position = {name: 1 + index for index, name in enumerate(self.operands)}
         steps = []
 
-        def add(*spellings: str, when: bool = True) -> None:
-            """Appends the first spelling all of whose operands are present."""
-            for formula in map(Formula, spellings if when else ()):
+        def add(*forms: str, when: bool = True) -> None:
+            """Appends the first of `forms` whose operands are all present."""
+            for formula in map(Formula, forms if when else ()):
                 names = sorted(formula.variables - {"x"})
                 if all(name in position or name in SCALARS for name in names):
                     tensors = {name: position[name] for name in names if name in position}
@@ -189,7 +189,7 @@ class Op(FusedOperator):
         return (x,) if x in ("int8", "float64") else FLOAT_TYPES
 
     def placements(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
-        """For inputs of `ranks`, the axis of the output on which each dimension lies."""
+        """Returns, for inputs of `ranks`, the output axis on which each dimension lies."""
         rank = max(r for position, r in enumerate(ranks) if not self.is_per_axis(position))
         if rank > MAX_RANK:
             raise FancyError(f"Rank {rank} is above the limit of {MAX_RANK}. Reshape the input.")
@@ -200,14 +200,14 @@ class Op(FusedOperator):
         if list(axes) != sorted(set(axes)):
             raise FancyError(f"List the axes {list(self.axes)} once each, in increasing order.")
         placements = []
-        for position, own in enumerate(ranks):
-            if self.is_per_axis(position) and own != len(axes):
+        for position, input_rank in enumerate(ranks):
+            if self.is_per_axis(position) and input_rank != len(axes):
                 raise FancyError(
-                    f"Input {self.input_names[position]} has rank {own}, but needs one dimension "
-                    f"for each of the axes {list(self.axes)}."
+                    f"Input {self.input_names[position]} has rank {input_rank}, but needs one "
+                    f"dimension for each of the axes {list(self.axes)}."
                 )
             placements.append(
-                axes if self.is_per_axis(position) else tuple(range(rank - own, rank))
+                axes if self.is_per_axis(position) else tuple(range(rank - input_rank, rank))
             )
         return placements
 
@@ -243,9 +243,9 @@ class Op(FusedOperator):
         placements = self.placements([len(view.shape) for view in inputs])
         if 0 in output.shape:
             return Plan()
-        walk = plan_walk(inputs, placements, output, vectorise=aligned)
-        params = pack_params(walk, scalar_values(self.steps))
-        return Plan((Launch(source, walk.blocks, THREADS, params),), walk.alignments)
+        traversal = plan_traversal(inputs, placements, output, vectorise=aligned)
+        params = pack_params(traversal, scalar_values(self.steps))
+        return Plan((Launch(source, traversal.blocks, THREADS, params),), traversal.alignments)
 
     def reference(self, *inputs: Any) -> np.ndarray:
         arrays = [np.asarray(array).astype(np.float64) for array in inputs]
@@ -258,7 +258,7 @@ class Op(FusedOperator):
         return apply_steps(self.steps, np.broadcast_to(arrays[0], shape), arrays)
 
     def error_bound(self, inputs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-        """One rounding of `expected` to the type of `inputs`, plus FP32 maths that may cancel."""
+        """Allows one rounding of `expected` to the type of `inputs`, and cancellation in FP32."""
         info = ml_dtypes.finfo(inputs[0].dtype)
         rounding = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
         return rounding + 1e-5 * (np.abs(expected) + typical_size(expected))

@@ -1,4 +1,4 @@
-"""Chooses how the kernel walks the output, and how each input follows along. Needs no GPU."""
+"""Chooses the order in which the kernel visits the output, and how it reads each input."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ _INDEX_LIMIT = 2**32 - 2**26  # leaves room for the vectors that a last thread l
 _LONGEST_PERIOD = 16384
 
 
-class Mode(IntEnum):
+class AccessMode(IntEnum):
+    """How the lanes of an output vector map to an input. kernel.cuh's Mode explains each."""
+
     DENSE = 0
     SPLAT = 1
     VECTOR = 2
@@ -24,38 +26,40 @@ class Mode(IntEnum):
     GATHER = 7
 
 
-_WHOLE_VECTORS = (Mode.DENSE, Mode.VECTOR, Mode.VECTOR2)
+_WHOLE_VECTORS = (AccessMode.DENSE, AccessMode.VECTOR, AccessMode.VECTOR2)
 
 
-class Run(NamedTuple):
+class AxisGroup(NamedTuple):
+    """Adjacent axes along which an input advances evenly. It is kernel.cuh's Run."""
+
     step: int
     extent: int
     stride: int
 
 
-NO_RUN = Run(1, 1, 0)
+NO_GROUP = AxisGroup(1, 1, 0)
 
 
 @dataclass(frozen=True)
-class Access:
-    """How one input follows the output. kernel.cuh explains the fields."""
+class InputAccess:
+    """How the kernel reads one input. kernel.cuh's Access explains the fields."""
 
     strides: list[int]
-    runs: list[Run]
-    mode: Mode
+    groups: list[AxisGroup]
+    mode: AccessMode
     last: int
     period: int
-    """The number of vectors after which its values come round again."""
+    """The number of vectors after which its values repeat."""
 
 
 @dataclass(frozen=True)
-class Walk:
+class Traversal:
     """The output in memory order: first `vectors` of `lanes` elements, then the rest one by one."""
 
     itemsize: int
     shape: list[int]
     strides: list[int]
-    accesses: list[Access]
+    accesses: list[InputAccess]
     lanes: int
     vectors: int
     span: int
@@ -79,43 +83,43 @@ class Walk:
         return self.vector_blocks + -(-(self.count - self.vectors * self.lanes) // THREADS)
 
 
-def _runs(shape: Sequence[int], strides: Sequence[int]) -> list[Run]:
+def _groups(shape: Sequence[int], strides: Sequence[int]) -> list[AxisGroup]:
     """Merges adjacent axes, innermost first, and drops those that are broadcast."""
-    runs: list[Run] = []
+    groups: list[AxisGroup] = []
     step = 1
     for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        last = runs[-1] if runs else NO_RUN
+        last = groups[-1] if groups else NO_GROUP
         if stride and (step, stride) == (last.step * last.extent, last.stride * last.extent):
-            runs[-1] = last._replace(extent=last.extent * extent)
+            groups[-1] = last._replace(extent=last.extent * extent)
         elif stride:
-            runs.append(Run(step, extent, stride))
+            groups.append(AxisGroup(step, extent, stride))
         step *= extent
-    return runs
+    return groups
 
 
-def _mode(runs: list[Run], count: int, lanes: int, reads_padding: bool) -> Mode:
-    if runs == [Run(1, count, 1)] and not reads_padding:
-        return Mode.DENSE
-    if all(run.step % lanes == 0 for run in runs):
-        return Mode.SPLAT if len(runs) < 2 else Mode.SPLAT2
-    first, *rest = runs
+def _mode(groups: list[AxisGroup], count: int, lanes: int, reads_padding: bool) -> AccessMode:
+    if groups == [AxisGroup(1, count, 1)] and not reads_padding:
+        return AccessMode.DENSE
+    if all(group.step % lanes == 0 for group in groups):
+        return AccessMode.SPLAT if len(groups) < 2 else AccessMode.SPLAT2
+    first, *rest = groups
     if not rest and first.step >= lanes:
-        return Mode.STEP
-    whole = first.extent % lanes == 0 and all(run.stride % lanes == 0 for run in rest)
+        return AccessMode.STEP
+    whole = first.extent % lanes == 0 and all(group.stride % lanes == 0 for group in rest)
     if (first.step, first.stride) != (1, 1):
-        return Mode.GATHER
+        return AccessMode.GATHER
     if whole and not reads_padding:
-        return Mode.VECTOR2 if rest else Mode.VECTOR
-    return Mode.GATHER if rest else Mode.WRAP
+        return AccessMode.VECTOR2 if rest else AccessMode.VECTOR
+    return AccessMode.GATHER if rest else AccessMode.WRAP
 
 
-def _period(runs: list[Run], lanes: int) -> int:
-    elements = runs[-1].step * runs[-1].extent if runs else 1
+def _period(groups: list[AxisGroup], lanes: int) -> int:
+    elements = groups[-1].step * groups[-1].extent if groups else 1
     return elements // math.gcd(elements, lanes)
 
 
 def _output_strides(view: View, placement: Shape, output: View) -> list[int]:
-    """The strides of an input along the axes of the output."""
+    """Returns the strides of an input along the axes of the output."""
     if (view.shape, view.padding) == (output.shape, output.padding):
         return list(view.strides)
     strides = [0] * len(output.shape)
@@ -124,20 +128,23 @@ def _output_strides(view: View, placement: Shape, output: View) -> list[int]:
     return strides
 
 
-def _span(accesses: Sequence[Access], longest: int) -> int:
-    """When the span is a whole number of an input's periods, a thread reads that input once for
-    all its vectors, which is what makes odd channel counts cheap."""
+def _span(accesses: Sequence[InputAccess], longest: int) -> int:
+    """Chooses the distance between a thread's vectors.
+
+    When it is a multiple of an input's period, a thread reads that input once for all its vectors,
+    which makes odd channel counts cheap.
+    """
     span = THREADS
     for access in accesses:
         widened = math.lcm(span, access.period)
-        if access.mode in (Mode.VECTOR, Mode.WRAP) and widened <= longest:
+        if access.mode in (AccessMode.VECTOR, AccessMode.WRAP) and widened <= longest:
             span = widened
     return span
 
 
-def plan_walk(
+def plan_traversal(
     inputs: Sequence[View], placements: Sequence[Shape], output: View, vectorise: bool = True
-) -> Walk:
+) -> Traversal:
     """`placements` has, for each input, the output's axes on which its dimensions lie."""
     itemsize = ITEMSIZE[output.dtype]
     lanes, stored = 16 // itemsize, output.stored_shape
@@ -147,30 +154,31 @@ def plan_walk(
     shape = [stored[axis] for axis in order]
     out_strides = [output.strides[axis] for axis in order]
 
-    def access(view: View, placement: Shape) -> Access:
+    def access_to(view: View, placement: Shape) -> InputAccess:
         along = _output_strides(view, placement, output)
         strides = [along[axis] for axis in order]
-        runs = _runs(shape, strides)
+        groups = _groups(shape, strides)
         reads_padding = output.padding is not None and view.padding != output.padding
         last = sum((n - 1) * s for n, s in zip(view.stored_shape, view.strides, strict=True))
-        mode = _mode(runs, count, lanes, reads_padding)
-        return Access(strides, runs, mode, last, _period(runs, lanes))
+        mode = _mode(groups, count, lanes, reads_padding)
+        return InputAccess(strides, groups, mode, last, _period(groups, lanes))
 
-    accesses = [access(*pair) for pair in zip(inputs, placements, strict=True)]
+    accesses = [access_to(*pair) for pair in zip(inputs, placements, strict=True)]
     channels, row = (
         (output.shape[output.padding[0]], output.padding[1]) if output.padding else (0, 1)
     )
     vectorise = (
         vectorise
-        and max(count, *(own.last for own in accesses)) < _INDEX_LIMIT
-        and accesses[0].mode == Mode.DENSE
+        and max(count, *(access.last for access in accesses)) < _INDEX_LIMIT
+        and accesses[0].mode == AccessMode.DENSE
         and row - channels < lanes
-        and _runs(shape, out_strides) == [Run(1, count, 1)]
-        and all(len(own.runs) <= 2 and all(run.stride > 0 for run in own.runs) for own in accesses)
+        and _groups(shape, out_strides) == [AxisGroup(1, count, 1)]
+        and all(len(access.groups) <= 2 for access in accesses)
+        and all(group.stride > 0 for access in accesses for group in access.groups)
     )
     vectors = count // lanes if vectorise else 0
-    modes = [*(own.mode for own in accesses), Mode.DENSE]
-    return Walk(
+    modes = [*(access.mode for access in accesses), AccessMode.DENSE]
+    return Traversal(
         itemsize=itemsize,
         shape=shape,
         strides=out_strides,

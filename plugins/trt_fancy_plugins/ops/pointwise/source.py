@@ -1,4 +1,4 @@
-"""The CUDA source for an Op. Only the table's formulas and fixed names ever reach it."""
+"""Writes the CUDA source for an Op. Only activations' formulas and fixed names ever reach it."""
 
 from collections.abc import Sequence, Set
 from pathlib import Path
@@ -19,7 +19,7 @@ _FETCHED_AHEAD = 2  # each takes a register for every element of the thread
 
 
 def kernel_source(steps: Sequence[Step], dtypes: Sequence[str], data: Set[int]) -> Source:
-    """Depends on which terms are present and on the types, never on shapes or values.
+    """The source depends on which terms are present and on the types, never on shapes or values.
 
     `data` holds the positions of the inputs that may be as large as the output.
     """

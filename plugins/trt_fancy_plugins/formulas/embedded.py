@@ -1,6 +1,6 @@
-"""A user's activations as the data that models and engines carry.
+"""Embeds a user's activations in models and engines, as JSON.
 
-Only formulas travel, and they are parsed, never run. C++ stays behind in the user's own file.
+Only formulas are embedded, and they are parsed, never executed. C++ stays in the user's own file.
 """
 
 import ast
@@ -28,27 +28,27 @@ def _written(formula: Formula) -> dict[str, Any]:
     return {"text": formula.text, **{name: True for name, is_set in marks.items() if is_set}}
 
 
-def write(rows: Iterable[Activation]) -> list[dict[str, Any]]:
+def write(activations: Iterable[Activation]) -> list[dict[str, Any]]:
     return [
         {
-            "name": row.name,
-            "forward": _written(row.formula()),
-            "params": {name: float(value) for name, value in row.params.items()},
-            "cost": row.cost,
-            **{flag: True for flag in _FLAGS if getattr(row, flag)},
+            "name": activation.name,
+            "forward": _written(activation.formula()),
+            "params": {name: float(value) for name, value in activation.params.items()},
+            "cost": activation.cost,
+            **{flag: True for flag in _FLAGS if getattr(activation, flag)},
             **{
-                key: [_written(Formula(f) if isinstance(f, str) else f) for f in getattr(row, key)]
+                key: [_written(Formula(f) if isinstance(f, str) else f) for f in derivatives]
                 for key in _DERIVATIVES
-                if getattr(row, key)
+                if (derivatives := getattr(activation, key))
             },
         }
-        for row in rows
+        for activation in activations
     ]
 
 
 def _powers(node: ast.AST) -> int:
-    own = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
-    return own + max(map(_powers, ast.iter_child_nodes(node)), default=0)
+    is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
+    return is_power + max(map(_powers, ast.iter_child_nodes(node)), default=0)
 
 
 def _formula(data: dict[str, Any]) -> Formula:
@@ -67,18 +67,19 @@ def _read(text: str) -> Activation:
     if data["cost"] not in ("cheap", "moderate", "heavy"):
         raise ValueError("its cost is unknown")
     more: dict[str, Any] = {flag: bool(data.get(flag)) for flag in _FLAGS}
-    more |= {key: [_formula(own) for own in data.get(key, ())] for key in _DERIVATIVES}
+    more |= {key: [_formula(entry) for entry in data.get(key, ())] for key in _DERIVATIVES}
     params = {name: float(value) for name, value in data["params"].items()}
-    row = Activation(data["name"], _formula(data["forward"]), params, cost=data["cost"], **more)
-    row.reference(np.ones(1))
-    check_derivatives(row)
-    return row
+    forward = _formula(data["forward"])
+    activation = Activation(data["name"], forward, params, cost=data["cost"], **more)
+    activation.reference(np.ones(1))
+    check_derivatives(activation)
+    return activation
 
 
-def adopt(rows: list[dict[str, Any]]) -> None:
-    """Puts what `write` gave into the table. A row that the user has loaded comes first."""
-    for data in rows:
-        if registry.add_carried(_read(json.dumps(data))) and '"had_cuda"' in json.dumps(data):
+def add(written: list[dict[str, Any]]) -> None:
+    """Registers what `write` returned, unless the user has loaded an activation of that name."""
+    for data in written:
+        if registry.add_embedded(_read(json.dumps(data))) and '"had_cuda"' in json.dumps(data):
             warnings.warn(
                 f"The activation {data['name']} was declared with C++, which files do not carry. "
                 "Its formula is compiled instead, and may be slower or less exact. "

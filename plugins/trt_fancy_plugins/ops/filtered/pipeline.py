@@ -1,4 +1,4 @@
-"""A filtered activation as the stages that the kernel, the reference and the ONNX body all read."""
+"""The steps and filters that a filtered activation's kernel, reference and ONNX body all read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,17 +17,19 @@ ULPS = 4
 _SLACK = ULPS * float(np.finfo(np.float32).eps)
 _FLOOR = float(np.finfo(np.float32).tiny)
 
-Signal = tuple[np.ndarray, np.ndarray]
+Inexact = tuple[np.ndarray, np.ndarray]
 """Exact values, and how far FP32 arithmetic may be from them."""
 
 
-def _run_inexactly(steps: Sequence[Step], signal: Signal, inputs: Sequence[np.ndarray]) -> Signal:
-    """A step's error is how far its result moves when its argument does, so a jump counts whole."""
-    x, error = signal
+def _apply_with_error(
+    steps: Sequence[Step], start: Inexact, inputs: Sequence[np.ndarray]
+) -> Inexact:
+    """Propagates an error through `steps`. A jump within the error's reach counts in full."""
+    x, error = start
     for step in steps:
         if step.formula.text == "x":
             continue
-        values = step.variables(inputs)
+        values = step.values(inputs)
         y, reach = step.formula.reference(x, values), error + _SLACK * np.abs(x)
         moved = [np.abs(step.formula.reference(x + d, values) - y) for d in (reach, -reach)]
         size = np.abs(y)
@@ -40,7 +42,7 @@ def _run_inexactly(steps: Sequence[Step], signal: Signal, inputs: Sequence[np.nd
 
 
 @dataclass(frozen=True)
-class Stages:
+class FilterPipeline:
     """y = post(down(middle(up(pre(x))))). A filter that is absent is the identity.
 
     full_size: the name of each input that varies over the output's positions, by its position.
@@ -58,17 +60,17 @@ class Stages:
         return (*self.pre, *self.middle, *self.post)
 
     def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """The result, for float64 `inputs` that are shaped to broadcast."""
+        """Computes the result from float64 `inputs` that are shaped to broadcast."""
         u = self.up.upsample(apply_steps(self.pre, inputs[0], inputs))
         v = apply_steps(self.middle, u, inputs)
         return apply_steps(self.post, self.down.downsample(v), inputs)
 
     def arithmetic_error(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """How far FP32 arithmetic may be from the reference."""
+        """Returns how far FP32 arithmetic may be from the reference."""
         with np.errstate(all="ignore"):
-            x, error = _run_inexactly(self.pre, (inputs[0], np.zeros(())), inputs)
+            x, error = _apply_with_error(self.pre, (inputs[0], np.zeros(())), inputs)
             signal = self.up.upsample(x), self.up.absolute.upsample(error + _SLACK * np.abs(x))
-            x, error = _run_inexactly(self.middle, signal, inputs)
+            x, error = _apply_with_error(self.middle, signal, inputs)
             error = self.down.absolute.downsample(error + _SLACK * np.abs(x))
-            _, error = _run_inexactly(self.post, (self.down.downsample(x), error), inputs)
+            _, error = _apply_with_error(self.post, (self.down.downsample(x), error), inputs)
         return np.where(np.isfinite(error), error, 0) + _FLOOR

@@ -26,7 +26,7 @@ def written(monkeypatch):
     """The fields of a node that was written in another process."""
     table = dict(registry.activations())
     monkeypatch.setattr(registry, "listeners", [])
-    monkeypatch.setattr(registry, "_carried", set())
+    monkeypatch.setattr(registry, "_embedded", set())
     monkeypatch.setattr(registry, "_table", dict(table))
     add_activation(OWN)
     values = fields.encode(Op("lisht", {"k": 0.5}))
