@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.symbolic import keeps_shape
 
-ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
+SUMS_AND_PRODUCTS = ("Add", "Sum", "Sub", "Mul", "Div")
 Constant = float | np.ndarray
 
 
@@ -25,7 +26,7 @@ class Arithmetic(NamedTuple):
 
 def is_copy(node: Node, scope: Scope) -> bool:
     """Whether the node's output equals its only input, in value and in type."""
-    if node.op not in ("Identity", "Cast", "CastLike", "Sum") or len(node.sources) != 1:
+    if node.op not in (*CASTS, "Identity", "Sum") or len(node.sources) != 1:
         return False
     return scope.info(node.sources[0]).dtype == scope.info(node.output).dtype != ""
 
@@ -45,7 +46,7 @@ def read_arithmetic(node: Node, x: str, scope: Scope) -> Arithmetic | None:
     if node.op == "Dropout":  # with no training_mode input and no mask output, it does nothing
         is_idle = is_first and len(others) < 2 and not any(node.proto.output[1:])
         return Arithmetic() if is_idle else None
-    if node.op not in ARITHMETIC or len(others) != len(node.sources) - 1:
+    if node.op not in SUMS_AND_PRODUCTS or len(others) != len(node.sources) - 1:
         return None
     if len(others) == 2:  # a Sum, which may hold a bias and a residual
         for tensor, bias in (others, others[::-1]):

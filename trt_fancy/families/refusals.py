@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trt_fancy.graph.ops.categories import CONTROL_FLOW, QUANTISATION
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
@@ -12,7 +13,7 @@ def refusal_of(nodes: Sequence[Node], inputs: Sequence[Operand], scope: Scope) -
     # TensorRT fuses Q/DQ nodes with the layers between them, and a plugin would prevent that.
     producers = (scope.producer(name) for node in nodes for name in node.sources)
     beside = [*filter(None, producers), *scope.readers(nodes[-1].output)]
-    if any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in beside):
+    if any(node.op in QUANTISATION for node in beside):
         return "it is part of a Q/DQ pattern"
     return input_refusal(inputs, scope)
 
@@ -20,7 +21,7 @@ def refusal_of(nodes: Sequence[Node], inputs: Sequence[Operand], scope: Scope) -
 def input_refusal(inputs: Sequence[Operand], scope: Scope) -> str | None:
     """Says why no plugin in `scope` can read these `inputs`, of which the first is x."""
     x, *operands = (name for name in inputs if isinstance(name, str))
-    if scope.owner not in ("", "If", "Loop", "Scan"):
+    if scope.owner and scope.owner not in CONTROL_FLOW:
         return f"it is inside a {scope.owner}"
     if (dtype := scope.info(x).dtype) not in FLOAT_TYPES:
         return f"its tensors are {dtype or 'of unknown type'}"

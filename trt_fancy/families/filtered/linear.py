@@ -11,6 +11,7 @@ from trt_fancy.families.filtered.borders import gathered_border, joined_border
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph import weights
+from trt_fancy.graph.ops.categories import CASTS, CONVOLUTIONS, RESHAPES
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient, least
 from trt_fancy.graph.shapes.rules import (
@@ -26,7 +27,6 @@ from trt_fancy.graph.shapes.rules import (
 from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.ops.filtered.fir import MAX_FACTOR, Mode
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
 _CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
 
@@ -91,7 +91,7 @@ def is_zeros(name: str, scope: Scope) -> bool:
     if node and node.op == "ConstantOfShape":
         value = node.attributes.get("value")
         return value is None or not weights.to_array(value).any()
-    if node and node.op in ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"):
+    if node and node.op in (*CASTS, "Expand", "Identity", "Reshape", "Unsqueeze"):
         return is_zeros(node.sources[0], scope)
     value = scope.constant(name)
     return value is not None and not np.count_nonzero(value)
@@ -263,8 +263,8 @@ def _interpolation(call: Call, factor: int) -> np.ndarray:
 
 
 _RULES: dict[str, Callable[[LinearNode, SignalState], SignalState]] = {
-    **dict.fromkeys(("Cast", "CastLike", "Identity"), LinearNode._same),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), LinearNode._reshape),
+    **dict.fromkeys((*CASTS, "Identity"), LinearNode._same),
+    **dict.fromkeys(RESHAPES, LinearNode._reshape),
     **dict.fromkeys(("Div", "Mul"), LinearNode._scale),
     **dict.fromkeys(("Expand", "Tile"), LinearNode._repeat),
     **dict.fromkeys(("Gather", "GatherND"), LinearNode._gather),

@@ -9,7 +9,6 @@ import numpy as np
 
 from trt_fancy.families.arithmetic import data_readers
 from trt_fancy.families.filtered.linear import (
-    CONVOLUTIONS,
     LinearNode,
     bias_of,
     filter_counts,
@@ -19,6 +18,7 @@ from trt_fancy.families.filtered.linear import (
 )
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.state import SignalState
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.symbolic import Symbols, resolve
 from trt_fancy_plugins.ops.filtered.fir import Mode

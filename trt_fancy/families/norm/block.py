@@ -10,6 +10,7 @@ from trt_fancy.families.arithmetic import Constant, is_copy, read_arithmetic
 from trt_fancy.families.block import Block
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
 from trt_fancy.families.pointwise.chains import Fusion
+from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.symbolic import Symbols
@@ -143,7 +144,7 @@ class NormBlock(Block):
         block = None
         if self._is_undone_by(node):
             block = replace(self, to_undo=None)
-        elif node.op in ("Cast", "CastLike") and has_type_of_x:
+        elif node.op in CASTS and has_type_of_x:
             block = self
         elif step := read_arithmetic(node, self.output, scope):
             if not step.other:

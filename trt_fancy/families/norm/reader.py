@@ -5,18 +5,18 @@ broadcast, it must lie along the axes that were not reduced.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from trt_fancy.families.arithmetic import is_copy
 from trt_fancy.families.norm.denominator import Denominator
+from trt_fancy.graph.ops.categories import MEANS, RESHAPES
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length, product_of
 from trt_fancy.graph.shapes.symbolic import Symbols
 
-_MEANS = ("ReduceMean", "GlobalAveragePool")
-REDUCTIONS = (*_MEANS, "ReduceSum", "ReduceL2", "ReduceSumSquare")
-_RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten")
+REDUCTIONS = (*MEANS, "ReduceSum", "ReduceL2", "ReduceSumSquare")
 _WITH_NUMBER = ("Add", "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Relu", "Sqrt")
 _MAX_NODES = 96
 
@@ -95,7 +95,7 @@ class StatisticReader:
         """Restates a statistic of a flattened tensor as one of the original, which has `rank`."""
         entry, axes = statistic.entry, statistic.axes
         flat, node, kept = self._shape(entry), self.scope.producer(entry), axes[0]
-        if len(flat) == rank or not node or node.op not in _RESHAPES:
+        if len(flat) == rank or not node or node.op not in RESHAPES:
             return statistic
         outer = self._shape(node.sources[0])
         if axes != tuple(range(kept, len(flat))) or outer[:kept] != flat[:kept] or rank <= kept:
@@ -131,7 +131,7 @@ class StatisticReader:
         """Returns a reduction's input and axes, merging consecutive means or sums into one."""
         axes, source = reduced_axes(node, self.scope), self.origin(node.sources[0])
         inner = self.scope.producer(source)
-        if axes and inner and inner.op == node.op in (*_MEANS, "ReduceSum"):
+        if axes and inner and inner.op == node.op in (*MEANS, "ReduceSum"):
             if inner.attributes.get("keepdims", 1) and self.made_by(source, node.op):
                 first = self._reduction(inner)
                 return first and Mean(first.entry, tuple(sorted({*axes, *first.axes})))
@@ -143,9 +143,9 @@ class StatisticReader:
             return True
         return self.number(name) == count
 
-    def mean(self, name: str, reductions: tuple[str, ...] = _MEANS) -> Mean | None:
-        divides = ["Div"] if reductions == _MEANS else []
-        node = self.made_by(name, *reductions, *divides, *_RESHAPES, "Expand")
+    def mean(self, name: str, reductions: Collection[str] = MEANS) -> Mean | None:
+        divides = ["Div"] if reductions == MEANS else []
+        node = self.made_by(name, *reductions, *divides, *RESHAPES, "Expand")
         if not node:
             return None
         if node.op == "Div":
@@ -189,7 +189,7 @@ class StatisticReader:
         if centred not in ((), reduced.axes):
             return None
         power = 0.5 if node.op == "ReduceL2" else 1.0
-        return Denominator(entry, reduced.axes, bool(centred), node.op not in _MEANS, power)
+        return Denominator(entry, reduced.axes, bool(centred), node.op not in MEANS, power)
 
     def _moments(self, node: Node) -> Denominator | None:
         """Matches a variance that is written as E[x^2] - E[x]^2."""
@@ -219,7 +219,7 @@ class StatisticReader:
         return found[0], node.op, found[1]
 
     def denominator(self, name: str) -> Denominator | None:
-        node = self.made_by(name, *REDUCTIONS, "Sub", *_WITH_NUMBER, *_RESHAPES, "Expand")
+        node = self.made_by(name, *REDUCTIONS, "Sub", *_WITH_NUMBER, *RESHAPES, "Expand")
         if not node:
             return None
         if node.op in REDUCTIONS:

@@ -10,10 +10,11 @@ from trt_fancy.families.norm import statistics
 from trt_fancy.families.norm.block import NormBlock, blocks_of
 from trt_fancy.families.norm.reader import REDUCTIONS, reduced_axes
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
-from trt_fancy.families.norm.surroundings import CONVOLUTIONS, is_among_convolutions
+from trt_fancy.families.norm.surroundings import is_among_convolutions
 from trt_fancy.families.pointwise.neighbours import Neighbours
 from trt_fancy.families.refusals import refusal_of
 from trt_fancy.families.site import Site
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes import symbolic

@@ -1,10 +1,10 @@
 """Tells whether a normalisation is among convolutions, where TensorRT uses channels-last."""
 
 from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.categories import CONVOLUTIONS, POOLS
 from trt_fancy.graph.scope import Node, Scope
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
-_KEEP_THE_AXES = ("AveragePool", "Concat", "MaxPool", "Pad", "Resize", "Slice", "Split")
+_KEEP_THE_AXES = POOLS | {"Concat", "Pad", "Resize", "Slice", "Split"}
 _FURTHEST = 24
 
 

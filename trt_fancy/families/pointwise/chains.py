@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_fancy.families.arithmetic import ARITHMETIC, read_arithmetic
+from trt_fancy.families.arithmetic import SUMS_AND_PRODUCTS, read_arithmetic
 from trt_fancy.families.pointwise.patterns import ActivationPattern
 from trt_fancy.families.pointwise.terms import Terms
 from trt_fancy.graph.ops import batchnorm, elementwise
+from trt_fancy.graph.ops.categories import LINEAR_LAYERS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.formulas.registry import get_activation
 from trt_fancy_plugins.ops.pointwise.op import Op
 
-LINEAR_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # A last-bit change in what these read can move their result a long way.
 _BRITTLE_READERS = ("Floor", "Ceil", "Round", "Cast", "Equal", "Log", "Sqrt", "Mod")
 
@@ -95,7 +95,7 @@ class Chain:
             source = self._scope.producer(name)
             if not source or source in self._claimed or not self._scope.sole_reader(name):
                 return 0
-            if source.op in (*ARITHMETIC, "BatchNormalization"):
+            if source.op in (*SUMS_AND_PRODUCTS, "BatchNormalization"):
                 return 2
             return 1 if source.op in LINEAR_LAYERS else 0
 

@@ -12,13 +12,14 @@ from typing import Any
 from trt_fancy.families.pointwise.function import PointwiseFunction
 from trt_fancy.families.pointwise.identify import identify
 from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Match
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
 MAX_NODES = 40
 _MAX_SEGMENTS = 8
-_AFFINE = ("Add", "Sub", "Sum", "Mul", "Div", "Neg", "Identity", "Cast", "CastLike")
+_AFFINE = ("Add", "Sub", "Sum", "Mul", "Div", "Neg", "Identity", *CASTS)
 # Several segments are probed together only if one of them ends in one of these operators.
 _PARTS = ("Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Div", "Pow", "Sqrt")
 
@@ -103,7 +104,7 @@ class PatternFinder:
     def _between_casts(self, output: str) -> tuple[list[Node], str] | None:
         """Returns the nodes from a widening Cast to the Cast back to `output`, and their input."""
         info, last = self._scope.info, self._scope.producer(output)
-        if not last or last.op not in ("Cast", "CastLike"):
+        if not last or last.op not in CASTS:
             return None
         nodes: list[Node] = []
         entry = output

@@ -5,17 +5,15 @@ kernel of its own, and take much longer over the maths.
 """
 
 from trt_fancy.families.family import Worth
-from trt_fancy.families.pointwise.chains import LINEAR_LAYERS
 from trt_fancy.families.site import Site
+from trt_fancy.graph.ops.categories import LINEAR_LAYERS, MEANS, POOLS
 from trt_fancy_plugins.formulas.registry import get_activation
 
-_LAYERS = (*LINEAR_LAYERS, "AveragePool", "MaxPool")
+_LAYERS = LINEAR_LAYERS | POOLS
 """TensorRT keeps the inputs and outputs of these layers in memory."""
 
 _NEVER_FUSED = frozenset({"cos", "log", "log1p", "sin", "softplus"})
 """TensorRT fuses any pointwise function into a convolution, except these."""
-
-_MEANS = ("GlobalAveragePool", "ReduceMean")
 
 _SAVES = {"mish": 0.8}
 _SAVES_OTHERWISE = 0.4
@@ -25,7 +23,7 @@ _SAVES_BEFORE_MEAN = 0.8
 def _is_squeezed(site: Site) -> bool:
     """Whether the site feeds a squeeze-and-excite, which keeps it out of the convolution."""
     kinds = [reader.op for reader in site.scope.readers(site.output)]
-    return site.producer == "Conv" and "Mul" in kinds and not set(kinds).isdisjoint(_MEANS)
+    return site.producer == "Conv" and "Mul" in kinds and not MEANS.isdisjoint(kinds)
 
 
 def worth(site: Site, dtype: str) -> Worth:
