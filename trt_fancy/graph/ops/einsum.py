@@ -1,17 +1,10 @@
 """The equation of an Einsum node."""
 
-from typing import NamedTuple
-
 from trt_fancy.graph.scope import Node
 
 
-class Equation(NamedTuple):
-    terms: list[str]
-    """The subscripts of each operand."""
-    result: str | None
-    """None if the equation leaves it implicit."""
-
-
-def equation_of(node: Node) -> Equation:
+def equation_of(node: Node) -> tuple[list[str], str]:
+    """The subscripts of each operand, and those of the result, even if they are implicit."""
     terms, arrow, result = node.attributes["equation"].decode().replace(" ", "").partition("->")
-    return Equation(terms.split(","), result if arrow else None)
+    once = sorted(label for label in terms if label.isalpha() and terms.count(label) == 1)
+    return terms.split(","), result if arrow else "..." + "".join(once)

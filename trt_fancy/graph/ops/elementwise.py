@@ -61,14 +61,15 @@ def _from_attributes(node: Node) -> Match:
     return Match(_ACTIVATION_OF[node.op], dict(node.attributes))
 
 
+def _limits(clip: Node) -> list[Any]:
+    """A Clip's lower and upper limit, each as the name of its input or else as a number."""
+    lo, hi = clip.attributes.get("min", -math.inf), clip.attributes.get("max", math.inf)
+    return [clip.input(1) or lo, clip.input(2) or hi]
+
+
 def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
     """The input and the activation, if this one standard node computes an activation."""
-    inputs = list(node.proto.input)
-
-    def operand(name: str, x: str) -> float | Operand:
-        number, value = scope.scalar(name, x), scope.constant(name)
-        return number if number is not None else name if value is None else value
-
+    x, inputs = node.input(0), node.proto.input
     if node.op in ("Min", "Max"):
         variables = [name for name in inputs if scope.constant(name) is None]
         if len(variables) != 1 or len(inputs) < 2:
@@ -79,22 +80,18 @@ def native(node: Node, scope: Scope) -> tuple[str, Match] | None:
             return None
         lo, hi = (max(numbers), math.inf) if node.op == "Max" else (-math.inf, min(numbers))
         return variables[0], clip_match(lo, hi)
-    if node.op not in _ACTIVATION_OF or scope.is_static(inputs[0]):
+    if node.op not in _ACTIVATION_OF or scope.is_static(x):
         return None
-    x = inputs[0]
     if node.op == "Clip":
-        limits = {
-            "lo": node.attributes.get("min", -math.inf),
-            "hi": node.attributes.get("max", math.inf),
-        }
-        for key, name in zip(limits, inputs[1:], strict=False):
-            if name:
-                value = scope.constant(name)
-                limits[key] = float(value.item()) if value is not None and value.size == 1 else name
+        limits = dict(zip(("lo", "hi"), _limits(node), strict=True))
+        for key, limit in limits.items():
+            value = scope.constant(limit) if isinstance(limit, str) else None
+            limits[key] = float(value.item()) if value is not None and value.size == 1 else limit
         fixed = all(isinstance(limit, float) for limit in limits.values())
         return x, clip_match(**limits) if fixed else Match("clip", limits)
     if node.op == "PRelu":
-        return x, Match("prelu", {"alpha": operand(inputs[1], x)})
+        slopes = (scope.scalar(inputs[1], x), scope.constant(inputs[1]), inputs[1])
+        return x, Match("prelu", {"alpha": next(slope for slope in slopes if slope is not None)})
     if node.op == "Pow":
         if (factor := scope.scalar(inputs[1], x)) is None:
             return None
@@ -160,11 +157,7 @@ def is_pointwise(node: Node, scope: Scope) -> bool:
 
 def _bounds(node: Node, inputs: Sequence[Any]) -> list[Any]:
     given = iter(inputs[1:])
-    defaults = (node.attributes.get("min", -math.inf), node.attributes.get("max", math.inf))
-    names = [*node.proto.input[1:], "", ""]
-    return [
-        next(given) if name else default for name, default in zip(names, defaults, strict=False)
-    ]
+    return [next(given) if isinstance(limit, str) else limit for limit in _limits(node)]
 
 
 def evaluate(node: Node, inputs: Sequence[Any]) -> Any:

@@ -15,7 +15,13 @@ from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.precision import io_arithmetic, reasons
-from trt_fancy.rewriting.precision.estimates import LARGE, VERY_LONG_SUM, Estimate, Estimates, Exp
+from trt_fancy.rewriting.precision.estimates import (
+    LARGE,
+    VERY_LONG_SUM,
+    Estimates,
+    Exp,
+    TensorEstimate,
+)
 from trt_fancy.rewriting.precision.explicit_casts import explicit_fp32_nodes
 from trt_fancy.rewriting.precision.operators import (
     is_fp32,
@@ -40,7 +46,7 @@ _GEOMETRY = ops.SELECTIONS | ops.ARITHMETIC | ops.PRODUCTS | {"AffineGrid", "Exp
 
 class _Rule(NamedTuple):
     reason: str
-    keeps: Callable[[str, Estimate], bool]
+    keeps: Callable[[str, TensorEstimate], bool]
     """Whether it keeps a node and goes on to its inputs, by its operator and its result."""
 
 
@@ -137,7 +143,7 @@ class BackwardRules:
             sums = [n for n in operands(node, scope) if self._estimates.of(n, scope).is_long_sum]
             self._keep(node, _SUMS, sums)
 
-    def _start_at_output(self, name: str, estimate: Estimate) -> None:
+    def _start_at_output(self, name: str, estimate: TensorEstimate) -> None:
         if not self._seen[_COORDINATES].isdisjoint(self._search.upstream([name], _selected_from)):
             self._apply(_COORDINATES, [name])  # such as the boxes that NMS has picked
         elif estimate.is_position and estimate.is_large:
@@ -145,7 +151,7 @@ class BackwardRules:
         if self._can_overflow and estimate.terms >= VERY_LONG_SUM:
             self._apply(_SUMS, [name])
 
-    def _keep_io_arithmetic(self, outputs: dict[str, Estimate]) -> None:
+    def _keep_io_arithmetic(self, outputs: dict[str, TensorEstimate]) -> None:
         for node, scope in self._search.nodes:
             if io_arithmetic.needs_exact_input(node, scope, self._estimates, self._can_overflow):
                 self._keep(node, _INPUTS, operands(node, scope))

@@ -50,7 +50,7 @@ class Exp(IntEnum):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class TensorEstimate:
     """What a tensor is taken to be. The default is an ordinary activation.
 
     magnitude: its size, where that of an activation or an input is 1.
@@ -78,12 +78,12 @@ class Estimate:
         return self.magnitude >= LARGE
 
 
-def _of_constant(value: np.ndarray) -> Estimate:
+def _of_constant(value: np.ndarray) -> TensorEstimate:
     """A constant with many different whole or half numbers is a grid that the exporter folded."""
     finite = value[np.isfinite(value)].astype(np.float64)
     magnitude = float(np.abs(finite).max(initial=0))
     is_grid = magnitude >= LARGE and not (finite % 0.5).any() and len(np.unique(finite)) >= 8
-    return Estimate(magnitude, is_raw=True, is_position=is_grid)
+    return TensorEstimate(magnitude, is_raw=True, is_position=is_grid)
 
 
 def _averages(layer: Node, scope: Scope) -> bool:
@@ -109,9 +109,7 @@ def _depths(node: Node, scope: Scope) -> list[int]:
         head, _, tail = term.partition("...")
         sizes.update(zip(head, shape, strict=False))
         sizes.update(zip(tail[::-1], shape[::-1], strict=False))
-    labels = "".join(terms)
-    kept = [label for label in labels if labels.count(label) == 1] if result is None else result
-    summed = [sizes.get(label, -1) for label in set(filter(str.isalpha, labels)) - set(kept)]
+    summed = [sizes.get(label, -1) for label in set("".join(terms)) - {".", *result}]
     return [] if -1 in summed else [math.prod(summed)]
 
 
@@ -154,7 +152,7 @@ def _safe_length(name: str, scope: Scope) -> float:
     return math.inf if node and node.op == "Softmax" else 0
 
 
-class Estimates(ForwardAnalysis[Estimate]):
+class Estimates(ForwardAnalysis[TensorEstimate]):
     """The estimate for each tensor of a model, and the nodes that are `layers`."""
 
     def __init__(self, root: Scope) -> None:
@@ -162,20 +160,20 @@ class Estimates(ForwardAnalysis[Estimate]):
         self.layers: set[Node] = set()
         self.run(root)
 
-    def of(self, name: str, scope: Scope) -> Estimate:
+    def of(self, name: str, scope: Scope) -> TensorEstimate:
         if name not in self.facts:
             value = scope.constant(name)
-            self.facts[name] = Estimate(is_raw=True) if value is None else _of_constant(value)
+            self.facts[name] = TensorEstimate(is_raw=True) if value is None else _of_constant(value)
         return self.facts[name]
 
-    def of_operands(self, node: Node, scope: Scope) -> list[Estimate]:
+    def of_operands(self, node: Node, scope: Scope) -> list[TensorEstimate]:
         return [self.of(name, scope) for name in operands(node, scope)]
 
-    def of_live_operands(self, node: Node, scope: Scope) -> list[Estimate]:
+    def of_live_operands(self, node: Node, scope: Scope) -> list[TensorEstimate]:
         return [self.of(name, scope) for name in live_operands(node, scope)]
 
-    def join(self, earlier: Estimate | None, result: Estimate | None) -> Estimate:
-        return result if result and (not earlier or result.is_large) else Estimate()
+    def join(self, earlier: TensorEstimate | None, result: TensorEstimate | None) -> TensorEstimate:
+        return result if result and (not earlier or result.is_large) else TensorEstimate()
 
     def visit(self, node: Node, scope: Scope) -> None:
         if scope.subgraphs(node) or node.op == "Constant":
@@ -184,7 +182,9 @@ class Estimates(ForwardAnalysis[Estimate]):
             estimate = replace(self._result(node, scope), terms=self._terms(node, scope))
             self.facts.update(dict.fromkeys(node.proto.output, estimate))
             if node.op == "TopK":
-                self.facts[node.proto.output[-1]] = Estimate(_UNKNOWN_LENGTH, is_position=True)
+                self.facts[node.proto.output[-1]] = TensorEstimate(
+                    _UNKNOWN_LENGTH, is_position=True
+                )
 
     def _is_layer(self, node: Node, scope: Scope) -> bool:
         """A matrix product of short vectors, of positions or of exponentials is not a layer."""
@@ -229,19 +229,19 @@ class Estimates(ForwardAnalysis[Estimate]):
             return 1 / terms[0] if (exponent or 0) < 0 else terms[0]
         return max(terms) if op in _LINEAR else 1
 
-    def _result(self, node: Node, scope: Scope) -> Estimate:
+    def _result(self, node: Node, scope: Scope) -> TensorEstimate:
         op = main_op(node)
         if op in _INDICES:
             source = self.of(node.sources[0], scope)
             exp = source.exp if op == "CumSum" else Exp.NONE
-            return Estimate(_UNKNOWN_LENGTH, source.is_raw, is_position=True, exp=exp)
+            return TensorEstimate(_UNKNOWN_LENGTH, source.is_raw, is_position=True, exp=exp)
         if op in ops.SHAPE_READERS:
-            return Estimate(_UNKNOWN_LENGTH, is_raw=True)
+            return TensorEstimate(_UNKNOWN_LENGTH, is_raw=True)
         if self._is_layer(node, scope):
             self.layers.add(node)
             # The weights tell the magnitude only in a first layer, as with Fourier features.
             is_first = op in ("Gemm", "MatMul") and self.of(node.sources[0], scope).is_raw
-            return Estimate(
+            return TensorEstimate(
                 magnitude=max(self.of(node.sources[1], scope).magnitude, 1) if is_first else 1,
                 is_raw=all(map(scope.is_static, node.sources)),
                 moment=(2 if power(node, scope) == 2 else 1) if _averages(node, scope) else 0,
@@ -249,7 +249,7 @@ class Estimates(ForwardAnalysis[Estimate]):
             )
         inputs, live = self.of_operands(node, scope), self.of_live_operands(node, scope)
         is_embedding = op == "Gather" and not live and not scope.is_static(node.output)
-        return Estimate(
+        return TensorEstimate(
             magnitude=_magnitude(node, scope, [e.magnitude for e in inputs]),
             is_raw=all(e.is_raw for e in inputs) and not is_embedding,
             is_position=_is_position(node, inputs),
@@ -272,7 +272,7 @@ def _magnitude(node: Node, scope: Scope, inputs: list[float]) -> float:
     return max(inputs) if node.op in _LINEAR else 1
 
 
-def _is_position(node: Node, inputs: list[Estimate]) -> bool:
+def _is_position(node: Node, inputs: list[TensorEstimate]) -> bool:
     op = main_op(node)
     if op in ops.ROUNDINGS and inputs[0].is_large:
         return True
@@ -285,7 +285,7 @@ def _is_position(node: Node, inputs: list[Estimate]) -> bool:
     return op in _LINEAR | ops.PRODUCTS and any(e.is_position for e in inputs)
 
 
-def _moment(node: Node, scope: Scope, live: list[Estimate]) -> int:
+def _moment(node: Node, scope: Scope, live: list[TensorEstimate]) -> int:
     if node.op in ops.SUMS:
         return 1
     if not live or not all(e.moment for e in live):
@@ -294,7 +294,7 @@ def _moment(node: Node, scope: Scope, live: list[Estimate]) -> int:
     return 2 if is_product else max(e.moment for e in live)
 
 
-def _exp(node: Node, scope: Scope, inputs: list[Estimate]) -> Exp:
+def _exp(node: Node, scope: Scope, inputs: list[TensorEstimate]) -> Exp:
     op, kinds, exponent = main_op(node), [e.exp for e in inputs], power(node, scope) or 0
     if op in ("Sigmoid", "Softplus") or _is_guarded_exp(node, scope):
         return Exp.UNDERFLOWS

@@ -60,7 +60,7 @@ def _sums_squares(node: Node, scope: Scope) -> bool:
     Snake's square of a sine is bounded, and a squared activation before a layer is not a variance.
     """
     if node.op == "Einsum" and len(set(node.sources)) == 1:
-        terms = equation_of(node).terms
+        terms, _ = equation_of(node)
         return len(terms) == 2 and terms[0] == terms[1]
     if power(node, scope) != 2 or producer_op(node.sources[0], scope) in ("Cos", "Sin"):
         return node.op == "ReduceSumSquare"

@@ -89,10 +89,10 @@ def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) 
     kept = find_fp32_nodes(graph, half, forced, site_tensors, cast_io=True).nodes
     graph.assume(None)
     needs = {node: reason for node, reason in kept.items() if node in candidates}
-    chosen = {node for scope in graph.walk() for node in _choose(scope, needs)}
     library = FunctionLibrary(graph.model)
     for scope in graph.walk():
+        chosen = _choose(scope, needs)
         _upcast(scope, chosen, library)
-    forced.update({node: needs[node] for node in chosen})
+        forced.update({node: needs[node] for node in chosen})
     if graph.tidy():
         library.commit()
