@@ -17,6 +17,7 @@ from trt_fancy.checking.checked import checked_rewrite
 from trt_fancy.comparison.case import on_cpu
 from trt_fancy_plugins.runtime.loading import require_known_answer
 from trt_fancy_plugins.saved.answer import Checked, Recipe, feeds_from
+from trt_fancy_plugins.saved.document import typed
 from trt_fancy_plugins.saved.reading import read_saved
 
 
@@ -36,7 +37,7 @@ def encoder():
 def load_on(device, outcome, gpu="other"):
     with device.open(outcome.product.model, HALF.profile(outcome.product.model)) as runner:
         stored = json.loads(json.dumps(asdict(outcome.record)))
-        record = Checked.from_json(stored, runner.interface)
+        (record := typed(stored, Checked)).validate(runner.interface)
         require_known_answer(runner, record, gpu, Path("m.engine"))
 
 
@@ -73,7 +74,7 @@ def test_a_stored_answer_stays_right():
     """The recipes must give the same inputs with every release, of numpy too."""
     stored = json.loads((ROOT / "tests/fixtures/answer-format-1.json").read_text())
     with on_cpu(encoder(), HALF.profile(encoder())) as runner:
-        record = Checked.from_json(stored, runner.interface)
+        (record := typed(stored, Checked)).validate(runner.interface)
         feeds = feeds_from(record.inputs, runner.interface)
         assert not record.fault(runner.infer(feeds))
         assert record.fault(runner.infer(feeds | {"ids": feeds["ids"][::-1]}))

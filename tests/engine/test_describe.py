@@ -100,13 +100,15 @@ def test_a_description_with_only_the_first_fields_is_read(tmp_path):
 
 EDITS = {
     "in format 2": lambda d: d.update(format=2),
-    "lacks 'interface'": lambda d: d.pop("interface"),
-    "under precision": lambda d: d.update(precision="fp8"),
-    "under digest, tensorrt": lambda d: d.update(tensorrt=11),
-    "under tf32": lambda d: d.update(tf32="no"),
-    "under kernels": lambda d: d.update(kernels=[{"fields": 1, "dtypes": []}]),
-    "under input shapes": lambda d: d["interface"]["inputs"]["x"].update(max=["8", 3, 12, 12]),
-    "under output shapes": lambda d: d["interface"]["outputs"]["y"].update(shape=[1.5]),
+    "missing required field `interface`": lambda d: d.pop("interface"),
+    "'fp8' - at `..precision`": lambda d: d.update(precision="fp8"),
+    "got `int` - at `..tensorrt`": lambda d: d.update(tensorrt=11),
+    "got `str` - at `..tf32`": lambda d: d.update(tf32="no"),
+    "got `int` - at .*fields`": lambda d: d.update(kernels=[{"fields": 1, "dtypes": []}]),
+    "Expected `int`, got `str`": lambda d: d["interface"]["inputs"]["x"].update(
+        max=["8", 3, 12, 12]
+    ),
+    "got `float`": lambda d: d["interface"]["outputs"]["y"].update(shape=[1.5]),
     "fp32": lambda d: d["interface"]["inputs"]["x"].update(dtype="fp32"),
     "comment": lambda d: d.update(comment="mine"),
 }

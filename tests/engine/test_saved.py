@@ -1,6 +1,7 @@
 """The staged program's file, and the kernels beside an engine. Nothing here needs a GPU."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -234,6 +235,13 @@ def test_a_missing_description_is_not_taken_for_a_missing_program(folder):
 def test_an_engine_and_its_program_are_deployed_under_one_name(folder):
     done = [trt_fancy.deploy(folder / name, folder / "r") for name in (NAMES[0], NAMES[2])]
     assert [(own.name, own.version) for own in done] == [("m", 1), ("m", 2)]
+
+
+def test_deploy_says_that_an_earlier_releases_dockerfile_lacks_msgspec(folder):
+    trt_fancy.deploy(folder / "m.engine", folder / "r")
+    dockerfile = folder / "r/Dockerfile"
+    dockerfile.write_text(re.sub(r" msgspec==\S+", "", dockerfile.read_text()))
+    assert "needs msgspec" in " ".join(trt_fancy.deploy(folder / "m.engine", folder / "r").notes)
 
 
 @pytest.mark.parametrize("devices", [("gpu", "cpu"), ("cpu", "gpu")])

@@ -27,14 +27,13 @@ from trt_fancy_plugins.formulas import registry
 from trt_fancy_plugins.gpu import compiler
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.saved.manifest import BATCHING_PROOF, Manifest, kernel_sources, manifest_path
+from trt_fancy_plugins.saved.manifest import Manifest, kernel_sources, manifest_path
 from trt_fancy_plugins.saved.program import Program
 from trt_fancy_plugins.saved.reading import read_saved
 from trt_fancy_plugins.saved.runnable import Runnable
 from trt_fancy_plugins.saved.writing import write_alone
 
 DEFAULT_BATCH = 8
-_UNPROVEN = "another release converted the engine, and its proof does not count. Convert it again"
 _ARCHITECTURES = (75, 80, 86, 89, 90)
 """For an engine that comes without its kernels."""
 
@@ -131,7 +130,6 @@ def _from_saved(
         tf32=manifest.tf32,
         interface=manifest.interface,
         max_batch_size=max_batch_size(manifest.interface),
-        activations=[],
         backend=backend,
     )
     notes = [*notes, *_backend_notes(backend, manifest)]
@@ -139,7 +137,6 @@ def _from_saved(
         notes.append("The engine's staged program is not deployed. It needs --backend python.")
     if manifest.gpus:
         notes.append(f"The engine is for {manifest.gpus}. Only convert can change that.")
-    is_proven = manifest.batching_proof == BATCHING_PROOF
     sources = kernel_sources(manifest.kernels)
     saved = _with_kernels(saved, sources, architectures)
     return Content(
@@ -147,7 +144,7 @@ def _from_saved(
         len(sources),
         lambda target: write_alone(target, saved),
         notes=notes,
-        why_not_batched=manifest.why_not_batched or ("" if is_proven else _UNPROVEN),
+        why_not_batched=manifest.why_not_batched,
         built_by=manifest.tensorrt,
     )
 
@@ -214,7 +211,6 @@ def _for_cpu(
         tf32=options.tf32,
         interface=interface,
         max_batch_size=max_batch_size(interface),
-        activations=[],
     )
     return Content(
         settings,

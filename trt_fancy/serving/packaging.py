@@ -13,7 +13,7 @@ from trt_fancy_plugins import files
 
 _log = logging.getLogger(__name__)
 TEMPLATES = Path(__file__).parent / "templates"
-_RUNTIME = ("numpy", "ml_dtypes", "platformdirs", "scipy")
+_RUNTIME = ("numpy", "ml_dtypes", "msgspec", "platformdirs", "scipy")
 _FOR_CPU = ("onnx", "onnx-graphsurgeon", "onnxruntime")
 
 
@@ -82,4 +82,6 @@ def stale_dockerfile(repository: Path, settings: Settings, built_by: str | None)
         return f"This model needs {', '.join(_FOR_CPU)}, which the Dockerfile lacks. {advice}"
     if built_by and settings.backend == "python" and not pinned:
         return f"This engine needs {_tensorrt(built_by)}, which the Dockerfile lacks. {advice}"
+    if settings.backend == "python" and "msgspec" not in text:
+        return f"This version needs msgspec, which the Dockerfile lacks. {advice}"
     return None

@@ -1,16 +1,14 @@
 """What a deployed version tells the backend about itself."""
 
-import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Interface
 from trt_fancy_plugins.io.tensors import Precision
+from trt_fancy_plugins.saved.document import Document
 from trt_fancy_plugins.saved.manifest import BATCHING_PROOF
 
-FORMAT = 1
 FILE = "settings.json"
 CHECK_MODEL = "trt_fancy_check"
 """The model that `serve` adds, to check the round trip."""
@@ -19,7 +17,10 @@ Backend = Literal["python", "tensorrt"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Document):
+    """The contents of a version's settings.json."""
+
+    NAME, FIX = "a deployed version's settings", "deploy under another --name"
     model: str
     """The name of the engine, the program or the ONNX file in the version's folder."""
     device: Device
@@ -28,7 +29,7 @@ class Settings:
     interface: Interface
     max_batch_size: int
     """0 unless Triton sees the first dimension as a batch."""
-    activations: list[str]
+    activations: list[str] = field(default_factory=list)
     stacks: bool | None = None
     """Requests are proven safe to run as one batch. None if that was not looked into."""
     backend: Backend = "python"
@@ -42,21 +43,11 @@ class Settings:
         return stacks and self.proof < BATCHING_PROOF
 
     def save(self, folder: Path) -> None:
-        data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
-        (folder / FILE).write_text(json.dumps(data, indent=1))
+        (folder / FILE).write_bytes(self.to_bytes())
 
 
 def read_settings(folder: Path) -> Settings:
-    try:
-        data = json.loads((folder / FILE).read_bytes())
-        if data.pop("format") != FORMAT:
-            raise ValueError("it is in a newer format")
-        return replace(Settings(**data), interface=Interface.from_json(data["interface"]))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FancyError(
-            f"Cannot read {folder / FILE} ({error}). "
-            "Upgrade trt-fancy, or deploy under another --name."
-        ) from error
+    return Settings.read(folder / FILE)
 
 
 def versions(model_folder: Path) -> list[Path]:

@@ -1,12 +1,11 @@
 """Times groups of sites on this GPU, and keeps those that pay."""
 
-import json
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnx import ModelProto
@@ -21,11 +20,10 @@ from trt_fancy.rewriting.rewrite import SiteReport, rewrite
 from trt_fancy.timing.bench import NOISE, time_together
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.runtime.gpu import GpuRunner
+from trt_fancy_plugins.saved.document import Document
 
-FORMAT = 1
 MAX_GROUPS = 12
 _OF_GRAPH = "graph:"
 
@@ -41,9 +39,10 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(Document):
     """The sites that paid on one GPU, at one precision and one set of shapes."""
 
+    NAME, FIX = "a tuning file", "name a new file to tune again"
     model: str
     """A digest of the graph. It stays the same when only the weights change."""
     precision: str
@@ -55,7 +54,7 @@ class Tuning:
 
     def save(self, path: Path) -> None:
         """Writes to `path` a file for `--tuning`."""
-        files.write_file(path, json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+        files.write_file(path, self.to_bytes())
 
 
 def _candidates(source: Source, options: Options) -> list[SiteReport]:
@@ -130,16 +129,7 @@ def tune(
 
 def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
     """A saved choice, checked against the model. This needs no GPU."""
-    try:
-        data = json.loads(read_input(path))
-        texts = [data["model"], *data["sites"]]
-        if data.pop("format") != FORMAT or not all(isinstance(text, str) for text in texts):
-            raise ValueError
-        tuning = Tuning(**{**data, "trials": [Trial(**trial) for trial in data["trials"]]})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FancyError(
-            f"{path} is not a tuning file that this trt-fancy reads. Name a new file to tune again."
-        ) from error
+    tuning = Tuning.read(path)
     if tuning.precision != options.precision:
         raise FancyError(
             f"{path} was tuned for {tuning.precision}. "

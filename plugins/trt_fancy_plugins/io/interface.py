@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from trt_fancy_plugins.errors import FancyError
@@ -13,11 +14,19 @@ from trt_fancy_plugins.io.profiles import Profile, ShapeRange
 from trt_fancy_plugins.io.tensors import TensorInfo, is_float, numpy_type, spell
 
 Feeds = dict[str, np.ndarray]
+_OutputShape = tuple[Annotated[int, msgspec.Meta(ge=0)] | None, ...] | None
 
 
 def without_bf16(array: np.ndarray) -> np.ndarray:
     """The same values in a type that ONNX Runtime, Polygraphy and .npz files know."""
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _range_from_json(data: Mapping[str, Any]) -> ShapeRange:
+    shapes = msgspec.convert({key: data[key] for key in ShapeRange._fields}, dict[str, Shape])
+    if not all(0 <= low <= opt <= high for low, opt, high in zip(*shapes.values(), strict=True)):
+        raise ValueError(f"the shapes {shapes} are negative or out of order")
+    return ShapeRange(**shapes)
 
 
 @dataclass(frozen=True)
@@ -33,20 +42,13 @@ class Input:
         return f"{self.shapes} with the values {self.values}" if self.values else str(self.shapes)
 
     def to_json(self) -> dict[str, Any]:
-        def ends(ranges: ShapeRange) -> dict[str, list[int]]:
-            return {end: list(sizes) for end, sizes in ranges._asdict().items()}
-
-        values = {"values": ends(self.values)} if self.values else {}
-        return {"dtype": self.dtype, **ends(self.shapes), **values}
+        values = {"values": self.values._asdict()} if self.values else {}
+        return {"dtype": self.dtype, **self.shapes._asdict(), **values}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Input":
-        def ranges(ends: Mapping[str, Any]) -> ShapeRange:
-            return ShapeRange(*(tuple(ends[end]) for end in ShapeRange._fields))
-
-        return cls(
-            data["dtype"], ranges(data), ranges(data["values"]) if "values" in data else None
-        )
+        values = _range_from_json(data["values"]) if "values" in data else None
+        return cls(data["dtype"], _range_from_json(data), values)
 
 
 Inputs = dict[str, Input]
@@ -85,16 +87,11 @@ class Interface:
             {name: spec.to_json() for name, spec in own.items()}
             for own in (self.inputs, *self.profiles)
         )
+        outputs = {name: asdict(info) for name, info in self.outputs.items()}
         return {
             "inputs": inputs,
             **({"profiles": profiles} if profiles else {}),
-            "outputs": {
-                name: {
-                    "dtype": info.dtype,
-                    "shape": None if info.shape is None else list(info.shape),
-                }
-                for name, info in self.outputs.items()
-            },
+            "outputs": outputs,
         }
 
     @classmethod
@@ -104,9 +101,12 @@ class Interface:
             for own in (data["inputs"], *data.get("profiles", ()))
         )
         outputs = {
-            name: TensorInfo(spec["dtype"], None if spec["shape"] is None else tuple(spec["shape"]))
+            name: TensorInfo(spec["dtype"], msgspec.convert(spec["shape"], _OutputShape))
             for name, spec in data["outputs"].items()
         }
+        for dtype in (tensor.dtype for side in (inputs, outputs) for tensor in side.values()):
+            if dtype != "" and numpy_type(dtype).name != dtype:
+                raise ValueError(f"{dtype!r} is not the name of a type")
         return cls(inputs, outputs, profiles)
 
     def _refuse(self, problem: str) -> FancyError:

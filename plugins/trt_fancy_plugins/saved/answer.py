@@ -7,14 +7,13 @@ import base64
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from trt_fancy_plugins.io.interface import Feeds, Interface
 from trt_fancy_plugins.io.tensors import numpy_type
 
-Kind = Literal["stored", "integers", "uniform", "normal"]
 _MOST_STORED = 4096
 """Characters. Masks, lengths and other plain patterns fit in this."""
 
@@ -35,7 +34,7 @@ class Recipe:
     """How to make one input."""
 
     shape: list[int]
-    kind: Kind
+    kind: Literal["stored", "integers", "uniform", "normal"]
     stored: str = ""
     below: int = 0
     """For "integers", which start at 0."""
@@ -105,22 +104,18 @@ class Checked:
     excerpts: list[Excerpt]
     """Empty if there is no known answer."""
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any], interface: Interface) -> "Checked":
-        inputs = {name: Recipe(**own) for name, own in data["inputs"].items()}
-        excerpts = [Excerpt(**own) for own in data["excerpts"]]
-        for name, recipe in inputs.items():
-            fits = interface.inputs[name].shapes.holds(recipe.shape)
-            if not (fits and recipe.kind in get_args(Kind)):
+    def validate(self, interface: Interface) -> None:
+        """Raises ValueError if the known answer is damaged, or is for another model."""
+        for name, recipe in self.inputs.items():
+            if not interface.inputs[name].shapes.holds(recipe.shape):
                 raise ValueError(f"its known answer does not suit input {name!r}")
             if recipe.kind == "stored":
                 recipe.made(0)
-        for own in excerpts:
-            places = _unpacked(own.places)
-            fits = own.output in interface.outputs and places.max() < np.prod(own.shape)
-            if not (fits and places.size == _unpacked(own.values).size and own.limit > 0):
-                raise ValueError(f"its known answer does not suit output {own.output!r}")
-        return cls(str(data["gpu"]), str(data["repair"]), inputs, excerpts)
+        for excerpt in self.excerpts:
+            places = _unpacked(excerpt.places)
+            fits = excerpt.output in interface.outputs and places.max() < np.prod(excerpt.shape)
+            if not (fits and places.size == _unpacked(excerpt.values).size and excerpt.limit > 0):
+                raise ValueError(f"its known answer does not suit output {excerpt.output!r}")
 
     def fault(self, outputs: Feeds) -> str:
         """How the outputs for `inputs` differ from the original's. Empty if they do not."""

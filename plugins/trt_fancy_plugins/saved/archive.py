@@ -2,22 +2,19 @@
 
 import json
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from trt_fancy_plugins import files
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.saved.document import FORMAT, Document, Json
+from trt_fancy_plugins.saved.program import Boundary
 
-FORMAT = 1
-AGAIN = "Convert the ONNX model again"
 _HEADER = "trt-fancy.json"
 _NAME_OFFSET = 30
-"""Where a zip archive has the name of its first member."""
+"""The offset at which a zip archive has the name of its first member."""
 
 
 def is_archive(head: bytes) -> bool:
@@ -25,61 +22,54 @@ def is_archive(head: bytes) -> bool:
 
 
 @dataclass(frozen=True)
+class Header(Document):
+    """An archive's first member."""
+
+    NAME = "a staged program or a file of kernels"
+    digest: str
+    members: list[str]
+    description: Json
+    tensors: dict[str, Boundary]
+    constants: dict[str, str]
+    """The member that stores each constant tensor."""
+    stages: list[Json]
+    """In an engine's stage, "plan" is the name of a member."""
+
+    @staticmethod
+    def _migrate(data: Json) -> Json:
+        """A file of kernels leaves out the keys that describe a program."""
+        empty: Json = {"description": {}, "tensors": {}, "constants": {}, "stages": []}
+        return data if data.keys() & empty else data | empty
+
+
+@dataclass(frozen=True)
 class Archive:
-    header: dict[str, Any]
+    """An archive that is about to be written. `header` lacks the keys that `write` adds."""
+
+    header: Json
     members: Mapping[str, bytes] = field(repr=False)
 
     @cached_property
     def digest(self) -> str:
-        """Identifies the contents. A description has it, to tell its own files from others."""
-        return self.header.get("digest") or files.digest(
-            json.dumps(self.header), *self.members, *self.members.values()
-        )
-
-    def folder(self, name: str) -> dict[str, bytes]:
-        own = (path for path in self.members if path.startswith(f"{name}/"))
-        return {path.partition("/")[2]: self.members[path] for path in own}
+        """A checksum, by which a description tells its archives from another conversion's."""
+        return files.digest(json.dumps(self.header), *self.members, *self.members.values())
 
     def write(self, file: BinaryIO) -> None:
-        own = {"format": FORMAT, **self.header, "digest": self.digest, "members": [*self.members]}
-        header = json.dumps(own).encode()
+        header = {
+            "format": FORMAT,
+            **self.header,
+            "digest": self.digest,
+            "members": [*self.members],
+        }
         with zipfile.ZipFile(file, "w") as archive:
-            for name, data in {_HEADER: header, **self.members}.items():
+            for name, data in {_HEADER: json.dumps(header).encode(), **self.members}.items():
                 # Weights hardly shrink, and would take seconds to unpack.
-                way = zipfile.ZIP_STORED if name.endswith(".plan") else zipfile.ZIP_DEFLATED
-                archive.writestr(zipfile.ZipInfo(name), data, way)
+                method = zipfile.ZIP_STORED if name.endswith(".plan") else zipfile.ZIP_DEFLATED
+                archive.writestr(zipfile.ZipInfo(name), data, method)
 
 
-@contextmanager
-def damage_named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or "it is damaged"
-        raise FancyError(f"Cannot read {path}: {cause}. Copy it again. Or: {AGAIN}.") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-    ) as error:
-        raise FancyError(
-            f"{path} is truncated or damaged ({str(error)[:200]}). Copy it again. Or: {AGAIN}."
-        ) from error
-
-
-def read_archive(path: Path) -> Archive:
-    """Every member is checked against its checksum."""
-    with damage_named(path), zipfile.ZipFile(path) as archive:
-        header = json.loads(archive.read(_HEADER))
-        if (version := header.pop("format")) > FORMAT:
-            raise FancyError(
-                f"{path} is in format {version}, and this trt-fancy reads format {FORMAT}. "
-                "Upgrade trt-fancy, or convert the ONNX model again."
-            )
-        return Archive(header, {name: archive.read(name) for name in header["members"]})
+def read_archive(path: Path) -> tuple[Header, dict[str, bytes]]:
+    """Returns the header and the other members, each checked against its checksum."""
+    with Header.reading(path), zipfile.ZipFile(path) as archive:
+        header = Header.from_json(json.loads(archive.read(_HEADER)))
+        return header, {name: archive.read(name) for name in header.members}

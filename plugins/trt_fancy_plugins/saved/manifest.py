@@ -1,46 +1,56 @@
 """A description saved beside an engine, because reading the engine itself needs a GPU."""
 
-import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypedDict
 
 from trt_fancy_plugins import files
-from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.io.interface import Interface
-from trt_fancy_plugins.io.tensors import PRECISIONS, Precision, numpy_type
+from trt_fancy_plugins.io.tensors import Precision
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.saved.answer import Checked
-from trt_fancy_plugins.trt.layers import Kind, Layer
+from trt_fancy_plugins.saved.document import Document, Json, typed
+from trt_fancy_plugins.trt.layers import Layer
 
-FORMAT = 1
 BATCHING_PROOF = 2
-"""Only a proof of this version shows that requests may be batched."""
+"""The version of the proof that requests may be batched. Other versions are not trusted."""
 COMPANIONS = ("program", "kernels")
-"""What may stand beside an engine. Each is also the suffix of its file."""
-_OPTIONAL = ("beside", "checked")
-_POINTWISE = "FusedBiasAct"
-"""The plugin of a kernel that names none."""
+"""The kinds of file that may be saved beside an engine. Each is also that file's suffix."""
+_UNPROVEN = "another release converted the engine, and its proof does not count. Convert it again"
 
-Kernel = dict[str, Any]
-"""A plugin's name and fields, and the types of its inputs."""
+Kernel = dict[str, Any]  # TEMPORARY: _Kernel takes this name
+
+
+class _Kernel(TypedDict):
+    """A plugin's name and fields, and the types of its inputs."""
+
+    plugin: str
+    fields: Json
+    dtypes: list[str]
+
+
+class Companion(TypedDict):
+    """The name and the checksum of a file beside an engine."""
+
+    file: str
+    digest: str
 
 
 def kernel_sources(kernels: list[Kernel]) -> list[Source]:
     sources = []
     for kernel in kernels:
-        op = fields.decode(kernel.get("plugin", _POINTWISE), kernel["fields"])
+        op = fields.decode(kernel["plugin"], kernel["fields"])
         sources += op.sources(kernel["dtypes"])
     return list(dict.fromkeys(sources))
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """What OUT.engine.json says of the plan whose checksum is `digest`."""
+class Manifest(Document):
+    """The contents of OUT.engine.json, which describes the plan whose checksum is `digest`."""
 
+    NAME = "an engine's description"
     digest: str
     tensorrt: str
     precision: Precision
@@ -48,33 +58,40 @@ class Manifest:
     interface: Interface
     kernels: list[Kernel]
     tf32_override: bool = False
-    """It was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
-    why_not_batched: str | None = None
-    """Why requests must not be stacked into one batch. Empty if they may be; None if unknown."""
+    """Whether the engine was built under NVIDIA_TF32_OVERRIDE=0, and loads only under that."""
+    why_not_batched: str = ""
+    """Why requests must not be stacked into one batch. Empty if they may be."""
     batching_proof: int = 0
-    """The version of the proof that found that."""
+    """The version of the proof behind `why_not_batched`."""
     layers: list[Layer] | None = None
     gpus: str = ""
-    builder: dict[str, Any] = field(default_factory=dict)
-    """The settings that it was built with."""
-    beside: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The "file" and the "digest" of its "program" and of its "kernels", where it has those."""
+    builder: Json = field(default_factory=dict)
+    """The builder's settings."""
+    beside: dict[str, Companion] = field(default_factory=dict)
+    """The engine's "program" and "kernels", where it has those."""
     checked: Checked | None = None
-    """None if it was not checked against the original."""
+    """None if the engine was not checked against the original model."""
 
-    def to_json(self) -> dict[str, Any]:
-        data = {"format": FORMAT, **asdict(self), "interface": self.interface.to_json()}
-        return {key: value for key, value in data.items() if value or key not in _OPTIONAL}
+    @staticmethod
+    def _migrate(data: Json) -> Json:
+        """Kernels once named no plugin, and batching had a weaker proof or none."""
+        if data.get("batching_proof") != BATCHING_PROOF:
+            data["why_not_batched"] = data.get("why_not_batched") or _UNPROVEN
+        return data | {"kernels": [{"plugin": "FusedBiasAct"} | k for k in data["kernels"]]}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any], path: Path) -> "Manifest":
-        """Raises ValueError, KeyError, TypeError or AttributeError for malformed `data`."""
-        if (version := data["format"]) > FORMAT:
-            raise FancyError(
-                f"{path} is in format {version}, and this trt-fancy reads format {FORMAT}. "
-                "Upgrade trt-fancy, or convert the ONNX model again."
-            )
-        return _parsed({key: value for key, value in data.items() if key != "format"})
+    def _validate(self) -> None:
+        for kernel in typed(self.kernels, list[_Kernel]):
+            if kernel["plugin"] not in PLUGINS:
+                raise ValueError(f"it names the unknown plugin {kernel['plugin']!r}")
+        for kind, companion in self.beside.items():
+            if kind not in COMPANIONS or Path(companion["file"]).name != companion["file"]:
+                raise ValueError(f"its {kind!r} is not a file that belongs beside an engine")
+        if self.checked:
+            self.checked.validate(self.interface)
+
+    def to_json(self) -> Json:
+        data = super().to_json()
+        return {key: data[key] for key in data if data[key] or key not in ("beside", "checked")}
 
 
 def manifest_path(engine: Path) -> Path:
@@ -86,66 +103,13 @@ def companion_path(engine: Path, kind: str) -> Path:
 
 
 def files_of(engine: Path) -> list[Path]:
-    """Every file that `convert` may write for it."""
+    """Lists every file that `convert` may write for `engine`."""
     return [engine, manifest_path(engine), *(companion_path(engine, kind) for kind in COMPANIONS)]
 
 
-def _is_shape(sizes: Any, *also: object) -> bool:
-    return all(size in also or (type(size) is int and size >= 0) for size in sizes)
-
-
-def _parsed(data: dict[str, Any]) -> Manifest:
-    interface, listed = Interface.from_json(data["interface"]), data.get("layers")
-    layers = None if listed is None else [Layer(**layer) for layer in listed]
-    own = Manifest(**{**data, "interface": interface, "layers": layers, "checked": None})
-    parts = [interface.profile, *interface.profile.parts]
-    ranges = [own for part in parts for own in (*part.values(), *part.contents.values())]
-    dtypes = [spec.dtype for spec in interface.inputs.values()]
-    dtypes += [info.dtype for info in interface.outputs.values()]
-    sound = {
-        "digest, tensorrt, gpus or why_not_batched": all(
-            type(v) is str for v in (own.digest, own.tensorrt, own.gpus, own.why_not_batched or "")
-        ),
-        "precision": own.precision in PRECISIONS,
-        "tf32 or tf32_override": type(own.tf32) is type(own.tf32_override) is bool,
-        "types": all(numpy_type(dtype).name == dtype for dtype in dtypes if dtype),
-        "input shapes": all(
-            _is_shape(sizes) and sorted(sizes) == list(sizes)
-            for shapes in ranges
-            for sizes in zip(*shapes, strict=True)
-        ),
-        "output shapes": all(_is_shape(i.shape or (), None) for i in interface.outputs.values()),
-        "kernels": type(own.kernels) is list
-        and all(
-            type(kernel["fields"]) is dict
-            and kernel.get("plugin", _POINTWISE) in PLUGINS
-            and type(kernel["dtypes"]) is list
-            for kernel in own.kernels
-        ),
-        "beside": all(
-            kind in COMPANIONS and Path(entry["file"]).name == entry["file"] and entry["digest"]
-            for kind, entry in own.beside.items()
-        ),
-        "builder": type(own.builder) is dict,
-        "layers": all(layer.kind in get_args(Kind) for layer in layers or ()),
-    }
-    if unsound := [name for name, ok in sound.items() if not ok]:
-        raise ValueError(f"it has a wrong value under {unsound[0]}")
-    record = data.get("checked")
-    return replace(own, checked=Checked.from_json(record, interface)) if record else own
-
-
 def read_manifest(engine: Path, plan: bytes | None) -> Manifest | None:
-    """None if there is none, or if it describes a plan other than `plan`."""
-    path = manifest_path(engine)
-    if not path.exists():
+    """Returns None if the engine has no description, or one of a plan other than `plan`."""
+    if not (path := manifest_path(engine)).exists():
         return None
-    try:
-        manifest = Manifest.from_json(json.loads(read_input(path)), path)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise FancyError(
-            f"{path} is not an engine's description as trt-fancy writes it ({cause}). "
-            "Convert the ONNX model again, or restore the file."
-        ) from error
+    manifest = Manifest.read(path)
     return manifest if plan is None or manifest.digest == files.digest(plan) else None

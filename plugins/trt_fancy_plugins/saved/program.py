@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.io.interface import Interface
 from trt_fancy_plugins.ops import fields
-from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.operator import Operator
 from trt_fancy_plugins.trt.order import Order
 
 
@@ -41,7 +42,7 @@ class PluginStage:
     value: str
     """The name of its result in the rewritten model, before any change of layout."""
     plugin: str
-    fields: Mapping[str, Value]
+    fields: Mapping[str, Any]
     inputs: list[str]
     outputs: list[str]
 

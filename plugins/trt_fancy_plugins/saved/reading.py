@@ -5,11 +5,12 @@ from typing import Literal, get_args
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input
-from trt_fancy_plugins.saved.archive import AGAIN, Archive, is_archive, read_archive
+from trt_fancy_plugins.saved.archive import Header, is_archive, read_archive
 from trt_fancy_plugins.saved.manifest import Manifest, companion_path, manifest_path, read_manifest
-from trt_fancy_plugins.saved.runnable import Runnable, program_in
+from trt_fancy_plugins.saved.runnable import Runnable, images_in, program_in
 from trt_fancy_plugins.trt.flavour import flavour, rtx_plan_header
 
+AGAIN = "Convert the ONNX model again"
 PLAN_STARTS = (b"ftrt", b"ptrt", b"vtrt")
 ExecutionPath = Literal["auto", "engine", "staged"]
 
@@ -46,15 +47,14 @@ def find_companion(engine: Path, manifest: Manifest, kind: str) -> Path:
     return renamed if renamed.exists() else engine.with_name(manifest.beside[kind]["file"])
 
 
-def _read_companion(engine: Path, manifest: Manifest, kind: str) -> tuple[Archive, Path]:
-    path = find_companion(engine, manifest, kind)
-    archive = read_archive(path)
-    if archive.digest != manifest.beside[kind]["digest"]:
+def _read_companion(path: Path, engine: Path, digest: str) -> tuple[Header, dict[str, bytes]]:
+    header, members = read_archive(path)
+    if header.digest != digest:
         raise FancyError(
             f"{path} is from another conversion than {engine.name}. "
             f"Copy the files of one conversion together. Or: {AGAIN}."
         )
-    return archive, path
+    return header, members
 
 
 def _read_program(engine: Path, manifest: Manifest | None) -> Runnable:
@@ -73,26 +73,26 @@ def _read_program(engine: Path, manifest: Manifest | None) -> Runnable:
             f"{path} is missing. It is the staged program of {engine.name}: copy it along with "
             "the engine. run, bench and compare take the engine alone with --path engine."
         )
-    return program_in(*_read_companion(engine, manifest, "program"))
+    return program_in(*_read_companion(path, engine, manifest.beside["program"]["digest"]), path)
 
 
 def read_saved(path: Path, use: ExecutionPath = "auto") -> Runnable:
     """What runs when `path`, an engine or a program, is loaded. "auto" prefers the program."""
     check_path(use)
     if is_program(path):
-        archive = read_archive(path)
-        if "stages" not in archive.header or use == "engine":
-            what = "a staged program" if "stages" in archive.header else "an engine's kernels"
+        header, members = read_archive(path)
+        if not header.description or use == "engine":
+            what = "a staged program" if header.description else "an engine's kernels"
             raise FancyError(f"{path} holds {what}. Give the engine that is beside it.")
-        return program_in(archive, path)
+        return program_in(header, members, path)
     plan, manifest = _read_plan(path)
     if use == "staged" or (use == "auto" and manifest and "program" in manifest.beside):
         return _read_program(path, manifest)
     # Without their file, the kernels are compiled again.
     if manifest and "kernels" in manifest.beside:
-        if find_companion(path, manifest, "kernels").exists():
-            archive, _ = _read_companion(path, manifest, "kernels")
-            return Runnable(plan, manifest, archive.folder("kernels"))
+        if (file := find_companion(path, manifest, "kernels")).exists():
+            _, members = _read_companion(file, path, manifest.beside["kernels"]["digest"])
+            return Runnable(plan, manifest, images_in(members))
     return Runnable(plan, manifest)
 
 

@@ -1,13 +1,14 @@
 """An engine or a program with its description and its kernels, and a program's stored form."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from trt_fancy_plugins.gpu.compiler import Images
-from trt_fancy_plugins.saved.archive import Archive, damage_named
+from trt_fancy_plugins.saved.archive import Archive, Header
+from trt_fancy_plugins.saved.document import Json, typed
 from trt_fancy_plugins.saved.manifest import Manifest
-from trt_fancy_plugins.saved.program import Boundary, EngineStage, PluginStage, Program, Stage
+from trt_fancy_plugins.saved.program import EngineStage, PluginStage, Program, Stage
 from trt_fancy_plugins.saved.sizes import evaluate
 
 
@@ -48,23 +49,25 @@ class Runnable:
         return Archive(header, members)
 
 
-def program_in(archive: Archive, path: Path) -> Runnable:
-    """The inverse of `Runnable.archive`. `path` is for messages."""
+def images_in(members: Mapping[str, bytes]) -> Images:
+    """Picks the compiled kernels out of an archive's members."""
+    return {n.removeprefix("kernels/"): members[n] for n in members if n.startswith("kernels/")}
 
-    def stage(data: dict[str, Any]) -> Stage:
+
+def program_in(header: Header, members: Mapping[str, bytes], path: Path) -> Runnable:
+    """Does the inverse of `Runnable.archive`. `path` names the file in error messages."""
+
+    def stage(data: Json) -> Stage:
         if "plan" in data:
-            return EngineStage(**{**data, "plan": archive.members[data["plan"]]})
-        return PluginStage(**data)
+            return typed(data | {"plan": members[data["plan"]]}, EngineStage)
+        return typed(data, PluginStage)
 
-    with damage_named(path):
-        header = archive.header
-        manifest = Manifest.from_json(header["description"], path)
+    with Header.reading(path):
+        manifest = Manifest.from_json(header.description)
+        constants = {name: members[member] for name, member in header.constants.items()}
         program = Program(
-            manifest.interface,
-            [stage(data) for data in header["stages"]],
-            {name: Boundary(**data) for name, data in header["tensors"].items()},
-            {name: archive.members[member] for name, member in header["constants"].items()},
+            manifest.interface, [*map(stage, header.stages)], header.tensors, constants
         )
         for size in (size for tensor in program.tensors.values() for size in tensor.shape):
-            evaluate(size, {})
-    return Runnable(program, manifest, archive.folder("kernels"))
+            evaluate(size, {})  # refuses a malformed expression
+    return Runnable(program, manifest, images_in(members))

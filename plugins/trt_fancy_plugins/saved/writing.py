@@ -1,6 +1,5 @@
 """Writes an engine, its description and the files beside it."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,13 @@ from typing import BinaryIO
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.saved.archive import is_archive
-from trt_fancy_plugins.saved.manifest import COMPANIONS, Manifest, companion_path, manifest_path
+from trt_fancy_plugins.saved.manifest import (
+    COMPANIONS,
+    Companion,
+    Manifest,
+    companion_path,
+    manifest_path,
+)
 from trt_fancy_plugins.saved.runnable import Runnable
 
 
@@ -24,12 +29,12 @@ def write_engine(path: Path, engine: Runnable, program: Runnable | None = None) 
     parts = {"program": program, "kernels": engine if engine.images else None}
     archives = {kind: part.archive() for kind, part in parts.items() if part}
     paths = {kind: companion_path(path, kind) for kind in COMPANIONS}
-    beside = {k: {"file": paths[k].name, "digest": own.digest} for k, own in archives.items()}
+    beside = {k: Companion(file=paths[k].name, digest=archives[k].digest) for k in archives}
     manifest = replace(engine.manifest, beside=beside)
     writers: dict[Path, Callable[[BinaryIO], object]] = {
         **{paths[kind]: archive.write for kind, archive in archives.items()},
         path: lambda file: file.write(plan),
-        manifest_path(path): lambda f: f.write(json.dumps(manifest.to_json(), indent=1).encode()),
+        manifest_path(path): lambda file: file.write(manifest.to_bytes()),
     }
     files.write_together(writers, like=path)
     for stale in filter(_is_ours, set(paths.values()) - writers.keys()):
