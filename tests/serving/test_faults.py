@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,29 @@ def test_what_triton_takes_passes_the_gate(server):
             tensor.set_data_from_numpy(np.float32([[1, 2]]), binary_data=is_binary)
             both = {f"{way}_compression_algorithm": algorithm for way in ("request", "response")}
             assert client.infer("m", [tensor], **both).as_numpy("y").tolist() == [[2, 3]]
+
+
+def test_head_is_answered_like_get(server):
+    connection = HTTPConnection(server["http"].removeprefix("http://"), timeout=60)
+    for route in ("/v2", "/v2/health/ready", "/v2/models/absent") * 2:
+        answers = []
+        for method in ("GET", "HEAD"):
+            connection.request(method, route)
+            answers.append((response := connection.getresponse(), response.read()))
+        (get, body), (head, nothing) = answers
+        assert (head.status, nothing) == (get.status, b"") and head.status != 503
+        assert int(head.getheader("Content-Length", 0)) == len(body)
+
+
+def test_an_ipv6_host_is_bracketed_only_before_a_port_and_for_grpc():
+    address = Address("::1")
+    assert address.of("http") == "[::1]:8000" and Address("::").of("grpc") == "[::1]:8001"
+    assert [flag for flag in address.flags() if "address" in flag] == [
+        "--http-address=::1",
+        "--grpc-address=[::1]",
+        "--metrics-address=::1",
+    ]
+    assert (address.url_host, Address().url_host) == ("[::1]", "127.0.0.1")
 
 
 @pytest.mark.parametrize("length", ["-1", "999", "12 monkeys", ""])

@@ -3,7 +3,7 @@
 import os
 import socket
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trt_fancy_plugins.errors import FancyError
 
@@ -28,6 +28,11 @@ class Address:
     def ports(self) -> dict[str, int]:
         return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
 
+    @property
+    def url_host(self) -> str:
+        """The host as it is written before a port: an IPv6 address goes in brackets."""
+        return f"[{self.host}]" if ":" in self.host else self.host
+
     def of(self, service: str) -> str:
         """The host and port at which a client on this machine reaches a service.
 
@@ -35,14 +40,14 @@ class Address:
             service: "http", "grpc" or "metrics".
         """
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{f'[{host}]' if ':' in host else host}:{self.ports[service]}"
+        return f"{replace(self, host=host).url_host}:{self.ports[service]}"
 
     def flags(self, **moved: int) -> list[str]:
         """Triton's flags for this address, but for services that are `moved` to loopback ports."""
         flags = []
         for service, port in (self.ports | moved).items():
-            host = "127.0.0.1" if service in moved else self.host
-            host = f"[{host}]" if service == "grpc" and ":" in host else host  # only gRPC needs it
+            host = self.url_host if service == "grpc" else self.host  # only gRPC takes brackets
+            host = "127.0.0.1" if service in moved else host
             flags += [f"--{service}-address={host}", f"--{service}-port={port}"]
         return flags
 

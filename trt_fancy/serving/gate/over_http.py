@@ -68,14 +68,15 @@ async def _relay(request: web.Request) -> web.StreamResponse:
     headers += [] if length is None else [(_HEADER_LENGTH, str(int(length)))]
     try:
         async with request.app[_SESSION].request(
-            request.method,
+            # Triton answers HEAD with a body, which is not valid HTTP. aiohttp leaves ours out.
+            "GET" if request.method == "HEAD" else request.method,
             request.rel_url,
             headers=headers,
             data=body or None,
             allow_redirects=False,
         ) as answer:
             headers = _passed_on(answer.headers)
-            if answer.content_length is not None:
+            if answer.content_length is not None or request.method == "HEAD":
                 return web.Response(body=await answer.read(), status=answer.status, headers=headers)
             stream = web.StreamResponse(status=answer.status, headers=headers)
             await stream.prepare(request)

@@ -18,17 +18,13 @@ class Gate:
     """
 
     def __init__(self, address: Address, drain_seconds: int, log: Path) -> None:
-        self._listener, self._log, self._drain_seconds = (
-            address.listener("http"),
-            log,
-            drain_seconds,
-        )
+        self._listener = address.listener("http")
+        self._log, self._drain_seconds = log, drain_seconds
         self.ports = dict(zip(("http", "grpc"), address.spare_ports(2), strict=True))
         """Where Triton must listen, on loopback."""
-        host = f"[{address.host}]" if ":" in address.host else address.host
         self._arguments = {
             "listener": self._listener.fileno(),
-            "grpc": f"{host}:{address.grpc_port}",
+            "grpc": f"{address.url_host}:{address.grpc_port}",
             "ports": self.ports,
             "drain_seconds": drain_seconds,
         }
