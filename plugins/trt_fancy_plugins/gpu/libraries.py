@@ -68,13 +68,12 @@ class Torch(Library):
         return cuda.stream(cuda.ExternalStream(stream) if stream else cuda.default_stream())
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
-        try:
-            found: tuple[Any, ...] = ()
-            for a in arrays:
-                found += (type(a), a.shape, a.stride(), a.dtype, a.get_device(), a.is_neg())
-            return found
-        except (AttributeError, RuntimeError):  # another library's, or sparse
-            return None
+        found: tuple[Any, ...] = ()
+        for a in arrays:
+            if not isinstance(a, self._torch.Tensor) or a.layout != self._torch.strided:
+                return None
+            found += (type(a), a.shape, a.stride(), a.dtype, a.get_device(), a.is_neg())
+        return found
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         return beside.new_empty(shape, dtype=getattr(self._torch, dtype))
@@ -101,16 +100,13 @@ class CuPy(Library):
         return self._cupy.cuda.get_current_stream(array.data.device_id).ptr
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
-        cuda = self._cupy.cuda
-        if not hasattr(cuda.Stream, "from_external"):  # before CuPy 14
-            return cuda.ExternalStream(stream)
-        return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+        external = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+        return self._cupy.cuda.Stream.from_external(external)
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
-        try:
-            return tuple([(type(a), a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays])
-        except AttributeError:  # another library's
+        if not all(isinstance(a, self._cupy.ndarray) for a in arrays):
             return None
+        return tuple([(type(a), a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays])
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
         with beside.device:
