@@ -195,7 +195,7 @@ def test_names_from_a_model_stay_text_in_the_terminal(tmp_path):
 def test_light_commands_load_neither_tensorrt_nor_cuda(good):
     script = """
 import sys
-from trt_fancy.cli import app
+from trt_fancy.cli.commands import app
 for arguments in (["--help"], ["rewrite", sys.argv[1], "-o", sys.argv[1] + "2", "--fp16"]):
     app(arguments, standalone_mode=False)
     assert arguments != ["--help"] or "onnx" not in sys.modules

@@ -9,7 +9,8 @@ import typer.main
 
 import trt_fancy
 import trt_fancy_plugins
-from trt_fancy import cli, polygraphy_extension
+from trt_fancy import polygraphy_extension
+from trt_fancy.cli.commands import app
 from trt_fancy_plugins import arrays
 
 
@@ -86,7 +87,7 @@ def parameters(function):
 
 def flags():
     """Each command's arguments and flags. Those before the command are under ""."""
-    root = typer.main.get_command(cli.app)
+    root = typer.main.get_command(app)
     return {
         name: [flag for p in command.params for flag in (*p.opts, *p.secondary_opts)]
         for name, command in {"": root, **root.commands}.items()

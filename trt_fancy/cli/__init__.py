@@ -13,11 +13,3 @@ def main() -> None:
 
     with reported():
         app(prog_name="trt-fancy")
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from trt_fancy.cli.commands import app
-
-    return app

@@ -6,22 +6,18 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
-
-from trt_fancy.cli.flags import ModelFlags
+from trt_fancy.cli.flags import ModelFlags, Texts, flag
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.files import read_input
 
 if TYPE_CHECKING:
     from trt_fancy.options import Options
 
-
-class Compatibility(StrEnum):
-    ampere = "ampere+"
-    same = "same-compute-capability"
+_flag = partial(flag, "Builder")
 
 
 def parse_architectures(values: list[str]) -> list[int]:
@@ -41,8 +37,6 @@ def parse_size(text: str) -> int:
 
 
 def _read_hook(path: Path) -> Callable[[Any], object]:
-    from trt_fancy_plugins.files import read_input
-
     read_input(path)
     try:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
@@ -60,10 +54,6 @@ def _read_hook(path: Path) -> Callable[[Any], object]:
     return hook
 
 
-def _flag(name: str, help: str, metavar: str | None = None) -> Any:
-    return Option(name, help=help, metavar=metavar, rich_help_panel="Builder", show_default=False)
-
-
 @dataclass(frozen=True)
 class BuildFlags(ModelFlags):
     workspace: Annotated[
@@ -75,11 +65,12 @@ class BuildFlags(ModelFlags):
     timing_cache: Annotated[
         Path | None, _flag("--timing-cache", "Kernel timings to reuse and add to.", "FILE")
     ] = None
-    arch: Annotated[
-        list[str] | None, _flag("--arch", "The GPUs that must run the engine: 75,86.", "ARCH")
-    ] = None
+    arch: Annotated[Texts, _flag("--arch", "The GPUs that must run the engine: 75,86.", "ARCH")] = (
+        None
+    )
     hardware_compatible: Annotated[
-        Compatibility | None, _flag("--hardware-compatible", "Run on other GPUs than this one.")
+        Literal["ampere+", "same-compute-capability"] | None,
+        _flag("--hardware-compatible", "Run on other GPUs than this one."),
     ] = None
     version_compatible: Annotated[
         bool, _flag("--version-compatible", "Load in later releases of TensorRT.")
@@ -92,13 +83,12 @@ class BuildFlags(ModelFlags):
     def options(self) -> "Options":
         from trt_fancy.options import Builder
 
-        level = self.hardware_compatible
         builder = Builder(
             workspace=None if self.workspace is None else parse_size(self.workspace),
             opt_level=self.opt_level,
             timing_cache=self.timing_cache,
             architectures=tuple(parse_architectures(self.arch or [])),
-            hardware_compatible=level.value if level else None,
+            hardware_compatible=self.hardware_compatible,
             version_compatible=self.version_compatible,
             hook=_read_hook(self.builder_hook) if self.builder_hook else None,
         )

@@ -8,19 +8,11 @@ from typer import Option
 
 from trt_fancy.cli import engines
 from trt_fancy.cli.builder import BuildFlags
-from trt_fancy.cli.flags import (
-    ExecutionPath,
-    Inputs,
-    Json,
-    Model,
-    ModelFlags,
-    ModelOrEngine,
-    NoCheck,
-    PathFlag,
-)
+from trt_fancy.cli.flags import Inputs, Json, Model, ModelFlags, ModelOrEngine, NoCheck, PathFlag
 from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json, show_table
 from trt_fancy_plugins import flavour
 from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.saved.manifest import files_of
 
 if TYPE_CHECKING:
     from trt_fancy.engine.support import Unsupported
@@ -96,7 +88,7 @@ def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None
         flags.options()  # loads the user's activations
         engines.show_engine(model, json)
         return
-    options = flags.options_for(model)
+    options, _ = flags.with_inputs(model)
     result = rewrite(model, options)
     unsupported = _unsupported(result, options)
     if json:
@@ -161,7 +153,7 @@ def convert(
         bool,
         Option("--no-timing", help="Keep the plugins without timing them beside plain TensorRT."),
     ] = False,
-    path: PathFlag = ExecutionPath.auto,
+    path: PathFlag = "auto",
     json: Json = False,
 ) -> None:
     """Rewrite a model and build its TensorRT engine, and a staged program where that is better."""
@@ -169,7 +161,6 @@ def convert(
     from trt_fancy.conversion.describe import inspect_engine
     from trt_fancy.doctor import check_one_engine_once
     from trt_fancy.graph.files.filetypes import refuse_overwriting
-    from trt_fancy_plugins.saved.manifest import files_of
 
     for file in files_of(output):
         refuse_overwriting(file, flags.files())
@@ -181,7 +172,7 @@ def convert(
             options,
             progress,
             not no_timing,
-            path.value,
+            path,
             inputs=given,
             check=not no_check,
         )

@@ -9,18 +9,19 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.flags import (
-    ExecutionPath,
     Inputs,
     Json,
     Model,
     ModelFlags,
     PathFlag,
     Seed,
+    Texts,
     search_progress,
 )
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.saved.manifest import manifest_path
 
 if TYPE_CHECKING:
     from trt_fancy.comparison.report import Comparison
@@ -80,14 +81,14 @@ def compare(
         int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")
     ] = 3,
     seed: Seed = 0,
-    atol: Annotated[list[str] | None, _by_output("Absolute tolerance.")] = None,
-    rtol: Annotated[list[str] | None, _by_output("Relative tolerance.")] = None,
-    min_cosine: Annotated[list[str] | None, _by_output("Accept by cosine similarity.")] = None,
+    atol: Annotated[Texts, _by_output("Absolute tolerance.")] = None,
+    rtol: Annotated[Texts, _by_output("Relative tolerance.")] = None,
+    min_cosine: Annotated[Texts, _by_output("Accept by cosine similarity.")] = None,
     min_top1: Annotated[
-        list[str] | None, _by_output("Accept by the share of rows with the same top class.")
+        Texts, _by_output("Accept by the share of rows with the same top class.")
     ] = None,
     min_share: Annotated[
-        list[str] | None, _by_output("Accept by the share of elements within tolerance.")
+        Texts, _by_output("Accept by the share of elements within tolerance.")
     ] = None,
     per_site: Annotated[
         bool, Option("--per-site", help="Check and list every plugin, on every batch.")
@@ -98,7 +99,7 @@ def compare(
     trace_seconds: Annotated[
         float, Option(min=0, help="For about how long to follow a failure back to its cause.")
     ] = 120,
-    path: PathFlag = ExecutionPath.auto,
+    path: PathFlag = "auto",
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write a self-contained report.")
     ] = None,
@@ -119,7 +120,6 @@ def compare(
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.shapes import model_inputs
     from trt_fancy.options import with_shapes_of
-    from trt_fancy_plugins.saved.manifest import manifest_path
 
     options, graph = flags.options(), load_model(model)
     windows = [save_window, Path(f"{save_window}.npz")] if save_window else []
@@ -148,7 +148,7 @@ def compare(
             min_top1=_tolerances(min_top1),
             min_share=_tolerances(min_share),
             per_site=per_site,
-            path=path.value,
+            path=path,
             cpu=cpu,
             progress=progress,
             trace_seconds=trace_seconds,

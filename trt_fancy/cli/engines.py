@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from trt_fancy.cli.flags import ModelFlags
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.trt.layers import Layer
 
 if TYPE_CHECKING:
     from trt_fancy.conversion.describe import EngineReport
-    from trt_fancy_plugins.trt.layers import Layer
 
 _MAX_COPIES = 8
 
@@ -21,7 +22,7 @@ def facts(report: "EngineReport") -> dict[str, Any]:
     return {**counts, "needs_python": report.needs_python, "gpus": report.gpus}
 
 
-def _launches(layers: "list[Layer]") -> str:
+def _launches(layers: list[Layer]) -> str:
     from trt_fancy.conversion.describe import count_layers
 
     counts = "launches {kernels} kernel(s) (plugins: {plugins}, copies: {copies})"
@@ -70,7 +71,6 @@ def _spelled(setting: Any) -> str:
 
 def show_engine(engine: Path, json: bool) -> None:
     from trt_fancy.conversion.describe import inspect_engine
-    from trt_fancy_plugins.io.tensors import spell
 
     report = inspect_engine(engine)
     interface = report.interface

@@ -5,9 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -15,31 +14,15 @@ from typer import Option
 from trt_fancy.cli.output import progress_bar, say
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.registry import load_activations
+from trt_fancy_plugins.io.interface import Feeds
+from trt_fancy_plugins.io.tensors import Precision
+from trt_fancy_plugins.saved.reading import ExecutionPath
 
 if TYPE_CHECKING:
-    from trt_fancy.options import Options, SiteMode
-    from trt_fancy_plugins.io.interface import Feeds
+    from trt_fancy.options import Options
 
-
-class Precision(StrEnum):
-    fp32 = "fp32"
-    fp16 = "fp16"
-    bf16 = "bf16"
-
-
-class Sites(StrEnum):
-    auto = "auto"
-    all = "all"
-    none = "none"
-    tuned = "tuned"
-
-
-class ExecutionPath(StrEnum):
-    auto = "auto"
-    engine = "engine"
-    staged = "staged"
-
-
+Texts = list[str] | None
+"""The values of a flag that may be repeated."""
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.")]
 ModelOrEngine = Annotated[
     Path, typer.Argument(metavar="ENGINE|MODEL.onnx", help="An engine or an ONNX model.")
@@ -62,8 +45,15 @@ NoCheck = Annotated[
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 
 
-def _model_flag(*names: str, help: str, metavar: str | None = None) -> Any:
-    return Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
+def flag(panel: str, name: str, help: str, metavar: str | None = None, *aliases: str) -> Any:
+    """Declares an option that `--help` lists under the heading `panel`."""
+    return Option(
+        name, *aliases, help=help, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+_flag = functools.partial(flag, "Model")
+_pattern = functools.partial(_flag, metavar="PATTERN")
 
 
 def _factor(text: str) -> tuple[str, int]:
@@ -75,114 +65,81 @@ def _factor(text: str) -> tuple[str, int]:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    precision: Annotated[Precision | None, _model_flag("--precision", help="Default: fp32.")] = None
-    fp16: Annotated[bool, _model_flag("--fp16", help="trtexec's spelling of --precision fp16.")] = (
-        False
-    )
+    precision: Annotated[Precision | None, _flag("--precision", "Default: fp32.")] = None
+    fp16: Annotated[bool, _flag("--fp16", "The same as --precision fp16, as in trtexec.")] = False
     sites: Annotated[
-        Sites, _model_flag("--sites", help="Which sites become plugins. Default: auto.")
-    ] = Sites.auto
+        Literal["auto", "all", "none", "tuned"],
+        _flag("--sites", "Which sites become plugins. Default: auto."),
+    ] = "auto"
     tuning: Annotated[
-        Path | None,
-        _model_flag(
-            "--tuning", metavar="FILE", help="Where --sites tuned saves its choice, or finds it."
-        ),
+        Path | None, _flag("--tuning", "Where --sites tuned saves its choice, or finds it.", "FILE")
     ] = None
     shape: Annotated[
-        list[str] | None,
-        _model_flag(
-            "--shape",
-            "--shapes",
-            metavar="NAME:SHAPE",
-            help="NAME:1x3x224x224, or NAME:MIN,OPT,MAX.",
-        ),
+        Texts, _flag("--shape", "NAME:1x3x224x224, or NAME:MIN,OPT,MAX.", "NAME:SHAPE", "--shapes")
     ] = None
     dim: Annotated[
-        list[str] | None,
-        _model_flag(
-            "--dim",
-            metavar="NAME=SIZE",
-            help="A named dimension of every input: SIZE, or MIN,OPT,MAX.",
-        ),
+        Texts, _flag("--dim", "A named dimension of all inputs: SIZE, or MIN,OPT,MAX.", "NAME=SIZE")
     ] = None
     profile: Annotated[
-        list[str] | None,
-        _model_flag(
+        Texts,
+        _flag(
             "--profile",
-            metavar="SHAPES",
-            help="One of several optimisation profiles, written like --shape and --dim.",
+            "One of several optimisation profiles, written like --shape and --dim.",
+            "SHAPES",
         ),
     ] = None
-    min_shapes: Annotated[str | None, _model_flag("--minShapes", help="As in trtexec.")] = None
-    opt_shapes: Annotated[str | None, _model_flag("--optShapes", help="As in trtexec.")] = None
-    max_shapes: Annotated[str | None, _model_flag("--maxShapes", help="As in trtexec.")] = None
+    min_shapes: Annotated[str | None, _flag("--minShapes", "As in trtexec.")] = None
+    opt_shapes: Annotated[str | None, _flag("--optShapes", "As in trtexec.")] = None
+    max_shapes: Annotated[str | None, _flag("--maxShapes", "As in trtexec.")] = None
     include: Annotated[
-        list[str] | None,
-        _model_flag(
-            "--include",
-            metavar="PATTERN",
-            help="Also rewrite sites with this activation or node name.",
-        ),
+        Texts, _pattern("--include", "Also rewrite sites with this activation or node name.")
     ] = None
     exclude: Annotated[
-        list[str] | None,
-        _model_flag(
-            "--exclude", metavar="PATTERN", help="Leave sites with this activation or node name."
-        ),
+        Texts, _pattern("--exclude", "Leave sites with this activation or node name.")
     ] = None
     keep_fp32: Annotated[
-        list[str] | None,
-        _model_flag(
+        Texts,
+        _pattern(
             "--keep-fp32",
-            metavar="PATTERN",
-            help="Keep these nodes in FP32: a name, FIRST..LAST, or auto to search with --inputs.",
+            "Keep these nodes in FP32: a name, FIRST..LAST, or auto to search with --inputs.",
         ),
     ] = None
     rescale: Annotated[
-        list[str] | None,
-        _model_flag(
+        Texts,
+        _flag(
             "--rescale",
-            metavar="PATTERN=N",
-            help="Divide these nodes' results by a power of two, up to the norms that follow.",
+            "Divide these nodes' results by a power of two, up to the norms that follow.",
+            "PATTERN=N",
         ),
     ] = None
     unfuse: Annotated[
-        list[str] | None,
-        _model_flag(
-            "--unfuse",
-            metavar="PATTERN",
-            help="Keep TensorRT from fusing these nodes with those that read them.",
-        ),
+        Texts, _pattern("--unfuse", "Keep TensorRT from fusing these nodes with their consumers.")
     ] = None
     cast_io: Annotated[
-        bool, _model_flag("--cast-io", help="Give float inputs and outputs the precision too.")
+        bool, _flag("--cast-io", "Give float inputs and outputs the precision too.")
     ] = False
-    tf32: Annotated[
-        bool, _model_flag("--tf32", help="Allow TF32: faster and less exact than FP32.")
-    ] = False
+    tf32: Annotated[bool, _flag("--tf32", "Allow TF32: faster and less exact than FP32.")] = False
     activations: Annotated[
-        list[str] | None,
-        _model_flag("--activations", metavar="FILE.py", help="Load your own activations."),
+        Texts, _flag("--activations", "Load your own activations.", "FILE.py")
     ] = None
     inputs: Annotated[
-        list[Path] | None,
-        _model_flag("--inputs", metavar="FILE", help="Real data for --keep-fp32 auto."),
+        list[Path] | None, _flag("--inputs", "Real data for --keep-fp32 auto.", "FILE")
     ] = None
 
     def options(self) -> "Options":
-        """Everything but what is searched for, which `options_for` adds once shapes are known."""
+        """Everything but what is searched for, which `with_inputs` adds once shapes are known."""
         from trt_fancy.inputs.parsing import parse_dims, parse_shapes
         from trt_fancy.options import Options
 
-        if self.fp16 and self.precision not in (None, Precision.fp16):
+        if self.fp16 and self.precision not in (None, "fp16"):
             raise FancyError(f"--fp16 contradicts --precision {self.precision}. Give one of them.")
-        if self.tuning and self.sites != Sites.tuned:
+        if self.tuning and self.sites != "tuned":
             raise FancyError("--tuning goes with --sites tuned. Add that.")
         for source in self.activations or ():
             load_activations(source)
         return Options(
-            precision="fp16" if self.fp16 else (self.precision or Precision.fp32).value,
-            sites="none" if self.sites == Sites.tuned else cast("SiteMode", self.sites.value),
+            precision="fp16" if self.fp16 else self.precision or "fp32",
+            sites="none" if self.sites == "tuned" else self.sites,
             shapes=parse_shapes(
                 self.shape or (), self.min_shapes, self.opt_shapes, self.max_shapes
             ),
@@ -202,10 +159,6 @@ class ModelFlags:
         named = [value for value in vars(self).values() if isinstance(value, Path)]
         return [*named, *(self.inputs or ())]
 
-    def options_for(self, model: Path, options: "Options | None" = None) -> "Options":
-        """With the tuned sites, and the nodes that --keep-fp32 auto finds."""
-        return self.with_inputs(model, options)[0]
-
     def with_inputs(
         self, model: Path, options: "Options | None" = None
     ) -> "tuple[Options, list[Feeds]]":
@@ -223,7 +176,7 @@ class ModelFlags:
         options = self.tuned(model, options)
         return self._searched(model, options, given) if options.searches else options, given
 
-    def _searched(self, model: Path, options: "Options", given: "list[Feeds]") -> "Options":
+    def _searched(self, model: Path, options: "Options", given: list[Feeds]) -> "Options":
         from trt_fancy.comparison.compare import find_keep_fp32
         from trt_fancy.comparison.tables import ON_RANDOM_DATA
 
@@ -237,7 +190,7 @@ class ModelFlags:
         return replace(options, keep_fp32=tuple(cure.keep))
 
     def tuned(self, model: Path, options: "Options") -> "Options":
-        if self.sites != Sites.tuned:
+        if self.sites != "tuned":
             return options
         from trt_fancy.timing.tuning import Trial, read_tuning, tune
 

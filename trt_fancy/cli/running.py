@@ -7,17 +7,12 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.builder import BuildFlags
-from trt_fancy.cli.flags import (
-    ExecutionPath,
-    Inputs,
-    Json,
-    ModelOrEngine,
-    NoCheck,
-    PathFlag,
-    Seed,
-)
+from trt_fancy.cli.flags import Inputs, Json, ModelOrEngine, NoCheck, PathFlag, Seed
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.io.interface import Feeds
+from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.saved.manifest import files_of
 
 
 def run(
@@ -28,7 +23,7 @@ def run(
         Path | None, Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     seed: Seed = 0,
-    path: PathFlag = ExecutionPath.auto,
+    path: PathFlag = "auto",
     cpu: Annotated[
         bool, Option("--cpu", help="Run the rewritten ONNX model in ONNX Runtime, with no GPU.")
     ] = False,
@@ -42,13 +37,10 @@ def run(
     from trt_fancy.graph.files.io import data_files, load_model
     from trt_fancy.inputs import feeds
     from trt_fancy.inputs.seeded import random_feeds
-    from trt_fancy_plugins.io.interface import Feeds
-    from trt_fancy_plugins.io.tensors import spell
-    from trt_fancy_plugins.saved.manifest import files_of
 
     if cpu and is_engine(model):
         raise FancyError(f"{model} is an engine, which needs a GPU. Give the ONNX model.")
-    if cpu and path != ExecutionPath.auto:
+    if cpu and path != "auto":
         raise FancyError("--path chooses how the GPU runs the model. Leave out --path or --cpu.")
     options, limits = flags.options(), {}
     batches: list[Feeds] = []
@@ -62,7 +54,7 @@ def run(
     with (
         load_on_cpu(model, options)
         if cpu
-        else load(model, options, path.value, inputs=batches, check=not no_check) as runner
+        else load(model, options, path, inputs=batches, check=not no_check) as runner
     ):
         batches = batches or feeds.read_feeds(inputs or (), list(runner.interface.inputs))
         notes = [

@@ -1,6 +1,6 @@
 """deploy and serve."""
 
-from enum import StrEnum
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,19 +8,11 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.builder import parse_architectures
-from trt_fancy.cli.flags import Inputs, Json, ModelFlags, ModelOrEngine, NoCheck
+from trt_fancy.cli.flags import Inputs, Json, ModelFlags, ModelOrEngine, NoCheck, Texts
 from trt_fancy.cli.output import say, say_notes, show_json
+from trt_fancy.serving.address import Address
+from trt_fancy.serving.settings import Backend, Device
 from trt_fancy_plugins.errors import FancyError
-
-
-class Device(StrEnum):
-    gpu = "gpu"
-    cpu = "cpu"
-
-
-class Backend(StrEnum):
-    python = "python"
-    tensorrt = "tensorrt"
 
 
 def deploy(
@@ -32,11 +24,8 @@ def deploy(
     name: Annotated[str | None, Option(help="The model's name. Default: the file's.")] = None,
     device: Annotated[
         Device, Option(help="With cpu, ONNX Runtime serves it, for development.")
-    ] = Device.gpu,
-    arch: Annotated[
-        list[str] | None,
-        Option(help="Also compile the kernels for these GPUs."),
-    ] = None,
+    ] = "gpu",
+    arch: Annotated[Texts, Option(help="Also compile the kernels for these GPUs.")] = None,
     instances: Annotated[int, Option(min=1, help="Copies of the model on each GPU.")] = 1,
     queue_delay: Annotated[
         int, Option(min=0, help="Microseconds that a request waits for a batch to fill.")
@@ -46,14 +35,12 @@ def deploy(
     ] = False,
     backend: Annotated[
         Backend, Option(help="Triton's backend. tensorrt takes an engine with no plugins.")
-    ] = Backend.python,
+    ] = "python",
     inputs: Inputs = None,
     no_check: NoCheck = False,
     json: Json = False,
 ) -> None:
     """Write a Triton model repository, or add a version to one."""
-    import shlex
-
     from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.serving.deploy import deploy
 
@@ -65,12 +52,12 @@ def deploy(
         output,
         options,
         name=name,
-        device=device.value,
+        device=device,
         architectures=parse_architectures(arch or []),
         instances=instances,
         queue_delay_us=queue_delay,
         batching=not no_batching,
-        backend=backend.value,
+        backend=backend,
         inputs=given,
         check=not no_check,
     )
@@ -85,7 +72,7 @@ def deploy(
         f"Wrote {result.folder}: {result.device.upper()}, {batching}, {result.kernels} kernel(s).",
         "green",
     )
-    if backend == Backend.python:
+    if backend == "python":
         say(f"Serve it with: trt-fancy serve {shlex.quote(str(output))}")
 
 
@@ -99,7 +86,6 @@ def serve(
     json: Json = False,
 ) -> None:
     """Serve a model repository on Triton Inference Server until Ctrl-C."""
-    from trt_fancy.serving.address import Address
     from trt_fancy.serving.server import Server
 
     address = Address(host, http_port, grpc_port, metrics_port)

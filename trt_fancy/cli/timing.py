@@ -8,9 +8,11 @@ from typer import Option
 
 from trt_fancy.cli.builder import BuildFlags
 from trt_fancy.cli.engines import refuse_build_flags
-from trt_fancy.cli.flags import ExecutionPath, Json, ModelFlags, ModelOrEngine, PathFlag
+from trt_fancy.cli.flags import Json, ModelFlags, ModelOrEngine, PathFlag
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.saved.reading import ExecutionPath
 
 if TYPE_CHECKING:
     from trt_fancy.timing.bench import SiteTiming, Timing
@@ -28,8 +30,6 @@ def _show_timings(title: str, sides: "Mapping[str, Timing]") -> None:
 
 
 def _show_sites(sites: "list[SiteTiming]") -> None:
-    from trt_fancy_plugins.io.tensors import spell
-
     if slowest := sorted(sites, key=lambda site: -site.microseconds)[:_MAX_ROWS]:
         total = sum(site.microseconds for site in sites)
         rows = [
@@ -68,10 +68,9 @@ def _bench_engine(
     engine: Path, flags: ModelFlags, repeats: int, per_layer: bool, path: ExecutionPath, json: bool
 ) -> None:
     from trt_fancy.timing.bench import bench_engine
-    from trt_fancy_plugins.io.tensors import spell
 
     refuse_build_flags(engine, flags, "shape")
-    result = bench_engine(engine, flags.options().shapes, repeats, per_layer, path.value)
+    result = bench_engine(engine, flags.options().shapes, repeats, per_layer, path)
     if json:
         show_json(result)
         return
@@ -89,7 +88,7 @@ def bench(
     repeats: Annotated[int, Option(min=10, max=1_000_000, help="Timed runs of each.")] = 200,
     per_site: Annotated[bool, Option("--per-site", help="Also time each plugin alone.")] = False,
     per_layer: Annotated[bool, Option("--per-layer", help="Also time each layer.")] = False,
-    path: PathFlag = ExecutionPath.auto,
+    path: PathFlag = "auto",
     json: Json = False,
 ) -> None:
     """Time a model with our plugins beside plain TensorRT. Or time an engine."""
@@ -101,8 +100,8 @@ def bench(
             raise FancyError("--per-site needs the ONNX model. Try --per-layer.")
         _bench_engine(model, flags, repeats, per_layer, path, json)
         return
-    options = flags.options_for(model)
-    result = bench(model, options, repeats, per_site, path=path.value, per_layer=per_layer)
+    options, _ = flags.with_inputs(model)
+    result = bench(model, options, repeats, per_site, path=path, per_layer=per_layer)
     if json:
         show_json(result)
         return
