@@ -1,6 +1,8 @@
 """From an ONNX model to a checked TensorRT engine that is faster for its plugins."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,44 +34,16 @@ if TYPE_CHECKING:
     from trt_fancy_plugins import map_operator as map_operator
     from trt_fancy_plugins import register as register
 
-# Imported on first use, so that `--help` and `import trt_fancy` stay quick.
-_LAZY = {
-    "Address": "serving.address",
-    "Builder": "options",
-    "Options": "options",
-    "Server": "serving.server",
-    "bench": "timing.bench",
-    "bench_engine": "timing.bench",
-    "compare": "comparison.compare",
-    "convert": "conversion.convert",
-    "deploy": "serving.deploy",
-    "find_keep_fp32": "comparison.compare",
-    "inspect_engine": "conversion.describe",
-    "load": "conversion.load",
-    "make_node": "graph.nodes",
-    "rewrite": "engine.guarding",
-    "save_model": "graph.files.io",
-    "sweep": "comparison.sweep",
-    "tune": "timing.tuning",
+# The imports above are made on first use, so that `--help` and `import trt_fancy` stay quick.
+_MODULES = {
+    node.names[0].name: str(node.module)
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.names[0].asname
 }
-_RUN_TIME = [
-    "Activation",
-    "FancyError",
-    "Formula",
-    "MachineError",
-    "Op",
-    "WrongResult",
-    "__version__",
-    "add_activation",
-    "map_operator",
-    "register",
-]
-__all__ = [*_RUN_TIME, *_LAZY]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _RUN_TIME:
-        return getattr(importlib.import_module("trt_fancy_plugins"), name)
-    if name not in _LAZY:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
