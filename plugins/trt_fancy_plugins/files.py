@@ -104,26 +104,18 @@ def write_together(
             os.fsync(file.fileno())
 
 
-def seal(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest() + data
-
-
-def read_sealed(path: Path) -> bytes | None:
-    """The contents of a sealed file, or None if it is absent, unreadable or damaged."""
+def cache_get(name: str) -> bytes | None:
+    """Returns None if the entry is absent, unreadable or fails its checksum."""
     try:
-        sealed = path.read_bytes()
+        entry = (cache_dir() / name).read_bytes()
     except OSError:
         return None
-    return sealed[32:] if hashlib.sha256(sealed[32:]).digest() == sealed[:32] else None
-
-
-def cache_get(name: str) -> bytes | None:
-    return read_sealed(cache_dir() / name)
+    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
 
 
 def cache_put(name: str, data: bytes) -> None:
     """Stores `data` if it can. A read-only or full cache costs time and nothing else."""
     try:
-        write_file(cache_dir() / name, seal(data))
+        write_file(cache_dir() / name, hashlib.sha256(data).digest() + data)
     except (FancyError, OSError) as error:
         _log.info("Could not cache %s: %s", name, error)

@@ -37,15 +37,19 @@ def _tensorrt(built_by: str | None) -> str:
     return (built_by or "tensorrt").lower().replace(" ", "==")
 
 
+def _requirements(settings: Settings, built_by: str | None) -> list[str]:
+    """Lists what pip must install in the container of a version with the Python backend."""
+    if settings.device == "gpu":
+        return [*map(_pinned, _RUNTIME), "cuda-bindings", _tensorrt(built_by)]
+    return [*map(_pinned, _RUNTIME + _FOR_CPU)]
+
+
 def _installation(settings: Settings, built_by: str | None) -> str:
     if settings.backend == "tensorrt":
         return f"# TRITON_IMAGE must be one that holds {_tensorrt(built_by).split()[0]}."
-    packages = [_pinned(name) for name in _RUNTIME]
-    if settings.device == "gpu":
-        packages += ["cuda-bindings", _tensorrt(built_by)]
-    else:
-        packages += map(_pinned, _FOR_CPU)
-    return f"RUN python3 -m pip install --no-cache-dir {shlex.join(packages)}"
+    return (
+        f"RUN python3 -m pip install --no-cache-dir {shlex.join(_requirements(settings, built_by))}"
+    )
 
 
 def write_packaging(
@@ -78,10 +82,7 @@ def stale_dockerfile(repository: Path, settings: Settings, built_by: str | None)
     if built_by and pinned and pinned[0].replace("-cu12", "") != _tensorrt(built_by):
         needs = _tensorrt(built_by)
         return f"The Dockerfile installs {pinned[0]}, and this engine needs {needs}. {advice}"
-    if settings.device == "cpu" and "onnxruntime" not in text:
-        return f"This model needs {', '.join(_FOR_CPU)}, which the Dockerfile lacks. {advice}"
-    if built_by and settings.backend == "python" and not pinned:
-        return f"This engine needs {_tensorrt(built_by)}, which the Dockerfile lacks. {advice}"
-    if settings.backend == "python" and "msgspec" not in text:
-        return f"This version needs msgspec, which the Dockerfile lacks. {advice}"
+    needed = _requirements(settings, built_by) if settings.backend == "python" else []
+    if lacking := [package for package in needed if package.partition("==")[0] not in text]:
+        return f"This model needs {', '.join(lacking)}, which the Dockerfile lacks. {advice}"
     return None

@@ -10,7 +10,6 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -171,19 +170,20 @@ def limits_inputs(triton: Triton) -> bool:
     return b"--http-max-input-size" in done.stdout + done.stderr
 
 
-def is_running(pid: int) -> bool:
+def _state_and_parent(stat: Path) -> list[str]:
+    """Reads them from /proc/PID/stat. A process that has gone counts as a zombie, "Z"."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+        return stat.read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return ["Z", ""]
+
+
+def is_running(pid: int) -> bool:
+    return _state_and_parent(Path(f"/proc/{pid}/stat"))[0] != "Z"
 
 
 def has_dead_child(pid: int) -> bool:
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            if path.read_text().rpartition(")")[2].split()[:2] == ["Z", str(pid)]:
-                return True
-    return False
+    return ["Z", str(pid)] in map(_state_and_parent, Path("/proc").glob("[0-9]*/stat"))
 
 
 def stop_with_parent() -> None:
