@@ -16,7 +16,7 @@ from trt_fancy_plugins.errors import FancyError
 
 _log = logging.getLogger(__name__)
 SCRATCH = ".trt-fancy.partial"
-"""How the name of everything ends that is still being written."""
+"""The suffix of every file or folder that is still being written."""
 
 
 def cache_dir() -> Path:
@@ -39,19 +39,19 @@ def read_input(path: Path, count: int = -1) -> bytes:
 
 
 def scratch_name(path: Path) -> Path:
-    """A hidden sibling of `path` to fill before renaming it into place."""
+    """Returns a hidden name beside `path`, to be filled and then renamed into place."""
     return path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}{SCRATCH}")
 
 
 def give_access_of(earlier: Path, target: int | Path) -> None:
-    """The mode of the file `earlier`, if there is one, and where that is allowed its owners."""
+    """Gives `target` the mode and, where allowed, the owners of `earlier`, if that exists."""
     with suppress(FileNotFoundError):
-        own = earlier.stat()
-        mode = stat.S_IMODE(own.st_mode) & 0o777
+        status = earlier.stat()
+        mode = stat.S_IMODE(status.st_mode) & 0o777
         with suppress(OSError):
-            os.chown(target, own.st_uid, -1)
+            os.chown(target, status.st_uid, -1)
         try:
-            os.chown(target, -1, own.st_gid)
+            os.chown(target, -1, status.st_gid)
         except OSError:  # another group must not get the rights of that one
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         with suppress(OSError):  # some file systems have no modes
@@ -62,7 +62,7 @@ def give_access_of(earlier: Path, target: int | Path) -> None:
 def atomic_write(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
     """Yields a file that replaces `path` only once it is complete and on disk.
 
-    It has the mode of the file that it replaces or, if it is new, that of `like`.
+    The file has the mode of the file that it replaces or, if it is new, that of `like`.
     """
     if path.exists() and not path.is_file():
         raise FancyError(f"Cannot write {path}: it is not a regular file. Give a file name.")
@@ -95,7 +95,7 @@ def write_file(path: Path, data: bytes | memoryview) -> None:
 def write_together(
     writers: Mapping[Path, Callable[[BinaryIO], object]], like: Path | None = None
 ) -> None:
-    """No file is replaced until all are on disk. They are then replaced in the order given."""
+    """Writes all the files to disk, and only then puts them in place, in the order given."""
     with ExitStack() as pending:
         for path, write in reversed(list(writers.items())):
             file = pending.enter_context(atomic_write(path, like))

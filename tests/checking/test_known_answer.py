@@ -78,7 +78,7 @@ def test_a_stored_answer_stays_right():
         feeds = feeds_from(record.inputs, runner.interface)
         assert not record.fault(runner.infer(feeds))
         assert record.fault(runner.infer(feeds | {"ids": feeds["ids"][::-1]}))
-    np.testing.assert_allclose(Recipe([2], "uniform").made(0), [0.5488135, 0.7151894])
+    np.testing.assert_allclose(Recipe([2], "uniform").generate(0), [0.5488135, 0.7151894])
 
 
 @pytest.mark.builds_plugins

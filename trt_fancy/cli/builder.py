@@ -29,7 +29,7 @@ def parse_architectures(values: list[str]) -> list[int]:
 
 
 def parse_size(text: str) -> int:
-    """In bytes. As in trtexec, units are powers of 1,024, and a bare number counts MiB."""
+    """Returns bytes. As in trtexec, units are powers of 1,024, and a bare number is MiB."""
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])(?:I?B)?|(B))?", text.strip().upper())
     if not found:
         raise FancyError(f"Cannot read the size {text!r}. Write 4G, 512MiB, or a number of MiB.")

@@ -1,4 +1,4 @@
-"""inspect, rewrite and convert."""
+"""The commands inspect, rewrite and convert."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,7 +8,15 @@ from typer import Option
 
 from trt_fancy.cli import engines
 from trt_fancy.cli.builder import BuildFlags
-from trt_fancy.cli.flags import Inputs, Json, Model, ModelFlags, ModelOrEngine, NoCheck, PathFlag
+from trt_fancy.cli.flags import (
+    InputsFlag,
+    Json,
+    Model,
+    ModelFlags,
+    ModelOrEngine,
+    NoCheck,
+    PathFlag,
+)
 from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json, show_table
 from trt_fancy_plugins import flavour
 from trt_fancy_plugins.errors import MachineError
@@ -31,7 +39,7 @@ def _show_sites(sites: "list[SiteReport]") -> None:
     for site in sites:
         found = " + ".join([site.activation, *site.terms])
         found = f"{site.block}, {found}" if site.block else found
-        # A refusal names its own values; its first words tell its kind.
+        # Reasons differ in the tensors that they quote, so group by the words before those.
         groups[not site.rewritten, found, site.producer, site.reason.split("'")[0]].append(site)
     ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
     rows = [
@@ -66,7 +74,7 @@ def _summarise(result: "Rewrite", verb: str) -> None:
 
 
 def _unsupported(result: "Rewrite", options: "Options") -> "list[Unsupported] | None":
-    """None, with a note, where there is no TensorRT to ask."""
+    """Lists the operators that TensorRT lacks. None, with a note, if there is no TensorRT."""
     from trt_fancy.engine.support import unsupported
     from trt_fancy.rewriting.rewrite import as_built
 
@@ -147,7 +155,7 @@ def convert(
         Path, Option("-o", "--output", metavar="OUT.engine", help="The file to write.")
     ],
     flags: BuildFlags,
-    inputs: Inputs = None,
+    inputs: InputsFlag = None,
     no_check: NoCheck = False,
     no_timing: Annotated[
         bool,
@@ -216,5 +224,5 @@ def convert(
         )
     say_check(done.check)
     engines.say_engine(report, output)
-    for file in (output, *(output.with_name(own["file"]) for own in done.manifest.beside.values())):
+    for file in (output, *(output.with_name(one["file"]) for one in done.manifest.beside.values())):
         say(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB)", "green")

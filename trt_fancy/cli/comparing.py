@@ -1,4 +1,4 @@
-"""compare."""
+"""The command compare."""
 
 import shlex
 import sys
@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.flags import (
-    Inputs,
+    InputsFlag,
     Json,
     Model,
     ModelFlags,
@@ -76,7 +76,7 @@ def compare(
     engine: Annotated[
         Path | None, Option(help="Check this engine instead of building one.")
     ] = None,
-    inputs: Inputs = None,
+    inputs: InputsFlag = None,
     batches: Annotated[
         int, Option(min=1, max=10_000, help="Random batches, at opt, min and max shapes in turn.")
     ] = 3,

@@ -15,7 +15,7 @@ INTERRUPTED = 130
 
 
 def _raise_again(event: Any) -> None:
-    """Python prints and drops a Ctrl-C that lands in a finaliser, as imports run many."""
+    """Repeats a Ctrl-C that landed in a finaliser, where Python would print and drop it."""
     if isinstance(event.exc_value, KeyboardInterrupt):
         timer = threading.Timer(0.01, signal.raise_signal, [signal.SIGINT])
         timer.daemon = True
@@ -40,7 +40,7 @@ def _explained(error: BaseException) -> FancyError | None:
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """SIGTERM unwinds like Ctrl-C, so partial files are removed and a server drains."""
+    """Turns errors into messages and exit codes. SIGTERM unwinds like Ctrl-C, to clean up."""
     signals: list[int] = []
 
     def interrupt(number: int, frame: object) -> None:

@@ -51,7 +51,7 @@ def say_engine(report: "EngineReport", path: Path) -> None:
 
 
 def refuse_build_flags(engine: Path, flags: ModelFlags, *allowed: str) -> None:
-    """`allowed` names the fields of `flags` that still mean something for a built engine."""
+    """Refuses the flags that mean nothing for a built engine, but for the `allowed` fields."""
     given = [name for name, value in vars(flags).items() if value != getattr(type(flags), name)]
     if set(given) - {"activations", *allowed}:
         raise FancyError(
@@ -60,8 +60,8 @@ def refuse_build_flags(engine: Path, flags: ModelFlags, *allowed: str) -> None:
         )
 
 
-def _spelled(setting: Any) -> str:
-    """Empty for what is off or unset."""
+def _setting_text(setting: Any) -> str:
+    """Formats a builder setting. One that is off or unset gives an empty string."""
     if isinstance(setting, list):
         return "+".join(map(str, setting))
     if setting is None or isinstance(setting, bool):
@@ -87,17 +87,19 @@ def show_engine(engine: Path, json: bool) -> None:
                 spec.dtype,
                 str(spec),
             )
-            for index, own in enumerate(interface.profiles or [interface.inputs])
-            for name, spec in own.items()
+            for index, inputs in enumerate(interface.profiles or [interface.inputs])
+            for name, spec in inputs.items()
         ]
         rows += [("output", n, i.dtype, spell(i.shape or ())) for n, i in interface.outputs.items()]
         show_table(("", "name", "type", "shape"), rows)
     say_engine(report, engine)
-    if settings := {name: value for name, value in report.builder.items() if _spelled(value)}:
+    if settings := {name: value for name, value in report.builder.items() if _setting_text(value)}:
         if isinstance(settings.get("workspace"), int):
             settings["workspace"] = f"{settings['workspace'] / 2**20:g} MiB"
         say(
-            "Built with " + ", ".join(f"{name} {_spelled(v)}" for name, v in settings.items()) + "."
+            "Built with "
+            + ", ".join(f"{name} {_setting_text(v)}" for name, v in settings.items())
+            + "."
         )
     if report.checked_on:
         repaired = f", after a repair with {report.repair}" if report.repair else "."

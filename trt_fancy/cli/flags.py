@@ -31,7 +31,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on s
 PathFlag = Annotated[
     ExecutionPath, Option("--path", help="One engine with plugin layers, or staged.")
 ]
-Inputs = Annotated[
+InputsFlag = Annotated[
     list[Path] | None,
     Option(
         "--inputs",
@@ -127,7 +127,7 @@ class ModelFlags:
     ] = None
 
     def options(self) -> "Options":
-        """Everything but what is searched for, which `with_inputs` adds once shapes are known."""
+        """Returns the options without the results of searches, which `with_inputs` adds."""
         from trt_fancy.inputs.parsing import parse_dims, parse_shapes
         from trt_fancy.options import Options
 
@@ -155,14 +155,14 @@ class ModelFlags:
         )
 
     def files(self) -> list[Path]:
-        """Those that flags name, which no output may replace."""
+        """Lists the files that the flags name, which no output may replace."""
         named = [value for value in vars(self).values() if isinstance(value, Path)]
         return [*named, *(self.inputs or ())]
 
     def with_inputs(
         self, model: Path, options: "Options | None" = None
     ) -> "tuple[Options, list[Feeds]]":
-        """The same, with the batches of --inputs. Those give a dynamic input its range too."""
+        """Returns the complete options, and the batches of --inputs, which also set shapes."""
         from trt_fancy.graph.files.io import load_model
         from trt_fancy.inputs.feeds import read_feeds
         from trt_fancy.inputs.shapes import model_inputs
@@ -181,13 +181,13 @@ class ModelFlags:
         from trt_fancy.comparison.tables import ON_RANDOM_DATA
 
         with search_progress(shown=True) as progress:
-            cure = find_keep_fp32(model, options, inputs=given, progress=progress)
-        if not cure.passed:
-            raise FancyError(f"{cure} Run compare with the same flags to see where it goes wrong.")
-        say(f"search: {cure}", stderr=True)
+            found = find_keep_fp32(model, options, inputs=given, progress=progress)
+        if not found.passed:
+            raise FancyError(f"{found} Run compare with the same flags to see where it goes wrong.")
+        say(f"search: {found}", stderr=True)
         if not given:
             say(f"warning: {ON_RANDOM_DATA}", "yellow", stderr=True)
-        return replace(options, keep_fp32=tuple(cure.keep))
+        return replace(options, keep_fp32=tuple(found.keep))
 
     def tuned(self, model: Path, options: "Options") -> "Options":
         if self.sites != "tuned":
@@ -226,17 +226,17 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows the fields of a command's `flags` parameter to typer as flags of their own."""
     kind: type[ModelFlags] = inspect.signature(command).parameters["flags"].annotation
     shared = inspect.signature(kind).parameters
-    own = {n: p for n, p in inspect.signature(command).parameters.items() if n != "flags"}
+    declared = {n: p for n, p in inspect.signature(command).parameters.items() if n != "flags"}
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
         flags = kind(**{name: given[name] for name in shared})
-        if flags.inputs and "inputs" not in own and "auto" not in (flags.keep_fp32 or ()):
+        if flags.inputs and "inputs" not in declared and "auto" not in (flags.keep_fp32 or ()):
             raise FancyError("Here, --inputs goes with --keep-fp32 auto. Add that.")
-        command(flags=flags, **{name: given[name] for name in own})
+        command(flags=flags, **{name: given[name] for name in declared})
 
     # A command that reads --inputs itself declares it, and shares the value.
-    every = (*own.values(), *(p for name, p in shared.items() if name not in own))
+    every = (*declared.values(), *(p for name, p in shared.items() if name not in declared))
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in every]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}

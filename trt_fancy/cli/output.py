@@ -29,7 +29,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
-    """One line that is never wrapped, so that flags and paths can be copied from it."""
+    """Prints one line and never wraps it, so that flags and paths can be copied."""
     _console(stderr).print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -77,7 +77,7 @@ def show_json(*results: Any, **more: Any) -> None:
 
 
 def show_json_error(message: str) -> None:
-    """Only under --json. That is read from argv, since the error may be in parsing it."""
+    """Prints the error if --json is in argv. The parser cannot tell, as it may have failed."""
     if "--json" in sys.argv[1:]:
         with suppress(BrokenPipeError):
             show_json(error=message)
@@ -85,7 +85,7 @@ def show_json_error(message: str) -> None:
 
 @contextmanager
 def progress_bar(description: str) -> Iterator["Progress"]:
-    """On stderr, and only on a terminal. It follows the builder's outermost phase."""
+    """Shows the builder's outermost phase on stderr, if that is a terminal."""
     from rich import progress
 
     columns = (

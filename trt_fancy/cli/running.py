@@ -1,4 +1,4 @@
-"""run and doctor."""
+"""The commands run and doctor."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.builder import BuildFlags
-from trt_fancy.cli.flags import Inputs, Json, ModelOrEngine, NoCheck, PathFlag, Seed
+from trt_fancy.cli.flags import InputsFlag, Json, ModelOrEngine, NoCheck, PathFlag, Seed
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.io.interface import Feeds
@@ -18,7 +18,7 @@ from trt_fancy_plugins.saved.manifest import files_of
 def run(
     model: ModelOrEngine,
     flags: BuildFlags,
-    inputs: Inputs = None,
+    inputs: InputsFlag = None,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
     ] = None,

@@ -1,4 +1,4 @@
-"""deploy and serve."""
+"""The commands deploy and serve."""
 
 import shlex
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from trt_fancy.cli.builder import parse_architectures
-from trt_fancy.cli.flags import Inputs, Json, ModelFlags, ModelOrEngine, NoCheck, Texts
+from trt_fancy.cli.flags import InputsFlag, Json, ModelFlags, ModelOrEngine, NoCheck, Texts
 from trt_fancy.cli.output import say, say_notes, show_json
 from trt_fancy.serving.address import Address
 from trt_fancy.serving.settings import Backend, Device
@@ -36,7 +36,7 @@ def deploy(
     backend: Annotated[
         Backend, Option(help="Triton's backend. tensorrt takes an engine with no plugins.")
     ] = "python",
-    inputs: Inputs = None,
+    inputs: InputsFlag = None,
     no_check: NoCheck = False,
     json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""bench."""
+"""The command bench."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What to write in place of the trtexec flags that we spell otherwise."""
+"""Our equivalents of the trtexec flags that we do not have."""
 
 _QUANTISED = "a model with Q/DQ nodes; add --fp16 for its other layers"
 

@@ -43,7 +43,7 @@ class Address:
         return f"{replace(self, host=host).url_host}:{self.ports[service]}"
 
     def flags(self, **moved: int) -> list[str]:
-        """Triton's flags for this address, but for services that are `moved` to loopback ports."""
+        """Returns Triton's flags for this address. The `moved` services get loopback ports."""
         flags = []
         for service, port in (self.ports | moved).items():
             host = self.url_host if service == "grpc" else self.host  # only gRPC takes brackets
@@ -66,10 +66,10 @@ class Address:
             ) from error
 
     def spare_ports(self, count: int) -> list[int]:
-        """`count` free ports on loopback, other than these."""
-        with ExitStack() as held:
+        """Finds `count` free ports on loopback, other than this address's."""
+        with ExitStack() as sockets:
             probes = (socket.create_server(("127.0.0.1", 0)) for _ in range(count + 3))
-            ports = [held.enter_context(probe).getsockname()[1] for probe in probes]
+            ports = [sockets.enter_context(probe).getsockname()[1] for probe in probes]
         return [port for port in ports if port not in self.ports.values()][:count]
 
     def check_free(self) -> None:

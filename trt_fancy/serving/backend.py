@@ -50,7 +50,7 @@ class ServedModel:
         return not self._fault
 
     def _feeds(self, request: Any) -> Feeds | FancyError:
-        """Scalars arrive with one dimension of length 1."""
+        """Reads a request's inputs. Triton sends a scalar with one dimension of length 1."""
         inputs = self._runner.interface.inputs
         try:
             return {

@@ -29,8 +29,8 @@ def _distance(a: np.ndarray, b: np.ndarray) -> float:
     return _size(_values(a) - _values(b)) if a.shape == b.shape else np.inf
 
 
-def _louder(feeds: Feeds) -> Feeds:
-    """Far larger values, so that a maximum or a threshold across rows shows too."""
+def _amplified(feeds: Feeds) -> Feeds:
+    """Scales the floats up, so that a maximum or a threshold across rows shows too."""
     return {
         name: a * a.dtype.type(30) if a.dtype.kind == "f" and "mask" not in name.lower() else a
         for name, a in feeds.items()
@@ -38,7 +38,7 @@ def _louder(feeds: Feeds) -> Feeds:
 
 
 class Batcher:
-    """With `padded`, batches grow to a power of two, so that the GPU prepares few shapes."""
+    """Stacks requests. With `padded`, batches grow to a power of two, so few shapes occur."""
 
     def __init__(self, runner: Runner, max_batch_size: int, padded: bool) -> None:
         self._runner, self._limit = runner, max_batch_size
@@ -56,18 +56,18 @@ class Batcher:
         In one place of one batch size the same kernels compute it, so it must not move at all,
         unless the model is not repeatable. Elsewhere it may round differently.
         """
-        own, other = self._sample(1, 0), self._sample(1, 1)
+        row, other = self._sample(1, 0), self._sample(1, 1)
         for rows in (1, 2):  # the kernels must not change between the runs that are compared
             self._runner.prepare(self._sample(rows, 0))
-        alone = self._runner.infer(own)
+        alone = self._runner.infer(row)
         for place in range(2):
-            usual, again, loud = (
-                self._together([own, beside] if place == 0 else [beside, own])[place]
-                for beside in (other, other, _louder(other))
+            usual, again, amplified = (
+                self._together([row, beside] if place == 0 else [beside, row])[place]
+                for beside in (other, other, _amplified(other))
             )
-            copied = self._together([own, own])[place]
+            copied = self._together([row, row])[place]
             for name, answer in usual.items():
-                moved = max(_distance(answer, loud[name]), _distance(answer, copied[name]))
+                moved = max(_distance(answer, amplified[name]), _distance(answer, copied[name]))
                 noise = 4 * _distance(answer, again[name])
                 rounding = _ROUNDING[precision] * (_size(_values(answer)) + 0.01)
                 if moved > noise or _distance(answer, alone[name]) > rounding + noise:
@@ -101,10 +101,10 @@ class Batcher:
         outputs = self._runner.infer(feeds)
         if any(array.shape[:1] != (size,) for array in outputs.values()):
             raise FancyError("An output does not have one row for each row of the inputs.")
-        ends = np.cumsum(counts)
+        stops = np.cumsum(counts)
         return [
-            {n: a[end - count : end] for n, a in outputs.items()}
-            for count, end in zip(counts, ends, strict=True)
+            {n: a[stop - count : stop] for n, a in outputs.items()}
+            for count, stop in zip(counts, stops, strict=True)
         ]
 
     def _alone(self, request: Feeds) -> Feeds | FancyError:
@@ -114,8 +114,8 @@ class Batcher:
             return error
 
     def _runs_alone(self, request: Feeds) -> bool:
-        """The proof tries only some shapes. At another, rows together may fill a window that one
-        alone does not, so each shape is first tried with one row."""
+        """Whether one row of this shape runs alone. The proof tries only some shapes, and at
+        another, stacked rows may fill a window that a single row does not."""
         key = tuple(array.shape[1:] for array in request.values())
         usual = tuple(spec.shapes.opt[1:] for spec in self._runner.interface.inputs.values())
         if key != usual and key not in self._run_alone:

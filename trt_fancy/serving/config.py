@@ -20,7 +20,7 @@ DATA_TYPES = {
 
 
 def max_batch_size(interface: Interface) -> int:
-    """Batching needs one shared, varying first dimension on every input and output."""
+    """Returns 0 unless every input and output shares one dynamic first dimension."""
     varies = all(info.shape and info.shape[0] is None for info in interface.outputs.values())
     return interface.profile.batch_limit if varies else 0
 
@@ -39,7 +39,7 @@ def _data_type(name: str, dtype: str) -> str:
 
 
 def _tensor(kind: str, name: str, dtype: str, sizes: Sequence[int], settings: Settings) -> str:
-    """Triton has no tensors without dimensions: they travel with one of length 1."""
+    """Declares one input or output. Triton has no scalars, so those get a length of 1."""
     if not sizes and settings.backend == "tensorrt":
         raise FancyError(
             f"{name!r} is a scalar, which Triton's TensorRT backend cannot serve. "
@@ -58,7 +58,7 @@ def _dims(sizes: Sequence[int], settings: Settings) -> list[int]:
 
 
 def contract(settings: Settings) -> list[str]:
-    """The lines that clients depend on. A later version of a model may only widen them."""
+    """Returns the config's lines that clients depend on. A later version may only widen them."""
     lines = [f"max_batch_size: {settings.max_batch_size}"]
     for name, spec in settings.interface.inputs.items():
         sizes = [a if a == b else -1 for a, b in zip(spec.shapes.min, spec.shapes.max, strict=True)]
@@ -73,7 +73,7 @@ def contract(settings: Settings) -> list[str]:
 
 
 def _warm_up(settings: Settings) -> list[str]:
-    """Triton's own warm-up sends zeros, and crashes if they give an empty output."""
+    """Returns the warm-up section. Triton sends zeros, and crashes on an empty output."""
     fixed = all(info.count for info in settings.interface.outputs.values())
     if not (fixed or settings.stacks) or settings.interface.profile.contents:
         return []

@@ -1,4 +1,4 @@
-"""What a deployed version holds, made from an engine or from an ONNX model."""
+"""The contents of a deployed version, made from an engine or from an ONNX model."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ from trt_fancy_plugins.saved.writing import write_alone
 
 DEFAULT_BATCH = 8
 _ARCHITECTURES = (75, 80, 86, 89, 90)
-"""For an engine that comes without its kernels."""
+"""The GPUs to compile for when an engine comes without its kernels."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Content:
 
 
 def _why_python(manifest: Manifest) -> str | None:
-    """What keeps an engine from Triton's TensorRT backend."""
+    """Says why Triton's TensorRT backend cannot serve the engine. None if it can."""
     if manifest.kernels:
         return (
             "This engine has plugins, which Triton's TensorRT backend cannot load. "
@@ -108,7 +108,7 @@ def _backend_notes(backend: Backend, manifest: Manifest) -> list[str]:
 
 
 def _with_kernels(saved: Runnable, sources: list[Source], architectures: Sequence[int]) -> Runnable:
-    """The server has no compiler, so it gets any kernel that the files lack."""
+    """Compiles any kernel that the files lack, because the server has no compiler."""
     keys = {name.partition(".")[0] for name in saved.images}
     lacking = [source for source in sources if source.key not in keys]
     images = compiler.compile_for(sources, architectures) if architectures else {}
@@ -170,7 +170,7 @@ def from_engine(
 
 
 def _default_batches(model: ModelProto, options: Options) -> dict[str, ShapeRange]:
-    """A range for inputs of which only the first dimension is dynamic."""
+    """Gives a range of batch sizes to the inputs whose only dynamic dimension is the first."""
     return {
         name: ShapeRange(*((size, *info.sizes[1:]) for size in (1, 1, DEFAULT_BATCH)))
         for name, info in model_inputs(model).items()
@@ -230,7 +230,7 @@ def from_onnx(
     inputs: Batches,
     check: bool,
 ) -> Content:
-    """For the GPU it is converted here, once, so that no server has to build it."""
+    """Prepares an ONNX model. For the GPU it is converted here, so that no server builds it."""
     model = load_model(path)
     if backend == "tensorrt":
         raise FancyError(

@@ -53,7 +53,7 @@ def _stem(path: Path) -> str:
 
 
 def _default_name(path: Path) -> str:
-    """The file's. If Triton cannot take that, what is left of it gets its checksum."""
+    """Returns the file's name. One that Triton cannot take is cleaned and gets a checksum."""
     if _NAME.fullmatch(stem := _stem(path)):
         return stem
     plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", stem).strip("_.-")[:90]
@@ -91,7 +91,7 @@ def _add_model(folder: Path, content: Content, config: str) -> Path:
 
 
 def _add_version(folder: Path, content: Content, config: str) -> Path:
-    """The version comes before the wider config, which the one in service could not honour."""
+    """Publishes the version before widening the config, which the old one could not honour."""
     target = folder / str(int(versions(folder)[-1].name) + 1)
     publish(folder.parent, target, content.write)
     if not (folder / "config.pbtxt").exists():

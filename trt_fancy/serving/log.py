@@ -16,12 +16,12 @@ _STACK_FRAME = re.compile(r"\s*\d+# ")
 
 
 def notes(log: str) -> list[str]:
-    """What our backend told the user."""
+    """Extracts the notes that our backend wrote for the user."""
     return list(dict.fromkeys(re.findall(r'trt-fancy: (.*?\.)"?$', log, re.MULTILINE)))
 
 
 def follow_workers(log: str, workers: dict[int, str]) -> None:
-    """Keeps `workers` to the backend's processes that should be running, with their models."""
+    """Updates `workers`, the models of the backend processes that should be running, by pid."""
     for pid, name in re.findall(WORKER_STARTED.format(pid=r"(\d+)", name="(.*?)"), log):
         workers[int(pid)] = name
     for pid in re.findall(WORKER_FINISHED.format(pid=r"(\d+)"), log):
@@ -34,7 +34,7 @@ def gpu_fault(log: str) -> str | None:
 
 
 def load_error(log: str) -> FancyError | None:
-    """The error that our backend raised."""
+    """Recovers from the log the error that our backend raised while loading, if any."""
     if ours := re.search(
         r"(FancyError|MachineError|WrongResult): (.*?)(?:\\n|$)", log, re.MULTILINE
     ):
@@ -61,7 +61,7 @@ def cause_of_exit(code: int | None, log: str) -> str:
     lines = [line.strip() for line in log.splitlines() if not _STACK_FRAME.match(line)]
     if code == -signal.SIGKILL:
         said = ["That is how the system ends a process when memory runs out"]
-    elif code is not None and code < 0:  # its last words are no records
+    elif code is not None and code < 0:  # a crash prints plain lines, not log records
         said = [*itertools.takewhile(lambda line: not _RECORD.match(line), lines[:-4:-1])][::-1]
     else:
         # Triton logs an error about CUDA on every machine without a GPU.

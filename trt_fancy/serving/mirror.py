@@ -37,7 +37,7 @@ def model_folders(repository: Path) -> list[Path]:
 
 
 def deployed(folders: list[Path]) -> dict[str, Settings]:
-    """The newest version of each of our models, after the checks that need no server."""
+    """Reads each model's newest settings, and makes the checks that need no server."""
     models = {}
     for version in (versions(folder)[-1] for folder in folders):
         if (version / FILE).exists():
@@ -58,8 +58,8 @@ def deployed(folders: list[Path]) -> dict[str, Settings]:
 
 
 class Mirror:
-    """A version that stacks requests with no proof that counts is shown without dynamic batching,
-    so that Triton gives it one request at a time."""
+    """The folder of links that Triton polls. A version that would stack requests without a
+    current proof appears without dynamic batching, so it gets one request at a time."""
 
     def __init__(self, folders: list[Path], scratch: Path) -> None:
         self.path, self._scratch = scratch / "models", scratch

@@ -33,7 +33,7 @@ def _pinned(name: str) -> str:
 
 
 def _tensorrt(built_by: str | None) -> str:
-    """An engine loads only in the release that built it."""
+    """Returns pip's requirement for the TensorRT that built an engine, which only it loads."""
     return (built_by or "tensorrt").lower().replace(" ", "==")
 
 
@@ -75,7 +75,7 @@ def write_packaging(
 
 
 def stale_dockerfile(repository: Path, settings: Settings, built_by: str | None) -> str | None:
-    """A note, if the Dockerfile was written for other models, and its image cannot run this one."""
+    """Returns a note if the existing Dockerfile's image cannot run this version."""
     text = (repository / "Dockerfile").read_text(errors="replace")
     pinned = re.search(r"\btensorrt(-\w+)*==[\w.]*\w", text)
     advice = "Edit it before you build the image."

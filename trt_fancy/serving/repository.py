@@ -30,7 +30,7 @@ def _clear_leftovers(repository: Path) -> None:
 
 @contextmanager
 def locked(repository: Path) -> Iterator[None]:
-    """One deploy at a time. Whatever is half-written then, a killed one left, and it is removed."""
+    """Locks the repository against other deploys, and removes what a killed one left."""
     with ExitStack() as resources:
         try:
             repository.mkdir(parents=True, exist_ok=True)
@@ -79,9 +79,9 @@ def _covers(new: Settings, old: Settings) -> bool:
     """Whether every request that `old` answers gets an answer of the same form from `new`."""
     if _types(new) != _types(old):
         return False
-    wide, narrow = new.interface.profile.each, old.interface.profile.each
+    wider, current = new.interface.profile.each, old.interface.profile.each
     outputs = zip(new.interface.outputs.values(), old.interface.outputs.values(), strict=True)
-    return all(any(part.covers(own) for part in wide) for own in narrow) and all(
+    return all(any(part.covers(served) for part in wider) for served in current) and all(
         size in (served, -1)
         for a, b in outputs
         for size, served in zip(a.sizes, b.sizes, strict=True)
@@ -89,7 +89,7 @@ def _covers(new: Settings, old: Settings) -> bool:
 
 
 def fitted(settings: Settings, folder: Path) -> Settings:
-    """`settings` for a later version in `folder`, whose clients must not notice it.
+    """Adapts `settings` for a new version in `folder`, so that existing clients keep working.
 
     Whether Triton sees a batch dimension stays as it is. If the new version must not be batched,
     the Python backend runs the requests that Triton has gathered one by one.

@@ -30,7 +30,7 @@ DRAIN_SECONDS = 30
 MAX_RESTARTS = 5
 RESTART_WINDOW_SECONDS = 600
 _LEAST_INPUT_LIMIT, _JSON_BYTES = 2**26, 32
-"""The limit of a Triton that has one is its default, or what the largest request takes as text."""
+"""--http-max-input-size is Triton's default, or the largest request's size as JSON if more."""
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -90,10 +90,10 @@ class Server:
             self._resources = resources.pop_all()
 
     def _guarded_address(self, found: triton.Triton, resources: ExitStack) -> list[str]:
-        """Triton's flags. One that has no limit on a request's size listens behind a gate."""
+        """Returns Triton's address flags. A Triton with no request limit goes behind the gate."""
         if triton.limits_inputs(found):
             sizes = (
-                sum(math.prod(own.max) for own in settings.interface.profile.values())
+                sum(math.prod(shapes.max) for shapes in settings.interface.profile.values())
                 for settings in self.models.values()
             )
             limit = min(max(_JSON_BYTES * max(sizes, default=0), _LEAST_INPUT_LIMIT), 2**31 - 1)

@@ -31,14 +31,14 @@ class Settings(Document):
     """0 unless Triton sees the first dimension as a batch."""
     activations: list[str] = field(default_factory=list)
     stacks: bool | None = None
-    """Requests are proven safe to run as one batch. None if that was not looked into."""
+    """Whether requests are proven safe to run as one batch. None if no proof was tried."""
     backend: Backend = "python"
     proof: int = 0
     """The version of the proof behind `stacks`."""
 
     @property
     def stacks_unproven(self) -> bool:
-        """Whether it would run several requests as one batch, with no proof that counts."""
+        """Whether the version would stack requests into one batch without a current proof."""
         stacks = bool(self.max_batch_size) and self.stacks is not False
         return stacks and self.proof < BATCHING_PROOF
 
@@ -51,7 +51,7 @@ def read_settings(folder: Path) -> Settings:
 
 
 def versions(model_folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists a model's version folders, oldest first."""
     found = model_folder.iterdir() if model_folder.is_dir() else ()
     return sorted(
         (p for p in found if p.name.isascii() and p.name.isdigit() and p.is_dir()),

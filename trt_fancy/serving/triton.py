@@ -34,7 +34,7 @@ def home() -> Path:
 
 
 def _libpython_folder() -> str:
-    """The backend's stub links against a shared libpython. Without one, the server hangs."""
+    """Finds the shared libpython that the backend links against. Without it, Triton hangs."""
     name = f"libpython{_PYTHON}.so.1.0"
     for folder in (sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib"):
         if folder and Path(folder, name).exists():
@@ -46,7 +46,7 @@ def _libpython_folder() -> str:
 
 
 def _download(folder: Path) -> Path:
-    """The wheel pins numpy < 2, so it is unpacked and never installed."""
+    """Downloads the wheel. It pins numpy < 2, so it is unpacked and never installed."""
     command = [
         sys.executable,
         "-m",
@@ -145,7 +145,7 @@ def describe_triton() -> str:
 
 
 def environment(triton: Triton) -> dict[str, str]:
-    """The backend takes its packages from the first python3 on PATH, and ignores PYTHONPATH."""
+    """Returns Triton's environment. Its backend uses PATH's python3, and ignores PYTHONPATH."""
 
     def ahead(name: str, folders: list[str]) -> str:
         return os.pathsep.join(filter(None, [*folders, os.environ.get(name)]))
@@ -159,7 +159,7 @@ def environment(triton: Triton) -> dict[str, str]:
 
 
 def limits_inputs(triton: Triton) -> bool:
-    """Whether it can refuse a request by the size that its shapes claim, as it can from 2.59."""
+    """Whether Triton can refuse a request by the size that its shapes claim, as 2.59 can."""
     done = subprocess.run(
         [triton.executable, "--help"],
         env=environment(triton),

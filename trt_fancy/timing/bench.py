@@ -95,11 +95,11 @@ class EngineBenchmark:
 
 
 def time_together(runners: Sequence[GpuRunner], feeds: Feeds, repeats: int) -> list[list[float]]:
-    """Runners take turns, so that a drift in clock speed touches all of them alike."""
+    """Times the runners in turns, so that a drift in clock speed affects them all alike."""
     times: list[list[float]] = [[] for _ in runners]
     for _ in range(_ROUNDS):
-        for runner, own in zip(runners, times, strict=True):
-            own += runner.time(feeds, -(-repeats // _ROUNDS))
+        for runner, samples in zip(runners, times, strict=True):
+            samples += runner.time(feeds, -(-repeats // _ROUNDS))
     return times
 
 
@@ -156,7 +156,7 @@ def bench(
     path: ExecutionPath = "auto",
     per_layer: bool = False,
 ) -> Benchmark:
-    """GPU time under graph replay at the opt shapes, without copies to and from the host.
+    """Measures GPU time under graph replay at the opt shapes, without host transfers.
 
     Args:
         source: An ONNX model, or its path. For an engine, call `bench_engine`.
@@ -176,20 +176,20 @@ def bench(
         )
         feeds = random_feeds(ours.interface, limits=index_limits(model))
         times = time_together([plain, ours], feeds, repeats)
-        theirs, own = (Timing.of(side, _batch_size(feeds)) for side in times)
+        plain_timing, our_timing = (Timing.of(side, _batch_size(feeds)) for side in times)
         sites = []
         if per_site and result.plugin_nodes:
             staged = load_staged(result, profile, options, keep_all=True)
             sites = _time_sites(stack.enter_context(staged), feeds)
-        speedup = theirs.median_ms / own.median_ms
+        speedup = plain_timing.median_ms / our_timing.median_ms
         return Benchmark(
             gpu=driver.current_gpu().name,
             tensorrt=flavour().label,
             precision=result.precision,
             path=ours.path,
             plugin_nodes=result.plugin_nodes,
-            plain=theirs,
-            ours=own,
+            plain=plain_timing,
+            ours=our_timing,
             speedup=speedup,
             verdict=_verdict(speedup, result.plugin_nodes),
             notes=ours.notes,
@@ -206,7 +206,7 @@ def bench_engine(
     per_layer: bool = False,
     path: ExecutionPath = "auto",
 ) -> EngineBenchmark:
-    """An engine's GPU time under graph replay, without copies to and from the host.
+    """Measures an engine's GPU time under graph replay, without host transfers.
 
     Args:
         engine: Its path.

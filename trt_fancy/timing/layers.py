@@ -26,7 +26,7 @@ class LayerTiming:
 
 
 def time_alone(runner: GpuRunner, step: Step) -> float:
-    """The microseconds of one stage, from a graph that repeats it."""
+    """Times one stage, in microseconds, with a CUDA graph that repeats it."""
 
     def repeated() -> None:
         for _ in range(_LAUNCHES_IN_A_GRAPH):
@@ -51,7 +51,7 @@ def _profiled(runner: GpuRunner, context: Context) -> list[LayerTiming]:
 
 
 def time_layers(runner: GpuRunner, feeds: Feeds) -> list[LayerTiming]:
-    """In the order in which they run. TensorRT's profiler stays on, so time the whole first."""
+    """Times each layer, in running order. TensorRT's profiler stays on afterwards."""
     runner.prepare(feeds)
     timings = []
     for step in runner.binding.steps:

@@ -1,4 +1,4 @@
-"""Times groups of sites on this GPU, and keeps those that pay."""
+"""Times groups of sites on this GPU, and keeps those that make the model faster."""
 
 import math
 import statistics
@@ -40,7 +40,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuning(Document):
-    """The sites that paid on one GPU, at one precision and one set of shapes."""
+    """The sites that made a model faster on one GPU, at one precision and one set of shapes."""
 
     NAME, FIX = "a tuning file", "name a new file to tune again"
     model: str
@@ -70,7 +70,7 @@ def _fingerprint(model: ModelProto) -> str:
 
 
 def _suits(tuning: Tuning, model: ModelProto) -> bool:
-    """A digest without the prefix covers a release's own list of sites, so it cannot be redone."""
+    """Whether the tuning is for `model`. An old digest cannot be redone, so its sites decide."""
     if tuning.model.startswith(_OF_GRAPH):
         return tuning.model == _fingerprint(model)
     prepared = rewrite(model, Options(sites="none"))
@@ -79,7 +79,7 @@ def _suits(tuning: Tuning, model: ModelProto) -> bool:
 
 
 def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
-    """Sites alike in activation, producer and size within a factor of 8, the most work first."""
+    """Groups sites by activation, producer and size within a factor of 8, the largest first."""
     groups: dict[str, list[str]] = defaultdict(list)
     work: dict[str, int] = defaultdict(int)
     for site in sites:
@@ -94,7 +94,7 @@ def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
 def tune(
     source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None
 ) -> Tuning:
-    """Starts from no plugins and adds one group of sites at a time, keeping those that pay.
+    """Starts from no plugins, adds one group of sites at a time, and keeps the faster model.
 
     Pass the result's `sites` as `Options.tuned`.
 
@@ -128,7 +128,7 @@ def tune(
 
 
 def read_tuning(path: Path, source: Source, options: Options) -> Tuning:
-    """A saved choice, checked against the model. This needs no GPU."""
+    """Reads a tuning file, and checks it against the model. This needs no GPU."""
     tuning = Tuning.read(path)
     if tuning.precision != options.precision:
         raise FancyError(

@@ -18,7 +18,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import ShapeRange
 
-Shapes = dict[str, Shape]
+InputShapes = dict[str, Shape]
 _Place = tuple[str, int]
 """An input, and one of its axes."""
 _Sizes = dict[_Place, int]
@@ -31,8 +31,8 @@ _SCANNED = 1024
 def traced_program(
     module: nn.Module, examples: Sequence[Tensor], axes: Sequence[Sequence[int]]
 ) -> Any:
-    """torch.export's program for a forward(*tensors) whose `axes` are dynamic, if there is one."""
-    dynamic = tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes)
+    """Traces a forward(*tensors) with dynamic `axes`. None if torch.export fails."""
+    dynamic = tuple(dict.fromkeys(varying, torch.export.Dim.AUTO) for varying in axes)
     try:
         return torch.export.export(module, tuple(examples), dynamic_shapes=(dynamic,), strict=False)
     except Exception as error:  # the module's own code may raise anything
@@ -41,7 +41,7 @@ def traced_program(
 
 
 class _Assumptions:
-    """`sizes` has torch's expression for each axis that it kept dynamic."""
+    """torch.export's guards. `sizes` has its expression for each axis that it kept dynamic."""
 
     def __init__(self, program: Any, names: Sequence[str]) -> None:
         self.sizes: dict[_Place, Any] = {}
@@ -59,17 +59,17 @@ class _Assumptions:
                 conditions |= {symbol >= bounds.lower, symbol <= bounds.upper}
         self._symbols = {str(s): place for place, s in self.sizes.items() if s.is_Symbol}
         usable = [
-            own
-            for own in conditions
-            if own.free_symbols and all(str(s) in self._symbols for s in own.free_symbols)
+            test
+            for test in conditions
+            if test.free_symbols and all(str(s) in self._symbols for s in test.free_symbols)
         ]
         printer: Any = PythonPrinter()
         texts = sorted(map(printer.doprint, usable))
         self._tests = [compile(text, "<assumption>", "eval") for text in texts]
-        self.numbers = {abs(int(n)) for own in usable for n in own.atoms() if n.is_Integer}
+        self.numbers = {abs(int(n)) for test in usable for n in test.atoms() if n.is_Integer}
 
     def broken(self, sizes: _Sizes) -> frozenset[Any]:
-        """The assumptions that fail. That no axis has the size 1 is one that torch leaves out."""
+        """Returns the assumptions that `sizes` break, and the implicit one that no size is 1."""
         values = {symbol: sizes[place] for symbol, place in self._symbols.items()}
         found: set[Any] = {place for place in self.sizes if sizes[place] == 1}
         for index, test in enumerate(self._tests):
@@ -81,14 +81,14 @@ class _Assumptions:
         return frozenset(found)
 
     def tied(self, sizes: _Sizes, moved: Sequence[_Place]) -> _Sizes:
-        """`sizes`, in which the axes that torch derives from the `moved` ones have followed."""
+        """Returns `sizes` with the axes updated that torch derives from the `moved` ones."""
         given = {self.sizes[place]: sizes[place] for place in moved if place in self.sizes}
-        given = {own: sizes[p] for p, own in self.sizes.items() if own.is_Symbol} | given
-        return sizes | {place: int(own.xreplace(given)) for place, own in self.sizes.items()}
+        given = {size: sizes[p] for p, size in self.sizes.items() if size.is_Symbol} | given
+        return sizes | {place: int(size.xreplace(given)) for place, size in self.sizes.items()}
 
 
 def _along(low: int, high: int, numbers: set[int]) -> list[int]:
-    """The first sizes of a range, the last, and those around `numbers` and the powers of two."""
+    """Picks the first sizes of a range, the last, and those near `numbers` and powers of two."""
     marks = {*numbers, high, *(2**power for power in range(high.bit_length()))}
     sizes = {*range(low, low + _SCANNED), *(mark + step for mark in marks for step in (-1, 0, 1))}
     return sorted(size for size in sizes if low <= size <= high)
@@ -97,8 +97,8 @@ def _along(low: int, high: int, numbers: set[int]) -> list[int]:
 def _suspects(
     assumptions: _Assumptions, ranges: Mapping[_Place, Sequence[int]], example: _Sizes
 ) -> Iterator[_Sizes]:
-    """For one profile. `ranges` has the min, opt and max of every axis."""
-    low, usual, high = ({at: own[end] for at, own in ranges.items()} for end in range(3))
+    """Yields the sizes to try in one profile. `ranges` has each axis's min, opt and max."""
+    low, usual, high = ({at: ranges[at][which] for at in ranges} for which in range(3))
     varying = [place for place in ranges if {low[place], high[place]} != {example[place]}]
     alike = defaultdict(list)
     for place in varying:
@@ -111,7 +111,7 @@ def _suspects(
         return tied if all(low[at] <= n <= high[at] for at, n in tied.items()) else sizes
 
     expressions = list(assumptions.sizes.values())
-    has_ties = len({own for own in expressions if own.is_Symbol}) < len(expressions)
+    has_ties = len({size for size in expressions if size.is_Symbol}) < len(expressions)
     # An exporter may also make a constant of a size, with no assumption to show for it.
     yield from (low, usual, {at: min(low[at] + 1, high[at]) for at in ranges})
     by_fault = defaultdict(list)
@@ -134,18 +134,18 @@ def _suspects(
 
 
 def shapes_to_try(
-    program: Any, examples: Shapes, profiles: Sequence[Mapping[str, ShapeRange]]
-) -> list[Shapes]:
-    """Shapes in the `profiles` at which the traced code may be wrong, the smallest first.
+    program: Any, examples: InputShapes, profiles: Sequence[Mapping[str, ShapeRange]]
+) -> list[InputShapes]:
+    """Lists shapes in the `profiles` at which the traced code may be wrong, the smallest first.
 
     Args:
-        program: What torch.export made, or None. Without it, the ends and opt shapes are tried.
+        program: torch.export's result, or None. Without it, the min, opt and max shapes are tried.
         examples: The shape that each input was traced with.
         profiles: The ranges of the inputs that have one. Sizes of 0 are left out.
     """
     assumptions = _Assumptions(program, list(examples))
-    example = {(name, axis): n for name, own in examples.items() for axis, n in enumerate(own)}
-    found: dict[tuple[Shape, ...], Shapes] = {}
+    example = {(name, axis): n for name in examples for axis, n in enumerate(examples[name])}
+    found: dict[tuple[Shape, ...], InputShapes] = {}
     for profile in profiles:
         ranges = {
             (name, axis): [max(shape[axis], 1) for shape in profile[name]]
@@ -154,7 +154,7 @@ def shapes_to_try(
             for (name, axis), size in example.items()
         }
         for sizes in _suspects(assumptions, ranges, example):
-            shapes = {n: tuple(sizes[n, a] for a in range(len(own))) for n, own in examples.items()}
+            shapes = {n: tuple(sizes[n, a] for a in range(len(examples[n]))) for n in examples}
             if shapes != examples:
                 found[tuple(shapes.values())] = shapes
     return sorted(found.values(), key=lambda shapes: sum(map(math.prod, shapes.values())))

@@ -18,7 +18,7 @@ from trt_fancy.graph import walk
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import rewrite
-from trt_fancy.torch.assumptions import Shapes
+from trt_fancy.torch.assumptions import InputShapes
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
@@ -32,19 +32,19 @@ _FLOOR = 1e-3
 _WHOLE_NUMBERS = 5e-2
 """The share of an integer output's values that may differ, as near ties in an argmax do."""
 _UNLIKE = 0.25
-"""With such an error at the traced shapes, an error at others says nothing about sizes."""
+"""An error this large at the traced shapes makes a comparison at other shapes meaningless."""
 _MARGIN = 10
-"""How many times its own noise an error must be, to count."""
+"""An error counts only if it is this many times the module's own noise."""
 
 
 @contextmanager
 def left_unchanged(module: nn.Module) -> Iterator[None]:
     """Puts back the attributes, buffers and hooks that a run changes, such as a growing cache."""
     attributes = [vars(layer) for layer in module.modules()]
-    held = [value for table in attributes for value in table.values()]
-    tables = [*attributes, *(value for value in held if type(value) in (dict, OrderedDict))]
+    values = [value for table in attributes for value in table.values()]
+    tables = [*attributes, *(value for value in values if type(value) in (dict, OrderedDict))]
     saved_tables = [(table, dict(table)) for table in tables]
-    saved_lists = [(value, list(value)) for value in held if type(value) is list]
+    saved_lists = [(value, list(value)) for value in values if type(value) is list]
     try:
         yield
     finally:
@@ -63,7 +63,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def _like(example: Tensor, shape: Shape, is_first: bool) -> Tensor:
-    """The example's values, repeated or cut. Floats get noise, since zeros would hide a branch.
+    """Repeats or cuts the example to `shape`. Floats get noise: zeros would hide a branch.
 
     A later input that holds only zeros and ones may be a mask, and stays one.
     """
@@ -78,12 +78,12 @@ def _like(example: Tensor, shape: Shape, is_first: bool) -> Tensor:
 
 
 def _noise(like: Tensor) -> Tensor:
-    """From 0 to 1, and the same on every call."""
+    """Returns uniform values from 0 to 1, the same on every call."""
     return torch.rand(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
 
 
 def _nudged(tensor: Tensor) -> Tensor:
-    """Moved by a few of its type's last places."""
+    """Perturbs each float by a few ULPs."""
     if not tensor.is_floating_point():
         return tensor
     return tensor * (1 + (_noise(tensor) - 0.5) * 4 * torch.finfo(tensor.dtype).eps)
@@ -94,7 +94,7 @@ def _rms(values: np.ndarray) -> float:
 
 
 def _error(got: np.ndarray, expected: Tensor, least_scale: float = 0.0) -> float:
-    """Infinite if the shapes differ. Values that the module leaves non-finite do not count."""
+    """Returns the relative error over the module's finite values; inf if the shapes differ."""
     wanted, given = _array(expected).astype(np.float64), got.astype(np.float64)
     if given.shape != wanted.shape:
         return math.inf
@@ -112,7 +112,7 @@ def _floor(output: Tensor, types: set[torch.dtype]) -> float:
     return max(_FLOORS.get(dtype, _FLOOR) for dtype in {output.dtype, *types})
 
 
-def _spelled(shapes: Shapes) -> str:
+def _listed(shapes: InputShapes) -> str:
     return ", ".join(f"{name}:{spell(shape)}" for name, shape in shapes.items())
 
 
@@ -136,7 +136,7 @@ class _Pair:
         if (expected := self._expected(inputs)) is None:
             inputs = dict(examples)
             expected = self._expected(inputs) or ()
-        self._scales = [_rms(_array(own).astype(np.float64)) / _MARGIN for own in expected]
+        self._scales = [_rms(_array(output).astype(np.float64)) / _MARGIN for output in expected]
         self._errors = list(map(_error, self._got(inputs), expected))
         again = self._expected({name: _nudged(tensor) for name, tensor in inputs.items()})
         noises = map(_error, map(_array, again or ()), expected)
@@ -147,12 +147,12 @@ class _Pair:
                 "Look for code that branches on values."
             )
 
-    def _inputs(self, shapes: Shapes) -> dict[str, Tensor]:
+    def _inputs(self, shapes: InputShapes) -> dict[str, Tensor]:
         examples = enumerate(self._examples.items())
         return {name: _like(example, shapes[name], not i) for i, (name, example) in examples}
 
     def _expected(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor] | None:
-        """None if the module itself refuses the inputs."""
+        """Runs the module. None if the module itself refuses the inputs."""
         try:
             with left_unchanged(self._module):
                 return self._module(*(tensor.clone() for tensor in inputs.values()))
@@ -160,12 +160,12 @@ class _Pair:
             return None
 
     def _got(self, inputs: Mapping[str, Tensor]) -> list[np.ndarray]:
-        """It goes past the runner's check of shapes, which knows only one profile."""
+        """Runs the file, without the runner's check of shapes, which knows only one profile."""
         results = self.runner._infer({name: _array(inputs[name]) for name in self._used})
         return [results[name] for name in self._outputs]
 
-    def difference(self, shapes: Shapes) -> str | None:
-        """What the file does at `shapes` that the module does not."""
+    def difference(self, shapes: InputShapes) -> str | None:
+        """Says how the file differs from the module at `shapes`. None if they agree."""
         inputs = self._inputs(shapes)
         if (expected := self._expected(inputs)) is None:
             return None
@@ -178,23 +178,23 @@ class _Pair:
                 raise MemoryError from error
             return f"the module runs and the file does not ({str(error).rstrip('.')})"
         again = None
-        for index, (name, own) in enumerate(zip(self._outputs, expected, strict=True)):
-            error_here = _error(got[index], own, self._scales[index])
-            if error_here <= _floor(own, self._types):
+        for index, (name, output) in enumerate(zip(self._outputs, expected, strict=True)):
+            error_here = _error(got[index], output, self._scales[index])
+            if error_here <= _floor(output, self._types):
                 continue
             # A module that is random, or that amplifies rounding, is judged by its own variation.
             again = again or self._expected({n: _nudged(t) for n, t in inputs.items()}) or expected
-            noise = _error(_array(again[index]), own, self._scales[index])
+            noise = _error(_array(again[index]), output, self._scales[index])
             if error_here <= _MARGIN * max(noise, self._errors[index]):
                 continue
-            if got[index].shape != own.shape:
-                return f"{name} has the shape {list(got[index].shape)}, not {list(own.shape)}"
+            if got[index].shape != output.shape:
+                return f"{name} has the shape {list(got[index].shape)}, not {list(output.shape)}"
             return f"{name} is {error_here:.1%} off" if error_here < 10 else f"{name} is far off"
         return None
 
 
 def check_sizes(
-    module: nn.Module, examples: Mapping[str, Tensor], path: Path, trials: Sequence[Shapes]
+    module: nn.Module, examples: Mapping[str, Tensor], path: Path, trials: Sequence[InputShapes]
 ) -> str | None:
     """Raises FancyError if the file differs from the module at one of the shapes in `trials`.
 
@@ -213,7 +213,7 @@ def check_sizes(
             for done, shapes in enumerate(trials):
                 untried = (
                     f"The file was not checked at {len(trials) - done} larger shape(s), from "
-                    f"{_spelled(shapes)} on, for lack of"
+                    f"{_listed(shapes)} on, for lack of"
                 )
                 if time.monotonic() > end:
                     return f"{untried} time. {advice}"
@@ -222,10 +222,10 @@ def check_sizes(
                 except MemoryError:
                     return f"{untried} memory. {advice}"
                 if difference:
-                    traced = _spelled({name: tuple(t.shape) for name, t in examples.items()})
+                    traced = _listed({name: tuple(t.shape) for name, t in examples.items()})
                     raise FancyError(
                         f"The module was traced for {traced}, and takes another branch for "
-                        f"{_spelled(shapes)}: there {difference}. Compute with sizes in place of "
+                        f"{_listed(shapes)}: there {difference}. Compute with sizes in place of "
                         "branching or looping on them, or give only sizes that go the same way. "
                         "If it has no such code, the exporter made a constant of a size. Then try "
                         "the other exporter."

@@ -93,12 +93,12 @@ def _listed(examples: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _copies(examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """A module may change its inputs, and a tracer takes a tensor given twice for one input."""
+    """Clones the examples: a module may change them, and tracers merge identical tensors."""
     return tuple(example.detach().clone() for example in examples)
 
 
 def _input_names(module: nn.Module, examples: Sequence[Any]) -> list[str]:
-    """Those of `forward`'s arguments, with *args as args_0, args_1 and so on."""
+    """Returns the names of `forward`'s arguments, with *args as args_0, args_1 and so on."""
     if not examples or not all(isinstance(example, Tensor) for example in examples):
         raise FancyError(
             "The examples must be tensors, one for each argument of forward. "
@@ -117,32 +117,32 @@ def _input_names(module: nn.Module, examples: Sequence[Any]) -> list[str]:
 def _profiles(
     names: Sequence[str], examples: Sequence[Tensor], options: Options
 ) -> list[dict[str, ShapeRange]]:
-    """The ranges of the inputs that `options` names."""
+    """Returns, for each profile, the shape ranges of the inputs that `options` names."""
     choices = [options.shapes, *options.profiles]
-    if unknown := {name for own in (*choices, options.dims) for name in own} - set(names):
+    if unknown := {name for given in (*choices, options.dims) for name in given} - set(names):
         raise FancyError(
             f"forward has no input {min(unknown)!r}. It has {', '.join(names)}. "
             "Give their sizes in `shapes` or `profiles`."
         )
     infos = {n: TensorInfo("", (None,) * t.ndim) for n, t in zip(names, examples, strict=True)}
-    merged = ({**options.shapes, **own} for own in options.profiles or [{}])
-    return [{n: checked_range(n, sizes, infos[n]) for n, sizes in own.items()} for own in merged]
+    merged = ({**options.shapes, **part} for part in options.profiles or [{}])
+    return [{n: checked_range(n, sizes, infos[n]) for n, sizes in part.items()} for part in merged]
 
 
 def _varying_axes(
     names: Sequence[str], examples: Sequence[Tensor], profiles: Sequence[dict[str, ShapeRange]]
 ) -> dict[str, list[int]]:
-    """Those on which an input's shapes in the profiles differ from its example's."""
+    """Finds the axes on which each input's shapes in the profiles differ from its example's."""
     varying = {}
     for name, example in zip(names, examples, strict=True):
-        shapes = [shape for own in profiles for shape in own.get(name, ())]
+        shapes = [shape for part in profiles for shape in part.get(name, ())]
         sizes = zip(example.shape, *shapes, strict=True)
-        varying[name] = [axis for axis, own in enumerate(sizes) if len(set(own)) > 1]
+        varying[name] = [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
     return varying
 
 
 class _Flat(nn.Module):
-    """Both exporters get a module that takes tensors and returns a tuple of them."""
+    """Wraps a module so that both exporters see tensors in, and a tuple of tensors out."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -159,8 +159,8 @@ def _write(
     varying: Mapping[str, Sequence[int]],
     dynamo: bool,
 ) -> tuple[Any, Any]:
-    """Returns the result's structure, and torch.export's program if one can be had."""
-    axes = {name: {axis: f"{name}_{axis}" for axis in own} for name, own in varying.items()}
+    """Exports. Returns the result's structure, and torch.export's program if there is one."""
+    axes = {name: {axis: f"{name}_{axis}" for axis in varying[name]} for name in varying}
     if dynamo:
         choices: dict[str, Any] = {"dynamic_shapes": (tuple(axes.values()),), "verbose": False}
     else:
@@ -241,11 +241,11 @@ def export(
 
 
 def _for_inputs_of(model: onnx.ModelProto, options: Options) -> Options:
-    """The TorchScript exporter drops the arguments that are not used."""
+    """Drops the shapes of unused arguments, which the TorchScript exporter leaves out."""
     kept = {value.name for value in model.graph.input}
     shapes, *profiles = (
-        {name: sizes for name, sizes in own.items() if name in kept}
-        for own in (options.shapes, *options.profiles)
+        {name: sizes for name, sizes in part.items() if name in kept}
+        for part in (options.shapes, *options.profiles)
     )
     return replace(options, shapes=shapes, profiles=profiles)
 
@@ -253,18 +253,18 @@ def _for_inputs_of(model: onnx.ModelProto, options: Options) -> Options:
 def _as_inputs(
     model: onnx.ModelProto, options: Options, names: Sequence[str], examples: Sequence[Tensor]
 ) -> list[Feeds]:
-    """The examples as a batch, if they lie within the ranges and are more than placeholders."""
+    """Returns the examples as a batch, unless they are constant or outside the ranges."""
     profile, batch = options.profile(model), {}
     for name, example in zip(names, examples, strict=True):
         if name in profile:
-            wide = example.float() if example.dtype == torch.bfloat16 else example
-            batch[name] = wide.numpy(force=True)
+            tensor = example.float() if example.dtype == torch.bfloat16 else example
+            batch[name] = tensor.numpy(force=True)
     floats = [array for array in batch.values() if array.dtype.kind == "f" and array.size > 1]
     if not all(np.isfinite(array).all() for array in floats):  # as torch.empty may give
         return []
     if not any(array.min() < array.max() for array in floats or batch.values() if array.size):
         return []
-    fits = (all(own[n].holds(array.shape) for n, array in batch.items()) for own in profile.each)
+    fits = (all(part[n].holds(array.shape) for n, array in batch.items()) for part in profile.each)
     return [batch] if any(fits) else []
 
 

@@ -27,7 +27,7 @@ def _text(launches: Launches) -> str:
 
 
 def _concrete(value: Any) -> Any:
-    """torch.compile may trace a number as a symbol. Reading it makes the graph specific to it."""
+    """Replaces torch.compile's symbolic numbers by their values, which specialises the graph."""
     if isinstance(value, torch.SymFloat | torch.SymInt):
         if torch.onnx.is_in_onnx_export():  # a file would keep the example's value, unchecked
             raise FancyError(
@@ -42,7 +42,7 @@ def _concrete(value: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(function: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Tensor:
-    """Dynamo does not look inside, and the tracers after it see only the op."""
+    """Calls an array function as our op. Dynamo does not look inside; later tracers see the op."""
     if "out" in keywords or "stream" in keywords:
         raise FancyError("Torch ops take neither out= nor stream=. Use trt_fancy_plugins.arrays.")
     if type(arguments[0]) is not Tensor:
@@ -63,7 +63,7 @@ def activation(x: Tensor, act: str, **keywords: Any) -> Tensor:
 
     Args:
         x: The input, in any layout.
-        act: The name of f in the table.
+        act: The name of the activation f.
         **keywords: The parameters of f, as numbers or as tensors along `axis`.
     """
     return _call("activation", (x, act), keywords)
@@ -75,7 +75,7 @@ def bias_act(x: Tensor, bias: Tensor | None = None, act: str = "linear", **keywo
     Args:
         x: The input, in any layout.
         bias: A term along `axis`, which is 1 by default.
-        act: The name of f in the table.
+        act: The name of the activation f.
         **keywords: The other terms, and the parameters of f, as in `arrays.bias_act`.
     """
     return _call("bias_act", (x, bias, act), keywords)
@@ -98,7 +98,7 @@ def batch_norm(
         variance: Likewise.
         gamma: The factor, likewise.
         beta: The term, likewise.
-        act: The name of f in the table.
+        act: The name of the activation f.
         **keywords: `epsilon`, `axis` and the parameters of f, as in `arrays.batch_norm`.
     """
     return _call("batch_norm", (x, mean, variance, gamma, beta, act), keywords)
@@ -119,14 +119,14 @@ def normalise(
         kind: "group", "layer", "rms", "l2" or "response".
         gamma: A factor for each channel.
         beta: A term for each channel.
-        act: The name of f in the table.
+        act: The name of the activation f.
         **keywords: `groups`, `epsilon` and the other terms, as in `arrays.normalise`.
     """
     return _call("normalise", (x, kind, gamma, beta, act), keywords)
 
 
 def _fields(fir: Fir | None) -> tuple[Any, ...] | None:
-    """A graph can hold tuples of numbers, but no Fir."""
+    """Flattens a filter to tuples of numbers, which a torch graph can carry."""
     if fir is not None and not isinstance(fir, Fir):
         raise FancyError(f"A filter cannot be a {type(fir).__name__}. Make one with Fir.of.")
     return None if fir is None else (fir.taps, fir.factors, fir.pads, fir.mode, fir.full)
@@ -144,7 +144,7 @@ def filtered_activation(
 
     Args:
         x: [N, C, L] or [N, C, H, W].
-        act: The name of f in the table.
+        act: The name of the activation f.
         up: The resampling before f, if any. Make it outside the code that is compiled.
         down: The one after f, likewise.
         **keywords: The other terms, and the parameters of f, as in `arrays.filtered_activation`.
@@ -180,7 +180,7 @@ def antialiased_activation(
     Args:
         x: [N, C, L]. The result has the same shape.
         taps: The low-pass filter, as a list of numbers that sum to 1.
-        act: The name of f in the table.
+        act: The name of the activation f.
         **keywords: `factor`, 2 by default, and the parameters of f, as numbers or tensors of [C].
     """
     return _call("antialiased_activation", (x, taps, act), keywords)

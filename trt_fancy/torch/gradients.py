@@ -23,7 +23,7 @@ from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.ops.operator import Operator
 
 Gradients = dict[int, Tensor]
-"""By the position of the input."""
+"""Gradients, keyed by the position of the input."""
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _FACTORS = ("gate", "grad")
@@ -38,9 +38,9 @@ def _through_plain(
     higher = torch.is_grad_enabled()
     with torch.enable_grad():
         # Each gets an alias, or one input that was computed from another would count twice.
-        own = [t.view_as(t) if higher else t.detach() for t in inputs]
-        sources = [own[position].requires_grad_() for position in wanted]
-        y = plain(op, own)
+        aliases = [t.view_as(t) if higher else t.detach() for t in inputs]
+        sources = [aliases[position].requires_grad_() for position in wanted]
+        y = plain(op, aliases)
         if not y.requires_grad:  # the inputs only choose between branches
             return {position: torch.zeros_like(inputs[position]) for position in wanted}
         found = torch.autograd.grad(y, sources, dy, create_graph=higher, materialize_grads=True)
@@ -61,7 +61,7 @@ class _Parts(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _parts(text: str) -> _Parts | None:
-    """None unless a kernel has the slope."""
+    """Splits an op for its backward pass. None unless a kernel computes its derivative."""
     op = launches_of(text).op
     if not isinstance(op, Op) or op.order >= len(get_activation(op.activation).derivatives[:2]):
         return None
@@ -80,7 +80,7 @@ def _parts(text: str) -> _Parts | None:
 
 
 def _unclamped(op: Op, y: Tensor, dy: Tensor) -> Tensor:
-    """dy, and 0 where y is at a bound, as that was rounded to the type of y."""
+    """Zeroes dy where y is at a clamp's bound, as rounded to the type of y."""
     stored = numpy_type(str(y.dtype).removeprefix("torch."))
     with np.errstate(over="ignore"):
         bounds = np.array([op.clamp_min, op.clamp_max], np.promote_types(stored, np.float32))
@@ -92,16 +92,16 @@ def _unclamped(op: Op, y: Tensor, dy: Tensor) -> Tensor:
 
 
 def _summed(gradient: Tensor, like: Tensor) -> Tensor:
-    """Over the axes along which `like` was broadcast. An FP32 bias gets an FP32 sum."""
+    """Sums over the axes along which `like` was broadcast. An FP32 bias gets an FP32 sum."""
     axes = [axis for axis, n in enumerate(like.shape) if n == 1 and gradient.shape[axis] != 1]
-    wide = torch.promote_types(gradient.dtype, like.dtype)
-    return gradient.sum(axes, keepdim=True, dtype=wide) if axes else gradient
+    sum_type = torch.promote_types(gradient.dtype, like.dtype)
+    return gradient.sum(axes, keepdim=True, dtype=sum_type) if axes else gradient
 
 
 def _through_kernels(
     op: Op, parts: _Parts, given: Sequence[Tensor], dy: Tensor, wanted: Collection[int]
 ) -> Gradients:
-    """For x and the operands. `dy` has passed the clamp."""
+    """Returns the gradients of x and the operands. `dy` is already masked by the clamp."""
     inputs, count = laid_out(op, given), 1 + len(op.operands)
     factor = next((i for i, name in enumerate(op.operands, 1) if name in _FACTORS), None)
     early = [i for i in range(count) if i != factor]
@@ -172,7 +172,7 @@ def _is_watched(inputs: Sequence[Tensor]) -> bool:
 
 
 def call(inputs: list[Tensor], text: str) -> Tensor:
-    """The op, by the quickest way that is right."""
+    """Runs the op, skipping torch's dispatcher when nothing needs to observe the call."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         output_shape(op := launches_of(text).op, inputs)
         return plain(op, inputs)  # the op would drop tangents, and not say so

@@ -41,7 +41,7 @@ class _Traced(Size):
 
 
 def output_shape(op: Operator, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    """Checks the inputs, as far as their sizes are numbers."""
+    """Returns the result's shape, and checks the inputs as far as their sizes are known."""
     names = [str(tensor.dtype).removeprefix("torch.") for tensor in inputs]
     op.check_types(["float32" if name == "float64" else name for name in names])
     op.check_shapes([tuple(n if isinstance(n, int) else -1 for n in t.shape) for t in inputs])
@@ -54,7 +54,7 @@ def output_shape(op: Operator, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """The normalisation kernels take only these two layouts."""
+    """Makes the tensor channels-last or contiguous, the layouts that the norm kernels take."""
     return tensor if tensor.movedim(1, -1).is_contiguous() else tensor.contiguous()
 
 
@@ -67,7 +67,7 @@ def _empty_result(inputs: Sequence[Tensor], text: str) -> Tensor:
 
 @torch.library.custom_op(NAME, mutates_args=())
 def fused(inputs: list[Tensor], text: str) -> Tensor:
-    """`text` is an operator, from `as_text`."""
+    """Applies the operator that `as_text` serialised as `text`."""
     return _empty_result(inputs, text).copy_(plain(launches_of(text).op, inputs))
 
 

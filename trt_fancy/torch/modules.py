@@ -16,7 +16,7 @@ class BiasAct(nn.Module):
 
     Args:
         channels: The length of `bias`, which starts at zero.
-        act: The activation's name in the table.
+        act: The activation's name.
         **keywords: `gain`, `clamp`, `axis` and the activation's parameters, as numbers.
     """
 
@@ -25,7 +25,7 @@ class BiasAct(nn.Module):
         if tensors := [name for name, value in keywords.items() if isinstance(value, Tensor)]:
             raise FancyError(
                 f"{tensors[0]} is a tensor, which this layer would neither learn nor save. "
-                "Hold it in a module of your own, and call bias_act."
+                "Keep it in a module of your own, and call bias_act."
             )
         self.bias = nn.Parameter(torch.zeros(channels))
         self.act, self.keywords = act, keywords
@@ -50,7 +50,7 @@ class GroupNormAct(nn.GroupNorm):
     Args:
         num_groups: How many groups the channels fall into.
         num_channels: How many channels there are.
-        act: The activation's name in the table.
+        act: The activation's name.
         eps: What is added to the variance.
         affine: Whether it learns a `weight` and a `bias`.
     """

@@ -21,7 +21,7 @@ from trt_fancy_plugins.ops.step import Step
 
 
 def _max(a: Tensor, b: Tensor) -> Tensor:
-    """Unlike torch's, it does not halve the slope at a tie, which relu meets at every zero."""
+    """A maximum that, unlike torch's, does not halve the gradient at a tie, such as relu's 0."""
     return torch.where((a > b) | a.isnan(), a, b)
 
 
@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softplus": lambda x: functional.softplus(x, threshold=40),
     "times": lambda a, b: a * torch.where((a == 0) & ~b.isfinite(), 0, b),
 }
-"""The other names in formulas are torch's own."""
+"""Any other function in a formula is torch's function of that name."""
 
 
 def _evaluate(tree: Tree, values: Mapping[str, Any]) -> Tensor:
@@ -54,7 +54,7 @@ def _evaluate(tree: Tree, values: Mapping[str, Any]) -> Tensor:
         return function(*(_evaluate(argument, values) for argument in arguments))
 
     def branch(part: Tree, taken: Tensor) -> Tensor:
-        """Where it is not taken it may overflow, and a gradient of 0 * inf must not get out."""
+        """Evaluates one branch. Where it is not taken it may overflow, so its gradient is cut."""
         tracked = {n: v for n, v in values.items() if isinstance(v, Tensor) and v.requires_grad}
         masked = {n: torch.where(taken, v, v.detach()) for n, v in tracked.items()}
         return _evaluate(part, {**values, **masked})
@@ -78,17 +78,17 @@ def laid_out(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     placements = op.placements([tensor.ndim for tensor in inputs])
     axes = range(max(map(len, placements)))
     return [
-        tensor[tuple(slice(None) if axis in own else None for axis in axes)]
-        for tensor, own in zip(inputs, placements, strict=True)
+        tensor[tuple(slice(None) if axis in placed else None for axis in axes)]
+        for tensor, placed in zip(inputs, placements, strict=True)
     ]
 
 
 @singledispatch
-def _wide_result(op: Operator, inputs: Sequence[Tensor]) -> Tensor:
+def _unrounded_result(op: Operator, inputs: Sequence[Tensor]) -> Tensor:
     raise NotImplementedError(f"{type(op).__name__} has no form in torch.")
 
 
-@_wide_result.register
+@_unrounded_result.register
 def _pointwise(op: Op, inputs: Sequence[Tensor]) -> Tensor:
     inputs = torch.broadcast_tensors(*laid_out(op, inputs))
     return _run(op.steps, inputs[0], inputs)
@@ -117,7 +117,7 @@ def _resample(x: Tensor, fir: Fir, ups: Sequence[int], downs: Sequence[int]) -> 
     return x
 
 
-@_wide_result.register
+@_unrounded_result.register
 def _filtered(op: FilteredOp, inputs: Sequence[Tensor]) -> Tensor:
     inputs = [
         tensor if op.may_be_full_size(position) else tensor[(..., *[None] * op.axes)]
@@ -145,7 +145,7 @@ def _normalised(op: Norm, z: Tensor) -> Tensor:
     return (parts * (parts.square().mean(over, keepdim=True) + op.epsilon).rsqrt()).reshape(z.shape)
 
 
-@_wide_result.register
+@_unrounded_result.register
 def _norm(op: Norm, inputs: Sequence[Tensor]) -> Tensor:
     column = (..., *[None] * (inputs[0].ndim - 2 if op.axis == 1 else 0))
     inputs = [tensor[column] if op.is_vector(i) else tensor for i, tensor in enumerate(inputs)]
@@ -166,6 +166,6 @@ def _norm(op: Norm, inputs: Sequence[Tensor]) -> Tensor:
 def plain(op: Operator, inputs: Sequence[Tensor]) -> Tensor:
     """What `op` computes from `inputs`, in the type of the first."""
     x = inputs[0]
-    wide = torch.promote_types(x.dtype, torch.float32)
+    compute_type = torch.promote_types(x.dtype, torch.float32)
     with torch.autocast(x.device.type, enabled=False):
-        return _wide_result(op, [tensor.to(wide) for tensor in inputs]).to(x.dtype)
+        return _unrounded_result(op, [tensor.to(compute_type) for tensor in inputs]).to(x.dtype)

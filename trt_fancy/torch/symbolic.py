@@ -16,7 +16,7 @@ from trt_fancy_plugins.ops.sizes import Size
 
 
 def _node(op: Operator) -> tuple[str, dict[str, Any]]:
-    """The qualified op type, and the attributes."""
+    """Returns the plugin node's qualified op type and its attributes."""
     node = nodes.make_node(op, [], "")
     values = walk.attributes(node).items()
     attributes = {name: v.decode() if isinstance(v, bytes) else v for name, v in values}
@@ -24,7 +24,7 @@ def _node(op: Operator) -> tuple[str, dict[str, Any]]:
 
 
 def for_dynamo(inputs: Sequence[Tensor], text: str) -> Tensor:
-    """Stands in for the op while that exporter traces. It computes nothing."""
+    """Stands in for the op while the dynamo exporter traces. It computes nothing."""
     op = launches_of(text).op
     op_type, attributes = _node(op)
     shape, x = output_shape(op, inputs), inputs[0]
@@ -42,7 +42,7 @@ def _for_torchscript(graph: Any, inputs: Any, text: Any) -> Any:
     # Many of the exporter's own rules fail without the rank, and some without the channels.
     shapes: list[Any] = [symbolic_helper._get_tensor_sizes(tensor) for tensor in tensors]
     if None not in shapes:
-        sizes = op.output_sizes([list(map(Size, own)) for own in shapes])
+        sizes = op.output_sizes([list(map(Size, shape)) for shape in shapes])
         y.setType(tensors[0].type().with_sizes([size.value for size in sizes]))
     return y
 

@@ -1,4 +1,4 @@
-"""Each kernel's binary: one that a saved program brought, one from the cache, or a new one."""
+"""Finds each kernel's binary in the saved files or in the cache, or compiles it."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def _compiler_for_this_driver() -> Compiler:
 
 
 def describe_compiler() -> str:
-    """The compiler and its version. Raises MachineError, with the fix, if none can serve here."""
+    """Names the compiler and its version. Raises MachineError, with the fix, if none works."""
     return _compiler_for_this_driver().description
 
 
@@ -52,7 +52,7 @@ def _on_all_cores(compiler: Compiler, jobs: Sequence[tuple[Source, Target]]) -> 
 
 
 def compile_for(sources: Iterable[Source], architectures: Sequence[int]) -> Images:
-    """What GPUs of those architectures, such as 90, need to run the kernels, and PTX for others."""
+    """Compiles cubins for those architectures, such as 90, and PTX for later GPUs."""
     unique = sorted(set(sources), key=lambda source: source.key)
     if not (jobs := list(product(unique, targets_for(architectures)))):
         return {}
@@ -86,7 +86,7 @@ def _best_provided(source: Source, architecture: int) -> bytes | None:
 
 
 def kernel_image(source: Source, architecture: int) -> bytes:
-    """The provided binary that fits this GPU best, or else one compiled for it."""
+    """Returns the provided binary that fits this GPU best, or else compiles one."""
     if image := _best_provided(source, architecture):
         return image
     return _cached(_compiler_for_this_driver(), source, Target(architecture))

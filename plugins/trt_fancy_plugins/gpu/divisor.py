@@ -1,4 +1,4 @@
-"""The bytes of types.cuh's Divisor."""
+"""Packs the Divisor struct of types.cuh, with which kernels divide by multiplying."""
 
 import struct
 

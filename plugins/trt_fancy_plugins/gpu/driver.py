@@ -91,7 +91,7 @@ def context() -> int:
 
 
 def activate() -> int:
-    """The handle of this thread's context. A worker thread starts with none, and gets GPU 0's."""
+    """Returns this thread's context. A worker thread starts with none, and gets GPU 0's."""
     if not context():
         call("cuCtxSetCurrent", _primary_context(0))
     return context()
@@ -134,7 +134,7 @@ def _describe(index: int) -> Gpu:
 
 
 def current_device() -> int:
-    """The index of this thread's GPU. Asking makes no context."""
+    """Returns the index of this thread's GPU, without creating a context."""
     return int(call("cuCtxGetDevice")) if context() else 0
 
 

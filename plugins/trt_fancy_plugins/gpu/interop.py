@@ -48,7 +48,7 @@ class Borrowed:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """Where its bytes start and stop, counted from its address."""
+        """The byte offsets, from `address`, at which the array's memory starts and stops."""
         if 0 in self.view.shape:
             return 0, 0
         steps = [(n - 1) * s for n, s in zip(self.view.shape, self.view.strides, strict=True)]
@@ -95,7 +95,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def _from_torch(name: str, tensor: Any, stream: int) -> Borrowed:
-    """Its own attributes say what DLPack would, in a fraction of the time."""
+    """Reads a torch tensor's attributes, which is several times quicker than DLPack."""
     if str(tensor.layout) != "torch.strided" or tensor.is_neg():
         raise FancyError(f"{name} is sparse, or a negated view. Make a dense copy.")
     if (producer := library_of(tensor).current_stream(tensor)) != stream:
@@ -148,8 +148,7 @@ def borrow(name: str, array: Any, stream: int) -> Borrowed:
 
 
 def stream_handle(stream: Any, array: Any) -> int:
-    """The handle of `stream`; by default, of the current stream of the library that
-    owns `array`."""
+    """Returns the handle of `stream`, or by default of the current stream of `array`'s library."""
     if stream is None:
         return library_of(array).current_stream(array)
     for attribute in ("cuda_stream", "ptr", "handle"):

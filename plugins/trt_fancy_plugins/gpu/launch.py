@@ -39,8 +39,8 @@ class Plan:
 
     alignments: what each address must be a multiple of, in bytes. The addresses are the inputs',
         the output's and, if the operator needs one, the workspace's.
-    borrowed: pairs of positions among those. The first takes the address of the second, so that
-        a kernel which loads before it masks never touches an empty tensor's.
+    borrowed: pairs of indices into those addresses. An empty tensor, the first, is given the
+        second's address, because a kernel may load from it before it masks the result.
     """
 
     launches: tuple[Launch, ...] = ()
@@ -48,13 +48,13 @@ class Plan:
     borrowed: tuple[tuple[int, int], ...] = ()
 
     def addresses(self, given: Sequence[int]) -> list[int]:
-        """What goes into the slots, for the `given` addresses of the tensors and a workspace."""
+        """Returns the kernel's address slots, from those of the tensors and the workspace."""
         lenders = dict(self.borrowed)
         return [given[lenders.get(slot, slot)] for slot in range(len(self.alignments))]
 
 
 def load_kernel(source: Source) -> Any:
-    """The kernel in the current context. Modules stay loaded for the life of the process."""
+    """Loads the kernel into the current context, where it stays until the process ends."""
     key = (driver.activate(), source)
     if key not in _functions:
         image = kernel_image(source, driver.current_gpu().architecture)
@@ -66,7 +66,7 @@ def load_kernel(source: Source) -> Any:
 
 
 def _can_start_early(kernel: Any) -> bool:
-    """Code for GPUs before Hopper lacks the wait, also when it is translated for a later one."""
+    """Whether the kernel waits for its predecessor by itself. Code for before Hopper cannot."""
     target = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PTX_VERSION
     return bool(driver.call("cuFuncGetAttribute", target, kernel) >= 90)
 
@@ -92,9 +92,9 @@ class _Loaded:
 
 
 class Launcher:
-    """Everything about a plan but its addresses and stream. One thread at a time may call it.
+    """Launches a plan at given addresses, on a given stream. It is not thread-safe.
 
-    `unaligned` serves the calls whose addresses do not suit `aligned`.
+    The plan `unaligned` runs when the addresses lack the alignment that `aligned` needs.
     """
 
     def __init__(self, aligned: Plan, unaligned: Plan) -> None:
@@ -107,7 +107,7 @@ class Launcher:
         self._launch = driver.api().cuLaunchKernelEx
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        """Only launches, so it can be captured. A workspace that the plan lacks is ignored."""
+        """Only launches, so a CUDA graph can capture it. An unneeded workspace is ignored."""
         if len(addresses) > len(self._alignments):
             addresses = addresses[: len(self._alignments)]
         if self._plan.borrowed:

@@ -15,39 +15,39 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 
 Allocator = Callable[[Any], Any]
-"""Makes a new array, on the GPU of the one that it is given."""
+"""A function that makes a new array on the GPU of the array that it is given."""
 
 
 class Library:
-    """Any that has DLPack or the CUDA array interface."""
+    """An array library that is known only through DLPack or the CUDA array interface."""
 
     RECYCLES = False
     """Whether a freed array's memory goes at once to later work on the current stream."""
 
     address: Callable[[Any], int]
-    """That of an array which has `layouts`."""
+    """Returns the device address of an array for which `layouts` is not None."""
 
     def current_stream(self, array: Any) -> int:
         return getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
-        """Makes that the current stream."""
+        """Returns a context in which `stream` is the library's current stream."""
         return nullcontext()
 
     def layouts(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
-        """Equal for arrays that differ only in their addresses. None if there is no quick way."""
+        """Returns a cache key of everything but the arrays' addresses, or None if that is slow."""
         return None
 
     def empty(self, beside: Any, shape: Shape, dtype: str) -> Any:
-        """A new contiguous array on the GPU of `beside`."""
+        """Allocates a contiguous array on the GPU of `beside`."""
         raise FancyError(f"Cannot allocate a result like a {type(beside).__name__}. Pass out=.")
 
     def allocator(self, array: Any, shape: Shape) -> Allocator:
-        """For results like `array`, in the same layout where `shape` allows."""
+        """Returns an allocator of results with the layout of `array`, where `shape` allows."""
         return lambda like: self.empty(like, shape, str(getattr(like, "dtype", "")))
 
     def converted(self, array: Any, dtype: str) -> Any:
-        """A contiguous copy, made on the current stream. None if the library cannot."""
+        """Makes a contiguous copy on the current stream. None if the library cannot."""
         return None
 
 
@@ -145,5 +145,5 @@ def _find(array: Any) -> Library:
 
 
 def library_of(array: Any) -> Library:
-    """The one that owns it. None of them is imported here."""
+    """Returns the library that `array` belongs to, without importing any."""
     return _known.get(type(array)) or _known.setdefault(type(array), _find(array))

@@ -16,7 +16,7 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Source:
-    """text: CUDA C++. folder: where its family keeps the headers that are not shared."""
+    """A kernel's CUDA C++ `text`, and the `folder` with its family's headers."""
 
     text: str
     folder: Path

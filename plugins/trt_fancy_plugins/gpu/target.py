@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 _TEGRA = frozenset({87, 88, 101})
-"""These share a major version with other GPUs, but CUDA does not promise that they share cubins."""
+"""Tegra GPUs share a major version with others, but CUDA does not promise them the same cubins."""
 _DOUBLED_FP32 = 86
-"""From here on a cubin for 80 runs, but is not scheduled for the doubled FP32 rate."""
+"""From this architecture on, a cubin for 80 runs but misses the doubled FP32 rate."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Target:
 
 
 def targets_for(architectures: Iterable[int]) -> list[Target]:
-    """The fewest cubins that serve those GPUs, and one PTX for every later GPU that they miss.
+    """Returns the fewest cubins that serve those GPUs, and one PTX for the later GPUs.
 
     That PTX is for the latest architecture that will do, because the kernels use the instructions
     of their target: before 90, for one, they cannot start early.

@@ -31,7 +31,7 @@ class Compiler(ABC):
     how_to_upgrade: ClassVar[str]
     how_to_get_cuda_12: ClassVar[str]
     version: str
-    """Such as 12.8.93."""
+    """The full version, such as 12.8.93."""
 
     @property
     def label(self) -> str:
@@ -49,7 +49,7 @@ class Compiler(ABC):
     def _compile(self, text: str, options: list[str], ptx: bool) -> bytes: ...
 
     def compile(self, source: Source, target: Target) -> bytes:
-        """A cubin, or PTX that ends in a null byte, as the driver loads them."""
+        """Returns a cubin, or null-terminated PTX, ready for the driver to load."""
         self.require_architecture(target.architecture)
         options = [*self.options, f"-arch={target.name}", *source.include_flags]
         return self._compile(source.text, options, target.ptx)
@@ -210,5 +210,5 @@ def _choose(wanted: str) -> Compiler:
 
 
 def chosen_compiler() -> Compiler:
-    """The one that TRT_FANCY_COMPILER names, else pycuda if it and nvcc are there, else NVRTC."""
+    """Returns the compiler that TRT_FANCY_COMPILER names, else pycuda's nvcc, else NVRTC."""
     return _choose(os.environ.get("TRT_FANCY_COMPILER", ""))

@@ -1,4 +1,4 @@
-"""How a tensor lies in memory."""
+"""A tensor's layout in memory."""
 
 import math
 from collections.abc import Sequence

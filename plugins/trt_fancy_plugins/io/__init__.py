@@ -1,1 +1,1 @@
-"""What a model takes and gives: types, shapes and optimisation profiles."""
+"""A model's inputs and outputs: types, shapes and optimisation profiles."""

@@ -1,4 +1,4 @@
-"""What a model takes and gives, and how a user's arrays are fitted to that."""
+"""A model's inputs and outputs, and how a user's arrays are fitted to the inputs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _OutputShape = tuple[Annotated[int, msgspec.Meta(ge=0)] | None, ...] | None
 
 
 def without_bf16(array: np.ndarray) -> np.ndarray:
-    """The same values in a type that ONNX Runtime, Polygraphy and .npz files know."""
+    """Converts BF16 to FP32, since ONNX Runtime, Polygraphy and .npz files lack BF16."""
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
@@ -36,7 +36,7 @@ class Input:
     dtype: str
     shapes: ShapeRange
     values: ShapeRange | None = None
-    """The range of its values, if they decide a shape."""
+    """The range of the values, if this is a shape tensor: one whose values decide a shape."""
 
     def __str__(self) -> str:
         return f"{self.shapes} with the values {self.values}" if self.values else str(self.shapes)
@@ -65,27 +65,27 @@ class Interface:
 
     inputs: dict[str, Input]
     outputs: dict[str, TensorInfo]
-    """A dimension that varies is None."""
+    """In these shapes, a dimension that varies is None."""
     profiles: list[Inputs] = field(default_factory=list)
-    """If there are several optimisation profiles, those. `inputs` then spans them all."""
+    """The optimisation profiles, if there are several. `inputs` then spans them all."""
 
     @classmethod
     def within(
         cls, profile: Profile, dtypes: Mapping[str, str], outputs: dict[str, TensorInfo]
     ) -> "Interface":
-        def inputs(own: Profile) -> Inputs:
-            return {n: Input(dtype, own[n], own.contents.get(n)) for n, dtype in dtypes.items()}
+        def inputs(part: Profile) -> Inputs:
+            return {n: Input(dtype, part[n], part.contents.get(n)) for n, dtype in dtypes.items()}
 
         return cls(inputs(profile), outputs, [inputs(part) for part in profile.parts])
 
     @property
     def profile(self) -> Profile:
-        return _profile_of(self.inputs, [_profile_of(own) for own in self.profiles])
+        return _profile_of(self.inputs, [_profile_of(part) for part in self.profiles])
 
     def to_json(self) -> dict[str, Any]:
         inputs, *profiles = (
-            {name: spec.to_json() for name, spec in own.items()}
-            for own in (self.inputs, *self.profiles)
+            {name: spec.to_json() for name, spec in part.items()}
+            for part in (self.inputs, *self.profiles)
         )
         outputs = {name: asdict(info) for name, info in self.outputs.items()}
         return {
@@ -97,8 +97,8 @@ class Interface:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Interface":
         inputs, *profiles = (
-            {name: Input.from_json(spec) for name, spec in own.items()}
-            for own in (data["inputs"], *data.get("profiles", ()))
+            {name: Input.from_json(spec) for name, spec in part.items()}
+            for part in (data["inputs"], *data.get("profiles", ()))
         )
         outputs = {
             name: TensorInfo(spec["dtype"], msgspec.convert(spec["shape"], _OutputShape))
@@ -111,23 +111,23 @@ class Interface:
 
     def _refuse(self, problem: str) -> FancyError:
         expected = ", or ".join(
-            "; ".join(f"{name!r}: {spec.dtype} {spec}" for name, spec in own.items())
-            for own in self.profiles or [self.inputs]
+            "; ".join(f"{name!r}: {spec.dtype} {spec}" for name, spec in part.items())
+            for part in self.profiles or [self.inputs]
         )
         return FancyError(f"{problem} The model expects {expected or 'no inputs'}.")
 
     def values_in(self, feeds: Feeds) -> dict[str, Shape]:
-        """Those of the inputs whose values decide a shape."""
+        """Returns the values of the shape tensors among `feeds`."""
         return {
             n: tuple(feeds[n].ravel().tolist()) for n, spec in self.inputs.items() if spec.values
         }
 
     def choose(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> int:
-        """The number of the profile that holds these and whose opt is the nearest."""
+        """Returns the index of the profile that admits these inputs and has the nearest opt."""
         distances = {}
-        for index, own in enumerate(self.profiles or [self.inputs]):
-            pairs = [(spec.shapes, shapes[name]) for name, spec in own.items()]
-            pairs += [(spec.values, values[name]) for name, spec in own.items() if spec.values]
+        for index, part in enumerate(self.profiles or [self.inputs]):
+            pairs = [(spec.shapes, shapes[name]) for name, spec in part.items()]
+            pairs += [(spec.values, values[name]) for name, spec in part.items() if spec.values]
             if all(ranges.holds(given) for ranges, given in pairs):
                 distances[index] = sum(
                     abs(math.log((size + 1) / (usual + 1)))
@@ -135,12 +135,12 @@ class Interface:
                     for size, usual in zip(given, ranges.opt, strict=True)
                 )
         if not distances:
-            given = ", ".join(f"{n}:{spell(own)}" for n, own in {**shapes, **values}.items())
+            given = ", ".join(f"{n}:{spell(s)}" for n, s in {**shapes, **values}.items())
             raise self._refuse(f"No profile holds {given}.")
         return min(distances, key=distances.__getitem__)
 
     def _converted(self, name: str, array: np.ndarray) -> np.ndarray:
-        """Floats may be rounded to other floats. Any other value must survive exactly."""
+        """Casts to the input's type. Floats may be rounded; other values must stay exact."""
         target = numpy_type(self.inputs[name].dtype)
         if not is_float(array.dtype.name) and array.dtype.kind not in "iub":
             raise self._refuse(f"Input {name!r} is {array.dtype.name}.")
@@ -158,7 +158,7 @@ class Interface:
         return converted
 
     def conform(self, feeds: Mapping[str, Any]) -> tuple[Feeds, list[str]]:
-        """The arrays in the model's order and types, with a note for each conversion."""
+        """Returns the arrays in the model's order and types, and a note for each conversion."""
         if not isinstance(feeds, Mapping):
             raise self._refuse("Pass a dict from input names to arrays.")
         if unknown := [name for name in feeds if name not in self.inputs]:

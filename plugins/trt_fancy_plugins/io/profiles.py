@@ -1,4 +1,4 @@
-"""The optimisation profiles that hold the ranges of a model's input shapes."""
+"""Optimisation profiles: the ranges of a model's input shapes."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from trt_fancy_plugins.io.tensors import spell
 
 
 class ShapeRange(NamedTuple):
-    """The least shape, the one to optimise for, and the greatest."""
+    """The min, opt and max shapes of one input."""
 
     min: Shape
     opt: Shape
@@ -26,7 +26,7 @@ class ShapeRange(NamedTuple):
 
     @classmethod
     def around(cls, ranges: Sequence["ShapeRange"]) -> "ShapeRange":
-        """The smallest that holds them all, with the first one's opt."""
+        """Returns the smallest range that contains all of `ranges`, with the first one's opt."""
         lows, opts, highs = zip(*ranges, strict=True)
         return cls(
             tuple(map(min, zip(*lows, strict=True))),
@@ -38,8 +38,8 @@ class ShapeRange(NamedTuple):
 class Profile(dict[str, ShapeRange]):
     """The range of each input's shape.
 
-    contents: for inputs whose values decide a shape, the range of those values.
-    parts: if an engine has several optimisation profiles, those. This one then spans them all.
+    contents: the range of the values of each shape tensor.
+    parts: the engine's optimisation profiles, if it has several. This one then spans them all.
     """
 
     def __init__(
@@ -63,12 +63,12 @@ class Profile(dict[str, ShapeRange]):
 
     @property
     def each(self) -> list["Profile"]:
-        """The optimisation profiles, be there one or several."""
+        """The optimisation profiles as a list, even if there is only one."""
         return self.parts or [self]
 
     @property
     def batch_limit(self) -> int:
-        """The most rows that the inputs take, or 0 unless they share one varying first axis."""
+        """The largest batch size, or 0 unless all inputs share one dynamic first axis."""
         ranges = {(shapes.min[:1], shapes.max[:1]) for shapes in self.values()}
         if len(ranges) != 1 or self.parts or self.contents:
             return 0
@@ -76,17 +76,17 @@ class Profile(dict[str, ShapeRange]):
         return high[0] if low and low[0] <= 1 < high[0] else 0
 
     def covers(self, other: "Profile") -> bool:
-        """Whether it holds all that `other` does. Both are single profiles of the same inputs."""
+        """Whether this admits every shape that `other` does. Both must be single profiles."""
         return all(
-            name in inner and own.holds(inner[name].min) and own.holds(inner[name].max)
+            name in inner and bounds.holds(inner[name].min) and bounds.holds(inner[name].max)
             for outer, inner in ((self, other), (self.contents, other.contents))
-            for name, own in outer.items()
+            for name, bounds in outer.items()
         )
 
     def at_opt(self) -> "Profile":
-        """With nothing left to vary."""
+        """Returns the profile with every input fixed at its opt shape."""
         shapes, contents = (
-            {name: ShapeRange(*[own.opt] * 3) for name, own in side.items()}
+            {name: ShapeRange(*[bounds.opt] * 3) for name, bounds in side.items()}
             for side in (self, self.contents)
         )
         return Profile(shapes, contents)

@@ -1,4 +1,4 @@
-"""What a description records of the check against the original, with a small known answer.
+"""The record of the check against the original model, with a small known answer.
 
 Random values come from numpy's RandomState, whose streams numpy keeps the same in every release.
 """
@@ -15,7 +15,7 @@ from trt_fancy_plugins.io.interface import Feeds, Interface
 from trt_fancy_plugins.io.tensors import numpy_type
 
 _MOST_STORED = 4096
-"""Characters. Masks, lengths and other plain patterns fit in this."""
+"""The most characters that a stored input may take. Masks and lengths fit in this."""
 
 
 def packed(array: np.ndarray) -> str:
@@ -31,17 +31,17 @@ def _unpacked(text: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make one input."""
+    """Instructions for recreating one input of the known answer."""
 
     shape: list[int]
     kind: Literal["stored", "integers", "uniform", "normal"]
     stored: str = ""
     below: int = 0
-    """For "integers", which start at 0."""
+    """The exclusive upper limit of "integers", which start at 0."""
 
     @classmethod
     def like(cls, array: np.ndarray) -> "Recipe":
-        """For this very array if it packs small, and otherwise for random values of its kind."""
+        """Stores `array` itself if it compresses well, or else describes similar random data."""
         shape, head = list(array.shape), array.ravel()[: 4 * _MOST_STORED]
         if len(packed(head)) <= _MOST_STORED and len(text := packed(array)) <= _MOST_STORED:
             return cls(shape, "stored", text)
@@ -49,7 +49,7 @@ class Recipe:
             return cls(shape, "integers", below=int(array.max()) + 1)
         return cls(shape, "uniform" if (head >= 0).all() else "normal")
 
-    def made(self, seed: int) -> np.ndarray:
+    def generate(self, seed: int) -> np.ndarray:
         source = np.random.RandomState(seed)
         if self.kind == "stored":
             return _unpacked(self.stored).reshape(self.shape)
@@ -61,33 +61,33 @@ class Recipe:
 
 def feeds_from(recipes: Mapping[str, Recipe], interface: Interface) -> Feeds:
     return {
-        name: recipe.made(seed).astype(numpy_type(interface.inputs[name].dtype))
+        name: recipe.generate(seed).astype(numpy_type(interface.inputs[name].dtype))
         for seed, (name, recipe) in enumerate(sorted(recipes.items()))
     }
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Some values of one output of the original."""
+    """A sample of the values that the original model gave for one output."""
 
     output: str
     shape: list[int]
     places: str
     values: str
     spread: float
-    """What the RMS error is a share of. 0 for labels, which go by the share that differs."""
+    """The divisor of the RMS error. It is 0 for labels, whose error is the share that differs."""
     limit: float
     is_finite: bool
-    """Whether the whole output is."""
+    """Whether every value of the original's output is finite."""
 
     def fault(self, got: np.ndarray) -> str:
-        """Empty if `got` agrees with it."""
+        """Says how the output `got` differs from the sample. Empty if they agree."""
         if list(got.shape) != self.shape:
             return f"has the shape {list(got.shape)} and not {self.shape}"
-        own = got.ravel()[_unpacked(self.places).astype(np.int64)].astype(np.float64)
-        if not np.isfinite(got if self.is_finite else own).all():
+        sampled = got.ravel()[_unpacked(self.places).astype(np.int64)].astype(np.float64)
+        if not np.isfinite(got if self.is_finite else sampled).all():
             return "has NaN or infinite values"
-        misses = own - _unpacked(self.values)
+        misses = sampled - _unpacked(self.values)
         error = np.sqrt(np.mean(misses**2)) / self.spread if self.spread else np.mean(misses != 0)
         return f"is {error:.0%} off" if error > self.limit else ""
 
@@ -97,7 +97,7 @@ class Checked:
     """Where a converted model agreed with the original, and its known answer."""
 
     gpu: str
-    """The name of the GPU on which it agreed with the original. Empty if that was on the CPU."""
+    """The name of the GPU on which the check ran. Empty if it ran on the CPU."""
     repair: str
     """The flags that the repair added, if it needed one."""
     inputs: dict[str, Recipe]
@@ -110,7 +110,7 @@ class Checked:
             if not interface.inputs[name].shapes.holds(recipe.shape):
                 raise ValueError(f"its known answer does not suit input {name!r}")
             if recipe.kind == "stored":
-                recipe.made(0)
+                recipe.generate(0)
         for excerpt in self.excerpts:
             places = _unpacked(excerpt.places)
             fits = excerpt.output in interface.outputs and places.max() < np.prod(excerpt.shape)
@@ -118,6 +118,6 @@ class Checked:
                 raise ValueError(f"its known answer does not suit output {excerpt.output!r}")
 
     def fault(self, outputs: Feeds) -> str:
-        """How the outputs for `inputs` differ from the original's. Empty if they do not."""
-        faults = ((own.output, own.fault(outputs[own.output])) for own in self.excerpts)
+        """Says how the outputs for `inputs` differ from the original's. Empty if they agree."""
+        faults = ((e.output, e.fault(outputs[e.output])) for e in self.excerpts)
         return next((f"output {name!r} {fault}" for name, fault in faults if fault), "")

@@ -21,7 +21,7 @@ class Boundary:
     shape: Sequence[int | str]
     """A size that varies is an expression, such as "256 * frames"."""
     memory: str
-    """The tensor whose memory it uses. That is itself, unless it is another's transpose."""
+    """The tensor that owns the memory: this one, or the one of which it is a transpose."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class PluginStage:
     """One call of a plugin's kernels. TensorRT takes no part in it."""
 
     name: str
-    """The name of its node."""
+    """The name of the plugin node."""
     value: str
-    """The name of its result in the rewritten model, before any change of layout."""
+    """The name of the node's output in the rewritten model, before any change of layout."""
     plugin: str
     fields: Mapping[str, Any]
     inputs: list[str]
@@ -48,15 +48,15 @@ class PluginStage:
 
     @cached_property
     def op(self) -> Operator:
-        own = {name: value for name, value in self.fields.items() if name not in Order.FIELDS}
-        return fields.decode(self.plugin, own)
+        op_fields = {name: value for name, value in self.fields.items() if name not in Order.FIELDS}
+        return fields.decode(self.plugin, op_fields)
 
     @cached_property
     def order(self) -> Order:
         return Order.from_fields(self.fields)
 
     def views(self, tensors: Mapping[str, Boundary], shapes: Sequence[Shape]) -> list[View]:
-        """How the operator sees inputs of these `shapes`, and then its output."""
+        """Returns the views of the inputs, which have these `shapes`, and then of the output."""
         order, names = self.order, (*self.inputs, *self.outputs)
         shapes = [*shapes, order.output_shape(self.op, shapes)]
         positions = (*range(len(self.inputs)), 0)
@@ -71,7 +71,7 @@ Stage = EngineStage | PluginStage
 
 @dataclass(frozen=True)
 class Program:
-    """The stages run in order. One engine is a program of one stage that lists no tensors."""
+    """Stages that run in order. A single engine is a program of one stage, with no `tensors`."""
 
     interface: Interface
     stages: list[Stage]
@@ -85,7 +85,7 @@ class Program:
 
     @property
     def sources(self) -> list[Source]:
-        """The kernels that its plugin calls may launch."""
+        """The kernels that the plugin stages may launch."""
         return [
             source
             for stage in self.stages

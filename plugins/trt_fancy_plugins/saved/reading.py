@@ -21,7 +21,7 @@ def check_path(path: str) -> None:
 
 
 def is_program(path: Path) -> bool:
-    """By its contents; or by its name, so that a damaged program is reported as one."""
+    """Goes by the contents, or else by the name, so that a damaged program is reported as one."""
     head = read_input(path, 64)
     return is_archive(head) or (path.suffix == ".program" and not head.startswith(PLAN_STARTS))
 
@@ -42,7 +42,7 @@ def _read_plan(path: Path) -> tuple[bytes, Manifest | None]:
 
 
 def find_companion(engine: Path, manifest: Manifest, kind: str) -> Path:
-    """It may have been renamed along with the engine."""
+    """Returns the path of the engine's program or kernels, which may have been renamed with it."""
     renamed = companion_path(engine, kind)
     return renamed if renamed.exists() else engine.with_name(manifest.beside[kind]["file"])
 
@@ -77,7 +77,7 @@ def _read_program(engine: Path, manifest: Manifest | None) -> Runnable:
 
 
 def read_saved(path: Path, use: ExecutionPath = "auto") -> Runnable:
-    """What runs when `path`, an engine or a program, is loaded. "auto" prefers the program."""
+    """Reads the engine or the program at `path`. "auto" prefers an engine's staged program."""
     check_path(use)
     if is_program(path):
         header, members = read_archive(path)
@@ -97,7 +97,7 @@ def read_saved(path: Path, use: ExecutionPath = "auto") -> Runnable:
 
 
 def built_by(runnable: Runnable) -> str | None:
-    """The release of TensorRT, if the files tell."""
+    """Returns the release of TensorRT that built the engine or program, if the files record it."""
     if runnable.manifest:
         return runnable.manifest.tensorrt
     header = rtx_plan_header(runnable.work) if isinstance(runnable.work, bytes) else None

@@ -17,12 +17,12 @@ class Runnable:
     work: Program | bytes = field(repr=False)
     """A staged program, or one serialized engine."""
     manifest: Manifest | None
-    """Only an engine can lack one."""
+    """The description. Only an engine can lack one."""
     images: Images = field(default_factory=dict, repr=False)
-    """Its compiled kernels."""
+    """The compiled kernels."""
 
     def archive(self) -> Archive:
-        """All of a program. For an engine, which is a file of its own, only the kernels."""
+        """Packs a whole program, or only an engine's kernels, since its plan is a separate file."""
         members = {f"kernels/{name}": image for name, image in self.images.items()}
         if isinstance(program := self.work, bytes):
             return Archive({}, members)

@@ -37,7 +37,7 @@ def _value(node: ast.expr, known: Mapping[str, int]) -> int | None:
 
 
 def evaluate(size: int | str, known: Mapping[str, int]) -> int | None:
-    """None if it has a name that is not `known`. Sizes have only names, integers, +, * and //."""
+    """Evaluates an expression of names, integers, +, * and //. None if a name is not `known`."""
     if isinstance(size, int):
         return size
     return known[size] if size in known else _value(_parsed(size), known)
@@ -70,7 +70,7 @@ class Sizes:
         self._shapes[name] = shape
 
     def shape(self, name: str) -> Shape:
-        """That of a tensor which is settled or constant, or is the transpose of one."""
+        """Returns the shape of a tensor that is recorded or constant, or of its transpose."""
         if name not in self._shapes:
             sizes = (evaluate(size, self._known) for size in self._tensors[name].shape)
             self._shapes[name] = tuple(size for size in sizes if size is not None)

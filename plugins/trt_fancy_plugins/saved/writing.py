@@ -23,7 +23,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def write_engine(path: Path, engine: Runnable, program: Runnable | None = None) -> Manifest:
-    """Returns the description. What an earlier conversion left beside `path` is removed."""
+    """Writes the files, removes an earlier conversion's, and returns the description."""
     plan = engine.work
     assert isinstance(plan, bytes) and engine.manifest
     parts = {"program": program, "kernels": engine if engine.images else None}
@@ -49,7 +49,7 @@ def write_engine(path: Path, engine: Runnable, program: Runnable | None = None) 
 
 
 def write_alone(path: Path, runnable: Runnable) -> None:
-    """A program needs no engine beside it."""
+    """Writes an engine with its description and kernels, or a program as a single file."""
     if isinstance(runnable.work, bytes):
         write_engine(path, runnable)
     else:

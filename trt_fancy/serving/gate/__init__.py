@@ -1,7 +1,7 @@
-"""Stands before a Triton older than 2.59, and refuses the requests that would abort it.
+"""A proxy for a Triton older than 2.59, which refuses the requests that would abort it.
 
-Over HTTP, it allocates whatever a shape claims before it reads the data. Over gRPC, a shape whose
-size in bytes wraps around in 64 bits passes its check, and ends the model's process.
+Over HTTP, Triton allocates whatever a shape claims before it reads the data. Over gRPC, a shape
+whose size in bytes wraps around in 64 bits passes its check, and ends the model's process.
 """
 
 import math
@@ -13,7 +13,7 @@ _MOST_AXES = 32
 
 
 def why_absurd(name: object, shape: Sequence[object], most: int = LARGEST) -> str:
-    """Empty if an input can have this shape. It has data for at most `most` elements."""
+    """Says why `shape` is impossible for an input of at most `most` elements. Empty if not."""
     sizes = [size for size in shape[: _MOST_AXES + 1] if type(size) is int and size >= 0]
     which = f"Input {str(name)[:100]!r}"
     if len(sizes) < len(shape) or len(sizes) > _MOST_AXES:

@@ -25,14 +25,14 @@ _OPTIONS = [(f"grpc.max_{way}_message_length", LARGEST) for way in ("send", "rec
 
 
 def _harmless(message: bytes) -> bytes:
-    """An absurd shape becomes one that Triton refuses by itself, in a stream too, which goes on."""
+    """Replaces an absurd shape by one that Triton refuses itself, so that a stream goes on."""
     try:
         request = _Request.FromString(message)
     except DecodeError:  # nor can Triton read it
         return message
-    absurd = [own for own in request.inputs if why_absurd(own.name, own.shape)]
-    for own in absurd:
-        own.shape[:] = [LARGEST + 1]
+    absurd = [tensor for tensor in request.inputs if why_absurd(tensor.name, tensor.shape)]
+    for tensor in absurd:
+        tensor.shape[:] = [LARGEST + 1]
     return request.SerializeToString() if absurd else message
 
 
@@ -66,7 +66,7 @@ class _Relay(grpc.GenericRpcHandler):  # type: ignore[misc]
 
 @asynccontextmanager
 async def relaying(address: str, port: int, drain_seconds: int) -> AsyncIterator[None]:
-    """Several processes may listen at one `address`."""
+    """Relays calls from `address`, which several processes may share, to Triton's `port`."""
     soon = [(f"grpc.{end}_reconnect_backoff_ms", 100) for end in ("initial", "max")]
     soon.append(("grpc.enable_http_proxy", 0))
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [*_OPTIONS, *soon]) as channel:

@@ -21,20 +21,21 @@ _SESSION = web.AppKey("session", aiohttp.ClientSession)
 
 
 def _first_wins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a key that comes twice, Triton reads the first."""
+    """Keeps the first value of a repeated key, as Triton does."""
     return dict(reversed(pairs))
 
 
 def _why_absurd(given: Any, size: int) -> str:
     if not (isinstance(given, dict) and isinstance(given.get("shape"), list)):
         return ""  # Triton says what it lacks
-    is_shared = isinstance(own := given.get("parameters"), dict) and "shared_memory_region" in own
+    parameters = given.get("parameters")
+    is_shared = isinstance(parameters, dict) and "shared_memory_region" in parameters
     most = LARGEST if is_shared and "data" not in given else size
     return why_absurd(given.get("name"), given["shape"], most)
 
 
 def why_refused(body: bytes, header_length: str | None) -> str:
-    """Empty for a request that Triton can be given."""
+    """Says why the request must not reach Triton. Empty if it may."""
     try:
         length = len(body) if header_length is None else int(header_length)
     except ValueError:
@@ -47,7 +48,7 @@ def why_refused(body: bytes, header_length: str | None) -> str:
     except (ValueError, RecursionError) as error:
         return f"The request is not valid JSON: {error}."
     inputs = request.get("inputs") if isinstance(request, dict) else None
-    reasons = (_why_absurd(own, len(body)) for own in inputs) if isinstance(inputs, list) else ()
+    reasons = (_why_absurd(one, len(body)) for one in inputs) if isinstance(inputs, list) else ()
     return next(filter(None, reasons), "")
 
 
@@ -91,7 +92,7 @@ async def _relay(request: web.Request) -> web.StreamResponse:
 
 @asynccontextmanager
 async def relaying(listener: int, port: int, drain_seconds: int) -> AsyncIterator[None]:
-    """From the socket whose descriptor is `listener`."""
+    """Relays requests from the socket whose descriptor is `listener` to Triton's `port`."""
     app = web.Application(client_max_size=LARGEST)
     in_flight: set[object] = set()
 

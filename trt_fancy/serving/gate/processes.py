@@ -12,7 +12,7 @@ from trt_fancy.serving.address import Address
 
 
 class Gate:
-    """Takes the HTTP and gRPC ports of `address`.
+    """The proxy processes that listen on the HTTP and gRPC ports of `address`.
 
     Connections wait at the HTTP port while no process is running.
     """
@@ -33,7 +33,7 @@ class Gate:
 
     def start(self) -> None:
         """Starts the processes that are not running."""
-        self._processes = [own for own in self._processes if own.poll() is None]
+        self._processes = [process for process in self._processes if process.poll() is None]
         while len(self._processes) < self._count:
             with self._log.open("ab") as file:
                 process = subprocess.Popen(
