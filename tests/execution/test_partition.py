@@ -130,6 +130,24 @@ def test_a_vocoders_sizes_are_multiples_of_its_frames():
     assert_computes(cut, model, {"mel": graphs.noise(2, 8, 17).astype(np.float32)})
 
 
+@pytest.mark.parametrize("shapes", [(2, 8, 12), varying.RANGE["x"]], ids=["fixed", "range"])
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        "d = Add(f, f); k = Cast <to = 7> (d); t = Concat <axis = 0> (k, rest); p = Reshape(m, t)",
+        """c = Greater(f, half); p = If(c) <then_branch = t () => (T[?,?] a) { a = Flatten(m) },
+        else_branch = e () => (T[?,?] b) { b = Flatten <axis = 2> (m) }>""",
+    ],
+    ids=["target", "condition"],
+)
+def test_a_shape_may_pass_through_floats(reshape, shapes):
+    body = f"m = Mish(x); s = Shape <end = 1> (x); f = CastLike(s, x); {reshape}; y = Mish(p)"
+    model = graphs.model(body, "T[N,8,L] x", "T[?,?] y", rest=graphs.ints(-1), half=0.5)
+    cut = cut_of(model, {"x": shapes})
+    assert sum(isinstance(stage, PluginStage) for stage in cut.stages) == 2
+    assert_computes(cut, model, varying.feeds(2, 12))
+
+
 def test_the_data_may_decide_the_size_of_a_result():
     assert_computes(
         cut_of(varying.DETECTIONS, varying.RANGE), varying.DETECTIONS, varying.feeds(2, 11)

@@ -9,7 +9,7 @@ import pytest
 from tests.support.graphs import ints, model, noise, run
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import lengths
-from trt_fancy.graph.shapes.symbolic import resolve
+from trt_fancy.graph.shapes.propagator import Premises
 
 NUMBERS = {f"i{n}".replace("-", "m"): ints(n) for n in range(-4, 5)} | {"end": ints(2**63 - 1)}
 
@@ -32,8 +32,9 @@ def test_division_agrees_with_numbers():
     for value, a, b, c, d in itertools.product(
         (1, 2, 7), (-3, 1, 2, 6), (-5, 0, 3), (2, 4), (1, 3)
     ):
-        length = ((lengths.unknown("n", value) * a + b) // c + b) // d
-        assert lengths.usual(length) == ((value * a + b) // c + b) // d >= lengths.least(length)
+        length = ((lengths.unknown("n") * a + b) // c + b) // d
+        number = lengths.substitute(length, {"n": value}.get)
+        assert number == ((value * a + b) // c + b) // d >= lengths.least(length)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +53,11 @@ def test_division_agrees_with_numbers():
 def test_every_shape_is_the_one_that_runs(body):
     proto = graph(body, w=noise(6, 6, 3), scales=[1, 1, 2])
     for shape in (2, 6, 9), (3, 6, 12):
-        found = resolve(Graph(proto, {"x": shape})).shape("y")
-        assert "?" not in "".join(map(str, found))
         (y,) = run(proto, {"x": np.zeros(shape, np.float32)})
-        assert tuple(map(lengths.usual, found)) == y.shape
+        scope, sizes = Graph(proto, {"x": shape}), {"N@0": shape[0], "L@2": shape[2]}
+        assert tuple(lengths.substitute(n, sizes.__getitem__) for n in scope.shape("y")) == y.shape
+        assert scope.info("y").shape == y.shape
+        assert scope.propagator(Premises({"x": shape}, is_strict=True)).shape("y") == y.shape
 
 
 def test_a_filter_sized_by_a_live_tensor_is_a_constant():
@@ -65,37 +67,34 @@ def test_a_filter_sized_by_a_live_tensor_is_a_constant():
         f=noise(1, 1, 4),
     )
     scope = Graph(proto)
-    assert scope.constant("w") is None
-    symbols = resolve(scope)
     np.testing.assert_array_equal(scope.constant("w"), np.tile(scope.constant("f"), (6, 1, 1)))
-    assert symbols.shape("y")[2] == symbols.shape("x")[2] + 2
+    assert scope.shape("y")[2] == scope.shape("x")[2] + 2
+    assert scope.is_weight("p") and scope.is_static("w") and not scope.is_weight("w")
 
 
 def test_a_length_may_be_zero():
     scope = Graph(graph("s = Shape(x); m = Max(s, i1); e = Equal(m, s); y = Where(e, x, x)"))
-    resolve(scope)
     assert scope.constant("e") is None
 
 
 def test_given_shapes_make_no_constant():
     scope = Graph(graph("s = Shape(x); y = Reshape(x, s)"), {"x": (2, 6, 9)})
-    resolve(scope)
     assert scope.constant("s") is None
     assert scope.info("y").shape == (2, 6, 9)
 
 
 def test_a_slice_that_may_be_clamped_has_a_length_of_its_own():
     for bounds in ("i0, i4", "im4, end"):
-        symbols = resolve(Graph(graph(f"y = Slice(x, {bounds}, i2)")))
-        assert str(symbols.shape("y")[2]).startswith("?")
+        scope = Graph(graph(f"y = Slice(x, {bounds}, i2)"))
+        assert str(scope.shape("y")[2]).startswith("?")
 
 
 def test_only_a_shared_name_on_the_same_axis_is_one_length():
     proto = model("y = Identity(x)", "T[N,D,D,?] x, T[N,?,?,?] z")
     for value in proto.graph.input:
         value.type.tensor_type.shape.dim[3].dim_param = "?"
-    symbols = resolve(Graph(proto))
-    x, z = symbols.shape("x"), symbols.shape("z")
+    scope = Graph(proto)
+    x, z = scope.shape("x"), scope.shape("z")
     assert x[0] == z[0] and x[1] != x[2] and x[3] != z[3]
 
 
@@ -103,7 +102,68 @@ def test_measurements_go_with_a_block_unless_they_are_needed():
     proto = graph("a = Neg(x); s = Shape(a); b = Reshape(a, s); y = Relu(b)")
     scope = Graph(proto)
     neg, shape, reshape, _ = scope.nodes
-    assert resolve(scope).shape_readers([neg, reshape], "b") == [shape]
+    assert scope.shape_readers([neg, reshape], "b") == [shape]
     proto.graph.node[3].CopyFrom(onnx.helper.make_node("Reshape", ["b", "s"], ["y"]))
     scope = Graph(proto)
-    assert resolve(scope).shape_readers(scope.nodes[0:3:2], "b") is None
+    assert scope.shape_readers(scope.nodes[0:3:2], "b") is None
+
+
+HIDDEN = "s = Shape(x); n = Gather(s, i2); t = Concat <axis = 0> (im1, i2, n); r = Reshape(x, t)"
+"""ONNX's own inference cannot tell the sizes of `r`."""
+
+
+def test_no_answer_depends_on_the_order_of_the_questions():
+    proto = graph(f"{HIDDEN}; a = Slice(r, i0, i4, i2); b = Slice(x, i0, i3, i2); y = Neg(a)")
+    questions = list(itertools.product(("info", "shape", "values"), "ntraby"))
+
+    def answers(order):
+        scope = Graph(proto)
+        return {(kind, name): getattr(scope, kind)(name) for kind, name in order}
+
+    assert answers(questions) == answers(questions[::-1])
+    assert answers(questions)["info", "y"].sizes == (-1, 2, -1)
+
+
+def test_edits_change_no_answer_until_the_graph_is_tidied():
+    scope = Graph(graph(f"{HIDDEN}; y = Transpose <perm = [1, 0, 2]> (r)"), {"x": (2, 6, 9)})
+    assert scope.dtype("y") == "float32"
+    *_, reshape, transpose = scope.nodes
+    added = scope.after(reshape).emit("Unsqueeze", "r", axes=[0])
+    transpose.set_attributes(perm=[2, 1, 0])
+    assert scope.info("y").shape == (2, 6, 9)
+    assert scope.info(added).shape == (1, 6, 2, 9) and scope.dtype(added) == "float32"
+    scope.tidy()
+    assert scope.info("y").shape == (9, 2, 6)
+
+
+def test_a_long_chain_of_shape_arithmetic_needs_no_recursion():
+    steps = (f"s{i} = Shape(r{i}); r{i + 1} = Reshape(r{i}, s{i})" for i in range(1500))
+    scope = Graph(graph(f"r0 = Neg(x); {'; '.join(steps)}; y = Neg(r1500)"))
+    assert scope.values("s1499") == list(scope.shape("x"))
+
+
+def test_a_declared_size_makes_no_constant():
+    proto = graph("n = NonZero(x); s = Shape(n); y = Neg(x)")
+    proto.graph.value_info.append(onnx.helper.make_tensor_value_info("n", 7, [3, 5]))
+    assert Graph(proto).constant("s") is None
+
+
+def test_a_size_from_inside_a_branch_is_not_shared_with_another_branch():
+    def choice(name, source):
+        body = f"() => (int64[?,?] k) {{ k = NonZero({source}) }}"
+        return f"{name} = If(c) <then_branch = t {body}, else_branch = e {body}>"
+
+    scope = Graph(graph(f"y = Neg(x); {choice('a', 'x')}; {choice('b', 'y')}", c=np.bool_(True)))
+    assert scope.shape("a")[0] == 3 and scope.shape("a")[1] != scope.shape("b")[1]
+
+
+@pytest.mark.parametrize(("opset", "given"), [(11, "<axes = [1]> (x)"), (18, "(x, i1)")])
+def test_an_argument_reads_alike_as_an_attribute_and_as_an_input(opset, given):
+    body = f"a = ReduceMean {given}; y = ReduceMean(a)"
+    scope = Graph(model(body, "T[N,6,L] x", "T[?,?,?] y", opset=opset, **NUMBERS))
+    assert [scope.argument(node, "axes", [7]) for node in scope.nodes] == [[1], [7]]
+
+
+def test_an_argument_that_is_not_a_constant_is_none():
+    scope = Graph(graph("s = Shape(x); y = Reshape(x, s)"))
+    assert scope.argument(scope.nodes[1], "shape") is None

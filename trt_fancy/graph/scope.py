@@ -1,88 +1,172 @@
 """A graph or subgraph together with what is known of its tensors: types, shapes and constants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.body import Body
 from trt_fancy.graph.body import Node as Node
-from trt_fancy.graph.shapes import constants
-from trt_fancy.graph.shapes.inference import infer, tensor_infos
-from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
+from trt_fancy.graph.shapes.inference import infer
+from trt_fancy.graph.shapes.propagator import Premises, Propagator
+from trt_fancy.graph.shapes.rules import Call, Lengths, argument
+from trt_fancy.graph.shapes.snapshot import Origin, Snapshot
+from trt_fancy_plugins.io.tensors import TensorInfo
 
 _UNKNOWN = TensorInfo()
 
 
 class Scope(Body):
-    """What it knows is worked out when it is first asked for, and describes the graph as it was
-    then. A pass may go on asking while it edits. `Graph.tidy` makes it start again.
+    """Works out what it is asked, for the graph as it was at the first question.
+
+    A pass may go on asking while it edits, also about the tensors that it adds. `Graph.tidy` makes
+    the scope start again. Only `info` depends on the input shapes that the graph was given. Every
+    other answer holds for all the inputs that the model declares.
     """
 
-    _is_analysed = False
-    symbols: Any = None
-    """What `symbolic.resolve` found, once it has run."""
+    symbols = None  # TEMPORARY
+
+    @property
+    def scope(self) -> "Scope":  # TEMPORARY
+        return self
+
+    def learn_shape(self, name: str, sizes: Sequence[int | None]) -> None:  # TEMPORARY
+        if self.info(name).rank != len(sizes):
+            info = TensorInfo(self.dtype(name), tuple(sizes))
+            self._facts.snapshot.inferred[name] = info
 
     def _child(self, proto: GraphProto, holder: Node) -> "Scope":
         return Scope(proto, self.opset, self.new_name, self, holder)
 
-    def _analyse(self) -> None:
+    @cached_property
+    def _facts(self) -> Propagator:
         assert self.parent
-        self.parent._analyse()
+        return self.parent._facts.inner(self)
 
-    def _adopt_types(self, inferred: GraphProto, ir_version: int) -> None:
-        graph, nodes = self.proto, list(self.current_nodes())
-        self._is_analysed, self.symbols = True, None
-        self._infos = tensor_infos(inferred)
-        self._values: dict[str, np.ndarray | None] = {}
-        self._budget = constants.MAX_TOTAL_ELEMENTS
-        self._own = walk.declared_names(graph).union(*(node.output for node in graph.node))
-        overridable = {value.name for value in graph.input} if ir_version >= 4 else set()
-        self._stored: dict[str, TensorProto | SparseTensorProto] = {
-            **{t.name: t for t in graph.initializer if t.name not in overridable},
-            **{t.values.name: t for t in graph.sparse_initializer},
-        }
-        self._foldable = set(self._stored)
-        self._static = set(self._stored)
-        for node in nodes:
-            if node.op in ("Shape", "Size") or (
-                node.op
-                and not node.op.startswith("Random")
-                and all(map(self.is_static, node.sources))
-            ):
-                self._static.update(node.proto.output)
-            self.learn_constant(node)
-        for index, node in enumerate(nodes):
-            if children := self.subgraphs(node):
-                for child, typed in zip(
-                    children, walk.subgraphs(inferred.node[index]), strict=True
-                ):
-                    child._adopt_types(typed, ir_version)
+    def propagator(self, premises: Premises, guide: Propagator | None = None) -> Propagator:
+        """Answers about the same graph under other premises, such as fixed input shapes."""
+        if self.parent:
+            return self.parent.propagator(premises, guide).inner(self)
+        return Propagator(self._facts.snapshot, premises, guide)
 
-    def learn_constant(self, node: Node, value: np.ndarray | None = None) -> None:
-        """Records the node's `value`, or else that it can be folded if its inputs now can."""
-        if value is not None:
-            self._values[node.output] = value
-        if value is not None or (
-            node.op in constants.FOLDABLE
-            and all(name in self._home(name)._foldable for name in node.sources)
-        ):
-            self._foldable.update(node.proto.output)
+    def _inferred(self, name: str) -> TensorInfo:
+        return self._facts.snapshot.home(name).inferred.get(name, _UNKNOWN)
 
-    def learn_shape(self, name: str, sizes: Sequence[int | None]) -> None:
-        """Fills in what ONNX's own inference left unknown."""
-        info = self.info(name)
-        known = info.shape if info.rank == len(sizes) else None
-        pairs = zip(sizes, known or [None] * len(sizes), strict=True)
-        self._infos[name] = TensorInfo(info.dtype, tuple(b if a is None else a for a, b in pairs))
+    def dtype(self, name: str) -> str:
+        """The element type, or "" if it is not known. This is cheaper than `info`."""
+        return self._inferred(name).dtype or self._facts.info(name).dtype
 
-    def _home(self, name: str) -> "Scope":
-        if not self._is_analysed:
-            self._analyse()
-        return self if name in self._own or not self.parent else self.parent._home(name)
+    def info(self, name: str) -> TensorInfo:
+        """The type, and the shape at the input shapes that the graph was given.
+
+        ONNX's inference of the whole model answers where it can. A size that is not a number has
+        the name that ONNX gave it, or None.
+        """
+        inferred = self._inferred(name)
+        if inferred.shape is not None and self._explained.issuperset(map(_label, inferred.shape)):
+            return inferred
+        found = (self._facts.guide or self._facts).info(name)
+        shape = inferred.shape if found.shape is None else found.shape
+        if found.shape and inferred.shape and found.rank == inferred.rank:
+            pairs = zip(found.shape, inferred.shape, strict=True)
+            shape = tuple(named if size is None else size for size, named in pairs)
+        return TensorInfo(inferred.dtype or found.dtype, shape)
+
+    @cached_property
+    def _explained(self) -> set[object]:
+        """The sizes of which the propagator can tell no more: numbers, and the inputs' own."""
+        if self.parent:
+            return self.parent._explained
+        infos = map(self._inferred, self._facts.snapshot.inputs)
+        return {int, *(dim for info in infos for dim in info.shape or () if isinstance(dim, str))}
+
+    def shape(self, name: str) -> Lengths | None:
+        """Each length is an int or a polynomial. None if even the rank is not known.
+
+        It assumes that no Slice or Reshape gives an empty tensor.
+        """
+        return self._facts.shape(name)
+
+    def is_static(self, name: str) -> bool:
+        """Whether the tensor depends on weights and shapes alone."""
+        return self._facts.snapshot.origin(name) <= Origin.SHAPES
+
+    def is_weight(self, name: str) -> bool:
+        """Whether the tensor depends on weights alone, and not on the shape of an input."""
+        return self._facts.snapshot.origin(name) == Origin.WEIGHTS
+
+    def stored(self, name: str) -> TensorProto | None:
+        """The initializer or Constant tensor behind `name`, however large."""
+        home = self._facts.snapshot.home(name)
+        node = home.body.producer(name)
+        is_constant = node and node.op == "Constant"
+        tensor = node.attributes.get("value") if node and is_constant else home.initializer(name)
+        return tensor if isinstance(tensor, TensorProto) else None
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The value of `name`, if it is a constant within the folding limits."""
+        return self._facts.constant(name) if self.is_static(name) else None
+
+    def values(self, name: str) -> list[Any] | None:
+        """The elements of a small constant, or of a tensor of lengths."""
+        return self._facts.values(name) if self.is_static(name) else None
+
+    def scalar(self, name: str, beside: str) -> float | None:
+        """The value of a one-element constant that cannot raise the rank of the tensor `beside`."""
+        value = self.constant(name)
+        if value is None or value.size != 1 or (value.ndim and value.ndim > self._rank(beside)):
+            return None
+        return float(value.reshape(()))
+
+    def _rank(self, name: str) -> int:
+        return self._inferred(name).rank or self.info(name).rank or 0
+
+    def argument(self, node: Node, key: str, default: Iterable[Any] = ()) -> list[Any] | None:
+        """The numbers of an argument such as `axes`, be it an attribute or an input at this opset.
+
+        It is `default` if the node leaves it out, and None if it is not a constant.
+        """
+        return argument(node, key, self.opset, self._numbers, default)
+
+    def _numbers(self, name: str) -> list[Any] | None:
+        value = self.constant(name)
+        return None if value is None else value.ravel().tolist()
+
+    def call(self, node: Node) -> Call:
+        """The node with the shapes and arguments of its inputs, which may hold unknown lengths."""
+        return Call(node, self.opset, self.shape, self.values)
+
+    def keeps_shape(self, node: Node) -> bool:
+        """Whether `node` is a Reshape that does nothing."""
+        shape = self.shape(node.output) if node.op == "Reshape" else None
+        return shape is not None and shape == self.shape(node.sources[0])
+
+    def shape_readers(self, members: Iterable[Node], output: str) -> list[Node] | None:
+        """The nodes that only measure the inner tensors of a block, and can be removed with it.
+
+        None if anything else needs one of those tensors, or what was measured from them.
+
+        Args:
+            members: The nodes of the block.
+            output: The one tensor of theirs that stays.
+        """
+        inside, found = set(members), []
+        pending = [n for node in inside for n in node.proto.output if n not in ("", output)]
+        while pending:
+            name = pending.pop()
+            if name in self.outputs:
+                return None
+            for reader in set(self.readers(name)) - inside:
+                if not self.is_static(reader.output):
+                    return None
+                inside.add(reader)
+                found.append(reader)
+                pending += filter(None, reader.proto.output)
+        return sorted(found, key=lambda node: node.index)
 
     def taken_branch(self, node: Node) -> "Scope | None":
         """The branch that always runs, if `node` is an If whose condition is a constant."""
@@ -92,69 +176,14 @@ class Scope(Body):
         return self.branch(node, bool(condition.item()))
 
     def branch(self, node: Node, condition: bool) -> "Scope | None":
-        """The one that an If runs for this value of its condition."""
+        """The branch that an If runs for this value of its condition."""
         names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
         branches = dict(zip(names, self.subgraphs(node), strict=False))
         return branches.get("then_branch" if condition else "else_branch")
 
-    def info(self, name: str) -> TensorInfo:
-        return self._home(name)._infos.get(name, _UNKNOWN)
 
-    def is_static(self, name: str) -> bool:
-        """Whether the value depends on weights and shapes alone."""
-        return name in self._home(name)._static
-
-    def stored(self, name: str) -> TensorProto | None:
-        """The initializer or Constant tensor behind `name`, however large."""
-        home = self._home(name)
-        node = home.producer(name)
-        tensor = (
-            node.attributes.get("value")
-            if node and node.op == "Constant"
-            else home._stored.get(name)
-        )
-        return tensor if isinstance(tensor, TensorProto) else None
-
-    def constant(self, name: str) -> np.ndarray | None:
-        """The value of `name`, if it is a constant within the folding limits."""
-        home = self._home(name)
-        if name not in home._foldable:
-            return None
-        pending = [name]
-        while name not in home._values:  # a loop, because chains of constants can be deep
-            node = home.producer(pending[-1])
-            sources = node.sources if node else []
-            if missing := [n for n in sources if n in home._own and n not in home._values]:
-                pending += missing
-            elif (top := pending.pop()) not in home._values:
-                home._values[top] = home._evaluate(top, node)
-        return home._values[name]
-
-    def _evaluate(self, name: str, node: Node | None) -> np.ndarray | None:
-        if self._budget < 0:
-            return None
-        if node is None:
-            value = constants.from_tensor(self._stored[name])
-        else:
-            inputs = [v for v in map(self.constant, node.sources) if v is not None]
-            if len(inputs) < len(node.sources):
-                return None
-            if node.op == "CastLike":
-                dtype = self.info(node.proto.input[1]).dtype
-                with np.errstate(over="ignore"):
-                    return inputs[0].astype(numpy_type(dtype)) if dtype else None
-            value = constants.evaluate(node.proto, inputs, self.opset)
-        if value is None or value.dtype.kind in "OSUc":
-            return None
-        self._budget -= value.size
-        return value
-
-    def scalar(self, name: str, beside: str) -> float | None:
-        """The value of a one-element constant that cannot raise the rank of the tensor `beside`."""
-        value = self.constant(name)
-        if value is None or value.size != 1 or value.ndim > (self.info(beside).rank or 0):
-            return None
-        return float(value.reshape(()))
+def _label(dim: object) -> object:
+    return int if isinstance(dim, int) else dim
 
 
 class Graph(Scope):
@@ -171,21 +200,34 @@ class Graph(Scope):
     def _namer(self) -> walk.Namer:
         return walk.Namer(self.model)
 
-    def _analyse(self) -> None:
+    @cached_property
+    def _facts(self) -> Propagator:
         for scope in self.walk():
             scope.write_order()
-        self._adopt_types(infer(self.model, self._shapes), self.model.ir_version)
+        return self._facts_from(infer(self.model, self._shapes))
 
-    def with_types(self, inferred: GraphProto) -> "Graph":
-        """Takes the types and shapes that a graph of the same structure declares."""
-        self._adopt_types(inferred, self.model.ir_version)
+    def _facts_from(self, inferred: GraphProto) -> Propagator:
+        snapshot = Snapshot(self, inferred, None, self.model.ir_version)
+        guide = Propagator(snapshot, Premises(self._shapes)) if self._shapes else None
+        return Propagator(snapshot, Premises(), guide)
+
+    def with_types(self, inferred: GraphProto) -> "Graph":  # TEMPORARY
+        self.assume(self._shapes)
+        self._facts = self._facts_from(inferred)
         return self
 
     def assume(self, shapes: Mapping[str, tuple[int, ...]] | None) -> None:
         """Forgets what was known of the tensors, and takes these shapes for the inputs."""
         self._shapes = shapes
         for scope in self.walk():
-            scope._is_analysed, scope.symbols = False, None
+            scope.__dict__.pop("_facts", None)
+            scope.__dict__.pop("_explained", None)
+
+    def assume_fp32(self, dtypes: Container[str]) -> None:
+        """Reports the tensors of these types as FP32, until the next `assume` or `tidy`."""
+        self.assume(self._shapes)
+        for infos in (scope._facts.snapshot.inferred for scope in self.walk()):
+            infos |= {n: replace(i, dtype="float32") for n, i in infos.items() if i.dtype in dtypes}
 
     def tidy(self) -> bool:
         if was_edited := super().tidy():

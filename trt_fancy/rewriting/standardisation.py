@@ -3,42 +3,24 @@
 TorchScript's is in training mode, which TensorRT refuses. Dynamo's computes its statistics first.
 """
 
-from collections import defaultdict
-
 import numpy as np
 from onnx import GraphProto, ModelProto, numpy_helper
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes import constants
-
-_DEEPEST = 6
-
-
-def _weight(name: str, scope: Scope, depth: int = _DEEPEST) -> np.ndarray | None:
-    """Like `scope.constant`, but also through means, and for stored weights of any size."""
-    if tensor := scope.stored(name):
-        return weights.to_array(tensor)
-    node = scope.producer(name)
-    if not depth or not node or node.op not in ("Mul", "ReduceMean", "Reshape", "Sub"):
-        return scope.constant(name)
-    given = (_weight(source, scope, depth - 1) for source in node.sources)
-    if len(inputs := [value for value in given if value is not None]) < len(node.sources):
-        return None
-    if node.op == "Reshape" and inputs[0].size == scope.info(name).count:
-        return inputs[0].reshape(scope.info(name).sizes)
-    return constants.evaluate(node.proto, inputs, scope.opset)
+from trt_fancy.graph.shapes.constants import FOLDABLE, MAX_ELEMENTS
+from trt_fancy.graph.shapes.propagator import Premises
 
 
-def _standardised(node: Node, scope: Scope) -> np.ndarray | None:
+def _standardised(node: Node, scope: Scope, premises: Premises) -> np.ndarray | None:
     others = filter(None, node.proto.output[1:])
     if not scope.is_static(node.output) or any(
         n in scope.outputs or scope.readers(n) for n in others
     ):
         return None
     names = node.sources[:3] if batchnorm.is_training(node) else node.sources
-    values = [value for name in names if (value := _weight(name, scope)) is not None]
+    values = [v for v in map(scope.propagator(premises).constant, names) if v is not None]
     if len(values) < len(names) or {v.shape for v in values[1:]} != {values[0].shape[1:2]}:
         return None
     x, gamma, beta, *statistics = (value.astype(np.float64) for value in values)
@@ -57,20 +39,18 @@ def _may_standardise(graph: GraphProto) -> bool:
     )
 
 
-def fold_standardised_weights(model: ModelProto) -> int:
-    """Edits `model`, and returns how many weights became constants."""
-    count = 0
-    loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Graph(model).walk() if _may_standardise(model.graph) else ():
-        kept = []
-        for node in scope.nodes:
-            is_norm = node.op == "BatchNormalization"
-            if is_norm and (value := _standardised(node, scope)) is not None:
-                scope.proto.initializer.append(numpy_helper.from_array(value, node.output))
-                loose[scope].update(node.sources)
+def fold_standardised_weights(graph: Graph | ModelProto) -> int:
+    """Edits `graph`, and returns how many weights became constants."""
+    if not _may_standardise(graph.proto if isinstance(graph, Graph) else graph.graph):
+        return 0
+    graph = graph if isinstance(graph, Graph) else Graph(graph)  # TEMPORARY
+    largest = max([MAX_ELEMENTS, *map(weights.element_count, walk.all_tensors(graph.model))])
+    premises, count = Premises(operators=FOLDABLE | {"ReduceMean"}, limit=largest), 0
+    for scope in graph.walk():
+        for node in (node for node in scope.nodes if node.op == "BatchNormalization"):
+            if (value := _standardised(node, scope, premises)) is not None:
+                scope.remove(node)
+                scope.at_start().initializer(numpy_helper.from_array(value, node.output))
                 count += 1
-            else:
-                kept.append(node.proto)
-        walk.replace_nodes(scope.proto, kept)
-        loose[scope.parent] |= walk.prune(scope.proto, loose[scope])
+    graph.tidy()
     return count

@@ -7,11 +7,10 @@ along, or not known to be safe. An operator that is not listed has no such axes.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node
+from trt_fancy.graph.shapes.rules import argument
 from trt_fancy.rows.values import SHARED, Value
 
 Labels = list[Hashable | None]
@@ -20,9 +19,9 @@ Labels = list[Hashable | None]
 @dataclass(frozen=True)
 class Axes:
     inputs: dict[int, Labels]
-    """By position. An operand that is not here has no labels."""
+    """The labels of each operand, by its position. An operand that is not here has none."""
     outputs: list[Labels]
-    """A further output has none."""
+    """The labels of each output. An output beyond this list has none."""
 
 
 class Unknown(Exception):
@@ -39,37 +38,35 @@ class Use:
     opset: int
 
     def rank(self, position: int = 0) -> int:
-        own = self.operands[position] if position < len(self.operands) else None
-        return own.rank if own else 0
+        value = self.operands[position] if position < len(self.operands) else None
+        return value.rank if value else 0
 
-    def given(
-        self, attribute: str, position: int = -1, default: Sequence[float] = ()
-    ) -> list[float]:
-        """The numbers that an attribute holds or, in later opsets, an operand."""
-        if attribute in self.node.attributes:
-            return np.ravel(self.node.attributes[attribute]).tolist()
-        if not (own := self.operands[position] if 0 <= position < len(self.operands) else None):
-            return list(default)
-        if own.kind is not SHARED or (array := own.array()) is None:
-            raise Unknown
-        return array.ravel().tolist() or list(default)
+    def given(self, key: str, default: Sequence[float] = ()) -> list[float]:
+        """The numbers of an argument such as `axes`, which must not depend on the batch."""
 
-    def axes(self, attribute: str, position: int = -1, default: Sequence[int] = ()) -> list[int]:
-        return [
-            int(axis) % max(self.rank(), 1) for axis in self.given(attribute, position, default)
-        ]
+        def shared(name: str) -> list[float]:
+            value = self.operands[list(self.node.proto.input).index(name)]
+            if not value or value.kind is not SHARED or (array := value.array()) is None:
+                raise Unknown
+            return array.ravel().tolist()
+
+        return argument(self.node, key, self.opset, shared) or list(default)
+
+    def axes(self, key: str, default: Sequence[int] = ()) -> list[int]:
+        return [int(axis) % max(self.rank(), 1) for axis in self.given(key, default)]
 
     def without(self, axes: Sequence[int], position: int = 0) -> Labels:
-        """Labels that count from the end, as broadcasting does."""
+        """An operand's labels, with none for `axes`. They count from the end, to broadcast."""
         rank = self.rank(position)
         return [None if axis in axes else axis - rank for axis in range(rank)]
 
 
 Rule = Callable[[Use], Axes]
 RULES: dict[str, Rule] = {}
-SIZES: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("AffineGrid", "CastLike", "Expand", "Reshape", "Tile"), (1,)),
-    **{"ConstantOfShape": (0,), "Resize": (3,), "Slice": (2,)},
+SIZES = {
+    **dict.fromkeys(("Expand", "Reshape"), "shape"),
+    **{"AffineGrid": "size", "CastLike": "target_type", "ConstantOfShape": "input"},
+    **{"Resize": "sizes", "Slice": "ends", "Tile": "repeats"},
 }
 """The operands that only decide the size, or the type, of a result. They may count the rows."""
 
@@ -82,8 +79,8 @@ def _rule(operators: str) -> Callable[[Rule], Rule]:
     return add
 
 
-def _but(use: Use, axes: Sequence[int]) -> Axes:
-    """For an operator that keeps the rank of its first operand, and works along `axes`."""
+def _all_but(use: Use, axes: Sequence[int]) -> Axes:
+    """The axes of an operator that keeps the rank of its first operand, and works along `axes`."""
     return Axes({0: use.without(axes)}, [use.without(axes)] * len(use.node.proto.output))
 
 
@@ -106,7 +103,7 @@ def _elementwise(use: Use) -> Axes:
 
 @_rule("DequantizeLinear QuantizeLinear")
 def _quantiser(use: Use) -> Axes:
-    return _but(use, use.axes("axis", default=[1]) if use.rank(1) > 1 else ())
+    return _all_but(use, use.axes("axis", [1]) if use.rank(1) > 1 else ())
 
 
 @_rule(
@@ -121,59 +118,59 @@ def _for_each_sample(use: Use) -> Axes:
 
 @_rule("BatchNormalization")
 def _batch_norm(use: Use) -> Axes:
-    return Axes({}, []) if batchnorm.is_training(use.node) else _but(use, [1])
+    return Axes({}, []) if batchnorm.is_training(use.node) else _all_but(use, [1])
 
 
 @_rule("Attention DeformConv GridSample RotaryEmbedding")
 def _with_operands_for_each_sample(use: Use) -> Axes:
     """A mask of rank 4 and tables of rank 3 have a batch axis, and those of lower rank have not."""
     least = {"Attention": {3: 4}, "RotaryEmbedding": {1: 3, 2: 3}, "DeformConv": {1: 99, 3: 99}}
-    own = least.get(use.node.op, {})
-    places = (at for at in range(len(use.operands)) if use.rank(at) >= own.get(at, 1))
+    ranks = least.get(use.node.op, {})
+    places = (at for at in range(len(use.operands)) if use.rank(at) >= ranks.get(at, 1))
     return Axes({at: _first(use.rank(at)) for at in places}, [[0]] * len(use.node.proto.output))
 
 
 @_rule("Hardmax LogSoftmax Softmax")
 def _softmax(use: Use) -> Axes:
     if use.opset < 13:
-        return _but(use, range(use.axes("axis", default=[1])[0], use.rank()))
-    return _but(use, use.axes("axis", default=[-1]))
+        return _all_but(use, range(use.axes("axis", [1])[0], use.rank()))
+    return _all_but(use, use.axes("axis", [-1]))
 
 
 @_rule("LpNormalization TopK")
 def _along_the_last(use: Use) -> Axes:
-    return _but(use, use.axes("axis", default=[-1]))
+    return _all_but(use, use.axes("axis", [-1]))
 
 
 @_rule("CumProd CumSum")
 def _running(use: Use) -> Axes:
-    return _but(use, use.axes("axis", 1))
+    return _all_but(use, use.axes("axis"))
 
 
 @_rule("DFT")
 def _fourier(use: Use) -> Axes:
-    return _but(use, [*use.axes("axis", 2, [1 if use.opset < 20 else -2]), use.rank() - 1])
+    return _all_but(use, [*use.axes("axis", [1 if use.opset < 20 else -2]), use.rank() - 1])
 
 
 @_rule("MeanVarianceNormalization")
 def _mean_variance(use: Use) -> Axes:
-    return _but(use, use.axes("axes", default=[0, 2, 3]))
+    return _all_but(use, use.axes("axes", [0, 2, 3]))
 
 
 @_rule("Trilu")
 def _triangle(use: Use) -> Axes:
-    return _but(use, [use.rank() - 2, use.rank() - 1])
+    return _all_but(use, [use.rank() - 2, use.rank() - 1])
 
 
 @_rule("LayerNormalization RMSNormalization")
 def _layer_norm(use: Use) -> Axes:
-    own = _but(use, range(use.axes("axis", default=[-1])[0], use.rank()))
-    return Axes({**_elementwise(use).inputs, **own.inputs}, own.outputs)
+    normalised = _all_but(use, range(use.axes("axis", [-1])[0], use.rank()))
+    return Axes({**_elementwise(use).inputs, **normalised.inputs}, normalised.outputs)
 
 
 @_rule("Split")
 def _split(use: Use) -> Axes:
-    return _but(use, use.axes("axis", default=[0]))
+    return _all_but(use, use.axes("axis", [0]))
 
 
 @_rule("Concat")
@@ -185,25 +182,25 @@ def _concat(use: Use) -> Axes:
 @_rule("Slice")
 def _slice(use: Use) -> Axes:
     """An axis that keeps its size under a step of 1 is whole."""
-    axes = use.axes("axes", 3, range(len(use.given("starts", 1))))
-    steps = use.given("steps", 4, [1] * len(axes))
-    return _but(use, [axis for axis, step in zip(axes, steps, strict=True) if step != 1])
+    axes = use.axes("axes", range(len(use.given("starts"))))
+    steps = use.given("steps", [1] * len(axes))
+    return _all_but(use, [axis for axis, step in zip(axes, steps, strict=True) if step != 1])
 
 
 @_rule("Pad")
 def _pad(use: Use) -> Axes:
-    pads, axes = use.given("pads", 1), use.axes("axes", 3, range(use.rank()))
-    return _but(use, [axis for axis, pad in zip(axes * 2, pads, strict=True) if pad])
+    pads, axes = use.given("pads"), use.axes("axes", range(use.rank()))
+    return _all_but(use, [axis for axis, pad in zip(axes * 2, pads, strict=True) if pad])
 
 
 @_rule("Resize Upsample")
 def _resize(use: Use) -> Axes:
-    attributes, axes = use.node.attributes, use.axes("axes", default=range(use.rank()))
+    attributes, axes = use.node.attributes, use.axes("axes", range(use.rank()))
     is_exotic = attributes.get("coordinate_transformation_mode", b"").startswith(b"tf_")
-    scales = use.given("scales", 1 if use.opset < 11 else 2, [1] * len(axes))
+    scales = use.given("scales", [1] * len(axes))
     if is_exotic or attributes.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
-        return _but(use, axes)
-    return _but(use, [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1])
+        return _all_but(use, axes)
+    return _all_but(use, [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1])
 
 
 @_rule(
@@ -213,19 +210,17 @@ def _resize(use: Use) -> Axes:
 def _reduction(use: Use) -> Axes:
     attributes = use.node.attributes
     if use.node.op.startswith("Arg"):
-        axes = use.axes("axis", default=[0])
+        axes = use.axes("axis", [0])
     else:
-        axes = use.axes(
-            "axes", 1, () if attributes.get("noop_with_empty_axes") else range(use.rank())
-        )
+        axes = use.axes("axes", () if attributes.get("noop_with_empty_axes") else range(use.rank()))
     labels = use.without(axes)
-    kept = labels if attributes.get("keepdims", 1) else [own for own in labels if own is not None]
+    kept = labels if attributes.get("keepdims", 1) else [n for n in labels if n is not None]
     return Axes({0: labels}, [kept])
 
 
 @_rule("Transpose")
 def _transpose(use: Use) -> Axes:
-    order = use.axes("perm", default=range(use.rank())[::-1])
+    order = use.axes("perm", range(use.rank())[::-1])
     return Axes({0: list(range(use.rank()))}, [list(order)])
 
 
@@ -234,9 +229,9 @@ def _matmul(use: Use) -> Axes:
     def labels(rank: int, last: Labels) -> Labels:
         return [*range(2 - rank, 0), *last] if rank > 1 else [None]
 
-    own: Labels = [name for name, at in (("m", 0), ("n", 1)) if use.rank(at) > 1]
+    kept: Labels = [name for name, at in (("m", 0), ("n", 1)) if use.rank(at) > 1]
     inputs = {0: labels(use.rank(0), ["m", None]), 1: labels(use.rank(1), [None, "n"])}
-    return Axes(inputs, [[*range(len(own) - use.result_rank, 0), *own]])
+    return Axes(inputs, [[*range(len(kept) - use.result_rank, 0), *kept]])
 
 
 @_rule("Gemm")
@@ -250,30 +245,28 @@ def _gemm(use: Use) -> Axes:
 def _einsum(use: Use) -> Axes:
     def labels(term: str, rank: int) -> Labels:
         before, _, after = term.partition("...")
-        own = [*before, *range(len(before) + len(after) - rank, 0), *after]
-        return [label if own.count(label) == 1 else None for label in own]
+        every = [*before, *range(len(before) + len(after) - rank, 0), *after]
+        return [label if every.count(label) == 1 else None for label in every]
 
     terms, result = equation_of(use.node)
     if result is None:
         letters = "".join(terms).replace(".", "")
-        result = "..." + "".join(sorted(own for own in letters if letters.count(own) == 1))
+        result = "..." + "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
     inputs = {at: labels(term, use.rank(at)) for at, term in enumerate(terms)}
-    diagonals = {own for term in terms for own in term if term.count(own) > 1}
+    diagonals = {letter for term in terms for letter in term if term.count(letter) > 1}
     return Axes(inputs, [[None if n in diagonals else n for n in labels(result, use.result_rank)]])
 
 
 @_rule("Gather")
 def _gather(use: Use) -> Axes:
-    (axis,) = use.axes("axis", default=[0])
+    (axis,) = use.axes("axis", [0])
     data, indices = use.without([axis]), list[Hashable | None](range(use.rank(1)))
     return Axes({0: data, 1: indices}, [[*data[:axis], *indices, *data[axis + 1 :]]])
 
 
 @_rule("GatherElements")
 def _gather_elements(use: Use) -> Axes:
-    return Axes(
-        {0: use.without(use.axes("axis", default=[0])), 1: use.without(())}, [use.without(())]
-    )
+    return Axes({0: use.without(use.axes("axis", [0])), 1: use.without(())}, [use.without(())])
 
 
 def _indexed(use: Use, skipped: int) -> tuple[Labels, Labels]:
@@ -302,14 +295,14 @@ def _scatter_elements(use: Use) -> Axes:
     """An index that comes from the data could lie outside its row, and be written there."""
     if not use.operands[1] or use.operands[1].is_live:
         raise Unknown
-    labels = use.without(use.axes("axis", default=[0]))
+    labels = use.without(use.axes("axis", [0]))
     return Axes(dict.fromkeys(range(3), labels), [labels])
 
 
 @_rule("ReverseSequence")
 def _reverse_sequence(use: Use) -> Axes:
-    labels = use.without(use.axes("time_axis", default=[0]))
-    return Axes({0: labels, 1: [labels[use.axes("batch_axis", default=[1])[0]]]}, [labels])
+    labels = use.without(use.axes("time_axis", [0]))
+    return Axes({0: labels, 1: [labels[use.axes("batch_axis", [1])[0]]]}, [labels])
 
 
 @_rule("OneHot")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from onnx import NodeProto
 
+from trt_fancy.graph.builder import input_position
 from trt_fancy.graph.shapes import constants
 from trt_fancy.rows.axes import RULES, SIZES, Unknown, Use
 from trt_fancy.rows.values import SHARED, Kind, Rows, Tangled, Value, layouts, stacked
@@ -31,7 +31,7 @@ def _reshaped(source: Value, result: Value, counts: Sequence[int]) -> Rows | Non
 
 
 def _repeated(use: Use, result: Value, counts: Sequence[int]) -> Rows | None:
-    """A shared value that is spread over the batch, as a class token is."""
+    """The layout of a shared tensor that is spread over the batch, as a class token is."""
     if (axis := result.growing_axis(counts)) is None:
         return None
     if use.node.op == "Tile":
@@ -44,63 +44,60 @@ def _along_axes(
 ) -> Rows | None:
     try:
         axes = RULES[use.node.op](use)
-        rows = {at: own.kind for at, own in data.items() if isinstance(own.kind, Rows)}
-        (label,) = {axes.inputs[at][own.axis] for at, own in rows.items()}
+        rows = {at: value.kind for at, value in data.items() if isinstance(value.kind, Rows)}
+        (label,) = {axes.inputs[at][value.axis] for at, value in rows.items()}
         axis = axes.outputs[index].index(label)
     except (LookupError, Unknown, ValueError):
         return None
-    strides = {own.stride for own in rows.values()} - {0}
+    strides = {value.stride for value in rows.values()} - {0}
     if label is None or len(strides) > 1 or result.growing_axis(counts) != axis:
         return None
-    for at, own in data.items():
+    for at, value in data.items():
         if label in (labels := axes.inputs.get(at, [])):
-            if own.shapes[0][labels.index(label)] != (result.shapes[0][axis] if at in rows else 1):
+            if value.shapes[0][labels.index(label)] != (
+                result.shapes[0][axis] if at in rows else 1
+            ):
                 return None
     return Rows(axis, max(strides, default=0))
 
 
 def _by_numbers(use: Use, result: Value, counts: Sequence[int]) -> Rows | None:
-    """Moves numbered elements as the node would, if nothing that steers it depends on the data."""
+    """Moves numbered elements as the node would, if its indices do not depend on the data."""
     operands, carried = use.operands, _CARRIED.get(use.node.op, ())
-    moved = {at: own for at, own in enumerate(operands) if own and at in carried}
+    moved = {at: value for at, value in enumerate(operands) if value and at in carried}
     if not moved or use.node.attributes.get("reduction", b"none") != b"none":
         return None
-    if any(isinstance(own.kind, Tangled) or not own.is_sized for own in moved.values()):
+    if any(isinstance(value.kind, Tangled) or not value.is_sized for value in moved.values()):
         return None
-    sizes = zip(*(own.infos for own in (result, *filter(None, operands))), strict=True)
-    runs = [
-        run
-        for run, own in enumerate(sizes)
-        if all((i.count or 0) <= constants.MAX_ELEMENTS for i in own)
-    ]
+    infos = zip(*(value.infos for value in (result, *filter(None, operands))), strict=True)
+    largest = (max(info.count or 0 for info in of_run) for of_run in infos)
+    runs = [run for run, count in enumerate(largest) if count <= constants.MAX_ELEMENTS]
     if len(runs) < min(len(counts), 3):
         return None
 
     def numbers(at: int, count: int) -> np.ndarray:
-        own = moved[at]
-        alone = at * constants.MAX_ELEMENTS + np.arange(own.infos[0].count or 0).reshape(
-            own.shapes[0]
+        value = moved[at]
+        alone = at * constants.MAX_ELEMENTS + np.arange(value.infos[0].count or 0).reshape(
+            value.shapes[0]
         )
-        if not isinstance(own.kind, Rows):
+        if not isinstance(value.kind, Rows):
             return alone
-        return stacked([alone + _ROW * (row + 1) for row in range(count)], own.kind)
+        return stacked([alone + _ROW * (row + 1) for row in range(count)], value.kind)
 
-    proto, found = NodeProto(), []
-    proto.CopyFrom(use.node.proto)
-    proto.input[:] = [f"operand {at}" if own else "" for at, own in enumerate(operands)]
+    found = []
     for run in runs:
         given = [
-            numbers(at, counts[run]) if at in moved else own.array(run)
-            for at, own in enumerate(operands)
-            if own
+            numbers(at, counts[run]) if at in moved else value.array(run)
+            for at, value in enumerate(operands)
+            if value
         ]
         arrays = [array for array in given if array is not None]
         if (
             len(arrays) < len(given)
-            or (own := constants.evaluate(proto, arrays, use.opset)) is None
+            or (array := constants.evaluate(use.node.proto, arrays, use.opset)) is None
         ):
             return None
-        found.append(own)
+        found.append(array)
     return _layout_of(
         layouts(result, counts), found, [counts[run] for run in runs], found[0] >= _ROW
     )
@@ -110,54 +107,57 @@ def _layout_of(
     choices: Iterable[Rows],
     arrays: Sequence[np.ndarray],
     counts: Sequence[int],
-    is_own: np.ndarray | None,
+    from_row: np.ndarray | None,
 ) -> Rows | None:
-    """The one under which each batch repeats the lone row, plus its number where `is_own`."""
+    """The layout under which each batch repeats the array of one row. Where `from_row` is set,
+    each row adds its own number."""
     alone = arrays[0]
-    rows = [alone if is_own is None else alone + is_own * _ROW * row for row in range(max(counts))]
+    rows = [
+        alone if from_row is None else alone + from_row * _ROW * row for row in range(max(counts))
+    ]
     for layout in choices:
         batches = (stacked(rows[:count], layout) for count in counts)
         if all(map(np.array_equal, batches, arrays)):
-            is_even = is_own is None and (alone == alone.take([0], layout.axis)).all()
+            is_even = from_row is None and (alone == alone.take([0], layout.axis)).all()
             return Rows(layout.axis, 0) if is_even else layout
     return None
 
 
 def _by_value(result: Value, counts: Sequence[int]) -> Kind | None:
-    """For what is computed from weights and shapes alone."""
-    arrays = [own for run in range(len(counts)) if (own := result.array(run)) is not None]
+    """Judges a tensor that follows from weights and shapes alone by its elements."""
+    arrays = [a for a in map(result.array, range(len(counts))) if a is not None]
     if len(arrays) < len(counts):
         return None
-    if all(np.array_equal(arrays[0], own) for own in arrays):
+    if all(np.array_equal(arrays[0], array) for array in arrays):
         return SHARED
     return _layout_of(layouts(result, counts), arrays, counts, None)
 
 
 def kind_of(use: Use, index: int, result: Value, counts: Sequence[int]) -> Kind:
-    """Of the output `index`. It is tangled unless the node is known to keep the rows apart."""
-    op, operands = use.node.op, {at: own for at, own in enumerate(use.operands) if own}
-    if all(own.kind is SHARED for own in operands.values()):
+    """The kind of the output `index`: tangled, unless the node is known to keep the rows apart."""
+    op, operands = use.node.op, {at: value for at, value in enumerate(use.operands) if value}
+    if all(value.kind is SHARED for value in operands.values()):
         return SHARED
     # A size may count the rows, since the result's shape is checked, but not depend on the data.
-    sizes = [at for at in SIZES.get(op, ()) if at in operands]
-    data = {at: own for at, own in operands.items() if at not in sizes}
-    is_steered = op != "CastLike" and any(operands[at].is_live for at in sizes)
-    is_sized = result.is_sized and all(own.is_sized for own in data.values())
-    tangled = [own for own in data.values() if isinstance(own.kind, Tangled)]
+    size = input_position(op, SIZES[op], use.opset) if op in SIZES else None
+    data = {at: value for at, value in operands.items() if at != size}
+    is_sized_by_data = op != "CastLike" and size in operands and operands[size].is_live
+    is_sized = result.is_sized and all(value.is_sized for value in data.values())
+    tangled = [value for value in data.values() if isinstance(value.kind, Tangled)]
     found: Kind | None = None
-    if is_sized and not (is_steered or tangled):
-        if all(own.kind is SHARED for own in data.values()):
+    if is_sized and not (is_sized_by_data or tangled):
+        if all(value.kind is SHARED for value in data.values()):
             is_same = op != "Resize" and len(set(result.shapes)) == 1
             found = SHARED if is_same else _repeated(use, result, counts)
-        elif op in _RESHAPES and data.keys() - {0} <= {
-            at for at, own in data.items() if own.kind is SHARED
-        }:
+        elif op in _RESHAPES and all(value.kind is SHARED for at, value in data.items() if at):
             found = _reshaped(data[0], result, counts)
         else:
             found = _along_axes(use, data, index, result, counts)
     if not found and result.is_sized and not index:
         found = _by_numbers(use, result, counts) if result.is_live else _by_value(result, counts)
     earlier = (
-        own.kind for own in operands.values() if own.is_live and isinstance(own.kind, Tangled)
+        value.kind
+        for value in operands.values()
+        if value.is_live and isinstance(value.kind, Tangled)
     )
     return found or next(earlier, Tangled(use.node))

@@ -9,13 +9,13 @@ from onnx import ModelProto
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.shapes.propagator import Premises
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy.rows.follower import DoesNotRun, Follower, Unproven
 from trt_fancy.rows.values import Rows, Tangled, Value
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import TensorInfo
 
 _NODES_VISITED, _MOST_BATCHES = 4000, 16
 """Batches of 2, 3 and the most rows are always tried, and other sizes up to this much work."""
@@ -24,7 +24,7 @@ _NODES_VISITED, _MOST_BATCHES = 4000, 16
 def _other_sizes(model: ModelProto, profile: Profile) -> Iterator[tuple[list[Shape], bool]]:
     """The inputs' sizes besides the batch: at opt, min and max, and then at odd ones in between.
 
-    With each comes whether it is one of the latter, at which the model need not run.
+    With each comes whether it is an odd one, at which the model need not run.
     """
     infos, seen = model_inputs(model), list[list[Shape]]()
 
@@ -35,40 +35,37 @@ def _other_sizes(model: ModelProto, profile: Profile) -> Iterator[tuple[list[Sha
         drawn = random.Random(f"{label}{axis * (label in ((), (None,)))}{turn}").randint(low, high)
         return max([min(usual + 1, high), max(high - 1, low), drawn, drawn][turn], min(high, 1))
 
-    def at(own: ShapeRange, end: int) -> Shape:
+    def at(span: ShapeRange, point: int) -> Shape:
         """An empty tensor shows nothing of where its rows lie."""
-        return tuple(size or min(top, 1) for size, top in zip(own[end], own.max, strict=True))[1:]
+        return tuple(size or min(top, 1) for size, top in zip(span[point], span.max, strict=True))[
+            1:
+        ]
 
-    ends = [[at(own, end) for own in profile.values()] for end in (1, 0, 2)]
+    given = [[at(span, point) for span in profile.values()] for point in (1, 0, 2)]
     odd = [
         [
-            tuple(between(name, axis, turn) for axis in range(1, len(own.min)))
-            for name, own in profile.items()
+            tuple(between(name, axis, turn) for axis in range(1, len(span.min)))
+            for name, span in profile.items()
         ]
         for turn in range(4)
     ]
-    for index, sizes in enumerate([*ends, *odd]):
+    for index, sizes in enumerate([*given, *odd]):
         if sizes not in seen:
             seen.append(sizes)
-            yield sizes, index >= len(ends)
+            yield sizes, index >= len(given)
 
 
 def _why_not_proven(model: ModelProto, profile: Profile) -> str:
-    inputs, limit = model_inputs(model), profile.batch_limit
-    if model.functions:
-        Inliner(Graph(model := walk.copy_of(model)), lambda node: True)
-    root = Graph(model)
+    root, limit = Graph(walk.copy_of(model) if model.functions else model), profile.batch_limit
+    Inliner(root, lambda node: True)
     counts = list(dict.fromkeys([1, 2, min(3, limit), limit, *range(4, min(limit, _MOST_BATCHES))]))
     follower = Follower(counts := counts[: max(_NODES_VISITED // max(len(root.nodes), 1), 4)])
     for sizes, follower.may_fail in _other_sizes(model, profile):
-        given = {
-            name: Value(
-                [TensorInfo(inputs[name].dtype, (n, *rest)) for n in counts], Rows(0, 1), True
-            )
-            for name, rest in zip(profile, sizes, strict=True)
-        }
+        batches = (dict(zip(profile, ((n, *rest) for rest in sizes), strict=True)) for n in counts)
+        runs = [root.propagator(Premises(s, is_strict=True, operators=None)) for s in batches]
+        given = {name: Value(name, runs, Rows(0, 1), is_live=True) for name in profile}
         try:
-            results = follower.results(root, ChainMap(given))
+            results = follower.results(root, runs, ChainMap(given))
         except DoesNotRun:
             continue
         for output, result in zip(model.graph.output, results, strict=True):
@@ -80,7 +77,7 @@ def _why_not_proven(model: ModelProto, profile: Profile) -> str:
 
 
 def why_not_batched(model: ModelProto, profile: Profile) -> str:
-    """Empty if each row of each output is sure to be what that row of the inputs gives alone."""
+    """The reason, or "" if each output row is sure to be what its input row gives alone."""
     if profile.parts or profile.contents:
         return "it has several profiles, or an input whose values decide a shape"
     if not profile.batch_limit:

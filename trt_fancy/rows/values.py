@@ -1,15 +1,14 @@
-"""A tensor as it is for one row alone and in several batches, and where the rows lie in it."""
+"""What the proof knows of a tensor: its shape for each batch size, and where the rows lie in it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from trt_fancy.graph.scope import Node
+from trt_fancy.graph.shapes.propagator import Propagator
 from trt_fancy_plugins.gpu.view import Shape
-from trt_fancy_plugins.io.tensors import TensorInfo
 
 
 class Rows(NamedTuple):
@@ -22,29 +21,30 @@ class Rows(NamedTuple):
 
 
 class Tangled(NamedTuple):
-    """It depends on the batch in some other way, as a sum over the rows or their number does."""
+    """The tensor depends on the batch in some other way, as a sum over the rows does."""
 
     by: Node
 
 
 SHARED: Literal["shared"] = "shared"
-"""It is the same whatever the batch holds."""
+"""The tensor is the same whatever the batch holds."""
 Kind = Rows | Tangled | Literal["shared"]
-Basis = frozenset[tuple[str, bytes]]
+Basis = frozenset[tuple[str, tuple[int, ...]]]
 
 
-@dataclass(eq=False)
 class Value:
-    """Its lists have an entry for each number of rows, and the first is for a row alone."""
+    """One tensor in several runs, each with another batch size. The first run has one row.
 
-    infos: list[TensorInfo]
-    kind: Kind
-    is_live: bool = False
-    """It depends on the values of the inputs, and not only on their shapes."""
-    compute: Callable[[int], np.ndarray | None] = lambda run: None
-    basis: Basis = frozenset()
-    """The sizes that it is computed from, by the names of the values that first hold them."""
-    _arrays: dict[int, np.ndarray | None] = field(default_factory=dict)
+    is_live: it depends on the values of the inputs, and not only on their shapes.
+    basis: the sizes that it is computed from, by the names of the tensors that first hold them.
+    """
+
+    def __init__(
+        self, name: str, runs: Sequence[Propagator], kind: Kind, is_live: bool = False
+    ) -> None:
+        self.kind, self.is_live, self._name, self._runs = kind, is_live, name, runs
+        self.infos = [run.info(name) for run in runs]
+        self.basis: Basis = frozenset()
 
     @property
     def shapes(self) -> list[Shape]:
@@ -59,11 +59,12 @@ class Value:
         return all(info.count is not None and info.rank == self.rank for info in self.infos)
 
     def array(self, run: int = 0) -> np.ndarray | None:
-        """None if it is live, or too large."""
-        run = 0 if self.kind is SHARED else run
-        if run not in self._arrays:
-            self._arrays[run] = self.compute(run)
-        return self._arrays[run]
+        """The elements, or None if the tensor is live or too large."""
+        return self._runs[0 if self.kind is SHARED else run].constant(self._name)
+
+    def numbers(self) -> list[int] | None:
+        """The elements for one row, if there are few and the tensor is not live."""
+        return self._runs[0].values(self._name)
 
     def growing_axis(self, counts: Sequence[int]) -> int | None:
         """The axis whose size is in proportion to the number of rows, if no other one changes."""
@@ -84,7 +85,7 @@ def stacked(rows: Sequence[np.ndarray], layout: Rows) -> np.ndarray:
 
 
 def layouts(value: Value, counts: Sequence[int]) -> Iterator[Rows]:
-    """All that its shapes allow."""
+    """Every layout of the rows that the tensor's shapes allow."""
     if (axis := value.growing_axis(counts)) is not None:
         size = value.shapes[0][axis]
         yield from (Rows(axis, stride) for stride in range(size, 0, -1) if size % stride == 0)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 
 from onnx import NodeProto
 
-from trt_fancy.rewriting.layout.transposing import Layout
+from trt_fancy.rewriting.layout.transposing import TensorLayouts
 from trt_fancy_plugins.io.tensors import TensorInfo
 
 
@@ -34,7 +34,7 @@ class Boundaries:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: TensorLayouts,
         nodes: list[NodeProto],
         info_of: Callable[[str], TensorInfo],
         linear: Container[str],

@@ -63,13 +63,13 @@ class _Cutter:
     """A value is static if it follows from weights and shapes alone. Each piece computes those
     that it needs for itself, since TensorRT must know a shape before the engine runs."""
 
-    def __init__(self, model: ModelProto, profile: Profile, half_hwc: bool) -> None:
-        self._model, self._profile = model, profile
-        self._layout = transpose_plugins(Graph(model), usual_shapes(profile))
-        self._extents, self._namer = Extents(model, profile), walk.Namer(model)
-        self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._results = [value.name for value in model.graph.output]
-        live = _needed(list(model.graph.node), self._results)
+    def __init__(self, graph: Graph, profile: Profile, half_hwc: bool) -> None:
+        self._graph, self._profile = graph, profile
+        self._layout = transpose_plugins(graph, usual_shapes(profile))
+        self._extents = Extents(graph, profile)
+        self._stored = {tensor.name: tensor for tensor in graph.proto.initializer}
+        self._results = [value.name for value in graph.proto.output]
+        live = _needed([node.proto for node in graph.current_nodes()], self._results)
         self._places = {name: index for index, node in enumerate(live) for name in node.output}
         self._static: dict[str, NodeProto] = {}
         """The node that makes each static value."""
@@ -88,7 +88,9 @@ class _Cutter:
         ]
         # Plugins take only LINEAR tensors.
         linear = {*profile, *handed_out, *self._roots, *(node.output[0] for node in plugins)}
-        self._boundaries = Boundaries(self._layout, scheduled, self._extents.info, linear, half_hwc)
+        self._boundaries = Boundaries(
+            self._layout, scheduled, self._extents.facts.info, linear, half_hwc
+        )
         scheduled = [node for node in scheduled if node.output[0] not in self._boundaries.twins]
         self._scheduled = _needed(scheduled, self._results, self._waits_for)
 
@@ -108,7 +110,7 @@ class _Cutter:
     def _constant(self, name: str) -> np.ndarray | None:
         if name in self._stored:
             return weights.to_array(self._stored[name])
-        return self._extents.scope.constant(name) if name in self._static else None
+        return self._extents.facts.constant(name) if name in self._static else None
 
     def _waits_for(self, node: NodeProto) -> set[str]:
         read = node.input if walk.is_plugin(node) else self._roots_of(node)
@@ -141,7 +143,7 @@ class _Cutter:
         made = {name for node in members for name in node.output}
         at_hand = {*made, *data}
         inputs = (n for n in data if n not in self._roots and self._boundaries.home(n) not in made)
-        measurer = measuring.Measurer(self._extents, dict.fromkeys(inputs), self._namer)
+        measurer = measuring.Measurer(self._graph, self._extents, dict.fromkeys(inputs))
         found: dict[int, list[NodeProto]] = {}
         pending = list(members)
         while pending:
@@ -157,7 +159,7 @@ class _Cutter:
 
     def _ranges(self, name: str) -> list[ShapeRange]:
         ranges = self._extents.ranges(name)
-        if ranges is None or not self._extents.info(name).dtype:
+        if ranges is None or not self._extents.facts.info(name).dtype:
             raise FancyError(
                 f"The staged path needs the shape of {name!r}, which does not follow from the "
                 "input shapes. Check that they suit the model. If they do, use --sites none, or a "
@@ -182,7 +184,7 @@ class _Cutter:
         """Equal sizes have one name, which tells TensorRT that they are equal."""
         extents, shape = self._extents, self._extents.shape(name)
         sizes = None if shape is None else tuple(map(extents.expression, shape))
-        return TensorInfo(extents.info(name).dtype, sizes)
+        return TensorInfo(extents.facts.info(name).dtype, sizes)
 
     def _piece(self, members: list[NodeProto], outputs: list[str]) -> Piece:
         body: list[NodeProto] = []
@@ -199,7 +201,7 @@ class _Cutter:
         inputs = [name for name in read if name not in self._stored]
         stored = [self._stored[name] for name in read if name in self._stored]
         profile = self._profile_of(inputs)
-        given = {value.name: value for value in self._model.graph.output}
+        given = {value.name: value for value in self._graph.proto.output}
 
         def declared(names: list[str]) -> list[ValueInfoProto]:
             infos = {name: self._info(name) for name in names}
@@ -212,8 +214,8 @@ class _Cutter:
             self._ranges(name)
         model = helper.make_model(
             helper.make_graph(body, "piece", declared(inputs), declared(outputs), stored),
-            opset_imports=self._model.opset_import,
-            ir_version=max(self._model.ir_version, 4),
+            opset_imports=self._graph.model.opset_import,
+            ir_version=max(self._graph.model.ir_version, 4),
         )
         return Piece(model, inputs, outputs, profile)
 
@@ -279,7 +281,7 @@ def partition(model: ModelProto, profile: Profile, half_hwc: bool = True) -> Par
 
     `half_hwc` says that FP16 tensors may have the format HWC.
     """
-    model = walk.copy_of(model)
-    outermost = {node.output[0] for node in model.graph.node if walk.is_plugin(node)}
-    Inliner(Graph(model), lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
-    return _Cutter(model, profile, half_hwc).cut()
+    graph = Graph(walk.copy_of(model))
+    outermost = {node.output for node in graph.nodes if walk.is_plugin(node.proto)}
+    Inliner(graph, lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
+    return _Cutter(graph, profile, half_hwc).cut()

@@ -2,23 +2,21 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.shapes.fixed import FixedGraph
-from trt_fancy.graph.shapes.inference import info_of
+from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.shapes.propagator import Premises, Propagator
+from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile
-from trt_fancy_plugins.io.tensors import TensorInfo
 
 _log = logging.getLogger(__name__)
 _FRACTIONS = (0, 0.07, 0.19, 0.38, 0.53, 0.77, 0.94, 1)
 """Unevenly spaced, because a profile's own shapes are often all multiples of a model's window."""
 
-Infos = dict[str, TensorInfo]
 Bounds = tuple[int, int]
 
 
@@ -34,50 +32,60 @@ def _below_max(multiple: int, _: Hashable, low: int, high: int) -> int:
     return max(low, high - high % multiple) if high >= 2 * multiple else high
 
 
-class Probes:
-    """Every value's type and shape at each point. One at which the model cannot run has none.
+def size_at(name: str, axis: int, point: Propagator | None) -> int | None:
+    """One size of a tensor at one point, if it is known there."""
+    sizes = point.info(name).sizes if point else ()
+    return sizes[axis] if axis < len(sizes) and sizes[axis] >= 0 else None
 
-    line: from the min shapes to the max shapes.
-    corners: with one dimension at its max and the others at their min.
+
+class Probes:
+    """A propagator for each of several points of one profile, or None where a plugin cannot run.
+
+    line: the points from the min shapes to the max shapes.
+    all: those, the opt shapes, and each point with one dimension at its max and the rest at min.
     """
 
-    def __init__(self, model: ModelProto, part: Profile) -> None:
-        inputs = {value.name: info_of(value.type) for value in walk.required_inputs(model.graph)}
+    def __init__(self, graph: Graph, part: Profile) -> None:
+        inputs = model_inputs(graph.model)
+        plugins = [node.output for node in graph.nodes if walk.is_plugin(node.proto)]
         ranges = {name: part.contents.get(name, part[name]) for name in inputs}
         keys: dict[str, list[Hashable]] = {
-            name: [(name, axis) for axis in range(len(own.min))]
+            name: [(name, axis) for axis in range(len(span.min))]
             if name in part.contents
             else [dim or (name, axis) for axis, dim in enumerate(inputs[name].shape or ())]
-            for name, own in ranges.items()
+            for name, span in ranges.items()
         }
 
         @cache
-        def infer(*point: tuple[int, ...]) -> Infos:
+        def propagate(*point: tuple[int, ...]) -> Propagator:
             given = dict(zip(inputs, point, strict=True))
             shapes = given | {name: part[name].opt for name in part.contents}
-            values = [
-                numpy_helper.from_array(np.array(given[n], inputs[n].dtype).reshape(shapes[n]), n)
-                for n in part.contents
-            ]
-            return FixedGraph(model, shapes, values).infos
+            values = {
+                n: np.array(given[n], inputs[n].dtype).reshape(shapes[n]) for n in part.contents
+            }
+            facts = graph.propagator(Premises(shapes, values, is_strict=True))
+            for name in plugins:
+                facts.shape(name)  # raises if the plugin's inputs do not suit it
+            return facts
 
         @cache
-        def at(choose: Callable[..., int], setting: object) -> Infos:
-            spans = (zip(keys[name], own.min, own.max, strict=True) for name, own in ranges.items())
+        def at(choose: Callable[..., int], setting: object) -> Propagator | None:
+            spans = (zip(keys[name], r.min, r.max, strict=True) for name, r in ranges.items())
             try:
-                return infer(*(tuple(choose(setting, *span) for span in own) for own in spans))
+                return propagate(*(tuple(choose(setting, *dim) for dim in dims) for dims in spans))
             except FancyError as error:
                 _log.info("The model cannot run at some shapes of its profile: %s", error)
-                return {}
+                return None
 
         self._at = at
-        self.opt = infer(*(own.opt for own in ranges.values()))
+        self.opt = propagate(*(span.opt for span in ranges.values()))
         self.line = [at(_on_line, fraction) for fraction in _FRACTIONS]
-        self.corners = [at(_at_corner, key) for own in keys.values() for key in own]
-        self.all = list({id(p): p for p in (self.opt, *self.line, *self.corners)}.values())
+        corners = [at(_at_corner, key) for dims in keys.values() for key in dims]
+        self.all = list(dict.fromkeys([self.opt, *self.line, *corners]))
 
-    def bounds(self, size_in: Callable[[Infos], int | None]) -> Bounds | None:
-        """None if the size is not known at the opt shapes, or anywhere near the max shapes."""
+    def bounds(self, name: str, axis: int) -> Bounds | None:
+        """The least and the greatest size, or None if it is not known at opt or near max."""
+        size_in = partial(size_at, name, axis)
         if size_in(self.opt) is None:
             return None
         # TensorRT only warns of a max such as 1080 for a model that needs multiples of 32.
@@ -85,8 +93,8 @@ class Probes:
         if (top := next((size for size in tops if size is not None), None)) is None:
             return None
         line, seen = (
-            [size for size in map(size_in, own) if size is not None]
-            for own in (self.line, self.all)
+            [size for size in map(size_in, points) if size is not None]
+            for points in (self.line, self.all)
         )
         line.append(top)
         if size_in(self.line[0]) is None:  # the min shapes are too small for the model

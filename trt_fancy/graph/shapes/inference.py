@@ -1,17 +1,19 @@
-"""Types and shapes, inferred on a copy of the model that has no weights."""
+"""ONNX's own inference: of a copy of the whole model that has no weights, and of one node."""
 
 import logging
 from collections.abc import Mapping, Set
 from functools import lru_cache
 
+import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.calls import check_expansion
 from trt_fancy.graph.dtypes import onnx_type, type_name
 from trt_fancy.graph.shapes.signatures import implied_types
-from trt_fancy_plugins.io.tensors import Dim, TensorInfo
+from trt_fancy_plugins.io.tensors import Dim, TensorInfo, numpy_type
+from trt_fancy_plugins.trt.order import UNCHANGED
 
 _log = logging.getLogger(__name__)
 _INFERENCE_ERRORS = (
@@ -58,6 +60,8 @@ def _strip(tensor: TensorProto) -> TensorProto:
 
 def _stand_in(node: NodeProto) -> NodeProto:
     """A standard node with the same output type and shape. Other plugins have their functions."""
+    if walk.is_plugin(node) and nodes.order_of(node) != UNCHANGED:  # its function does not fit
+        return helper.make_node("Reordered", node.input, node.output, domain=node.domain)
     if walk.is_plugin(node) and (positions := nodes.op_of(node).shaped_by):
         return helper.make_node("Sum", [node.input[i] for i in positions], node.output)
     if is_imported_bias_act(node):
@@ -130,8 +134,8 @@ def _declare_implied(graph: GraphProto, opset: int, outer: Mapping[str, str]) ->
     """Types the values that inference could not. Returns whether it found any."""
     if not any(map(_untyped, walk.all_graphs(graph))):
         return False
-    own = {name: info.dtype for name, info in tensor_infos(graph).items() if info.dtype}
-    types = implied_types(graph, opset, {**outer, **own})
+    known = {name: info.dtype for name, info in tensor_infos(graph).items() if info.dtype}
+    types = implied_types(graph, opset, {**outer, **known})
     found = {name: type_proto(TensorInfo(types[name])) for name in _untyped(graph) if name in types}
     walk.drop_named(graph.value_info, set(found))
     graph.value_info.extend(helper.make_value_info(*item) for item in found.items())
@@ -218,26 +222,60 @@ def infer(model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None
 
 def tensor_infos(graph: GraphProto) -> dict[str, TensorInfo]:
     infos = {t.name: TensorInfo(type_name(t.data_type), tuple(t.dims)) for t in graph.initializer}
+    parsed: dict[bytes, TensorInfo] = {}  # most tensors share their type and shape with others
     for value in (*graph.value_info, *graph.output, *graph.input):
-        info = info_of(value.type)
+        key = value.type.SerializeToString()
+        info = parsed.get(key) or parsed.setdefault(key, info_of(value.type))
         if info.shape is not None or value.name not in infos:
             infos[value.name] = info
     return infos
 
 
-def infer_node(
-    node: NodeProto, opset: int, infos: Mapping[str, TensorInfo], data: Mapping[str, TensorProto]
-) -> dict[str, TensorInfo]:
-    """The outputs of one standard node, as far as they can be told."""
+def anonymous(node: NodeProto) -> NodeProto:
+    """A copy with its inputs and outputs named by position, so that like nodes are equal."""
+    copy = NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
+    copy.input.extend([name and f"<input {i}>" for i, name in enumerate(node.input)])
+    copy.output.extend([name and f"<output {i}>" for i, name in enumerate(node.output)])
+    return copy
+
+
+@lru_cache(maxsize=4096)
+def _infer_anonymous(
+    serialized: bytes, opset: int, *inputs: tuple[str, TensorInfo, bytes | None]
+) -> list[TensorInfo | None]:
+    node = NodeProto.FromString(serialized)
     try:
-        node = _stand_in(node)
-        types = {name: type_proto(infos[name]) for name in walk.reads(node)}
-        schema = onnx.defs.get_schema(walk.standard_op(node), opset)
-        imports = [helper.make_opsetid("", opset)]
         found = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, dict(data), opset_imports=imports
+            onnx.defs.get_schema(walk.standard_op(node), opset),
+            node,
+            {name: type_proto(info) for name, info, _ in inputs},
+            {
+                name: numpy_helper.from_array(np.ndarray(info.sizes, numpy_type(info.dtype), data))
+                for name, info, data in inputs
+                if data is not None
+            },
+            opset_imports=[helper.make_opsetid("", opset)],
         )
     except Exception as error:  # onnx raises a different type for each way of not knowing
-        _log.info("Shape inference failed for %s: %r", walk.label(node), error)
-        return {}
-    return {name: info_of(proto) for name, proto in found.items()}
+        _log.debug("ONNX cannot infer the outputs of a %s node: %r", node.op_type, error)
+        found = {}
+    return [info_of(found[name]) if name in found else None for name in node.output]
+
+
+def infer_node(
+    node: NodeProto, opset: int, infos: Mapping[str, TensorInfo], data: Mapping[str, np.ndarray]
+) -> dict[str, TensorInfo]:
+    """The outputs of one standard node, as far as its inputs' `infos` and small `data` tell."""
+    node = _stand_in(node)
+    copy = anonymous(node)
+    names = dict(zip(copy.input, node.input, strict=True))
+    if has_subgraphs := bool(walk.subgraphs(node)):
+        names |= {name: name for name in walk.reads(node)}
+    inputs = (
+        (label, infos.get(name, TensorInfo()), data[name].tobytes() if name in data else None)
+        for label, name in names.items()
+        if name
+    )
+    work_out = _infer_anonymous.__wrapped__ if has_subgraphs else _infer_anonymous
+    found = work_out(copy.SerializeToString(), opset, *inputs)
+    return {name: info for name, info in zip(node.output, found, strict=True) if info}

@@ -5,22 +5,24 @@ proof; lengths that compare unequal may still agree.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+OPERATIONS: dict[str, Any] = {"+": operator.add, "*": operator.mul, "//": operator.floordiv}
 
 
 @dataclass(frozen=True, order=True)
 class _Unknown:
-    """`quotient` is set where it stands for a division that rounds down."""
+    """A length that is not knpart. With `quotient`, it is that division, rounded dpart."""
 
     name: str
     least: int = field(default=0, compare=False)
-    usual: int | None = field(default=None, compare=False)
+    complexity: int = field(default=1, compare=False)
     quotient: "tuple[Length, int] | None" = field(default=None, compare=False)
 
 
@@ -64,11 +66,10 @@ class Polynomial:
         if factor == len(product) == 1 and product[0].quotient and not any(p for p, _ in others):
             inner, by = product[0].quotient
             return whole + (inner + _sum(others) * by) // (by * divisor)
-        known = usual(rest)
         quotient = _Unknown(
             f"({rest})//{divisor}",
             least=int(least(rest)) // divisor,
-            usual=None if known is None else known // divisor,
+            complexity=complexity(rest) + 1,
             quotient=(rest, divisor),
         )
         return whole + Polynomial((((quotient,), 1),))
@@ -96,9 +97,9 @@ def _sum(terms: Iterable[tuple[_Product, int]]) -> Length:
     return Polynomial(tuple((product, kept[product]) for product in order))
 
 
-def unknown(name: str, usual: int | None = None) -> Polynomial:
+def unknown(name: str) -> Polynomial:
     """A length, perhaps 0, that equals only those of the same name."""
-    return Polynomial((((_Unknown(name, usual=usual),), 1),))
+    return Polynomial((((_Unknown(name),), 1),))
 
 
 def product_of(lengths: Iterable[Length]) -> Length:
@@ -109,29 +110,19 @@ def product_of(lengths: Iterable[Length]) -> Length:
 
 
 def least(length: Length) -> float:
-    """A bound from below: minus infinity if it may fall as an unknown grows."""
+    """A lower bound, which is minus infinity if the length may fall as an unknown grows."""
     if any(product and factor < 0 for product, factor in _terms(length)):
         return -math.inf
     return sum(factor * math.prod(u.least for u in product) for product, factor in _terms(length))
 
 
-def usual(length: Length) -> int | None:
-    """Its value at the shapes that the user gave, if those decide it."""
-    total = 0
-    for product, factor in _terms(length):
-        values = [u.usual for u in product if u.usual is not None]
-        if len(values) < len(product):
-            return None
-        total += factor * math.prod(values)
-    return total
-
-
 def complexity(length: Length) -> int:
-    return sum(len(u.name) for product, _ in _terms(length) for u in product)
+    """How many unknowns and divisions it has when written out."""
+    return sum(u.complexity for product, _ in _terms(length) for u in product)
 
 
 def exact_quotient(dividend: Length, divisor: Length) -> Length | None:
-    """By long division. None if that leaves a remainder."""
+    """The quotient by long division, or None if that leaves a remainder."""
     result: Length = 0
     (lead, by), *_ = _terms(divisor)
     while dividend != 0:
@@ -143,25 +134,31 @@ def exact_quotient(dividend: Length, divisor: Length) -> Length | None:
     return result
 
 
-def name_of(length: Length) -> str | None:
-    """Its name, if it is one unknown and nothing more."""
-    match _terms(length):
-        case (((_Unknown(name, quotient=None),), 1),):
-            return name
-    return None
-
-
 def fold(length: Length, leaf: Callable[[str | int], T], combine: Callable[[str, T, T], T]) -> T:
-    """Computes it in other terms. `leaf` gives those for an unknown's name or for a number, and
-    `combine` joins two with "+", "*" or "//"."""
+    """Evaluates a length as an expression tree. `leaf` gives the result for an unknown's name or
+    for a number, and `combine` joins two results with "+", "*" or "//"."""
 
-    def factor_of(own: _Unknown) -> T:
-        if own.quotient:
-            return combine("//", fold(own.quotient[0], leaf, combine), leaf(own.quotient[1]))
-        return leaf(own.name)
+    def factor_of(part: _Unknown) -> T:
+        if part.quotient:
+            return combine("//", fold(part.quotient[0], leaf, combine), leaf(part.quotient[1]))
+        return leaf(part.name)
 
     def term(product: _Product, factor: int) -> T:
         number = [] if product and factor == 1 else [leaf(factor)]
         return reduce(partial(combine, "*"), [*number, *map(factor_of, product)])
 
     return reduce(partial(combine, "+"), [term(*pair) for pair in _terms(length)])
+
+
+def unknowns(length: Length) -> list[str]:
+    """The names of the unknowns that it is made of."""
+    return fold(length, lambda leaf: [leaf] if isinstance(leaf, str) else [], lambda _, a, b: a + b)
+
+
+def substitute(length: Length, value_of: Callable[[str], Length]) -> Length:
+    """The length with `value_of(name)` in place of each unknown."""
+    return fold(
+        length,
+        lambda leaf: value_of(leaf) if isinstance(leaf, str) else leaf,
+        lambda operation, a, b: OPERATIONS[operation](a, b),
+    )

@@ -1,15 +1,17 @@
 """The shapes of those operators that do arithmetic on lengths. ONNX's inference does the rest.
 
-Each rule gives None for a length, or for the whole shape, that it cannot tell.
+Each rule gives None for a length, or for the whole shape, that it cannot tell. The rules assume
+that no Slice or Reshape gives an empty tensor.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trt_fancy.graph import nodes
-from trt_fancy.graph.scope import Node
+from trt_fancy.graph.body import Node
+from trt_fancy.graph.builder import input_position
 from trt_fancy.graph.shapes.lengths import Length, Polynomial, exact_quotient, least, product_of
 from trt_fancy_plugins.ops.sizes import ARITHMETIC, Size
 
@@ -23,11 +25,29 @@ class NotKnownError(Exception):
     """Something that a rule needs is known only at run time."""
 
 
+def argument(
+    node: Node,
+    key: str,
+    opset: int,
+    values_of: Callable[[str], list[Any] | None],
+    default: Iterable[Any] | None = (),
+) -> list[Any] | None:
+    """The elements of an argument such as `axes`: of the attribute, or else of that input."""
+    if key in node.attributes:
+        value = node.attributes[key]
+        return list(value) if isinstance(value, list) else [value]
+    position = input_position(node.op, key, opset)
+    if position is not None and node.input(position):
+        return values_of(node.input(position))
+    return None if default is None else list(default)
+
+
 @dataclass(frozen=True)
 class Call:
     """A node, with the shape and the flattened value of each input where they are known."""
 
     node: Node
+    opset: int
     shape_of: Callable[[str], Lengths | None]
     values_of: Callable[[str], list[Any] | None]
 
@@ -36,18 +56,19 @@ class Call:
             raise NotKnownError
         return shape
 
-    def argument(self, position: int, attribute: str = "", default: Any = None) -> Any:
-        """An input's values, or the attribute that held them in older opsets."""
-        if name := next(iter(self.node.proto.input[position:]), ""):
-            values = self.values_of(name)
-        else:
-            values = self.node.attributes.get(attribute, default)
-        if values is None:
+    def argument(self, key: str | int, default: Iterable[Any] | None = None) -> list[Any]:
+        """The elements of an argument such as `axes`, which may be lengths."""
+        if isinstance(key, int):  # TEMPORARY
+            name = self.node.input(key)
+            if (found := self.values_of(name) if name else default) is None:
+                raise NotKnownError
+            return list(found)
+        if (values := argument(self.node, key, self.opset, self.values_of, default)) is None:
             raise NotKnownError
         return values
 
-    def numbers(self, position: int, attribute: str = "", default: Any = None) -> list[int]:
-        return [fixed(value) for value in self.argument(position, attribute, default)]
+    def numbers(self, key: str, default: Iterable[int] | None = None) -> list[int]:
+        return [fixed(value) for value in self.argument(key, default)]
 
 
 def fixed(length: Length | None) -> int:
@@ -91,8 +112,8 @@ def windows(call: Call) -> list[Window]:
 
 def paddings(call: Call) -> dict[int, tuple[Length, Length]]:
     """What a Pad node adds before and after each axis that it names."""
-    rank, pads = len(call.shape()), call.argument(1, "pads")
-    axes = call.numbers(3, default=range(rank))
+    rank, pads = len(call.shape()), call.argument("pads")
+    axes = call.numbers("axes", range(rank))
     return {axis % rank: (pads[i], pads[len(axes) + i]) for i, axis in enumerate(axes)}
 
 
@@ -112,9 +133,9 @@ def _position(index: Length, length: Length, is_end: bool) -> Length | None:
 
 def slices(call: Call) -> dict[int, tuple[Length, Length, int] | None]:
     """The start, end and positive step of a Slice node on each axis that it names."""
-    shape, starts, ends = call.shape(), call.argument(1, "starts"), call.argument(2, "ends")
-    axes = call.numbers(3, "axes", range(len(starts)))
-    steps = call.numbers(4, default=[1] * len(starts))
+    shape, starts, ends = call.shape(), call.argument("starts"), call.argument("ends")
+    axes = call.numbers("axes", range(len(starts)))
+    steps = call.numbers("steps", [1] * len(starts))
     found: dict[int, tuple[Length, Length, int] | None] = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         first = _position(start, shape[axis], is_end=False)
@@ -157,7 +178,7 @@ def _sliced(call: Call) -> _Result:
 
 
 def _reshaped(call: Call) -> _Result:
-    target = call.argument(1, "shape")
+    target = call.argument("shape")
     if any(not isinstance(n, int) and least(n) == -math.inf for n in target):
         return None
     if not call.node.attributes.get("allowzero"):
@@ -169,7 +190,7 @@ def _reshaped(call: Call) -> _Result:
 
 
 def _expanded(call: Call) -> _Result:
-    shapes = [call.shape(), call.argument(1)]
+    shapes = [call.shape(), call.argument("shape")]
     rank = max(map(len, shapes))
     result = []
     for pair in zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes), strict=True):
@@ -180,7 +201,8 @@ def _expanded(call: Call) -> _Result:
 
 def _joined(call: Call) -> _Result:
     shapes = [call.shape(position) for position in range(len(call.node.proto.input))]
-    shape, axis = list(shapes[0]), call.node.attributes["axis"]
+    axes, axis = zip(*shapes, strict=True), call.node.attributes["axis"]
+    shape = [next((n for n in equal if isinstance(n, int)), equal[0]) for equal in axes]
     shape[axis] = sum(other[axis] for other in shapes)
     return shape
 
@@ -191,13 +213,13 @@ def _flattened(call: Call) -> _Result:
 
 
 def _counted(call: Call) -> _Result:
-    (start,), (end,), (step,) = map(call.argument, range(3))
+    (start,), (end,), (step,) = map(call.argument, ("start", "limit", "delta"))
     counts_lengths = step == 1 and isinstance(length := end - start, Polynomial)
     return [length if counts_lengths else None]
 
 
 def _resized(call: Call) -> _Result:
-    given, inputs = call.node.attributes, call.node.proto.input
+    given = call.node.attributes
     cropped = given.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
     if (
         cropped
@@ -205,9 +227,9 @@ def _resized(call: Call) -> _Result:
         or given.get("keep_aspect_ratio_policy", b"stretch") != b"stretch"
     ):
         return None
-    if any(inputs[3:]):
-        return call.argument(3)
-    scales = call.argument(min(len(inputs), 3) - 1)
+    if sizes := call.argument("sizes", ()):
+        return sizes
+    scales = call.argument("scales")
     return [n * int(s) if s % 1 == 0 else None for n, s in zip(call.shape(), scales, strict=True)]
 
 
@@ -243,7 +265,7 @@ def plugin_shape(call: Call) -> _Result:
 RULES: dict[str, Callable[[Call], _Result]] = {
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "MaxPool"), _convolved),
     "Concat": _joined,
-    "ConstantOfShape": lambda call: call.argument(0),
+    "ConstantOfShape": lambda call: call.argument("input"),
     "Expand": _expanded,
     "Flatten": _flattened,
     "Pad": _padded,
@@ -251,5 +273,7 @@ RULES: dict[str, Callable[[Call], _Result]] = {
     "Reshape": _reshaped,
     "Resize": _resized,
     "Slice": _sliced,
-    "Tile": lambda call: [n * k for n, k in zip(call.shape(), call.argument(1), strict=True)],
+    "Tile": lambda call: [
+        n * k for n, k in zip(call.shape(), call.argument("repeats"), strict=True)
+    ],
 }

@@ -26,12 +26,12 @@ def _runtime_schemas() -> dict[tuple[str, str], Any]:
 def _signature(domain: str, op_type: str, opset: int) -> tuple[list[str], list[str]]:
     """The type variables of the inputs and the outputs, by ONNX or else by ONNX Runtime."""
     if not domain and onnx.defs.has(op_type, opset):
-        own = onnx.defs.get_schema(op_type, opset)
-        if all(p.is_homogeneous for p in (*own.inputs, *own.outputs)):
-            return [p.type_str for p in own.inputs], [p.type_str for p in own.outputs]
-    elif schema := _runtime_schemas().get((domain, op_type)):
-        if all(p.isHomogeneous for p in (*schema.inputs, *schema.outputs)):
-            return [p.typeStr for p in schema.inputs], [p.typeStr for p in schema.outputs]
+        schema = onnx.defs.get_schema(op_type, opset)
+        if all(p.is_homogeneous for p in (*schema.inputs, *schema.outputs)):
+            return [p.type_str for p in schema.inputs], [p.type_str for p in schema.outputs]
+    elif other := _runtime_schemas().get((domain, op_type)):
+        if all(p.isHomogeneous for p in (*other.inputs, *other.outputs)):
+            return [p.typeStr for p in other.inputs], [p.typeStr for p in other.outputs]
     return [], []
 
 

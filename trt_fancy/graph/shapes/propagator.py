@@ -1,0 +1,355 @@
+"""Works out types, shapes and constants on demand, each feeding the others.
+
+Exporters compute pads, filters, slice ends and Reshape targets from the shapes of live tensors.
+Here a size that is not known is an unknown, and other sizes are polynomials in those. Fixed shapes
+are the case in which every size is an integer.
+"""
+
+import logging
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.body import Body, Node
+from trt_fancy.graph.dtypes import type_name
+from trt_fancy.graph.shapes import arithmetic, constants, lengths
+from trt_fancy.graph.shapes.inference import PLACEHOLDERS, SHAPE_DATA_LIMIT, infer_node
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy.graph.shapes.rules import RULES, Call, Lengths, NotKnownError, plugin_shape
+from trt_fancy.graph.shapes.snapshot import Snapshot, fill
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
+
+_log = logging.getLogger(__name__)
+_INTEGERS = ("int64", "int32")
+_SIZED_BY_FLOATS = ("OneHot", "Range", "Resize", "Upsample")
+_MAX_COMPLEXITY = 300
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What a `Propagator` starts from.
+
+    shapes: those of some inputs, in place of the declared ones.
+    values: those of some inputs, which then count as constants.
+    is_strict: use no rule that assumes a tensor is not empty, and no declaration of another tensor.
+        A node that cannot run then has no shape, and such a plugin node raises FancyError.
+    operators: those that are evaluated, or None for all that are deterministic.
+    limit: the number of elements above which a constant is treated like a run-time tensor.
+    """
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_strict: bool = False
+    operators: Container[str] | None = constants.FOLDABLE
+    limit: int = constants.MAX_ELEMENTS
+
+
+class _Fact(NamedTuple):
+    """What is known of one tensor. Until the fact is completed, a length may be None."""
+
+    dtype: str = ""
+    shape: tuple[Any, ...] | None = None
+    may_be_constant: bool = False
+
+    @property
+    def is_small(self) -> bool:
+        return self.is_fixed and math.prod(self.shape or ()) <= SHAPE_DATA_LIMIT
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int) for n in self.shape)
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.dtype) and self.shape is not None and None not in self.shape
+
+    def filled(self, dtype: str, shape: Sequence[Length | None] | None) -> "_Fact":
+        """With whatever it lacks taken from `dtype` and `shape`."""
+        if shape is not None and self.shape is None:
+            return _Fact(self.dtype or dtype, tuple(shape), self.may_be_constant)
+        if shape is None or self.shape is None or len(shape) != len(self.shape):
+            return _Fact(self.dtype or dtype, self.shape, self.may_be_constant)
+        merged = tuple(b if a is None else a for a, b in zip(self.shape, shape, strict=True))
+        return _Fact(self.dtype or dtype, merged, self.may_be_constant)
+
+
+_UNKNOWN = _Fact()
+
+
+class Propagator:
+    """Answers for the tensors of one body. No answer depends on what was asked before.
+
+    guide: a propagator at typical input shapes, which may tell a rank that this one cannot.
+    places: the tensor and the axis that each unknown of this body stands for.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        premises: Premises,
+        guide: "Propagator | None" = None,
+        outer: "Propagator | None" = None,
+    ) -> None:
+        self.snapshot, self.guide, self._premises, self._outer = snapshot, guide, premises, outer
+        self.places: dict[str, tuple[str, int]] = {}
+        self._opset = snapshot.body.opset
+        self._prefix: str = f"{outer._prefix}?" if outer else "?"
+        self._facts: dict[str, _Fact] = {}
+        self._arrays: dict[str, np.ndarray | None] = {}
+        self._inner: dict[Body, Propagator] = {}
+        self._budget = math.inf if premises.is_strict else constants.MAX_TOTAL_ELEMENTS
+        for name, declared in snapshot.inputs.items():
+            self._facts[name] = self._input(name, declared)
+
+    def inner(self, body: Body) -> "Propagator":
+        """The propagator of one of the subgraphs."""
+        if body not in self._inner:
+            guide = self.guide and self.guide.inner(body)
+            self._inner[body] = Propagator(self.snapshot.inner(body), self._premises, guide, self)
+        return self._inner[body]
+
+    def shape(self, name: str) -> Lengths | None:
+        """Each length is an int or a polynomial. None if even the rank is not known."""
+        return self._fact(name).shape
+
+    def info(self, name: str) -> TensorInfo:
+        """The type, and the shape with None for each length that is not a number."""
+        dtype, shape, _ = self._fact(name)
+        return TensorInfo(dtype, shape and tuple(n if isinstance(n, int) else None for n in shape))
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The tensor's value, if it is a constant within the folding limits."""
+        value = self._array(name)
+        return None if value is None or value.dtype == object else value
+
+    def values(self, name: str) -> list[Any] | None:
+        """The elements of a small constant, or of a tensor of lengths."""
+        value = self._array(name) if self._fact(name).is_small else None
+        return None if value is None else value.ravel().tolist()
+
+    def _fact(self, name: str) -> _Fact:
+        if name in self._facts:
+            return self._facts[name]
+        if not self.snapshot.defines(name):
+            return self._outer._fact(name) if self._outer else _UNKNOWN
+        return fill(self._facts, name, self.snapshot.sources, self._work_out, _UNKNOWN)
+
+    def _input(self, name: str, declared: TensorInfo) -> _Fact:
+        """Inputs share a length where they give the same axis the same name."""
+        if self._outer:  # a loop's inputs may change shape as it goes, whatever they declare
+            return self._completed(name, _Fact(declared.dtype))
+        shape: list[Any] = list(self._premises.shapes.get(name, declared.shape or ()))
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, str):
+                is_name = dim.isidentifier() and dim not in PLACEHOLDERS
+                shape[axis] = self.unknown(name, axis, f"{dim}@{axis}") if is_name else None
+        has_shape = name in self._premises.shapes or declared.shape is not None
+        fact = _Fact(declared.dtype, tuple(shape) if has_shape else None)
+        return self._completed(name, fact._replace(may_be_constant=name in self._premises.values))
+
+    def unknown(self, tensor: str, axis: int, name: str = "") -> Length:
+        """The unknown that stands for that axis of that tensor."""
+        self.places.setdefault(name := name or f"{self._prefix}{tensor}:{axis}", (tensor, axis))
+        return lengths.unknown(name)
+
+    def _completed(self, name: str, fact: _Fact) -> _Fact:
+        """Gives each length that is missing, or unwieldy, an unknown of its own.
+
+        A size that ONNX's inference found may rest on a stale declaration, so it counts only at
+        given input shapes, for which the declared sizes are ignored.
+        """
+        if not fact.is_complete and not self._premises.is_strict:
+            hint = self.snapshot.inferred.get(name, TensorInfo())
+            if self.guide and fact.shape is None and hint.shape is None:
+                hint = self.guide.info(name) if self.guide.info(name).dtype else hint
+            sizes = [n if n >= 0 and self._premises.shapes else None for n in hint.sizes]
+            fact = fact.filled(hint.dtype, None if hint.shape is None else sizes)
+        if fact.shape is None or fact.is_fixed:
+            return fact
+        shape = (
+            self.unknown(name, axis) if n is None or lengths.complexity(n) > _MAX_COMPLEXITY else n
+            for axis, n in enumerate(fact.shape)
+        )
+        return _Fact(fact.dtype, tuple(shape), fact.may_be_constant)
+
+    def _work_out(self, name: str) -> _Fact:
+        """The fact of a tensor, once those of its producer's inputs are known."""
+        node = self.snapshot.producer(name)
+        if node is None:
+            if (tensor := self.snapshot.initializer(name)) is None:
+                return self._outer._fact(name) if self._outer else _UNKNOWN
+            dense = tensor if isinstance(tensor, TensorProto) else tensor.values
+            earlier = self.snapshot.inferred.get(name)  # a cast changes initializers in place
+            return _Fact(
+                (earlier and earlier.dtype) or type_name(dense.data_type), tuple(tensor.dims), True
+            )
+        if self.snapshot.subgraphs(node):
+            fact = self._by_subgraphs(node, self.snapshot.position(name))
+        else:
+            fact = _Fact(*self._by_rule(node, name), self._is_evaluated(node))
+        if not fact.is_complete:
+            fact = fact.filled(*self._by_onnx(node, name))
+        return self._completed(name, fact)
+
+    def _is_evaluated(self, node: Node) -> bool:
+        operators = self._premises.operators
+        return node.op in ("Shape", "Size") or (
+            (bool(node.op) if operators is None else node.op in operators)
+            and all(self._fact(source).may_be_constant for source in node.sources)
+            and not walk.is_random(node.proto)
+        )
+
+    def _by_rule(self, node: Node, name: str) -> tuple[str, tuple[Any, ...] | None]:
+        is_plugin = not node.op and walk.is_plugin(node.proto)
+        if node.op in ("Shape", "Size") and (source := self.shape(node.input(0))) is not None:
+            return "int64", constants.measure(node.proto, source, object).shape
+        if node.op == "Constant" and isinstance(
+            tensor := node.attributes.get("value"), TensorProto
+        ):
+            return type_name(tensor.data_type), tuple(tensor.dims)
+        rule = plugin_shape if is_plugin else RULES.get(node.op)
+        if not rule or name != node.output or (self._premises.is_strict and not is_plugin):
+            return "", None
+        if self._premises.is_strict:
+            self._check_plugin(node)
+        shape, dtype = None, self._fact(node.input(0)).dtype * (node.op != "ConstantOfShape")
+        try:
+            shape = rule(Call(node, self._opset, self.shape, self.values))
+        except NotKnownError:
+            pass
+        except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
+            _log.info("%s is malformed: %r", walk.label(node.proto), error)
+        return dtype, None if shape is None else tuple(shape)
+
+    def _check_plugin(self, node: Node) -> None:
+        inputs, op = list(map(self.info, node.sources)), nodes.op_of(node.proto)
+        try:
+            if all(info.shape is not None for info in inputs):
+                nodes.order_of(node.proto).output_shape(op, [info.sizes for info in inputs])
+        except FancyError as error:
+            raise FancyError(f"{walk.label(node.proto)}: {error}") from error
+
+    def _by_onnx(self, node: Node, name: str) -> tuple[str, list[Length | None] | None]:
+        """ONNX carries a length through by its name. In a subgraph it believes declarations."""
+        if self.snapshot.subgraphs(node) and not self._premises.is_strict:
+            return "", None
+        named: dict[Length, str] = {}
+        infos, data = {}, {}
+        for source in filter(None, (*node.sources, *node.proto.input)):
+            dtype, shape, _ = fact = self._fact(source)
+            dims = shape and tuple(
+                n if isinstance(n, int) else named.setdefault(n, f"d{len(named)}") for n in shape
+            )
+            infos[source] = TensorInfo(dtype, dims)
+            if (dtype in _INTEGERS or node.op in _SIZED_BY_FLOATS) and fact.is_small:
+                if (value := self.constant(source)) is not None:
+                    data[source] = value
+        found = infer_node(node.proto, self._opset, infos, data).get(name, TensorInfo())
+        meanings: dict[Any, Length] = {label: length for length, label in named.items()}
+        if found.shape is None:
+            return found.dtype, None
+        return found.dtype, [n if isinstance(n, int) else meanings.get(n) for n in found.shape]
+
+    def _branches(self, node: Node) -> list["Propagator"]:
+        """The branches of an If that may run."""
+        names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
+        branches = dict(zip(names, map(self.inner, self.snapshot.subgraphs(node)), strict=False))
+        condition = self.constant(node.input(0))
+        if condition is not None and condition.size == 1:
+            branches.pop("else_branch" if condition.item() else "then_branch", None)
+        return list(branches.values())
+
+    def _output(self, index: int) -> str:
+        outputs = self.snapshot.body.proto.output
+        return outputs[index].name if index < len(outputs) else ""
+
+    def _by_subgraphs(self, node: Node, index: int) -> _Fact:
+        """ONNX gives no shape to what a loop carries, nor where the branches of an If differ in
+        rank, as those of a squeeze do."""
+        if node.op == "Loop":
+            carried = [_Fact(*self._fact(name)[:2]) for name in node.proto.input[2:]]
+            snapshot = self.snapshot.inner(self.snapshot.subgraphs(node)[0])
+            body = Propagator(snapshot, self._premises, outer=self)
+            given = [_Fact("int64", ()), _Fact("bool", ()), *carried]
+            body._facts.update(zip(snapshot.inputs, given, strict=False))
+            results = [_Fact(*body._fact(body._output(1 + i))[:2]) for i in range(len(carried))]
+            is_steady = results == carried and all(fact.is_complete for fact in carried)
+            return carried[index] if is_steady and index < len(carried) else _UNKNOWN
+        if node.op != "If" or not (branches := self._branches(node)):
+            return _UNKNOWN
+        facts = [branch._fact(branch._output(index)) for branch in branches]
+        first, last = facts[0], facts[-1]
+        if first.shape is None or last.shape is None or len(first.shape) != len(last.shape):
+            return _Fact(first.dtype)
+        shape = (
+            a if a == b and branches[0].places.keys().isdisjoint(lengths.unknowns(a)) else None
+            for a, b in zip(first.shape, last.shape, strict=True)
+        )
+        return _Fact(first.dtype, tuple(shape), len(facts) == 1 and first.may_be_constant)
+
+    def _array(self, name: str) -> np.ndarray | None:
+        """A constant, or an array of objects that holds lengths."""
+        if name in self._arrays:
+            return self._arrays[name]
+        if not self._fact(name).may_be_constant:
+            return None
+        return fill(self._arrays, name, self._operands, self._evaluate, None)
+
+    def _operands(self, name: str) -> list[str]:
+        node = self.snapshot.producer(name)
+        return node.sources if node and node.op not in ("If", "Shape", "Size") else []
+
+    def _evaluate(self, name: str) -> np.ndarray | None:
+        """The value of a tensor, once those of its operands are known."""
+        if self._outer and not self.snapshot.defines(name):
+            return self._outer._array(name)
+        node, fact, limit = self.snapshot.producer(name), self._fact(name), self._premises.limit
+        if self._budget < 0 and not fact.is_small:
+            return None
+        value = self._computed(node, name, fact) if node else self._loaded(name)
+        if value is None or value.dtype.kind in "SUc" or fact.dtype == "object":
+            return None
+        self._budget -= value.size
+        if value.dtype != object:
+            return value if value.size <= limit else None
+        bound = 2**63 if fact.dtype == "int64" else 2**31
+        if all(isinstance(n, int) and -bound <= n < bound for n in value.flat):
+            return value.astype(numpy_type(fact.dtype))
+        is_known = all(
+            n is not None and lengths.complexity(n) <= _MAX_COMPLEXITY for n in value.flat
+        )
+        return value if is_known else None
+
+    def _loaded(self, name: str) -> np.ndarray | None:
+        if (tensor := self.snapshot.initializer(name)) is None:
+            return self._premises.values.get(name)
+        if (value := self.snapshot.arrays.get(name)) is None:
+            if (value := constants.from_tensor(tensor, self._premises.limit)) is not None:
+                self.snapshot.arrays[name] = value
+        return value
+
+    def _computed(self, node: Node, name: str, fact: _Fact) -> np.ndarray | None:
+        if node.op == "If":
+            (branch,) = self._branches(node)
+            return branch.constant(branch._output(self.snapshot.position(name)))
+        if node.op in ("Shape", "Size"):
+            source = self._fact(node.input(0))
+            if source.shape is None or (self._premises.is_strict and not source.is_fixed):
+                return None
+            return constants.measure(node.proto, source.shape, object)
+        inputs = [value for value in map(self._array, node.sources) if value is not None]
+        if len(inputs) < len(node.sources):
+            return None
+        if any(value.dtype == object for value in inputs):
+            is_index = fact.dtype in (*_INTEGERS, "bool") and fact.is_small
+            return arithmetic.evaluate(node, inputs, fact.dtype, self._opset) if is_index else None
+        if node.op == "CastLike":
+            with np.errstate(over="ignore", invalid="ignore"):
+                return inputs[0].astype(numpy_type(fact.dtype)) if fact.dtype else None
+        return constants.evaluate(node.proto, inputs, self._opset, self._premises.limit)
