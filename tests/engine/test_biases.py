@@ -8,11 +8,13 @@ import pytest
 import trt_fancy
 from models import diffusion
 from tests.support import graphs
+from tests.support.known_faults import switch_off
 from trt_fancy import Options, rewrite
-from trt_fancy.engine import biases, network
+from trt_fancy.engine import biases
 from trt_fancy.engine.biases import shield_biases
 from trt_fancy.engine.build import build_engine
 from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import resolve_profile
 
 CONSTANTS = {
@@ -79,6 +81,8 @@ AT_RISK = {
     **{name: f"{LINEAR}; a = Gelu(g); {body}" for name, body in READERS.items()},
     **{name: f"{LINEAR}; {body}; a = Relu(i); y = Mul(a, a)" for name, body in IDLE.items()},
 }
+DROPS_A_BIAS = re.compile("__myl_Fc(?!Add|Sub)")
+"""A kernel is named after its steps. The faulty one has a product, and no step for its bias."""
 
 
 def block(body):
@@ -87,9 +91,8 @@ def block(body):
 
 
 def shielded(model):
-    copy = walk.copy_of(model)
-    shield_biases(copy)
-    return copy
+    shield_biases(graph := Graph(walk.copy_of(model)), None)
+    return graph.model
 
 
 def negations(model):
@@ -97,10 +100,9 @@ def negations(model):
 
 
 def kernels_that_hold_a_bias(model, precision):
-    """A kernel is named after its steps. The faulty one has a product, and no step for its bias."""
     cast = rewrite(model, Options(precision, "none")).model
     layers = build_engine(cast, resolve_profile(model, None)).layers
-    return [layer.name for layer in layers if re.match("__myl_Fc(?!Add|Sub)", layer.name)]
+    return [layer.name for layer in layers if DROPS_A_BIAS.match(layer.name)]
 
 
 @pytest.mark.parametrize("name", AT_RISK)
@@ -166,7 +168,7 @@ def test_an_activation_is_followed_out_of_a_loop(monkeypatch):
         => (bool on, T[32,64] r) { on = Identity(go); g = Gemm(v, w, b); r = Relu(g) }>
         y = Mul(a, three)"""
     assert not kernels_that_hold_a_bias(block(body), "fp32")
-    monkeypatch.setattr(network, "shield_biases", lambda model: None)
+    switch_off(monkeypatch, "drop a bias")
     assert kernels_that_hold_a_bias(block(body), "fp32")
 
 
@@ -175,7 +177,7 @@ def test_an_activation_is_followed_out_of_a_loop(monkeypatch):
 def test_the_builder_lists_no_kernel_that_drops_a_bias(name, monkeypatch):
     model = block(AT_RISK[name])
     assert not kernels_that_hold_a_bias(model, "fp16")
-    monkeypatch.setattr(network, "shield_biases", lambda model: None)
+    switch_off(monkeypatch, "drop a bias")
     assert kernels_that_hold_a_bias(model, "fp16")
 
 

@@ -122,8 +122,8 @@ def test_elus_beside_an_lstm():
     model = graphs.model(body, "T[5,2,4] x", "T[5,1,2,4] y", **weights)
     profile, feeds = resolve_profile(model, None), graphs.random_inputs(model)
     assert build_engine(model, profile).layers
-    respelled = graphs.run(for_parser(model, profile), feeds)[0]
-    np.testing.assert_allclose(respelled, graphs.run(model, feeds)[0], atol=1e-6)
+    as_selu = graphs.run(for_parser(model, profile), feeds)[0]
+    np.testing.assert_allclose(as_selu, graphs.run(model, feeds)[0], atol=1e-6)
 
 
 def test_external_data(tmp_path):
@@ -189,9 +189,9 @@ def test_a_tensorrt_without_plugin_support_names_the_options(tmp_path, monkeypat
         trt_fancy.convert(graphs.small_network(1), tmp_path / "m.engine", graphs.ALL, path="engine")
 
 
-def test_the_parser_is_cured_without_writing_to_site_packages():
+def test_the_parser_is_repaired_without_writing_to_site_packages():
     if not flavour().is_rtx:
-        pytest.skip("only the TensorRT-RTX wheel needs the cure")
+        pytest.skip("only the TensorRT-RTX wheel needs the link")
     script = """
 import pathlib, sys, trt_fancy
 link = pathlib.Path.symlink_to

@@ -1,11 +1,9 @@
 """The file that `rewrite` writes is guarded against TensorRT's faults, and builds as before."""
 
-import re
-
 import onnx
 import pytest
 
-from tests.engine.test_biases import AT_RISK, CONSTANTS, LINEAR, block
+from tests.engine.test_biases import AT_RISK, CONSTANTS, DROPS_A_BIAS, LINEAR, block
 from tests.support import graphs
 from tests.support.commands import cli
 from trt_fancy import Options, rewrite
@@ -34,8 +32,8 @@ def as_parsed(model):
 @pytest.fixture
 def another_tool(monkeypatch):
     """Builds a model as it is."""
-    monkeypatch.setattr(network, "shield_biases", lambda model: None)
-    monkeypatch.setattr(network, "remove_shields", lambda model: None)
+    monkeypatch.setattr(network, "avoid_faults", lambda graph, target: [])
+    monkeypatch.setattr(network, "strip_shields", lambda graph: None)
 
 
 def test_the_command_shields_and_says_so(tmp_path):
@@ -69,7 +67,7 @@ def test_another_tool_builds_no_kernel_that_drops_a_bias(name, sites, another_to
     """Without the plugins, the parser opens their functions."""
     written = graphs.rewritten(block(AT_RISK[name]), Options(sites=sites)).model
     built = build_engine(without_plugins(written), resolve_profile(written, None))
-    assert not [layer for layer in built.layers if re.match("__myl_Fc(?!Add|Sub)", layer.name)]
+    assert not [layer for layer in built.layers if DROPS_A_BIAS.match(layer.name)]
 
 
 def test_a_function_is_shielded_and_stays_closed():

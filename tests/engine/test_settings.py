@@ -10,6 +10,7 @@ from trt_fancy import Builder, FancyError, Options
 from trt_fancy.cli.builder import parse_size
 from trt_fancy.engine import settings
 from trt_fancy.engine.build import build_engine
+from trt_fancy.engine.network import new_builder
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy_plugins.gpu.driver import Gpu
 from trt_fancy_plugins.trt import plugin
@@ -103,6 +104,17 @@ def test_other_targets_of_rtx():
     assert settings.architectures(Builder(), beside(75)) == [75]
     assert settings.architectures(Builder(), beside(130))[-2:] == [121, 130]
     assert settings.architectures(Builder(architectures=[89, 75, 89]), beside(86)) == [75, 89]
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize(
+    ("gpu", "given", "named"), [(75, [], [75]), (75, [89, 86], [86, 89]), (86, [], [])]
+)
+def test_the_config_names_turing_only_when_it_is_built_on(gpu, given, named):
+    config = new_builder(None)[0].create_builder_config()
+    settings.configure(config, Options(builder=Builder(architectures=given)), beside(gpu))
+    targets = map(config.get_compute_capability, range(config.num_compute_capabilities))
+    assert [target.name for target in targets] == [f"SM{number}" for number in named]
 
 
 @pytest.mark.rtx

@@ -2,7 +2,7 @@
 
     y = gelu(x W + b) * (x V + c)        y = relu(x W + b)^2        y = gelu(x W + b) * gain
 
-In any precision, it joins such a product with its bias and its ReLU or GELU, and the kernel for
+In any precision, it fuses such a product with its bias and its ReLU or GELU, and the kernel for
 that leaves b out. Two negations after the bias change no value, and keep the three apart.
 """
 
@@ -12,97 +12,93 @@ from itertools import count
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.ops.categories import CASTS, MATRIX_PRODUCTS, SHAPE_READERS, VIEWS
 from trt_fancy.graph.scope import Graph
-from trt_fancy.graph.shields import shield, shield_in_file
+from trt_fancy.graph.shields import shield_definitions
 
-_PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _SUMS = ("Add", "Sub", "Sum")
 _FACTORS = ("Mul", "Div", "Pow")
-VIEWS = ("Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_MOVES = (*VIEWS, "Slice", "Split", "Transpose", "Cast", "CastLike")
-_SAFE_READERS = (*_SUMS, *_MOVES, "MatMul", "Conv", "QuantizeLinear", "Shape", "Size")
-"""Any other may be imported as a multiplication, as PRelu and HardSigmoid are."""
-_ENDS = ("", "Conv", "QuantizeLinear", "Shape", "Size", "LayerNormalization", "Softmax", "Sigmoid")
-"""Any other may be optimised away, as an Expand or a Pad that changes nothing is."""
-_OWN_FACTORS = {"Relu": 0, "Gelu": 0, "Erf": 2, "Tanh": 2}
-"""The node at the heart of each spelling. A spelled GELU goes on with two factors: x and a half."""
+_MOVES = (*VIEWS, *CASTS, "Slice", "Split", "Transpose")
+_SAFE_READERS = (*_SUMS, *_MOVES, *SHAPE_READERS, "MatMul", "Conv", "QuantizeLinear")
+"""Any other operator may be imported as a multiplication, as PRelu and HardSigmoid are."""
+_STOPS = ("", "Conv", *SHAPE_READERS, "QuantizeLinear", "LayerNormalization", "Softmax", "Sigmoid")
+"""No fusion crosses these. Others may be optimised away, as an Expand that changes nothing is."""
+_ACTIVATIONS = {"Relu": 0, "Gelu": 0, "Erf": 2, "Tanh": 2}
+"""The main node of each activation, and how many multiplications after it are still part of the
+activation. In a decomposed GELU those are by x and by a half."""
 _NEAREST = 8
-"""How many branches a value keeps. A residual stream would gather those of every layer."""
+"""How many paths a tensor keeps. A residual stream would gather those of every layer."""
 
 
 @dataclass(frozen=True, order=True)
-class _Branch:
-    """One way in which a value follows from a product."""
+class _Path:
+    """One way in which a tensor derives from a matrix product."""
 
     product: int
-    """Its place in the model."""
+    """The product's position in the model."""
     biased: str = ""
-    """The value that first holds the product's bias."""
-    heart: str = ""
+    """The first tensor that includes the product's bias."""
+    activation: str = ""
     factors: tuple[str, ...] = ()
-    """Up to two multiplications on the way, but for those that lead to the heart."""
+    """Up to two multiplications on the way. The activation's main node resets them."""
 
 
-def _after(node: NodeProto, place: int, inputs: list[set[_Branch]]) -> set[_Branch]:
+def _after(node: NodeProto, place: int, inputs: list[set[_Path]]) -> set[_Path]:
+    """The paths of the node's output, given those of its inputs."""
     op, made = walk.standard_op(node), node.output[0]
-    if op in _PRODUCTS and len(node.input) > 1:
-        return {_Branch(place, made if op == "Gemm" and any(node.input[2:]) else "")}
-    if op in _ENDS:
+    if op in MATRIX_PRODUCTS and len(node.input) > 1:
+        return {_Path(place, made if op == "Gemm" and any(node.input[2:]) else "")}
+    if op in _STOPS:
         return set()
     before = sorted(set().union(*inputs[: 1 if op == "CastLike" else None]))[-_NEAREST:]
-    if op in _OWN_FACTORS:
-        return {_Branch(b.product, b.biased, op) for b in before if b.biased and not b.heart}
+    if op in _ACTIVATIONS:
+        return {_Path(b.product, b.biased, op) for b in before if b.biased and not b.activation}
     after = set()
-    for own in before:
-        if op in _SUMS and not own.biased:
-            foreign = any(all(b.product != own.product for b in term) for term in inputs)
-            after.add(_Branch(own.product, made if foreign else ""))
+    for path in before:
+        if op in _SUMS and not path.biased:
+            foreign = any(all(b.product != path.product for b in term) for term in inputs)
+            after.add(_Path(path.product, made if foreign else ""))
         else:
-            factors = {name for b in before if b.biased == own.biased for name in b.factors}
+            factors = {name for b in before if b.biased == path.biased for name in b.factors}
             factors |= {made} if op in _FACTORS else set()
-            after.add(replace(own, factors=tuple(sorted(factors)[:2])))
+            after.add(replace(path, factors=tuple(sorted(factors)[:2])))
     return after
 
 
 def _at_risk(model: ModelProto) -> set[str]:
-    branches: defaultdict[str, set[_Branch]] = defaultdict(set)
+    """The biased products whose activation is multiplied."""
+    paths: defaultdict[str, set[_Path]] = defaultdict(set)
     found: set[str] = set()
     places = count()
 
-    def follow(graph: GraphProto) -> list[set[_Branch]]:
+    def follow(graph: GraphProto) -> list[set[_Path]]:
         for node in graph.node:
-            op, inputs = walk.standard_op(node), [branches[name] for name in node.input if name]
+            op, inputs = walk.standard_op(node), [paths[name] for name in node.input if name]
             if op not in _SAFE_READERS:
-                for own in set().union(*inputs[2 if op == "Gemm" else 0 :]):  # C times beta
-                    if own.heart and len(own.factors) >= _OWN_FACTORS[own.heart]:
-                        found.add(own.biased)
+                for path in set().union(*inputs[2 if op == "Gemm" else 0 :]):  # C times beta
+                    if path.activation and len(path.factors) >= _ACTIVATIONS[path.activation]:
+                        found.add(path.biased)
             bodies = [follow(inner) for inner in walk.subgraphs(node)]
             for back, name in enumerate(reversed(node.output), 1):
                 given = [body[-back] for body in bodies if back <= len(body)]
-                branches[name] = _after(node, next(places), given or inputs)
-        return [branches[output.name] for output in graph.output]
+                paths[name] = _after(node, next(places), given or inputs)
+        return [paths[output.name] for output in graph.output]
 
     follow(model.graph)
     return found
 
 
-def shield_biases(model: ModelProto) -> None:
-    """For a model whose own functions are open, and whose plugin nodes will be plugins."""
-    if at_risk := _at_risk(model):
-        shield(model.graph, at_risk, walk.Namer(model))
-
-
-def shield_biases_in_file(model: ModelProto) -> int:
-    """For a model that any parser may get, with or without the plugins. Functions stay closed.
-
-    Returns the number of shields.
-    """
-    graph = GraphProto(node=model.graph.node, input=model.graph.input, output=model.graph.output)
-    opened = ModelProto(graph=graph, functions=model.functions)
-    definitions = Inliner(Graph(opened)).definitions
-    at_risk = _at_risk(opened)
-    # The parser opens a plugin node's function too, where it cannot find the plugin.
-    definitions |= Inliner(Graph(opened), walk.is_plugin).definitions
-    return shield_in_file(model, at_risk | _at_risk(opened), definitions)
+def shield_biases(graph: Graph, target: BuildTarget | None) -> int:
+    """Returns the number of shields. For a build, local functions have been inlined already."""
+    if target or not graph.model.functions:
+        return shield_definitions(graph, _at_risk(graph.model), {})
+    body = GraphProto(node=graph.proto.node, input=graph.proto.input, output=graph.proto.output)
+    inlined = Graph(ModelProto(graph=body, functions=graph.model.functions))  # with no weights
+    definitions = Inliner(inlined).definitions
+    at_risk = _at_risk(inlined.model)
+    # A parser that cannot find a plugin inlines the plugin node's function too.
+    definitions |= Inliner(inlined, walk.is_plugin).definitions
+    return shield_definitions(graph, at_risk | _at_risk(inlined.model), definitions)

@@ -1,4 +1,4 @@
-"""ONNX model to TensorRT plan."""
+"""Builds a TensorRT plan from an ONNX model."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.engine import respelling, settings, support
+from trt_fancy.engine import forms, settings, support
 from trt_fancy.engine.kernels import kernels_of
 from trt_fancy.engine.network import (
     NotImported,
@@ -21,6 +21,7 @@ from trt_fancy.engine.network import (
     unname_unequal_dimensions,
 )
 from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins.errors import FancyError, MachineError
@@ -48,16 +49,16 @@ class Built:
     plan: bytes
     plugin_layers: int
     layer_types: dict[str, int]
-    """How many layers give each float type."""
+    """How many layers have an output of each float type."""
     outputs: dict[str, TensorInfo]
     layers: list[Layer] | None = None
-    """What it launches. None if TensorRT's list could not be read."""
+    """The kernels that it launches. None if TensorRT's list could not be read."""
     gpus: str = ""
-    """Those that it runs on, in words."""
+    """The GPUs that it runs on, in words."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those of the builder."""
+    """The settings that the builder's config held."""
     unfit: dict[str, str] = field(default_factory=dict)
-    """Why it cannot run at its "min", "opt" or "max" shapes, of which a builder only warns."""
+    """Why it cannot run at its "min", "opt" or "max" shapes. TensorRT only warns of that."""
 
 
 def _monitor(progress: Progress | None, pending: Sized) -> Any:
@@ -93,34 +94,31 @@ def _monitor(progress: Progress | None, pending: Sized) -> Any:
     return Monitor()
 
 
-def _census(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
-    """The number of our plugin layers, and how many layers give each float type."""
+def _count_layers(model: ModelProto, network: Any) -> tuple[int, dict[str, int]]:
+    """The number of our plugin layers, and how many layers have an output of each float type."""
     kinds = flavour().module.LayerType
-    made = [network.get_layer(index) for index in range(network.num_layers)]
     # The parser has plugins of its own for some standard operators.
     ours = {node.name for node in walk.plugin_nodes(model)}
-    found = ours & {layer.name for layer in made if layer.type == kinds.PLUGIN_V3}
+    found = ours & {layer.name for layer in network if layer.type == kinds.PLUGIN_V3}
     # It also drops a branch that it knows never runs.
     branches = (
         g for n in walk.all_nodes(model.graph) if n.op_type == "If" for g in walk.subgraphs(n)
     )
-    plugins = len(found)
     if ours - found - {node.name for branch in branches for node in walk.all_nodes(branch)}:
         raise FancyError(
-            f"The model has {len(ours)} plugin nodes, but TensorRT made {plugins} plugin layers of "
-            "them. Build with --sites none, and report this."
+            f"The model has {len(ours)} plugin nodes, but TensorRT made {len(found)} plugin layers "
+            "of them. Build with --sites none, and report this."
         )
     types = Counter(
         DTYPES.get(layer.get_output(0).dtype.name, "")
-        for layer in made
+        for layer in network
         if layer.num_outputs and layer.type not in (kinds.CONSTANT, kinds.CAST)
     )
-    return plugins, {dtype: count for dtype, count in types.items() if "float" in dtype}
+    return len(found), {dtype: count for dtype, count in types.items() if "float" in dtype}
 
 
 def _has_fp8(network: Any) -> bool:
-    made = map(network.get_layer, range(network.num_layers))
-    return any(layer.num_outputs and layer.get_output(0).dtype.name == "FP8" for layer in made)
+    return any(layer.num_outputs and layer.get_output(0).dtype.name == "FP8" for layer in network)
 
 
 @signals.deferred()
@@ -171,16 +169,16 @@ def _build(
     trt = flavour().module
     builder, gpu = new_builder(options.tf32)
     settings.check(options.builder, gpu, has_plugins=bool(walk.plugin_nodes(model)))
-    given, model = model, for_parser(model, profile)
+    original, model = model, for_parser(model, profile, gpu)
     unname_unequal_dimensions(model, profile)
     if walk.plugin_nodes(model):
         flavour().require_plugins()
-        _compile_plugins(given, gpu)
+        _compile_plugins(original, gpu)
     try:
         network, _parser = parse(model, builder)
     except NotImported as refused:
-        raise support.refusal(support.unimportable(given, profile)) or refused from None
-    plugins, layer_types = _census(model, network)
+        raise support.refusal(support.unimportable(original, profile)) or refused from None
+    plugins, layer_types = _count_layers(model, network)
 
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
@@ -188,7 +186,7 @@ def _build(
         if formats and tensor.name in formats:
             tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
     config = builder.create_builder_config()
-    if formats is None:  # a stage may read as data what decides a shape in another
+    if formats is None:  # in a program, the shape that an input decides may be in another stage
         check_values_decide_shapes(network, profile)
     for part in profile.each:
         add_profile(builder, network, config, part)
@@ -201,7 +199,7 @@ def _build(
         if monitor.interrupted:
             raise KeyboardInterrupt
         if plan is None:
-            raise _failure(given, profile, options, plugins)
+            raise _failure(original, profile, options, plugins)
         if error := log.take_error():  # a builder goes on past a tactic whose plugin has raised
             raise error
     infos = {
@@ -231,7 +229,7 @@ def build_engine(
     formats: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> Built:
-    """A strongly typed engine. Of `options`, only `tf32` and `builder` count.
+    """Builds a strongly typed engine. Of `options`, only `tf32` and `builder` are read.
 
     `formats` is for a stage of a program, and gives inputs or outputs a layout other than LINEAR.
     """
@@ -239,14 +237,14 @@ def build_engine(
     built, unwritten = _build(model, profile, options, formats, progress)
     if unwritten and len(built.outputs) > 1:
         _log.info("TensorRT would leave %s unwritten, so the engine is built again.", unwritten)
-        model = walk.copy_of(model)
-        respelling.separate_outputs(model, {name: built.outputs[name].dtype for name in unwritten})
-        built, _ = _build(model, profile, options, formats, progress)
+        graph = Graph(walk.copy_of(model))
+        forms.separate_outputs(graph, {name: built.outputs[name].dtype for name in unwritten})
+        built, _ = _build(graph.save(), profile, options, formats, progress)
     return built
 
 
 def build_notes(result: Rewrite, built: Built) -> list[str]:
-    """On shapes that do not fit, and on a cast that did nothing."""
+    """Notes on shapes that the engine cannot run, and on a cast that had no effect."""
     notes = [
         f"Warning: the engine cannot run at its {end} shapes. {reason}"
         for end, reason in built.unfit.items()

@@ -1,17 +1,17 @@
 """Keeps TensorRT-RTX from two fused kernels that give wrong values in 16 bits.
 
-Each rule says whether a node's result must be shielded from the node that reads it.
+Each rule says whether a node's output must be shielded. It asks for types only after the
+operators match, since that runs shape inference on the whole model.
 """
 
 from collections.abc import Callable
 
-from onnx import ModelProto
-
+from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes import symbolic
-from trt_fancy.graph.shields import shield_in_file
+from trt_fancy.graph.shields import shield_definitions
 from trt_fancy.rewriting.precision.operators import NARROW
 from trt_fancy_plugins.ops.fields import NAMESPACE
 
@@ -29,24 +29,22 @@ def _sizes(name: str, scope: Scope, rank: int) -> tuple[int, ...]:
 
 def _is_norm_of_single_channels(node: Node, scope: Scope) -> bool:
     """torch's GroupNorm(C, C), which is a Reshape, an InstanceNormalization and a Reshape."""
-    if node.op != "InstanceNormalization" or scope.info(node.output).dtype != "float16":
-        return False
-    before = scope.producer(node.sources[0])
-    if not before or before.op != "Reshape":
+    before = scope.producer(node.sources[0]) if node.op == "InstanceNormalization" else None
+    if not before or before.op != "Reshape" or scope.info(node.output).dtype != "float16":
         return False
     return _may_equal(_sizes(before.sources[0], scope, 2)[1], _sizes(node.sources[1], scope, 1)[0])
 
 
 def _is_transposed_product_of_squares(node: Node, scope: Scope) -> bool:
     """A linear layer on a batch with as many tokens as channels, before those two are swapped."""
-    if scope.info(node.output).dtype not in NARROW or not any(
+    if not any(
         reader.op == "Transpose" and reader.attributes.get("perm") == [0, 2, 1]
         for reader in scope.readers(node.output)
     ):
         return False
-    makers = map(scope.producer, node.sources) if node.op == "Add" else [node]
-    for product in (own for own in makers if own and own.op == "MatMul"):
-        if scope.is_static(product.sources[1]):
+    producers = map(scope.producer, node.sources) if node.op == "Add" else [node]
+    for product in (producer for producer in producers if producer and producer.op == "MatMul"):
+        if scope.info(node.output).dtype in NARROW and scope.is_static(product.sources[1]):
             batch, tokens = _sizes(product.sources[0], scope, 2)[:2]
             if batch != 1 and _may_equal(tokens, _sizes(product.sources[1], scope, 1)[0]):
                 return True
@@ -59,15 +57,15 @@ RULES: list[Callable[[Node, Scope], bool]] = [
 ]
 
 
-def shield_fusions(model: ModelProto) -> int:
-    """Returns the number of shields. The model's functions stay closed."""
-    has_calls = any(function.domain != NAMESPACE for function in model.functions)
-    opened = walk.copy_of(model) if has_calls else model
-    definitions = Inliner(Graph(opened)).definitions
+def shield_fusions(graph: Graph, target: BuildTarget | None) -> int:
+    """Returns the number of shields. For a build, local functions have been inlined already."""
+    has_calls = not target and any(each.domain != NAMESPACE for each in graph.model.functions)
+    inlined = Graph(walk.copy_of(graph.model)) if has_calls else graph
+    definitions = Inliner(inlined).definitions
     names = {
         node.output
-        for scope in Graph(opened).walk()
+        for scope in inlined.walk()
         for node in scope.nodes
         if any(rule(node, scope) for rule in RULES)
     }
-    return shield_in_file(model, names, definitions)
+    return shield_definitions(graph, names, definitions)

@@ -12,16 +12,9 @@ def kernels_of(model: ModelProto) -> list[Kernel]:
     """One entry for each distinct kernel that the model's plugin nodes launch."""
     found = {}
     for scope in Graph(model).walk() if walk.plugin_nodes(model) else ():
-        for node in scope.nodes:
-            if walk.is_plugin(node.proto):
-                op, dtypes = (
-                    nodes.op_of(node.proto),
-                    [scope.info(n).dtype for n in node.proto.input],
-                )
-                dtypes = [dtype or dtypes[0] for dtype in dtypes]
-                found[tuple(op.sources(dtypes))] = {
-                    "plugin": node.proto.op_type,
-                    "fields": fields.encode(op),
-                    "dtypes": dtypes,
-                }
+        for node in filter(walk.is_plugin, scope.proto.node):
+            op, dtypes = nodes.op_of(node), [scope.info(name).dtype for name in node.input]
+            dtypes = [dtype or dtypes[0] for dtype in dtypes]
+            kernel: Kernel = {"plugin": node.op_type, "fields": fields.encode(op), "dtypes": dtypes}
+            found[tuple(op.sources(dtypes))] = kernel
     return list(found.values())

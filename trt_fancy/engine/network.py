@@ -1,4 +1,4 @@
-"""ONNX model to TensorRT network."""
+"""Parses an ONNX model into a TensorRT network."""
 
 import math
 import re
@@ -8,19 +8,15 @@ from typing import Any
 
 from onnx import ModelProto
 
-from trt_fancy.engine import respelling
-from trt_fancy.engine.biases import shield_biases
-from trt_fancy.engine.fusions import shield_fusions
+from trt_fancy.engine.faults import avoid_faults
+from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import handed_over
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.inference import PLACEHOLDERS
-from trt_fancy.graph.shields import remove_shields
+from trt_fancy.graph.shields import strip_shields
 from trt_fancy.inputs.dimensions import misleading_names, unname
-from trt_fancy.inputs.shapes import usual_shapes
-from trt_fancy.rewriting.layout.transposing import transpose_plugins
-from trt_fancy.rewriting.layout.widening import widen_plugins
 from trt_fancy_plugins import register
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
@@ -66,32 +62,20 @@ def unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
     unname(model, {*PLACEHOLDERS, *misleading_names(model, profile)})
 
 
-def for_parser(model: ModelProto, profile: Profile) -> ModelProto:
-    """A copy in the layout that this TensorRT needs. Every node has a name of its own, and local
-    functions are opened, so that plugins can be counted."""
-    model = walk.copy_of(model)
-    remove_shields(model)
-    Inliner(Graph(model))
-    namer = walk.Namer(model)
+def for_parser(model: ModelProto, profile: Profile, gpu: driver.Gpu | None = None) -> ModelProto:
+    """A copy that avoids the faults of the TensorRT in use. Its local functions are inlined and
+    its nodes have distinct names, so that its plugin layers can be counted."""
+    graph = Graph(walk.copy_of(model))
+    strip_shields(graph)
+    Inliner(graph)
     seen: set[str] = set()
-    for node in walk.all_nodes(model.graph):
-        name = walk.node_name(node)
-        node.name = namer(name) if name in seen else name
-        seen.add(node.name)
-    respelling.state_defaults(model)
-    respelling.shield_loop_conditions(model)
-    if flavour().is_rtx:
-        respelling.spell_elu_as_selu(model)
-        if profile.contents or any(own.min != own.max for own in profile.values()):
-            respelling.shield_initial_states(model)
-        transpose_plugins(Graph(model), usual_shapes(profile))
-        shield_fusions(model)
-        shield_biases(model)
-    else:
-        widen_plugins(Graph(model), usual_shapes(profile))
+    for node in (node for scope in reversed(list(graph.walk())) for node in scope.nodes):
+        node.proto.name = graph.new_name(node.name) if node.name in seen else node.name
+        seen.add(node.proto.name)
+    avoid_faults(graph, BuildTarget(flavour(), profile, gpu))
     # The parser would use a function in place of a plugin that it cannot find, and not say so.
-    del model.functions[:]
-    return model
+    del graph.model.functions[:]
+    return graph.model
 
 
 def check_values_decide_shapes(network: Any, profile: Profile) -> None:
@@ -127,7 +111,7 @@ def add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> No
 
 
 def parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
-    """The network, and the parser that holds its weights."""
+    """Returns the network and its parser, which owns the weights and so must outlive the build."""
     network = flavour().new_network(builder)
     with handed_over(model) as handle, registry_lock, signals.deferred():
         parser = flavour().module.OnnxParser(network, log.logger())
@@ -138,7 +122,7 @@ def parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
 
 
 def new_builder(tf32: bool | None) -> tuple[Any, driver.Gpu | None]:
-    """A builder, and the GPU that it is beside. `tf32` is None if no engine will be kept."""
+    """Returns a builder and this machine's GPU, if any. `tf32` is None for a trial build."""
     flavour().require_builder()
     no_gpu = driver.why_no_gpu()
     if no_gpu and not flavour().builds_without_gpu:

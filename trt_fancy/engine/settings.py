@@ -1,7 +1,8 @@
-"""Puts the user's settings into a builder's config, and reads back what it then holds."""
+"""What a build is for, and the user's settings on their way into and out of its config."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,27 @@ from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.gpu.driver import Gpu
-from trt_fancy_plugins.trt.flavour import flavour
+from trt_fancy_plugins.io.profiles import Profile
+from trt_fancy_plugins.trt.flavour import Flavour, flavour
 
 _LEVELS = {"ampere+": "AMPERE_PLUS", "same-compute-capability": "SAME_COMPUTE_CAPABILITY"}
 _TURING, _AMPERE, _ADA, _HOPPER = 75, 80, 89, 90
 _FROM_AMPERE = (80, 86, 89, 90, 100, 103, 120, 121)
-"""Without Jetson's GPUs, since a plan does not load on another platform."""
+"""Jetson's GPUs are left out, since a plan does not load on another platform."""
 _NOT_IN_RTX = {
     "timing_cache": "It times no kernels as it builds.",
     "hardware_compatible": "Its engines run on every GPU that --arch lists.",
     "version_compatible": "Convert the model again for each release.",
 }
+
+
+@dataclass(frozen=True)
+class BuildTarget:
+    """The TensorRT that builds the engine, the input shapes, and the GPU if one is known."""
+
+    tensorrt: Flavour
+    profile: Profile
+    gpu: Gpu | None = None
 
 
 def _listed(architectures: Sequence[int]) -> str:
@@ -32,15 +43,21 @@ def _cannot(what: str, advice: str) -> FancyError:
 
 
 def _rtx_targets() -> list[int]:
-    """Those that TensorRT-RTX can be told to build for."""
+    """The compute capabilities that TensorRT-RTX can be told to build for."""
     names = flavour().module.ComputeCapability.__members__
     return sorted(int(name[2:]) for name in names if name.startswith("SM"))
 
 
 def _rtx_default() -> set[int]:
-    """A plan with no targets is for all of them but Turing. In 1.6 it also runs on Hopper."""
+    """A plan with no targets runs on all of those but Turing. In 1.6 it also runs on Hopper."""
     hopper = {_HOPPER} if flavour().module.__version__.startswith("1.6.") else set()
     return set(_rtx_targets()) - {_TURING} | hopper
+
+
+def _rtx_chosen(settings: Builder, gpu: Gpu | None) -> list[int]:
+    """The targets that a build names: the user's, or else Turing if `gpu` is one."""
+    is_turing = gpu and gpu.architecture == _TURING
+    return sorted(set(settings.architectures or ([_TURING] if is_turing else [])))
 
 
 def _instead_of(target: int) -> str:
@@ -55,7 +72,7 @@ def _instead_of(target: int) -> str:
 
 
 def check(settings: Builder, gpu: Gpu | None, has_plugins: bool) -> None:
-    """Refuses by name what the installed TensorRT cannot do."""
+    """Raises an error that names any setting that the installed TensorRT cannot follow."""
     trt = flavour().module
     if old := sorted({n for n in settings.architectures if n < _TURING}):
         advice = (
@@ -87,19 +104,19 @@ def check(settings: Builder, gpu: Gpu | None, has_plugins: bool) -> None:
 
 
 def architectures(settings: Builder, gpu: Gpu | None) -> list[int]:
-    """The compute capabilities that an engine built beside `gpu` is known to run on, in order."""
-    own = {gpu.architecture} if gpu else set()
+    """The compute capabilities that an engine is known to run on, if it is built on `gpu`."""
+    local = {gpu.architecture} if gpu else set()
     if not flavour().is_rtx:
         portable = settings.hardware_compatible == "ampere+"
-        return sorted(own.union(_FROM_AMPERE, settings.architectures) if portable else own)
-    if targets := set(settings.architectures) or own & {_TURING}:
-        return sorted(targets)
+        return sorted(local.union(_FROM_AMPERE, settings.architectures) if portable else local)
+    if targets := _rtx_chosen(settings, gpu):
+        return targets
     default = _rtx_default()
-    return sorted(default | {n for n in own if n > max(default)})  # it allows for later GPUs
+    return sorted(default | {n for n in local if n > max(default)})  # it allows for later GPUs
 
 
 def serves(settings: Builder, gpu: Gpu | None, has_fp8: bool = False) -> str:
-    """The GPUs that run an engine built beside `gpu`, in words."""
+    """The GPUs that run an engine that is built on `gpu`, in words."""
     every = architectures(settings, gpu)
     able = [n for n in every if n >= _ADA or not has_fp8] or every
     words = f"compute capability {_listed(able)}"
@@ -128,8 +145,7 @@ def configure(config: Any, options: Options, gpu: Gpu | None) -> None:
         )
     if settings.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-    flavour().target_gpu(config, gpu.architecture if gpu else None)
-    if flavour().is_rtx and (targets := sorted(set(settings.architectures))):
+    if flavour().is_rtx and (targets := _rtx_chosen(settings, gpu)):
         config.num_compute_capabilities = len(targets)
         for index, number in enumerate(targets):
             config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{number}"), index)
@@ -141,7 +157,7 @@ def configure(config: Any, options: Options, gpu: Gpu | None) -> None:
 
 
 def recorded(config: Any, settings: Builder) -> dict[str, Any]:
-    """For the engine's description. What a hook may have changed is read from `config`."""
+    """The settings for the engine's description. What a hook may change comes from `config`."""
     trt, hook = flavour().module, settings.hook
     return {
         "workspace": config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE),
@@ -157,7 +173,7 @@ def recorded(config: Any, settings: Builder) -> dict[str, Any]:
 
 @contextmanager
 def timing_cache(config: Any, settings: Builder, gpu: Gpu | None) -> Iterator[None]:
-    """Around a build: the user's file of timings, or else our own for this GPU."""
+    """Loads a timing cache, and saves it after the build: the user's, or else ours for this GPU."""
     if not flavour().caches_at_build or not gpu:
         yield
         return

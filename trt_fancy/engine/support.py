@@ -12,7 +12,7 @@ from trt_fancy.engine.network import NotImported, for_parser, new_builder, parse
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import without_plugins
-from trt_fancy.graph.shapes import inference
+from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.fixed import FixedGraph
 from trt_fancy.inputs.shapes import model_inputs, usual_shapes
 from trt_fancy_plugins.errors import FancyError
@@ -34,7 +34,7 @@ _ALWAYS_BUILT = {
     *("Concat", "Split", "Slice", "Gather", "Shape", "Size", "Constant", "ConstantOfShape"),
     *("QuantizeLinear", "DequantizeLinear", "Range"),
 }
-"""Not worth a trial build, or not to be judged apart from their neighbours."""
+"""These operators need no trial build, or cannot be built apart from their neighbours."""
 
 _NO_KERNEL = re.compile("has no runners|Could not find any implementation")
 _ASSUMED_SIZE = 8
@@ -76,40 +76,31 @@ def _kind(node: NodeProto) -> tuple[object, ...]:
     return node.domain, node.op_type, *(each.SerializeToString() for each in node.attribute)
 
 
-def _cut_out(model: ModelProto, names: set[str], infos: dict[str, TensorInfo]) -> set[str]:
-    """Makes inputs of what these nodes, or those around them, give. Returns any of guessed type."""
-    kept, guessed = [], set()
-    for node in model.graph.node:
-        inner = (own.name for graph in walk.subgraphs(node) for own in walk.all_nodes(graph))
-        if names.isdisjoint((node.name, *inner)):
-            kept.append(node)
+def _cut_out(graph: Graph, names: set[str]) -> None:
+    """Replaces these nodes, or those that enclose them, with inputs of the model.
+
+    Where such an input's type is a guess, its consumers go too: their errors could be ours.
+    """
+    doubtful: set[str] = set()
+    for node in list(graph.current_nodes()):
+        inner = (each.name for body in walk.subgraphs(node.proto) for each in walk.all_nodes(body))
+        is_named = not names.isdisjoint((node.name, *inner))
+        if not is_named and doubtful.isdisjoint(walk.reads(node.proto)):
             continue
-        for name in filter(None, node.output):
-            info = infos.get(name, TensorInfo())
-            if not info.dtype or info.shape is None:
-                guessed.add(name)
-                info = TensorInfo(info.dtype or "float32", (None,))
-            sizes = tuple(size if size >= 0 else None for size in info.sizes)
-            model.graph.input.append(_declared(name, replace(info, shape=sizes)))
-    walk.replace_nodes(model.graph, kept)
-    return guessed
-
-
-def _downstream(model: ModelProto, values: set[str]) -> set[str]:
-    """The names of the nodes that depend on `values`."""
-    values, names = set(values), set()
-    for node in model.graph.node:
-        if not values.isdisjoint(walk.reads(node)):
-            values.update(node.output)
-            names.add(node.name)
-    return names
+        for name in filter(None, node.proto.output):
+            info = graph.info(name)
+            is_known = info.dtype and info.shape is not None
+            doubtful.update([] if is_named and is_known else [name])
+            sizes = tuple(n if n >= 0 else None for n in info.sizes) if is_known else (None,)
+            graph.proto.input.append(_declared(name, TensorInfo(info.dtype or "float32", sizes)))
+        graph.remove(node)
+    graph.write_order()  # `tidy` would drop the unread nodes, which the parser has yet to judge
 
 
 def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
-    """The parser stops at a node that it cannot import, so that is cut out, and it starts over."""
-    model = for_parser(without_plugins(model), profile)
+    """The parser stops at the first node that it refuses, so that is cut out and it starts over."""
+    graph = Graph(model := for_parser(without_plugins(model), profile))
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    infos: dict[str, TensorInfo] = {}
     builder, _ = new_builder(tf32=None)
     while True:
         try:
@@ -121,19 +112,13 @@ def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
         reasons = {name: reason for name, reason in refused.items() if name in every}
         if not reasons:
             break
-        # A loop or a branch is named too, when it is a node inside it that fails.
+        # The parser also names the loop or branch that encloses a refused node.
         culprits = [n for n in reasons if not walk.subgraphs(every[n])] or list(reasons)
         twins = {_kind(every[n]): reasons[n] for n in culprits}
-        for name in culprits:
-            found[every[name].op_type, reasons[name]].append(name)
         same = [n for n, node in every.items() if twins.get(_kind(node)) and n not in reasons]
-        for name in same:
-            if every[name].op_type not in _ALWAYS_BUILT:
-                found[every[name].op_type, twins[_kind(every[name])]].append(name)
-        infos = infos or inference.tensor_infos(inference.infer(model))
-        doubtful = _cut_out(model, {*reasons, *same}, infos)
-        # Unknown operators have all been named by now. After a guess, other errors could be ours.
-        _cut_out(model, _downstream(model, doubtful), infos)
+        for name in [*culprits, *(n for n in same if every[n].op_type not in _ALWAYS_BUILT)]:
+            found[every[name].op_type, reasons.get(name) or twins[_kind(every[name])]].append(name)
+        _cut_out(graph, {*reasons, *same})
         log.begin()
     return [Unsupported(op, "import", reason, names) for (op, reason), names in found.items()]
 
@@ -159,7 +144,7 @@ def _alone(node: NodeProto, model: ModelProto, graph: FixedGraph) -> ModelProto 
 
 
 def _has_no_kernel(probe: ModelProto) -> bool:
-    """Any other failure may come of taking the node out of its model, and does not count."""
+    """Other failures do not count, since taking the node out of its model may have caused them."""
     builder, _ = new_builder(tf32=None)
     try:
         network, _parser = parse(probe, builder)
@@ -182,7 +167,7 @@ def _sized(model: ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> FixedGra
 
 
 def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
-    """Builds one node of each unusual operator and input types, alone."""
+    """Builds one node alone for each unusual operator and combination of input types."""
     model = for_parser(without_plugins(model), profile)
     if _ALWAYS_BUILT.issuperset(node.op_type for node in model.graph.node):
         return []
@@ -204,5 +189,5 @@ def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
 
 
 def unsupported(model: ModelProto, profile: Profile) -> list[Unsupported]:
-    """Raises MachineError where TensorRT's builder cannot start."""
+    """All that TensorRT refuses. Raises MachineError if its builder cannot start."""
     return [*unimportable(model, profile), *unbuildable(model, profile)]

@@ -5,15 +5,12 @@ tensor's producer with its consumers. Their doc_string marks them, so they can b
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.builder import Builder
 from trt_fancy.graph.calls import FunctionId
-from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Graph, Node, Scope
 
 _MARK = "trt_fancy.shield"
@@ -101,24 +98,3 @@ def shield(root: GraphProto, names: Set[str], namer: walk.Namer, lasting: bool =
 # TEMPORARY: use strip_shields(graph).
 def remove_shields(model: ModelProto) -> None:
     strip_shields(Graph(model))
-
-
-# TEMPORARY
-def shield_in_file(
-    model: ModelProto, names: Set[str], definitions: Mapping[str, tuple[FunctionId, str]]
-) -> int:
-    return shield_definitions(Graph(model), names, definitions)
-
-
-# TEMPORARY
-def negated_twice(source: str, target: str, namer: walk.Namer, dtype: str = "") -> list[NodeProto]:
-    """Nodes that change no value, and that TensorRT-RTX does not optimise away."""
-    steps: list[tuple[str, dict[str, Any]]] = [("Not" if dtype == "bool" else "Neg", {})] * 2
-    if dtype in ("int8", "uint8"):  # TensorRT does no arithmetic on these
-        casts = [("Cast", {"to": onnx_type(own)}) for own in ("float32", dtype)]
-        steps = [casts[0], *steps, casts[1]]
-    values = [source, *(namer(f"{target}.negated") for _ in steps[1:]), target]
-    return [
-        helper.make_node(op_type, [given], [made], namer(f"{target}.shield"), **attributes)
-        for (op_type, attributes), (given, made) in zip(steps, pairwise(values), strict=True)
-    ]
