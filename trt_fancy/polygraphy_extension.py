@@ -1,4 +1,4 @@
-"""Extends Polygraphy's own CLI. `polygraphy run` imports this every time, so the rest is lazy."""
+"""Extends Polygraphy's CLI. Every `polygraphy run` imports this, so its imports are lazy."""
 
 from pathlib import Path
 from typing import Any

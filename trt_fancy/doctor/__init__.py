@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from trt_fancy.conversion.convert import Conversion, convert
+from trt_fancy.conversion.convert import convert
 from trt_fancy.conversion.load import load
 from trt_fancy.doctor import specimen
 from trt_fancy.execution.isolation import in_fresh_process
@@ -22,7 +22,7 @@ _SECONDS_ALLOWED = 600
 
 
 @dataclass(frozen=True)
-class Check:
+class MachineCheck:
     name: str
     ok: bool
     detail: str
@@ -40,36 +40,23 @@ def why_no_engines() -> str | None:
     return None
 
 
-def _convert(engine: Path, path: ExecutionPath) -> Conversion:
-    model = specimen.model(specimen.branches())
-    return convert(model, engine, specimen.OPTIONS, timed=False, path=path, check=False)
-
-
-def check_one_engine() -> str:
+def _check_path(path: ExecutionPath) -> str:
+    """Converts the model of all plugins, and runs the saved file in a fresh process."""
+    if path == "staged" and (reason := why_no_engines()):
+        raise MachineError(f"Not run. {reason}")
     with tempfile.TemporaryDirectory() as folder:
-        engine = Path(folder, "check.engine")
-        built = _convert(engine, "engine").built
+        model, engine = specimen.model(specimen.branches()), Path(folder, "check.engine")
+        built = convert(model, engine, specimen.OPTIONS, timed=False, path=path, check=False).built
         if reason := why_no_engines():
             raise MachineError(
                 f"An engine with {built.plugin_layers} plugin layers builds, but was not run. "
                 f"{reason}"
             )
-        return in_fresh_process(partial(specimen.check, engine, "engine"), _SECONDS_ALLOWED)
-
-
-def check_staged() -> str:
-    if reason := why_no_engines():
-        raise MachineError(f"Not run. {reason}")
-    with tempfile.TemporaryDirectory() as folder:
-        _convert(engine := Path(folder, "check.engine"), "staged")
-        return in_fresh_process(partial(specimen.check, engine, "staged"), _SECONDS_ALLOWED)
+        return in_fresh_process(partial(specimen.check, engine, path), _SECONDS_ALLOWED)
 
 
 def check_one_engine_once() -> str | None:
-    """The same check, once for each TensorRT and GPU that can run plugin engines.
-
-    Returns a note.
-    """
+    """Checks the one-engine path, once for each TensorRT and GPU. Returns a note for the user."""
     if driver.why_no_gpu() or why_no_compiler():
         return None
     gpu = driver.current_gpu()
@@ -78,7 +65,7 @@ def check_one_engine_once() -> str | None:
         return None
     if reason := why_no_engines():
         return f"This machine cannot run the engine. {reason}"
-    result = check_one_engine()
+    result = _check_path("engine")
     files.cache_put(mark, b"passed")
     return f"Checked plugin engines on this GPU and TensorRT: {result}."
 
@@ -95,20 +82,20 @@ def _tensorrt() -> str:
     return f"{flavour().label}{wheel}, which {ability} Python plugins"
 
 
-def diagnose() -> list[Check]:
+def diagnose() -> list[MachineCheck]:
     probes: dict[str, Callable[[], str]] = {
         "GPU": _gpu,
         "driver": lambda: driver.current_gpu().driver,
         "compiler": describe_compiler,
         "TensorRT": _tensorrt,
         "Triton": describe_triton,
-        "one-engine path": check_one_engine,
-        "staged path": check_staged,
+        "one-engine path": partial(_check_path, "engine"),
+        "staged path": partial(_check_path, "staged"),
     }
     checks = []
     for name, probe in probes.items():
         try:
-            checks.append(Check(name, True, probe()))
+            checks.append(MachineCheck(name, True, probe()))
         except FancyError as error:
-            checks.append(Check(name, False, str(error)))
+            checks.append(MachineCheck(name, False, str(error)))
     return checks

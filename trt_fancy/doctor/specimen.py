@@ -1,4 +1,4 @@
-"""A model with known answers, which holds every plugin in each way that an engine may hold it."""
+"""A model with known answers that has every plugin, alone in FP32 and between FP16 convolutions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from trt_fancy_plugins.saved.reading import ExecutionPath
 T = TypeVar("T")
 
 _CHANNELS = 20
-"""Channels-last pads them."""
+"""No multiple of 8, so the channels-last layout has to pad."""
 _SMALL, _LARGE = (1, _CHANNELS, 7, 24), (4, _CHANNELS, 32, 24)
 _VECTOR = np.linspace(0.5, 2, _CHANNELS, dtype=np.float32)
 _TYPES = ("float32", "float16")
@@ -70,7 +70,7 @@ class Branch:
         if got.shape != expected.shape or not (np.abs(got - expected) <= allowed).all():
             raise MachineError(
                 f"{self.name} gave wrong values at the shape {spell(x.shape)}. Do not use plugins "
-                "on this path until that is mended (--sites none), and report this."
+                "on this path until that is fixed (--sites none), and report this."
             )
 
 
@@ -78,15 +78,13 @@ def branches() -> list[Branch]:
     return [Branch(op, dtype, dtype == "float16") for op in samples() for dtype in _TYPES]
 
 
-def model(own: Sequence[Branch]) -> ModelProto:
-    """With no branches, it has no plugins."""
+def model(included: Sequence[Branch]) -> ModelProto:
+    """The model of these branches. With none, it is a plain model for TensorRT alone."""
     nodes = [helper.make_node("Abs", [dtype], [f"size {dtype}"]) for dtype in _TYPES]
-    nodes += [node for branch in own for node in branch.nodes()]
+    nodes += [node for branch in included for node in branch.nodes()]
     shape: list[int | str] = ["n", _CHANNELS, "h", _SMALL[3]]
     rotation = np.roll(np.eye(_CHANNELS, dtype=np.float16), 1, axis=0)[..., None, None]
-    types = {f"size {dtype}": dtype for dtype in _TYPES} | {
-        branch.name: branch.dtype for branch in own
-    }
+    types = {f"size {dtype}": dtype for dtype in _TYPES} | {b.name: b.dtype for b in included}
     graph = helper.make_graph(
         nodes,
         "specimen",
@@ -99,7 +97,7 @@ def model(own: Sequence[Branch]) -> ModelProto:
 
 
 def inputs() -> list[Feeds]:
-    """They shrink and grow again."""
+    """Inputs whose shapes shrink and then grow again."""
     random = np.random.default_rng(0)
     return [
         {dtype: random.uniform(-4, 4, shape).astype(dtype) for dtype in _TYPES}
@@ -111,13 +109,12 @@ def check(engine: Path, path: ExecutionPath) -> str:
     """Runs the converted model of all the branches, and says what that showed."""
     from trt_fancy_plugins.trt.plugin import layouts_planned
 
-    own = branches()
     with load(engine, path) as runner:
         for direct in inputs():
             replayed = {name: -array for name, array in direct.items()}
             for feeds in (direct, replayed):
                 outputs = runner.infer(feeds)
-                for branch in own:
+                for branch in branches():
                     branch.check(feeds, outputs)
                 runner.prepare(feeds)
         stages = (step.stage for step in runner.binding.steps if isinstance(step, PluginStep))

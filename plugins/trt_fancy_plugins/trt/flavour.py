@@ -57,14 +57,9 @@ class Flavour:
     def label(self) -> str:
         return f"{_PRODUCTS[self.name]} {self.module.__version__}"
 
-    @property
-    def builder_label(self) -> str:
-        """The release that builds engines for this one."""
-        return self.label.replace("-Lean", "")
-
     @cached_property
     def cuda_major(self) -> int | None:
-        """The CUDA that its wheel was made for. None if it came another way, or from both."""
+        """The CUDA version of its wheel. None without a wheel, or if both are installed."""
         found = []
         for major in driver.FIRST_DRIVER if f"{self.name}_libs" in sys.modules else ():
             with suppress(importlib.metadata.PackageNotFoundError):
@@ -102,8 +97,8 @@ class Flavour:
         return self.is_rtx
 
     def loads_plans_of(self, label: str) -> bool:
-        """Plans are tied to the release that built them; the build number does not matter."""
-        return label.split(".")[:3] == self.builder_label.split(".")[:3]
+        """A plan loads only in the release that built it. The build number does not matter."""
+        return label.split(".")[:3] == self.label.replace("-Lean", "").split(".")[:3]
 
     def require_plugins(self) -> None:
         if not self.hosts_plugins:
@@ -119,7 +114,8 @@ class Flavour:
         """On a driver that is too old for it, TensorRT gives no reason, or crashes."""
         if self.cuda_major:
             package = self.name.replace("_", "-")
-            wheels = " ".join(f"{package}{part}" for part in _wheel_suffixes(self.cuda_major))
+            wheel = f"{package}-cu{self.cuda_major}"
+            wheels = f"{package} {wheel} {wheel}-libs {wheel}-bindings"
             driver.require_cuda(
                 self.cuda_major,
                 self.label,
@@ -171,12 +167,6 @@ class Flavour:
             1 << int(self.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
 
-    def target_gpu(self, config: Any, architecture: int | None) -> None:
-        """RTX builds for a default list of GPUs, which lacks Turing."""
-        if self.is_rtx and architecture == 75:
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(self.module.ComputeCapability.SM75, 0)
-
     def pin_tf32(self, architecture: int | None, override: bool, wants_exact: bool = False) -> None:
         """On Hopper, RTX uses TF32 whatever the builder's flag says, unless TF32_OVERRIDE is 0.
 
@@ -205,8 +195,8 @@ class Flavour:
     ) -> tuple[Any, Any]:
         """An execution context and, for RTX, its runtime config, which must outlive it.
 
-        `cached` is RTX's runtime cache, or None. Unless the context `allocates` its scratch
-        memory, the caller must give it that. Unless it is `lazy`, a run waits for its kernels.
+        `cached` is RTX's runtime cache, or None. If `allocates` is false, the caller must provide
+        scratch memory. A `lazy` context runs general kernels while a new shape's are compiled.
         """
         ways = self.module.ExecutionContextAllocationStrategy
         allocation = ways.STATIC if allocates else ways.USER_MANAGED
@@ -221,10 +211,6 @@ class Flavour:
         if cached is not None:
             config.set_runtime_cache(cached)
         return engine.create_execution_context(config), config
-
-
-def _wheel_suffixes(cuda: int) -> list[str]:
-    return ["", f"-cu{cuda}", f"-cu{cuda}-libs", f"-cu{cuda}-bindings"]
 
 
 class PlanHeader(NamedTuple):
@@ -270,7 +256,6 @@ def _load() -> Flavour:
 
 
 def flavour() -> Flavour:
-    """The TensorRT in use: $TRT_FANCY_TENSORRT, else one already imported, else
-    `tensorrt` first."""
+    """The TensorRT in use: $TRT_FANCY_TENSORRT, or one that is imported, or the first installed."""
     with _lock:
         return _load()

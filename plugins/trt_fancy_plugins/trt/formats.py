@@ -1,4 +1,4 @@
-"""TensorRT's types and tensor formats, as the kernel's views."""
+"""Translates TensorRT's types and tensor formats into the views that kernels take."""
 
 from collections.abc import Sequence
 

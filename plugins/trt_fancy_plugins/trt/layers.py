@@ -23,7 +23,7 @@ _LOGGED = re.compile(r"^Name: (.*?), LayerType: ([^,]+),.*?(?:Metadata: (.*))?$"
 
 @dataclass(frozen=True)
 class Layer:
-    """One launch of an engine."""
+    """One kernel that an engine launches."""
 
     name: str
     kind: Kind
@@ -51,7 +51,7 @@ def from_log(listing: str) -> list[Layer]:
 
 
 def unwritten(listing: str, outputs: Iterable[str]) -> list[str]:
-    """Those of an engine's `outputs` that no layer in the builder's list writes."""
+    """The `outputs` that no layer in the builder's list writes."""
     written = "".join(_OUTPUTS.findall(listing))
     return [name for name in outputs if listing and f"{{ Name: {name}, " not in written]
 
@@ -72,7 +72,7 @@ def from_inspector(information: str) -> list[Layer]:
 
 
 def of_engine(engine: Any) -> list[Layer]:
-    """Asks an engine that is loaded on a GPU."""
+    """Lists the layers of an engine that is loaded on a GPU."""
     if flavour().is_lean:
         raise MachineError(
             f"{flavour().label} cannot list an engine's layers. Keep the engine's .json beside it, "

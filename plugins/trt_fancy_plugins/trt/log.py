@@ -14,7 +14,9 @@ _log.addHandler(logging.NullHandler())
 _thread = threading.local()
 _PLACE_IN_SOURCE = re.compile(r"\s*\bIn \S+ at /\S+:\d+")
 _MIXED_DECONVOLUTION = re.compile(r"No valid execution plans.*__myl_Deco\w*Cast")
-_UNFIT_END = re.compile(r"Profile k(MIN|OPT|MAX) values are not self-consistent\. (.*)", re.DOTALL)
+_UNFIT_SHAPES = re.compile(
+    r"Profile k(MIN|OPT|MAX) values are not self-consistent\. (.*)", re.DOTALL
+)
 
 
 @cache
@@ -27,7 +29,7 @@ def logger() -> Any:
             if int(severity) <= int(trt.ILogger.ERROR):
                 errors = vars(_thread).setdefault("errors", [])
                 errors[:] = [*errors, message][-8:]
-            elif found := _UNFIT_END.search(message):
+            elif found := _UNFIT_SHAPES.search(message):
                 vars(_thread).setdefault("unfit", {})[found[1].lower()] = tidied(found[2])
             if int(severity) <= int(trt.ILogger.INFO):
                 _log.info("%s", message)
@@ -42,17 +44,17 @@ def logger() -> Any:
 
 
 def tidied(message: str) -> str:
-    """On one line, and without the places in TensorRT's own source."""
+    """The message on one line, without its references to TensorRT's source files."""
     return " ".join(_PLACE_IN_SOURCE.sub("", message).split())
 
 
 def node_being_parsed() -> str:
-    """The one that this thread's parser began and did not finish. Some of its errors name none."""
+    """The node at which this thread's parser stopped. Some of the parser's errors name no node."""
     return vars(_thread).get("parsing", "")
 
 
 def take_unfit_shapes() -> dict[str, str]:
-    """Why the model cannot run at "min", "opt" or "max", of which a builder only warns."""
+    """The last build's warnings that the model cannot run at its "min", "opt" or "max" shapes."""
     return vars(_thread).pop("unfit", {})
 
 

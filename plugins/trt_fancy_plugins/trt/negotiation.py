@@ -37,14 +37,14 @@ def accepts_types(op: Operator, declared: Collection[Signature], offered: Signat
     """Whether the first inputs may have the types `offered`, given those of the network."""
     if not declared:
         return offered[-1] in FLOAT_TYPES or offered == ("int8",)
-    return any(_retyped(op, own, offered[0])[: len(offered)] == offered for own in declared)
+    return any(_retyped(op, types, offered[0])[: len(offered)] == offered for types in declared)
 
 
 def _is_full_size(operand: Shape, x: Shape) -> bool:
-    """Whether it is broadcast along no axis. After a filter, its lengths are not those of x."""
+    """Whether the operand is broadcast along no axis. After a filter, its lengths are not x's."""
     return (
         len(operand) == len(x)
-        and all(own != 1 or size == 1 for own, size in zip(operand, x, strict=True))
+        and all(size != 1 or x_size == 1 for size, x_size in zip(operand, x, strict=True))
         and (x[1] != 1 or operand[1] == 1)
     )
 

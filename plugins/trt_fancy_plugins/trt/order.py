@@ -67,7 +67,7 @@ class Order:
         return cls(tuple(transposed), channels[0] if channels else 0, tuple(widened))
 
     def for_operator(self, dims: Sequence[T], position: int, size: Callable[[int], T]) -> list[T]:
-        """An input's dimensions as the operator knows them. `size` makes one of a number."""
+        """An input's dimensions as the operator knows them. `size` converts a number to one."""
         if position in self.widened:
             return list(dims[:-1])
         if position not in self.transposed:
@@ -75,7 +75,7 @@ class Order:
         return channels_from_end([*dims[:-1], size(self.channels) if self.channels else dims[-1]])
 
     def for_tensorrt(self, dims: Sequence[T], x: Sequence[T]) -> list[T]:
-        """The operator's output as TensorRT sees it, given how that sees `x`."""
+        """The output's dimensions as TensorRT sees them. `x` has TensorRT's for the first input."""
         if self.widened:
             return [*dims, x[-1]]
         if not self.transposed:
@@ -89,12 +89,12 @@ class Order:
         return tuple(self.for_tensorrt(op.output_shape(self.shapes(inputs)), inputs[0]))
 
     def view(self, dtype: str, dims: Shape) -> View:
-        """The memory of a transposed tensor."""
+        """The operator's view of a transposed tensor."""
         shape = self.for_operator(dims, 0, int)
         return View.channels_last(dtype, shape, axis=1, multiple=PADDED_TO if self.channels else 1)
 
     def narrowed(self, view: View, position: int) -> View:
-        """An input's memory without the extra axis, if it has one."""
+        """An input's view without the extra axis, if it has one."""
         if position not in self.widened:
             return view
         return replace(view, shape=view.shape[:-1], strides=view.strides[:-1])

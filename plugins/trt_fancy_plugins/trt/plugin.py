@@ -50,8 +50,7 @@ def _remembered(method: Callable[P, R]) -> Callable[P, R]:
 
 @contextmanager
 def owned_by_python() -> Iterator[None]:
-    """Within this, new plugins belong to the caller and not to TensorRT, so they can be
-    collected."""
+    """Plugins created in this block belong to the caller, not to TensorRT, and can be collected."""
     _thread.owned_by_python = True
     try:
         yield
@@ -76,7 +75,7 @@ def _offer(desc: Any) -> negotiation.Offer:
 
 
 def _described(descs: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """All that a plan depends on, but for the tactic. Numbers compare quicker than enums."""
+    """All that a plan depends on, except the tactic. Numbers compare quicker than enums."""
     if _NAMES_FORMATS:
         return [(desc.dims[:], desc.type.value, desc.format.value) for desc in descs]
     return [(desc.dims[:], desc.type.value) for desc in descs]
@@ -142,7 +141,7 @@ class FancyPlugin(
         self._declared: set[negotiation.Signature] = set()
         self._tactic = 0
         self._shapes: list[Shape] | None = None
-        """Those of the inputs that `_launch` is for. None while there is no valid plan."""
+        """The input shapes that `_launch` was planned for. None while there is no valid plan."""
         self._planned_for: list[tuple[Any, ...]] = []
         self._launch: Launcher
         self._launcher = functools.lru_cache(_PLANS_KEPT)(op.launcher)
@@ -239,7 +238,7 @@ class FancyPlugin(
                 "Leave that node to TensorRT with --exclude."
             )
         shape = self._order.output_shape(self.op, shapes)
-        if any(0 <= theirs != own for theirs, own in zip(given, shape, strict=True)):
+        if any(0 <= theirs != ours for theirs, ours in zip(given, shape, strict=True)):
             raise FancyError(
                 f"{self._name} makes {list(shape)} of its inputs, but TensorRT has room for "
                 f"{list(given)}. Leave that node to TensorRT with --exclude, and report this."
@@ -291,7 +290,7 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
         self.declare_fields()
 
     def declare_fields(self) -> None:
-        """The parser drops attributes not declared here, so this follows the table as it grows."""
+        """The parser drops attributes not declared here, so each new activation calls this."""
         self._declared = [
             trt.PluginField(name, np.array([]), _field_type(kind))
             for name, kind in (fields.field_kinds(self._plugin) | Order.FIELDS).items()

@@ -13,10 +13,11 @@ from trt_fancy_plugins.errors import MachineError
 _SHORT_NAME = "libtensorrt_rtx.so"
 
 
-def _rtx_libraries() -> Path | None:
+def _incomplete_folder() -> Path | None:
+    """The wheel's folder of libraries, if it lacks the short name."""
     spec = importlib.util.find_spec("tensorrt_rtx_libs")
-    folder = Path(spec.origin).parent if spec and spec.origin else None
-    return folder if folder and (folder / f"{_SHORT_NAME}.1").exists() else None
+    short = Path(spec.origin).with_name(_SHORT_NAME) if spec and spec.origin else None
+    return short.parent if short and Path(f"{short}.1").exists() and not short.exists() else None
 
 
 @cache
@@ -25,27 +26,26 @@ def linked_folder() -> tempfile.TemporaryDirectory[str] | None:
 
     This writes nothing to site-packages, but works only before the parser is first loaded.
     """
-    libraries = _rtx_libraries()
-    if not libraries or (libraries / _SHORT_NAME).exists() or "tensorrt_rtx_libs" in sys.modules:
+    if not (libraries := _incomplete_folder()) or "tensorrt_rtx_libs" in sys.modules:
         return None
+    parsers = list(libraries.glob("libtensorrt_onnxparser_rtx.so*"))
     try:
         folder = tempfile.TemporaryDirectory(prefix="trt-fancy-")
-    except OSError:  # plain engines need no parser; for plugins, `require_short_name` has the fix
+        Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
+        for parser in parsers:
+            Path(folder.name, parser.name).symlink_to(parser)
+    except OSError:  # only plugins need the links, and `require_short_name` then gives the fix
         return None
-    Path(folder.name, _SHORT_NAME).symlink_to(libraries / f"{_SHORT_NAME}.1")
-    for library in libraries.glob("libtensorrt_onnxparser_rtx.so*"):
-        Path(folder.name, library.name).symlink_to(library)
-        ctypes.CDLL(str(Path(folder.name, library.name)))
+    for parser in parsers:
+        ctypes.CDLL(str(Path(folder.name, parser.name)))
     return folder
 
 
 def require_short_name() -> None:
     """Makes sure that the parser will find the library."""
-    libraries = _rtx_libraries()
-    if not libraries or linked_folder() or (libraries / _SHORT_NAME).exists():
-        return
-    raise MachineError(
-        f"TensorRT-RTX's parser needs {_SHORT_NAME}, which its wheel lacks. Call "
-        "trt_fancy_plugins.register() before importing tensorrt_rtx, or run: "
-        f"ln -s {_SHORT_NAME}.1 {libraries / _SHORT_NAME}"
-    )
+    if (libraries := _incomplete_folder()) and not linked_folder():
+        raise MachineError(
+            f"TensorRT-RTX's parser needs {_SHORT_NAME}, which its wheel lacks. Call "
+            "trt_fancy_plugins.register() before importing tensorrt_rtx, or run: "
+            f"ln -s {_SHORT_NAME}.1 {libraries / _SHORT_NAME}"
+        )

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred(pending: list[int] | None = None) -> Iterator[None]:
-    """Holds back Ctrl-C and SIGTERM until the end. Those that come are put in `pending`."""
+    """Delays Ctrl-C and SIGTERM until the block ends. Signals that arrive are put in `pending`."""
     pending = [] if pending is None else pending
     numbers = (signal.SIGINT, signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()
     earlier = {
-        number: signal.signal(number, lambda own, frame: pending.append(own))
+        number: signal.signal(number, lambda arrived, frame: pending.append(arrived))
         for number in numbers
         if is_main and callable(signal.getsignal(number))
     }
@@ -24,5 +24,5 @@ def deferred(pending: list[int] | None = None) -> Iterator[None]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        for held in dict.fromkeys(pending):
-            signal.raise_signal(held)
+        for delayed in dict.fromkeys(pending):
+            signal.raise_signal(delayed)
