@@ -143,6 +143,6 @@ def test_the_file_gets_the_passes_that_are_marked_for_it(fault):
 def test_a_model_that_no_pass_could_change_needs_no_shape_inference(monkeypatch):
     original = graphs.small_network(1)
     profile = PLAIN.profile(original)
-    monkeypatch.setattr(scope.Graph, "_analyse", None)
+    monkeypatch.setattr(scope, "infer", None)
     assert guarded(original) == original
     assert len(network.for_parser(original, profile).graph.node) == len(original.graph.node)

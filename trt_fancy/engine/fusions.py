@@ -10,7 +10,6 @@ from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes import symbolic
 from trt_fancy.graph.shields import shield_definitions
 from trt_fancy.rewriting.precision.operators import NARROW
 from trt_fancy_plugins.ops.fields import NAMESPACE
@@ -22,15 +21,13 @@ def _may_equal(a: int, b: int) -> bool:
 
 def _sizes(name: str, scope: Scope, rank: int) -> tuple[int, ...]:
     """At least `rank` sizes, with -1 for what is not known."""
-    if scope.info(name).count is None:
-        symbolic.resolve(scope)
     return (*scope.info(name).sizes, *[-1] * rank)
 
 
 def _is_norm_of_single_channels(node: Node, scope: Scope) -> bool:
     """torch's GroupNorm(C, C), which is a Reshape, an InstanceNormalization and a Reshape."""
     before = scope.producer(node.sources[0]) if node.op == "InstanceNormalization" else None
-    if not before or before.op != "Reshape" or scope.info(node.output).dtype != "float16":
+    if not before or before.op != "Reshape" or scope.dtype(node.output) != "float16":
         return False
     return _may_equal(_sizes(before.sources[0], scope, 2)[1], _sizes(node.sources[1], scope, 1)[0])
 
@@ -44,7 +41,7 @@ def _is_transposed_product_of_squares(node: Node, scope: Scope) -> bool:
         return False
     producers = map(scope.producer, node.sources) if node.op == "Add" else [node]
     for product in (producer for producer in producers if producer and producer.op == "MatMul"):
-        if scope.info(node.output).dtype in NARROW and scope.is_static(product.sources[1]):
+        if scope.dtype(node.output) in NARROW and scope.is_static(product.sources[1]):
             batch, tokens = _sizes(product.sources[0], scope, 2)[:2]
             if batch != 1 and _may_equal(tokens, _sizes(product.sources[1], scope, 1)[0]):
                 return True

@@ -13,7 +13,7 @@ def kernels_of(model: ModelProto) -> list[Kernel]:
     found = {}
     for scope in Graph(model).walk() if walk.plugin_nodes(model) else ():
         for node in filter(walk.is_plugin, scope.proto.node):
-            op, dtypes = nodes.op_of(node), [scope.info(name).dtype for name in node.input]
+            op, dtypes = nodes.op_of(node), [scope.dtype(name) for name in node.input]
             dtypes = [dtype or dtypes[0] for dtype in dtypes]
             kernel: Kernel = {"plugin": node.op_type, "fields": fields.encode(op), "dtypes": dtypes}
             found[tuple(op.sources(dtypes))] = kernel

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
@@ -13,7 +13,8 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Graph
-from trt_fancy.graph.shapes.fixed import FixedGraph
+from trt_fancy.graph.shapes.folding import fold_shape_arithmetic
+from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.inputs.shapes import model_inputs, usual_shapes
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile
@@ -68,8 +69,8 @@ def lacks_kernel(message: str) -> bool:
     return bool(_NO_KERNEL.search(message))
 
 
-def _declared(name: str, info: TensorInfo) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, onnx_type(info.dtype), info.shape)
+def _declared(name: str, dtype: str, shape: Sequence[int | None] | None) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx_type(dtype), shape)
 
 
 def _kind(node: NodeProto) -> tuple[object, ...]:
@@ -92,7 +93,7 @@ def _cut_out(graph: Graph, names: set[str]) -> None:
             is_known = info.dtype and info.shape is not None
             doubtful.update([] if is_named and is_known else [name])
             sizes = tuple(n if n >= 0 else None for n in info.sizes) if is_known else (None,)
-            graph.proto.input.append(_declared(name, TensorInfo(info.dtype or "float32", sizes)))
+            graph.proto.input.append(_declared(name, info.dtype or "float32", sizes))
         graph.remove(node)
     graph.write_order()  # `tidy` would drop the unread nodes, which the parser has yet to judge
 
@@ -123,21 +124,22 @@ def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     return [Unsupported(op, "import", reason, names) for (op, reason), names in found.items()]
 
 
-def _alone(node: NodeProto, model: ModelProto, graph: FixedGraph) -> ModelProto | None:
+def _assumed_shape(info: TensorInfo) -> tuple[int, ...]:
+    return tuple(size if size >= 0 else _ASSUMED_SIZE for size in info.sizes)
+
+
+def _alone(node: NodeProto, model: ModelProto, facts: Propagator) -> ModelProto | None:
     """A model of this one node. None if the types around it are not known."""
-    names = list(dict.fromkeys(filter(None, walk.reads(node))))
-    fed = {name: graph.infos.get(name, TensorInfo()) for name in names if name not in graph.stored}
-    made = {name: graph.infos.get(name, TensorInfo()).dtype for name in node.output if name}
+    infos = {name: facts.info(name) for name in walk.reads(node)}
+    stored = {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in infos}
+    fed = {name: info for name, info in infos.items() if name not in stored}
+    made = {name: facts.info(name).dtype for name in node.output if name}
     if not all([*made.values(), *(info.dtype and info.shape is not None for info in fed.values())]):
         return None
-    inputs = [
-        _declared(name, replace(i, shape=tuple(n if n >= 0 else _ASSUMED_SIZE for n in i.sizes)))
-        for name, i in fed.items()
-    ]
-    outputs = [_declared(name, TensorInfo(dtype)) for name, dtype in made.items()]
-    stored = [graph.stored[name] for name in names if name in graph.stored]
+    inputs = [_declared(name, info.dtype, _assumed_shape(info)) for name, info in fed.items()]
+    outputs = [_declared(name, dtype, None) for name, dtype in made.items()]
     return helper.make_model(
-        helper.make_graph([node], "alone", inputs, outputs, stored),
+        helper.make_graph([node], "alone", inputs, outputs, list(stored.values())),
         opset_imports=model.opset_import,
         ir_version=max(model.ir_version, 4),
     )
@@ -157,29 +159,23 @@ def _has_no_kernel(probe: ModelProto) -> bool:
     return lacks_kernel(str(log.failure("")))
 
 
-def _sized(model: ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> FixedGraph:
-    assumed = {
-        name: tuple(size if size >= 0 else _ASSUMED_SIZE for size in info.sizes)
-        for name, info in model_inputs(model).items()
-        if info.shape is not None
-    }
-    return FixedGraph(model, {**assumed, **shapes})
-
-
 def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """Builds one node alone for each unusual operator and combination of input types."""
     model = for_parser(without_plugins(model), profile)
     if _ALWAYS_BUILT.issuperset(node.op_type for node in model.graph.node):
         return []
-    graph = _sized(model, usual_shapes(profile))
+    shapes = {n: _assumed_shape(i) for n, i in model_inputs(model).items() if i.shape is not None}
+    shapes |= usual_shapes(profile)
+    graph = Graph(model, shapes)
+    fold_shape_arithmetic(graph, facts := graph.propagator(Premises(shapes, is_strict=True)))
     groups = defaultdict(list)
-    for node in graph.nodes:
+    for node in (node.proto for node in graph.current_nodes()):
         if node.op_type not in _ALWAYS_BUILT:
-            types = (graph.infos.get(name, TensorInfo()).dtype for name in node.input)
+            types = (name and facts.info(name).dtype for name in node.input)
             groups[node.op_type, node.name if walk.subgraphs(node) else "", *types].append(node)
     found = []
     for (operator, *_), nodes in groups.items():
-        probe = next(filter(None, (_alone(node, model, graph) for node in nodes)), None)
+        probe = next(filter(None, (_alone(node, model, facts) for node in nodes)), None)
         if probe and _has_no_kernel(probe):
             inner = {n.op_type for g in walk.subgraphs(nodes[0]) for n in walk.all_nodes(g)}
             among = ", ".join(sorted(inner - _ALWAYS_BUILT))
