@@ -10,8 +10,8 @@ from onnx import ModelProto
 from trt_fancy.comparison.distance import LIMITS, Yardstick
 from trt_fancy.comparison.windows import Opener, Run, Windows, run_window
 from trt_fancy.graph import walk
-from trt_fancy.graph.scope import Node
-from trt_fancy.graph.shields import shield
+from trt_fancy.graph.scope import Graph, Node
+from trt_fancy.graph.shields import add_shields
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import Precision, is_float
@@ -32,7 +32,8 @@ class Fault:
     """The first output of each of its nodes."""
     error: float
     unfuse: list[str]
-    """It is right with shields on these values. Empty if no shield helps."""
+    """It is right with a shield on the first of these tensors. The others stand in the same place
+    in other blocks of the model. Empty if no shield helps."""
     window: ModelProto = field(repr=False)
     feeds: Feeds = field(repr=False)
 
@@ -44,14 +45,12 @@ class _Finder:
         self._windows, self._opener, self._precision = windows, opener, precision
         self._nameable = nameable
         self._unfused: set[str] = set()
-        self._kinds: set[tuple[str, ...]] = set()
-        """Where a shield has helped. A network repeats its blocks, and so its faults."""
         self._hopeless: set[str] = set()
 
     def _window(self, run: Run, more: Set[str] = frozenset()) -> tuple[ModelProto, Feeds]:
         window, feeds = self._windows.cut(run)
-        shield(window.graph, self._unfused | set(more), walk.Namer(window), lasting=True)
-        return window, feeds
+        add_shields(graph := Graph(window), self._unfused | set(more), lasting=True)
+        return graph.save(), feeds
 
     def _error(self, run: Run, more: Set[str] = frozenset()) -> float:
         """With `more` shields. 0 for a window that is right, or that cannot be built alone."""
@@ -65,7 +64,7 @@ class _Finder:
         return worst if worst > _OF_THE_LIMIT * LIMITS[self._precision] else 0
 
     def _shrunk(self, run: Run, error: float) -> tuple[Run, float]:
-        """The least of a wrong run that is still wrong."""
+        """The shortest part of a wrong run that is still wrong."""
         for from_the_end in (True, False):
             step = len(run) // 2
             while step:
@@ -76,29 +75,33 @@ class _Finder:
                     step //= 2
         return run, error
 
-    def _kind(self, node: Node) -> tuple[str, ...]:
-        return node.op, *sorted(reader.op for reader in self._windows.root.readers(node.output))
+    def _place(self, node: Node) -> tuple[object, ...]:
+        """Its operator, and those of its neighbours."""
+        root = self._windows.root
+        producers = (root.producer(name) for name in node.sources if not root.is_static(name))
+        before = sorted(producer.op for producer in producers if producer)
+        return node.op, before, sorted(reader.op for reader in root.readers(node.output))
 
     def _may_shield(self, node: Node) -> bool:
         is_new = node.output in self._nameable and node.output not in self._unfused
         return is_new and is_float(self._windows.root.info(node.output).dtype)
 
     def _fault(self, run: Run, error: float) -> Fault:
-        choices = [node for node in run if self._may_shield(node)]
-        unfuse = [node.output for node in choices if self._kind(node) in self._kinds]
-        if not unfuse or self._error(run, set(unfuse)):
-            run, error = self._shrunk(run, error)
-            inner = (node for node in reversed(run[:-1]) if node in choices)
-            cure = next((node for node in inner if not self._error(run, {node.output})), None)
-            unfuse = [cure.output] if cure else []
-            self._kinds.update([self._kind(cure)] if cure else [])
+        """A network repeats its blocks, and so its faults, though not every window shows them."""
+        run, error = self._shrunk(run, error)
+        inner = filter(self._may_shield, reversed(run[:-1]))
+        unfuse = []
+        if fix := next((node for node in inner if not self._error(run, {node.output})), None):
+            others = (node for node in self._windows.root.nodes if node is not fix)
+            alike = (node for node in others if self._place(node) == self._place(fix))
+            unfuse = [node.output for node in (fix, *filter(self._may_shield, alike))]
         ends = [walk.label(node.proto) for node in (run[0], run[-1])]
         span = f"from {ends[0]} to {ends[1]}" if len(run) > 1 else f"at {ends[0]}"
         return Fault(span, [node.output for node in run], error, unfuse, *self._window(run))
 
     def faults_in(self, run: Run) -> Iterator[Fault]:
         for _ in range(_FAULTS_IN_A_WINDOW):
-            # What follows a fault that no shield cures is built without it.
+            # What follows a fault that no shield fixes is built without it.
             places = [index for index, node in enumerate(run) if node.output in self._hopeless]
             run = run[places[-1] + 1 :] if places else run
             if not (run and (error := self._error(run))):
