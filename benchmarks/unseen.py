@@ -57,19 +57,21 @@ class Witness:
 
 
 def exported(make: Callable[[], Example], file: Path, dynamo: bool) -> Witness | None:
-    """Writes the model as ONNX. torch runs it only if there is a GPU."""
+    """Writes the model as ONNX. There is a witness only on a GPU."""
     import torch
 
     from trt_fancy.torch import export
 
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
     module, example = make()
-    export(module, example, file, dynamo=dynamo)
     if driver.why_no_gpu():
+        export(module, example, file, dynamo=dynamo)
         return None
     module, given = module.cuda(), example.cuda()
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    export(module, given, file, dynamo=dynamo)
+    with torch.no_grad():
         true = module(given).cpu().numpy()
         with torch.autocast("cuda", torch.float16):
             half = module(given).float().cpu().numpy()
