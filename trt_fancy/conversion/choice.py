@@ -54,7 +54,7 @@ class _Ways(NamedTuple):
 
 def _reported(baseline: Rewrite, candidate: Rewrite, choice: Choice) -> Rewrite:
     """The baseline, with `auto`'s own reasons for the sites that it left."""
-    taken = {(site.scope, site.output) for site in baseline.sites if site.rewritten}
+    taken = baseline.replaced
     slow = choice.speedup is not None and choice.speedup < MIN_SPEEDUP
     reason = "timed as no faster" if slow else "its plugin could not be used"
     sites = [
@@ -221,7 +221,7 @@ class Chooser:
         if options.sites == "auto" and options.tuned is None:
             needed = self._rewritten(tuned=frozenset()) if options.include else self._bare
         least = self._required(needed) if needed.plugin_nodes else None
-        if least and needed.plugin_nodes == candidate.plugin_nodes:
+        if least and needed.replaced == candidate.replaced:
             could_run = self.timed and not driver.why_no_gpu()
             is_news = could_run or least.why_staged
             return self._kept(candidate, least, judge(least.best, None) if is_news else None)

@@ -1,9 +1,10 @@
-"""A place in a graph where a plugin could stand."""
+"""A group of nodes that something faster could replace, and the replacements that it has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.builder import Builder
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
@@ -11,13 +12,43 @@ from trt_fancy_plugins.io.tensors import TensorInfo
 from trt_fancy_plugins.ops.operator import Operator
 
 
+@dataclass(frozen=True)
+class PluginCall:
+    """Replaces a site with one plugin node.
+
+    reshapes: for inputs that must first pass through a Reshape, its target, by their position.
+    """
+
+    op: Operator
+    op_type: str
+    inputs: Sequence[Operand]
+    reshapes: Mapping[int, tuple[int, ...]]
+    needs_python = True
+
+
+@dataclass(frozen=True)
+class NativeLayers:
+    """Replaces a site with standard operators.
+
+    emit: adds them, and returns the tensors that take the place of the site's outputs.
+    """
+
+    emit: Callable[[Builder], Sequence[str]]
+    needs_python = False
+
+
+Replacement = PluginCall | NativeLayers
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
-    """`nodes` can become one plugin node, unless `refusal` says why not.
+    """`nodes`, in graph order, can be replaced unless `refusal` says why not.
 
     anchor: the node that lends its name. required: TensorRT cannot run the nodes as they are.
-    block: what the site is besides an activation, for reports. A refused site may have no `op`.
-    reshapes: for inputs that must first pass through a Reshape, its target, by their position.
+    op, op_type, inputs, reshapes: those of its `PluginCall`. A site with no plugin has no `op`.
+    block: what the site is besides an activation, for reports.
+    native: the replacements that need no plugin.
+    more_outputs: the tensors besides the last node's output that other nodes read.
     """
 
     scope: Scope
@@ -31,10 +62,22 @@ class Site:
     required: bool = False
     block: str = ""
     reshapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    native: Sequence[NativeLayers] = ()
+    more_outputs: Sequence[str] = ()
 
     @property
     def output(self) -> str:
         return self.nodes[-1].output
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output, *self.more_outputs]
+
+    @property
+    def replacements(self) -> list[Replacement]:
+        """The preferred one comes first."""
+        plugin = [PluginCall(self.op, self.op_type, self.inputs, self.reshapes)] if self.op else []
+        return [] if self.refusal else [*plugin, *self.native]
 
     @property
     def info(self) -> TensorInfo:

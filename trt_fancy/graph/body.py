@@ -268,6 +268,19 @@ class Body(ABC):
 
         return in_order([*self._before.get(None, ()), *self.nodes, *self._after.get(None, ())])
 
+    def sort(self) -> None:
+        """Moves each node in front of those that read it. The others keep their order."""
+        ordered: dict[Node, None] = {}
+        pending = list(self.current_nodes())[::-1]
+        while pending:
+            producers = map(self.producer, walk.reads(pending[-1].proto))
+            if missing := [node for node in producers if node and node not in ordered]:
+                pending += missing
+            else:
+                ordered[pending.pop()] = None
+        self.nodes, self._before, self._after = list(ordered), {}, {}
+        self.note_edit(())
+
     def write_order(self) -> None:
         """Sorts the protobuf's nodes as `current_nodes` has them, without copying any."""
         if self._touched is not None:

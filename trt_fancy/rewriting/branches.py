@@ -1,11 +1,7 @@
-"""`If` nodes whose condition is a constant. One that interrupts an activation is opened."""
+"""`If` nodes whose condition is a constant. One that interrupts an activation is inlined."""
 
-from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
-
-from trt_fancy.graph import walk
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Graph, Node, Scope
 
@@ -34,45 +30,30 @@ def _pointwise_branch(node: Node, scope: Scope) -> Scope | None:
     return branch if plain else None
 
 
-def _moved_out(
-    branch: GraphProto, node: NodeProto, into: GraphProto, namer: walk.Namer
-) -> list[NodeProto]:
-    own = [tensor.name for tensor in branch.initializer] + [
-        n for inner in branch.node for n in inner.output
+def _inline_branch(branch: Scope, node: Node, scope: Scope) -> Iterator[str]:
+    """Puts the nodes of `branch` in the place of the If, and yields their outputs."""
+    stored = [tensor.name for tensor in branch.proto.initializer]
+    made = [name for inner in branch.nodes for name in inner.proto.output]
+    names, out = {name: scope.new_name(name) for name in (*stored, *made)}, scope.before(node)
+    scope.remove(node)
+    branch.rename(names)
+    for tensor in branch.proto.initializer:
+        tensor.name = names[tensor.name]
+        out.initializer(tensor)
+    for inner in branch.nodes:
+        yield out.add(inner.proto).output
+    for result, name in zip(branch.proto.output, node.proto.output, strict=True):
+        yield out.emit("Identity", names.get(result.name, result.name), output=name)
+
+
+def inline_decided_branches(graph: Graph, except_paths: Set[str]) -> set[str]:
+    """Returns the tensors that moved out. `except_paths` holds the paths of scopes to leave."""
+    branches = [
+        (branch, node, scope)
+        for scope in graph.walk()
+        for node in scope.nodes
+        if (branch := _pointwise_branch(node, scope)) and branch.path not in except_paths
     ]
-    names = {name: namer(name) for name in own}
-    for tensor in branch.initializer:
-        into.initializer.append(tensor)
-        into.initializer[-1].name = names[tensor.name]
-    for inner in branch.node:
-        inner.input[:] = [names.get(name, name) for name in inner.input]
-        inner.output[:] = [names[name] for name in inner.output]
-    results = zip(branch.output, node.output, strict=True)
-    return [
-        *branch.node,
-        *(helper.make_node("Identity", [names.get(v.name, v.name)], [n]) for v, n in results),
-    ]
-
-
-def open_decided_branches(model: ModelProto, except_paths: Set[str]) -> set[str]:
-    """Edits `model`, and returns the values that moved out.
-
-    `except_paths` holds scopes to leave.
-    """
-    moved: set[str] = set()
-    namer = walk.Namer(model)
-    loose: dict[Scope | None, set[str]] = defaultdict(set)
-    for scope in Graph(model).walk():
-        body: list[NodeProto] = []
-        for node in scope.nodes:
-            branch = _pointwise_branch(node, scope)
-            if branch and branch.path not in except_paths:
-                opened = _moved_out(branch.proto, node.proto, scope.proto, namer)
-                moved.update(name for inner in opened for name in inner.output)
-                loose[scope].update(node.sources)
-                body += opened
-            else:
-                body.append(node.proto)
-        walk.replace_nodes(scope.proto, body)
-        loose[scope.parent] |= walk.prune(scope.proto, loose[scope])
+    moved = {name for place in branches for name in _inline_branch(*place)}
+    graph.tidy()
     return moved

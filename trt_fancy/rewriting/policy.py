@@ -1,15 +1,15 @@
-"""Chooses which sites become plugins. docs/performance.md has the measurements behind `auto`."""
+"""Chooses which sites are replaced. docs/performance.md has the measurements behind `auto`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from onnx import ModelProto
 
 from trt_fancy.families.catalogue import family_of
-from trt_fancy.families.site import Site
+from trt_fancy.families.site import Replacement, Site
 from trt_fancy.options import Options
 from trt_fancy.rewriting.estimate import Estimate
+from trt_fancy.rewriting.selection import matches as matches
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.tensors import PRECISIONS
 
@@ -28,18 +28,13 @@ MIN_EXPECTED_GAIN = 0.05
 
 @dataclass(frozen=True)
 class Decision:
-    rewritten: bool
+    replacement: Replacement | None
+    """None if the site is left as it is."""
     reason: str
     optional: bool = False
     """It was left for speed, and `--sites all` would take it."""
     saves: float | None = None
     """What `auto` expects it to gain, in copies of its output."""
-
-
-def matches(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
-    """The patterns that match any of the names. Names such as `a[0]` also match literally."""
-    names = list(names)
-    return [p for p in patterns if any(name == p or fnmatchcase(name, p) for name in names)]
 
 
 def site_names(site: Site) -> list[str]:
@@ -54,28 +49,33 @@ def running_type(site: Site, options: Options) -> str:
 def _auto(site: Site, options: Options) -> Decision:
     if site.scope.parent:
         reason = "a plugin would split a loop or branch that TensorRT compiles whole"
-        return Decision(False, reason, optional=True)
+        return Decision(None, reason, optional=True)
     taken, reason, saves = family_of(site.op).worth(site, running_type(site, options))
-    return Decision(taken, reason, optional=not taken, saves=saves)
+    return Decision(
+        site.replacements[0] if taken else None, reason, optional=not taken, saves=saves
+    )
 
 
 def _decide(site: Site, options: Options) -> Decision:
     if site.refusal:
-        return Decision(False, site.refusal)
+        return Decision(None, site.refusal)
+    best = site.replacements[0]
     if options.exclude and matches(options.exclude, site_names(site)):
-        return Decision(False, "--exclude")
+        return Decision(None, "--exclude")
     if options.include and matches(options.include, site_names(site)):
-        return Decision(True, "--include")
+        return Decision(best, "--include")
     if options.sites == "none" and options.tuned is None:
-        return Decision(False, "--sites none")
+        return Decision(None, "--sites none")
     if site.required:
-        return Decision(True, "TensorRT cannot import this node")
+        return Decision(best, "TensorRT cannot import this node")
     if options.tuned is not None:
         chosen = site.output in options.tuned
         return Decision(
-            chosen, f"timed as {'faster' if chosen else 'no faster'}", optional=not chosen
+            best if chosen else None,
+            f"timed as {'faster' if chosen else 'no faster'}",
+            optional=not chosen,
         )
-    return Decision(True, "--sites all") if options.sites == "all" else _auto(site, options)
+    return Decision(best, "--sites all") if options.sites == "all" else _auto(site, options)
 
 
 def _weighed(
@@ -102,9 +102,12 @@ def decide(
 ) -> dict[Site, Decision]:
     """`shapes` are the usual ones of the model's inputs, as far as they are known."""
     decisions = {site: _decide(site, options) for site in sites}
-    chosen = {site: d.saves for site, d in decisions.items() if d.rewritten and d.saves}
+    chosen = {site: d.saves for site, d in decisions.items() if d.replacement and d.saves}
     if chosen:
-        others = sum(decision.rewritten for decision in decisions.values()) > len(chosen)
+        others = any(
+            d.replacement and d.replacement.needs_python and site not in chosen
+            for site, d in decisions.items()
+        )
         left = _weighed(chosen, Estimate(model, shapes), others)
-        decisions |= {site: Decision(False, why, optional=True) for site, why in left.items()}
+        decisions |= {site: Decision(None, why, optional=True) for site, why in left.items()}
     return decisions

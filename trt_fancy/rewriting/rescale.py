@@ -13,8 +13,8 @@ from trt_fancy.graph import walk, weights
 from trt_fancy.graph.body import Insertion
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.rewriting import policy
 from trt_fancy.rewriting.precision import operators as ops
+from trt_fancy.rewriting.selection import NodeNames
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import is_float, numpy_type
 
@@ -125,14 +125,10 @@ def rescale(root: Graph, factors: Mapping[str, float]) -> None:
         return
     Inliner(root)
     walk.raise_ir_version(root.model, 4)
-    rescaler, unused = _Rescaler(root), set(factors)
+    rescaler, names, shifts = _Rescaler(root), NodeNames([root]), dict[str, float]()
+    for pattern, factor in sorted(factors.items(), key=lambda item: item[1]):
+        selected = names.select(pattern, "--rescale", "node of the main graph")
+        shifts |= dict.fromkeys(selected, math.log2(factor))
     for node in root.nodes:
-        hits = policy.matches(factors, (node.name, node.output))
-        unused.difference_update(hits)
-        rescaler.edit(node, max((math.log2(factors[hit]) for hit in hits), default=0))
-    if unused:
-        raise FancyError(
-            f"--rescale {min(unused)!r} matches no node of the main graph. "
-            "Give a node's name or its output's."
-        )
+        rescaler.edit(node, shifts.get(node.output, 0))
     root.tidy()

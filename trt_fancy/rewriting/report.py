@@ -1,0 +1,123 @@
+"""What a rewrite tells the user."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from onnx import ModelProto
+
+from trt_fancy.families.catalogue import family_of
+from trt_fancy.families.site import Site
+from trt_fancy.options import Options
+from trt_fancy.rewriting import policy
+from trt_fancy.rewriting.selection import matches
+from trt_fancy_plugins.io.tensors import Precision
+
+
+@dataclass(frozen=True)
+class SiteReport:
+    """A place where a plugin could stand, and what became of it.
+
+    Args:
+        name: The name of its main node.
+        output: The tensor that it makes.
+        scope: The path of the subgraph that holds it, or "" for the main graph.
+        activation: The name of its activation.
+        plugin: The plugin that takes its place, or would.
+        terms: What it fuses besides the activation.
+        nodes: The names of the nodes that it covers.
+        producer: The operator whose result it reads.
+        shape: That of its output, as far as it is known.
+        rewritten: Whether a plugin took its place.
+        reason: Why, or why not.
+        optional: It was left for speed, and `sites="all"` would take it.
+        inexact: It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off.
+        block: What it is besides an activation, such as "batch norm".
+    """
+
+    name: str
+    output: str
+    scope: str
+    activation: str
+    plugin: str
+    terms: list[str]
+    nodes: list[str]
+    producer: str
+    shape: list[int | str | None] | None
+    rewritten: bool
+    reason: str
+    optional: bool
+    inexact: bool
+    block: str = ""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A rewritten model, and an account of what was done.
+
+    Args:
+        model: Valid ONNX, in which each plugin node has a function that says what it computes.
+        precision: The narrowest float type that it computes in.
+        sites: Every site that was found, rewritten or not.
+        plugin_nodes: How many plugin nodes it has.
+        kept_fp32: The names of the nodes that the cast kept in FP32, by reason.
+        notes: What the user should know.
+        narrowed: Each tensor that the cast made 16-bit, with the node that makes it.
+    """
+
+    model: ModelProto = field(repr=False)
+    precision: Precision
+    sites: list[SiteReport]
+    plugin_nodes: int
+    kept_fp32: dict[str, list[str]]
+    notes: list[str]
+    narrowed: dict[str, str] = field(repr=False)
+
+    @property
+    def replaced(self) -> set[tuple[str, str]]:
+        """The scope and the output of each site that was rewritten."""
+        return {(site.scope, site.output) for site in self.sites if site.rewritten}
+
+
+def site_report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
+    half = policy.running_type(site, options) == "float16"
+    return SiteReport(
+        name=site.anchor.name,
+        output=site.output,
+        scope=site.scope.path,
+        activation=site.activation,
+        plugin=site.op_type,
+        terms=family_of(site.op).terms(site.op) if site.op else [],
+        nodes=[node.name for node in site.nodes],
+        producer=site.producer,
+        shape=None if site.info.shape is None else list(site.info.shape),
+        rewritten=bool(decision.replacement),
+        reason=decision.reason,
+        optional=decision.optional,
+        inexact=decision.optional and half and site.activation in policy.INEXACT_IN_TENSORRT,
+        block=site.block,
+    )
+
+
+def site_notes(sites: list[SiteReport], found: Iterable[Site], options: Options) -> list[str]:
+    notes = []
+    if left := Counter(site.reason for site in sites if site.optional):
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
+        notes.append(
+            f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
+        )
+    if gone := set(options.tuned or ()) - {site.output for site in sites}:
+        notes.append(
+            f"{len(gone)} of the tuned sites, such as {min(gone)!r}, are sites no longer. Any "
+            "larger block that has taken them in was never timed. Tune again."
+        )
+    if inexact := sorted({site.activation for site in sites if site.inexact}):
+        flags = " ".join(f"--include {name}" for name in inexact)
+        notes.append(
+            f"TensorRT's own FP16 {', '.join(inexact)} is inexact. For results within 1 ULP, "
+            f"add {flags} (or --sites all)."
+        )
+    if patterns := [*options.include, *options.exclude]:
+        used = matches(patterns, (name for site in found for name in policy.site_names(site)))
+        notes += [f"No site matches {pattern!r}." for pattern in patterns if pattern not in used]
+    return notes
