@@ -1,16 +1,17 @@
 """Cuts a model into runs of nodes, each a model of its own with the tensors that it really meets.
 
 Marking a tensor as an output changes what TensorRT fuses, and so hides its faults. A window keeps
-its inside to itself. Its tensors are those of the CPU, in the model's own precision.
+its inner tensors hidden. Its inputs are those of the CPU, in the model's own precision.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from trt_fancy.comparison.case import on_cpu, run_on
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.ops.categories import SHAPE_READERS
 from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shapes import constants
 from trt_fancy.options import Options
@@ -20,7 +21,6 @@ from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.runtime.runner import Runner
 
 WIDTH = 28
-_MEASURERS = ("Shape", "Size")
 
 Opener = Callable[[ModelProto, Profile], Runner]
 Run = Sequence[Node]
@@ -46,7 +46,7 @@ class Windows:
         for node in reversed(self.root.nodes):
             # What is not kept, such as a sequence, is made again where it is read.
             ends = [self._last_read.get(n, 0) for n in node.proto.output if not self._is_kept(n)]
-            for name in () if node.op in _MEASURERS else walk.reads(node.proto):
+            for name in () if node.op in SHAPE_READERS else walk.reads(node.proto):
                 self._last_read[name] = max(self._last_read.get(name, 0), node.index, *ends)
 
     def _is_kept(self, name: str) -> bool:
@@ -64,7 +64,11 @@ class Windows:
 
     def cut(self, run: Run, outputs: Sequence[str] = ()) -> tuple[ModelProto, Feeds]:
         """A model of fixed shapes, and its inputs. It gives what the other nodes read of it."""
-        root, graph = self.root, GraphProto(name="window")
+        whole = self._model
+        opsets, version = whole.opset_import, max(whole.ir_version, 4)
+        window = ModelProto(ir_version=version, opset_import=opsets, functions=whole.functions)
+        window.graph.name = "window"
+        root, graph = self.root, window.graph
         made = [name for node in run for name in node.proto.output if name]
         nodes, feeds, seen = {node.index: node.proto for node in run}, {}, set(made)
         pending = [name for node in run for name in walk.reads(node.proto)]
@@ -78,7 +82,7 @@ class Windows:
                 graph.initializer.append(self._weights[name])
             elif (maker := root.producer(name)) is None:
                 raise FancyError(f"A window cannot be given the value {name!r}.")
-            elif maker.op in _MEASURERS and maker.sources[0] in self._shapes:
+            elif maker.op in SHAPE_READERS and maker.sources[0] in self._shapes:
                 nodes[maker.index] = self._measured(maker)
             else:
                 nodes[maker.index] = maker.proto
@@ -91,10 +95,6 @@ class Windows:
         graph.node.extend(nodes[index] for index in sorted(nodes))
         graph.input.extend(map(self._declared, feeds))
         graph.output.extend(map(self._declared, outputs))
-        whole = self._model
-        opsets, version = whole.opset_import, max(whole.ir_version, 4)
-        window = ModelProto(ir_version=version, opset_import=opsets, functions=whole.functions)
-        window.graph.CopyFrom(graph)
         return window, feeds
 
     def runs(self) -> Iterator[Run]:
@@ -107,10 +107,10 @@ class Windows:
             names = [name for node in new for name in node.proto.output if self._is_kept(name)]
             found = run_window(on_cpu, *self.cut(new, names))
             self._shapes |= {name: array.shape for name, array in found.items()}
-            own = {name for node in run for name in node.proto.output}
+            made = {name for node in run for name in node.proto.output}
             self.known = found | {
                 name: array
                 for name, array in self.known.items()
-                if name in own or self._last_read.get(name, -1) >= run[0].index
+                if name in made or self._last_read.get(name, -1) >= run[0].index
             }
             yield run

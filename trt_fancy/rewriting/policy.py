@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from onnx import ModelProto
-
 from trt_fancy.families.catalogue import family_of
 from trt_fancy.families.site import Replacement, Site
+from trt_fancy.graph.scope import Graph
 from trt_fancy.options import Options
 from trt_fancy.rewriting.estimate import Estimate
 from trt_fancy.rewriting.selection import matches as matches
@@ -98,7 +97,7 @@ def _weighed(
 
 
 def decide(
-    model: ModelProto, sites: Iterable[Site], options: Options, shapes: Mapping[str, Shape]
+    graph: Graph, sites: Iterable[Site], options: Options, shapes: Mapping[str, Shape]
 ) -> dict[Site, Decision]:
     """`shapes` are the usual ones of the model's inputs, as far as they are known."""
     decisions = {site: _decide(site, options) for site in sites}
@@ -108,6 +107,6 @@ def decide(
             d.replacement and d.replacement.needs_python and site not in chosen
             for site, d in decisions.items()
         )
-        left = _weighed(chosen, Estimate(model, shapes), others)
+        left = _weighed(chosen, Estimate(graph, shapes), others)
         decisions |= {site: Decision(None, why, optional=True) for site, why in left.items()}
     return decisions

@@ -1,6 +1,6 @@
-"""Divides a stream of values by a power of two, up to the norms that make its scale irrelevant.
+"""Divides a stream of tensors by a power of two, up to the norms that make its scale irrelevant.
 
-A value's shift is the exponent of two by which it has been divided. It passes through every node
+A tensor's shift is the exponent of two by which it has been divided. It passes through every node
 that commutes with a factor. Any other node gets its operand multiplied back.
 """
 
@@ -12,20 +12,19 @@ import numpy as np
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.body import Insertion
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.rewriting.precision import operators as ops
+from trt_fancy.rewriting.precision import operators
 from trt_fancy.rewriting.selection import NodeNames
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import is_float, numpy_type
 
 _ALIKE = frozenset("Add Clip Concat Max Mean Min Pad Sub Sum Where".split())
 """All their float operands must have one shift."""
-_PRODUCTS = frozenset("Conv ConvTranspose Div Gemm MatMul Mul".split())
-_PASSING = frozenset(
-    "Abs AveragePool Cast CastLike DepthToSpace Dropout Expand Flatten Gather GatherElements "
-    "GlobalAveragePool GlobalMaxPool Identity LeakyRelu MaxPool Neg PRelu ReduceL1 ReduceL2 "
-    "ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Slice SpaceToDepth Split Squeeze "
-    "Tile Transpose Unsqueeze Upsample".split()
+_PRODUCTS = ops.LINEAR_LAYERS | {"Div", "Mul"}
+_PASSING = (ops.CASTS | ops.VIEWS | ops.POOLS | ops.REDUCTIONS) | frozenset(
+    "Abs DepthToSpace Expand Gather GatherElements GlobalAveragePool GlobalMaxPool LeakyRelu Neg "
+    "PRelu ReduceL1 Relu Resize Slice SpaceToDepth Split Tile Transpose Upsample".split()
 )
 """Their results have the shift of their first operand."""
 _DEFAULT_EPSILON = 1e-5
@@ -75,11 +74,11 @@ class _Rescaler:
     def _plan(self, node: Node, least: float) -> tuple[dict[int, float], float]:
         """The shift of each operand that may have one, and that of the results."""
         inputs, first = node.proto.input, self._shift(node.sources[0])
-        if node.op in ("Shape", "Size"):
+        if node.op in ops.SHAPE_READERS:
             return {0: first}, 0
         if not (self._is_float(node.output) and any(map(self._is_float, inputs))):
             return {}, 0
-        if power := ops.power(node, self._root) if node.op else None:
+        if power := operators.power(node, self._root) if node.op else None:
             first = least / power if least and least > first * power else first
             return dict.fromkeys(range(1 + (node.op == "Mul")), first), first * power
         if node.op in _PRODUCTS:
@@ -105,8 +104,8 @@ class _Rescaler:
                 "Name the convolution, product or sum that makes the large values."
             )
         proto.name = node.name
-        for index, own in operands.items():
-            node.set_input(index, self._form(root.before(node), node.input(index), own))
+        for index, operand in operands.items():
+            node.set_input(index, self._form(root.before(node), node.input(index), operand))
         if node.op in ops.NORMS - {"LpNormalization"} and operands:
             epsilon = node.attributes.get("epsilon", _DEFAULT_EPSILON)
             node.set_attributes(epsilon=epsilon / 4.0 ** operands[0])

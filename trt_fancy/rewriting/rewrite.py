@@ -54,7 +54,7 @@ def _declared_precision(root: Scope) -> Precision:
     """The precision that the graph computes in already. Weights that are only stored in 16 bits
     do not count."""
     types = {
-        scope.info(name).dtype
+        scope.dtype(name)
         for scope in root.walk()
         for node in scope.nodes
         for name in node.sources
@@ -76,8 +76,7 @@ def _decompose(state: _State) -> None:
 
 
 def _fold_weights(state: _State) -> None:
-    if count := fold_standardised_weights(state.graph.model):  # TEMPORARY
-        state.graph = Graph(state.graph.model)
+    if count := fold_standardised_weights(state.graph):
         state.notes.append(f"Folded the standardisation of {count} weight(s) into constants.")
 
 
@@ -104,7 +103,7 @@ def _raise_opset(state: _State) -> None:
 
 
 def _gives_floats(node: Node, scope: Scope) -> bool:
-    return is_float(scope.info(node.output).dtype)
+    return is_float(scope.dtype(node.output))
 
 
 def _replace_sites(state: _State) -> None:
@@ -145,7 +144,7 @@ def _cast(state: _State) -> None:
     if wanted != "fp32":
         inside = set[str]().union(*state.site_tensors.values())
         cast = cast_graph(state.graph, PRECISIONS[wanted], kept, state.options.cast_io, inside)
-        state.kept_fp32, state.narrowed = cast.held, cast.narrowed
+        state.kept_fp32, state.narrowed = cast.kept_fp32, cast.narrowed
         state.notes += cast.notes
         if not cast.narrowed and state.precision == "fp32":
             state.notes.append(f"Nothing in this model can run in {wanted.upper()}; it stays FP32.")

@@ -8,19 +8,8 @@ from trt_fancy.families.site import NativeLayers, PluginCall, Replacement, Site,
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes.inference import info_of, type_proto
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy_plugins.io.tensors import TensorInfo
-
-
-def _declare_rank(name: str, scope: Scope) -> None:
-    """Symbolic shapes may have told a rank that ONNX's inference cannot, and later steps need."""
-    info, graph = scope.info(name), scope.proto
-    if scope.symbols and scope.producer(name) and info.rank and name not in scope.outputs:
-        declared = next((value for value in graph.value_info if value.name == name), None)
-        declared = declared or graph.value_info.add(name=name)
-        if info_of(declared.type).shape is None:
-            declared.type.CopyFrom(type_proto(TensorInfo(info.dtype, (None,) * info.rank)))
 
 
 def _add_plugin(site: Site, call: PluginCall, x: TensorInfo, library: FunctionLibrary) -> None:
@@ -79,7 +68,6 @@ def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> None:
         site.scope.remove(*site.nodes)
         if isinstance(replacement, PluginCall):
             _add_plugin(site, replacement, infos[site], library)
-            _declare_rank(str(replacement.inputs[0]), site.scope)
         else:
             _add_layers(site, replacement)
     for scope in {site.scope for site in chosen if site.more_outputs}:

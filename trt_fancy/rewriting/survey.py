@@ -48,7 +48,7 @@ def survey(graph: Graph, options: Options, shapes: Mapping[str, Shape]) -> tuple
             replace(site, refusal=_NEVER_RUNS) if site.scope in dead and not site.required else site
             for site in find_sites(candidate)
         ]
-        return Survey(candidate, policy.decide(candidate.model, sites, options, shapes))
+        return Survey(candidate, policy.decide(candidate, sites, options, shapes))
 
     has_functions = any(function.domain != NAMESPACE for function in graph.model.functions)
     inlined = Graph(walk.copy_of(graph.model)) if has_functions else graph

@@ -1,20 +1,19 @@
-"""ONNX Runtime's fused operators, spelled in standard ones.
+"""ONNX Runtime's fused operators, decomposed into standard ones.
 
-Its optimisers write them into files, and TensorRT lacks them. Once spelled out they need no
+Its optimisers write them into files, and TensorRT lacks them. Once decomposed they need no
 plugin, and their activations and norms are sites like any other.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.emitter import Emitter
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import parse
-from trt_fancy_plugins.io.tensors import TensorInfo
+from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 
 _GELU = {
     "none": "x * (erf(x / 1.4142135623730951) + 1) * 0.5",
@@ -31,11 +30,11 @@ _EPILOGUES = {
 
 
 class RankUnknown(FancyError):
-    """There is no spelling for the shapes, as far as inference has found them."""
+    """The node cannot be decomposed at its shapes, as far as those are known."""
 
 
-class Speller(Emitter):
-    """Spells one node. Its inputs are named in0, in1 and so on, and an absent one is ""."""
+class Decomposer(Emitter):
+    """Decomposes one node. Its inputs are named in0, in1 and so on, and an absent one is ""."""
 
     def __init__(
         self, opset: int, given: Mapping[str, Any], infos: Sequence[TensorInfo], dtype: str
@@ -54,17 +53,18 @@ class Speller(Emitter):
 
     def has_a_value_per_row(self, position: int) -> bool:
         """Whether that input's first dimension is known to equal the first input's."""
-        first, own = (self._infos[index].shape or (None,) for index in (0, position))
-        return own[0] is not None and own[0] == first[0]
+        first, other = (self._infos[index].shape or (None,) for index in (0, position))
+        return other[0] is not None and other[0] == first[0]
 
-    def wide(self, value: str) -> str:
-        """16-bit values are computed on in FP32, as ONNX Runtime's kernels do."""
+    def to_fp32(self, value: str) -> str:
+        """The arithmetic is FP32 for 16-bit tensors too, as in ONNX Runtime's kernels."""
         exact = self._dtype == "float32"
-        return value if exact else self.emit("Cast", value, to=TensorProto.FLOAT)
+        return value if exact else self.cast(value, "float32")
 
-    def narrow(self, value: str) -> str:
+    def to_type(self, value: str) -> str:
+        """Casts an FP32 tensor to the type of the node."""
         dtype = self._dtype
-        return value if dtype == "float32" else self.emit("Cast", value, to=onnx_type(dtype))
+        return value if dtype == "float32" else self.cast(value, dtype)
 
     def sum(self, first: str, *others: str) -> str:
         for other in filter(None, others):
@@ -77,75 +77,75 @@ class Speller(Emitter):
     def gelu(self, x: str, approximate: str = "none") -> str:
         if self.opset >= 20:
             return self.emit("Gelu", x, approximate=approximate)
-        return self.narrow(self.lower(parse(_GELU[approximate]), lambda _: self.wide(x)))
+        return self.to_type(self.lower(parse(_GELU[approximate]), lambda _: self.to_fp32(x)))
 
     def epilogue(self, x: str, params: Mapping[str, Any]) -> str:
         name = self.given["activation"].decode(errors="replace")
         if name and name not in _EPILOGUES:
             raise FancyError(f"Its activation {name!r} is not one of {', '.join(_EPILOGUES)}.")
-        if name == "Clip" and self.opset >= 11:
-            return self.emit(name, x, *(self.narrow(self.constant(v)) for v in params.values()))
+        if name == "Clip":  # its bounds have the type of x
+            params = {key: numpy_type(self._dtype).type(value) for key, value in params.items()}
         return self.emit(name, x, **params) if name else x
 
 
-def _gelu(out: Speller, x: str, bias: str = "") -> list[str]:
+def _gelu(out: Decomposer, x: str, bias: str = "") -> list[str]:
     return [out.gelu(out.sum(x, bias))]
 
 
-def _fast_gelu(out: Speller, x: str, bias: str = "") -> list[str]:
+def _fast_gelu(out: Decomposer, x: str, bias: str = "") -> list[str]:
     return [out.gelu(out.sum(x, bias), "tanh")]
 
 
-def _gemm_fast_gelu(out: Speller, x: str, weight: str, bias: str = "") -> list[str]:
+def _gemm_fast_gelu(out: Decomposer, x: str, weight: str, bias: str = "") -> list[str]:
     return _fast_gelu(out, out.emit("MatMul", x, weight), bias)
 
 
-def _quick_gelu(out: Speller, x: str) -> list[str]:
-    x, alpha = out.wide(x), out.given["alpha"]
+def _quick_gelu(out: Decomposer, x: str) -> list[str]:
+    x, alpha = out.to_fp32(x), out.given["alpha"]
     scaled = x if alpha == 1 else out.emit("Mul", x, out.constant(alpha))
-    return [out.narrow(out.emit("Mul", x, out.emit("Sigmoid", scaled)))]
+    return [out.to_type(out.emit("Mul", x, out.emit("Sigmoid", scaled)))]
 
 
-def _bias_split_gelu(out: Speller, x: str, bias: str) -> list[str]:
+def _bias_split_gelu(out: Decomposer, x: str, bias: str) -> list[str]:
     count: dict[str, Any] = {"num_outputs": 2} if out.opset >= 18 else {}
     left = out.emit("Split", out.sum(x, bias), axis=2, **count)
     out.nodes[-1].output.append("right")
     return [out.emit("Mul", left, out.gelu("right"))]
 
 
-def _bias_add(out: Speller, x: str, bias: str, skip: str) -> list[str]:
+def _bias_add(out: Decomposer, x: str, bias: str, skip: str) -> list[str]:
     return [out.sum(x, bias, skip)]
 
 
-def _normalised(out: Speller, x: str, gamma: str, axes: list[int]) -> tuple[str, str]:
+def _normalised(out: Decomposer, x: str, gamma: str, axes: list[int]) -> tuple[str, str]:
     """An FP32 `x` over its root mean square and times gamma, and the inverse of that root."""
     square = out.mean(out.emit("Pow", x, out.constant(2)), axes)
     root = out.emit("Sqrt", out.sum(square, out.constant(out.given["epsilon"])))
-    y = out.emit("Mul", out.emit("Div", x, root), out.wide(gamma))
+    y = out.emit("Mul", out.emit("Div", x, root), out.to_fp32(gamma))
     return y, out.emit("Reciprocal", root)
 
 
-def _axes(out: Speller) -> list[int]:
+def _axes(out: Decomposer) -> list[int]:
     axis = out.given.get("axis", -1)
     return list(range(axis, 0 if axis < 0 else out.rank(0)))
 
 
-def _rms_norm(out: Speller, x: str, gamma: str) -> list[str]:
-    y, inverse = _normalised(out, out.wide(x), gamma, _axes(out))
-    return [out.narrow(y), inverse]
+def _rms_norm(out: Decomposer, x: str, gamma: str) -> list[str]:
+    y, inverse = _normalised(out, out.to_fp32(x), gamma, _axes(out))
+    return [out.to_type(y), inverse]
 
 
-def layer_norm(out: Speller, x: str, gamma: str, beta: str = "") -> list[str]:
+def layer_norm(out: Decomposer, x: str, gamma: str, beta: str = "") -> list[str]:
     axes = _axes(out)
-    mean = out.mean(out.wide(x), axes)
-    y, inverse = _normalised(out, out.emit("Sub", out.wide(x), mean), gamma, axes)
+    mean = out.mean(out.to_fp32(x), axes)
+    y, inverse = _normalised(out, out.emit("Sub", out.to_fp32(x), mean), gamma, axes)
     if out.opset < 17:
-        return [out.narrow(out.sum(y, beta and out.wide(beta))), mean, inverse]
+        return [out.to_type(out.sum(y, beta and out.to_fp32(beta))), mean, inverse]
     inputs = filter(None, (x, gamma, beta))
     return [out.emit("LayerNormalization", *inputs, epsilon=out.given["epsilon"]), mean, inverse]
 
 
-def _group_norm(out: Speller, x: str, scale: str, bias: str) -> list[str]:
+def _group_norm(out: Decomposer, x: str, scale: str, bias: str) -> list[str]:
     """Until opset 21 its scale and bias have a value for each group. ONNX has withdrawn that."""
     groups = out.emit("Reshape", x, out.constant([0, out.given["num_groups"], -1], int))
     y = out.emit("InstanceNormalization", groups, scale, bias, epsilon=out.given["epsilon"])
@@ -153,19 +153,19 @@ def _group_norm(out: Speller, x: str, scale: str, bias: str) -> list[str]:
 
 
 def _skip_layer_norm(
-    out: Speller, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
+    out: Decomposer, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
 ) -> list[str]:
     total = out.sum(x, bias, skip)
     return [*layer_norm(out, total, gamma, beta), total]
 
 
-def _skip_rms_norm(out: Speller, x: str, skip: str, gamma: str, bias: str = "") -> list[str]:
+def _skip_rms_norm(out: Decomposer, x: str, skip: str, gamma: str, bias: str = "") -> list[str]:
     total = out.sum(x, bias, skip)
     y, inverse = _rms_norm(out, total, gamma)
     return [y, out.emit("Mul", inverse, out.constant(0)), inverse, total]
 
 
-def _fused_matmul(out: Speller, a: str, b: str) -> list[str]:
+def _fused_matmul(out: Decomposer, a: str, b: str) -> list[str]:
     operands = []
     for position, (value, side) in enumerate(((a, "A"), (b, "B"))):
         swapped, rotated = out.given[f"trans{side}"], out.given[f"transBatch{side}"]
@@ -178,30 +178,32 @@ def _fused_matmul(out: Speller, a: str, b: str) -> list[str]:
             value = out.emit("Transpose", value, perm=order)
         operands.append(value)
     y, alpha = out.emit("MatMul", *operands), out.given["alpha"]
-    return [y if alpha == 1 else out.emit("Mul", y, out.narrow(out.constant(alpha)))]
+    return [y if alpha == 1 else out.emit("Mul", y, out.to_type(out.constant(alpha)))]
 
 
-def _fused_gemm(out: Speller, a: str, b: str, c: str = "") -> list[str]:
-    own = {k: v for k, v in out.given.items() if not k.startswith("activation")}
+def _fused_gemm(out: Decomposer, a: str, b: str, c: str = "") -> list[str]:
+    attributes = {k: v for k, v in out.given.items() if not k.startswith("activation")}
     params = {k: out.given[f"activation_{k}"] for k in ("alpha", "beta", "gamma")}
-    y = out.emit("Gemm", *filter(None, (a, b, c)), **own)
+    y = out.emit("Gemm", *filter(None, (a, b, c)), **attributes)
     return [out.epilogue(y, {k: v for k, v in params.items() if v is not None})]
 
 
-def _fused_conv(out: Speller, x: str, weight: str, bias: str = "", addend: str = "") -> list[str]:
-    own = {k: v for k, v in out.given.items() if not k.startswith("activation")}
-    y = out.sum(out.emit("Conv", *filter(None, (x, weight, bias)), **own), addend)
+def _fused_conv(
+    out: Decomposer, x: str, weight: str, bias: str = "", addend: str = ""
+) -> list[str]:
+    attributes = {k: v for k, v in out.given.items() if not k.startswith("activation")}
+    y = out.sum(out.emit("Conv", *filter(None, (x, weight, bias)), **attributes), addend)
     names = _EPILOGUES.get(out.given["activation"].decode(errors="replace"), ())
     return [out.epilogue(y, dict(zip(names, out.given["activation_params"], strict=False)))]
 
 
 class Fused(NamedTuple):
-    """spell: gives the outputs. defaults: every attribute that the operator has.
+    """decompose: gives the outputs. defaults: every attribute that the operator has.
 
     typed_by: the position of an input that has the type of the result.
     """
 
-    spell: Callable[..., list[str]]
+    decompose: Callable[..., list[str]]
     defaults: Mapping[str, Any] = {}
     typed_by: int = 0
 

@@ -11,7 +11,6 @@ from trt_fancy.graph.files.validate import validate
 from trt_fancy.graph.fused import contrib, mapped, stylegan, transformer
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
@@ -24,14 +23,14 @@ def _decomposition(
     """The nodes that stand for `node`, with local names for their tensors, and their results."""
     given = walk.known_attributes(node, fused.defaults)
     infos = [scope.info(name) for name in node.input]
-    out = contrib.Speller(scope.opset, given, infos, infos[fused.typed_by].dtype)
+    out = contrib.Decomposer(scope.opset, given, infos, infos[fused.typed_by].dtype)
     inputs = [name and f"in{position}" for position, name in enumerate(node.input)]
-    formal = list(inspect.signature(fused.spell).parameters.values())[1:]
+    formal = list(inspect.signature(fused.decompose).parameters.values())[1:]
     needed = sum(parameter.default is parameter.empty for parameter in formal)
     takes_any = formal[0].kind == inspect.Parameter.VAR_POSITIONAL
     if not (takes_any or (needed <= len(inputs) <= len(formal) and all(inputs[:needed]))):
         raise FancyError(f"Its inputs must be {', '.join(p.name for p in formal)}.")
-    results = fused.spell(out, *inputs)
+    results = fused.decompose(out, *inputs)
     if len(node.output) > len(results):
         raise FancyError(f"It has at most {len(results)} output(s).")
     return out.nodes, results
@@ -42,8 +41,6 @@ def _decompose(node: Node, fused: contrib.Fused, scope: Scope) -> bool:
     proto = node.proto
     if scope.info(node.input(fused.typed_by)).dtype not in FLOAT_TYPES:
         return False
-    if stylegan.custom(proto):
-        symbolic.resolve(scope)  # its sizes often hide behind traced Reshapes
     try:
         body, results = _decomposition(proto, fused, scope)
     except contrib.RankUnknown as error:

@@ -1,4 +1,4 @@
-"""StyleGAN's custom operators, spelled in standard ones, which the recognisers then take.
+"""StyleGAN's custom operators, decomposed into standard ones, which the recognisers then take.
 
 UpFirDn2D is the TensorFlow operator, on [major, height, width, minor]. upfirdn2d and bias_act are
 NVlabs' PyTorch ones, with the argument names of either their Python or their C++ functions.
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from trt_fancy.graph.fused.contrib import Fused, RankUnknown, Speller
+from trt_fancy.graph.fused.contrib import Decomposer, Fused, RankUnknown
 from trt_fancy_plugins.errors import FancyError
 
 _RATES = ("upx", "upy", "downx", "downy")
@@ -44,11 +44,11 @@ def _whole_numbers(given: dict[str, Any], joint: str, single: tuple[str, ...]) -
     return values
 
 
-def _ints(out: Speller, values: Any) -> str:
+def _ints(out: Decomposer, values: Any) -> str:
     return out.constant(values, np.int64)
 
 
-def _upfirdn(out: Speller, x: str, taps: str, channels: int) -> str:
+def _upfirdn(out: Decomposer, x: str, taps: str, channels: int) -> str:
     """`x` is [N, C, H, W]. ConvTranspose gives every sum in which a value of it takes part."""
     given, sizes = dict(out.given), out.sizes(1)
     if out.rank(0) != 4 or len(sizes) not in (1, 2) or 0 in sizes or out.opset < 10:
@@ -66,7 +66,7 @@ def _upfirdn(out: Speller, x: str, taps: str, channels: int) -> str:
     if given.get("flip") or given.get("flip_filter"):
         for axis, size in enumerate((height, width)):
             taps = out.emit("Gather", taps, _ints(out, range(size)[::-1]), axis=axis)
-    taps = out.narrow(out.emit("Mul", taps, out.constant(given.get("gain", 1.0))))
+    taps = out.to_type(out.emit("Mul", taps, out.constant(given.get("gain", 1.0))))
     taps = out.emit("Expand", taps, _ints(out, [channels, 1, height, width]))
     y = out.emit(
         "ConvTranspose", x, taps, group=channels, strides=ups, kernel_shape=[height, width]
@@ -79,19 +79,19 @@ def _upfirdn(out: Speller, x: str, taps: str, channels: int) -> str:
     return out.emit("Slice", y, *(_ints(out, values) for values in bounds))
 
 
-def _tensorflow_upfirdn(out: Speller, x: str, k: str) -> list[str]:
+def _tensorflow_upfirdn(out: Decomposer, x: str, k: str) -> list[str]:
     planes = out.emit("Transpose", x, perm=[0, 3, 1, 2])
     y = _upfirdn(out, planes, k, channels=math.prod(out.sizes(0)[3:4]))
     return [out.emit("Transpose", y, perm=[0, 2, 3, 1])]
 
 
-def _torch_upfirdn(out: Speller, x: str, f: str) -> list[str]:
+def _torch_upfirdn(out: Decomposer, x: str, f: str) -> list[str]:
     if all(out.given[name] is None for name in (*_RATES, *_PADS, "up", "down", "padding")):
         raise FancyError("It gives neither its rates nor its padding. Export them as attributes.")
     return [_upfirdn(out, x, f, channels=math.prod(out.sizes(0)[1:2]))]
 
 
-def _bias_act(out: Speller, x: str, b: str = "") -> list[str]:
+def _bias_act(out: Decomposer, x: str, b: str = "") -> list[str]:
     given, rank = out.given, out.rank(0)
     act = given["act"]
     name = dict(enumerate(_ACTIVATIONS, 1)).get(act) if isinstance(act, int) else act
@@ -107,7 +107,7 @@ def _bias_act(out: Speller, x: str, b: str = "") -> list[str]:
     if given["grad"]:
         raise FancyError("Only its forward mode (grad=0) is supported.")
 
-    x = out.wide(x)
+    x = out.to_fp32(x)
     if b and 0 not in out.sizes(1):
         if not -rank <= given["dim"] < rank or out.rank(1) != 1:
             raise FancyError(f"b must be a vector, and dim one of the {rank} axes of x.")
@@ -122,7 +122,7 @@ def _bias_act(out: Speller, x: str, b: str = "") -> list[str]:
     y = out.emit("Mul", y, out.constant(usual_gain if gain is None else gain))
     if (limit := float(given["clamp"])) >= 0:
         y = out.emit("Clip", y, min=-limit, max=limit)
-    return [out.narrow(y)]
+    return [out.to_type(y)]
 
 
 _UPFIRDN = dict.fromkeys((*_RATES, *_PADS))

@@ -1,28 +1,28 @@
-"""The rest of what ONNX Runtime's optimiser makes of an encoder, spelled in standard operators."""
+"""The rest of what ONNX Runtime's optimiser makes of an encoder, decomposed into standard operators."""
 
 import itertools
 import math
 
 from onnx import NodeProto, TensorProto
 
-from trt_fancy.graph.fused.contrib import Fused, RankUnknown, Speller, layer_norm
+from trt_fancy.graph.fused.contrib import Decomposer, Fused, RankUnknown, layer_norm
 
 _ATTENTION = {"num_heads": 0, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
 _DECODING = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0}
 _HEADS_FIRST = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
 
 
-def _positions(out: Speller, x: str) -> str:
+def _positions(out: Decomposer, x: str) -> str:
     """0, 1, 2 and so on, along the second axis of `x`."""
     length = out.emit("Gather", out.emit("Shape", x), out.constant(1, int))
     return out.emit("Range", out.constant(0, int), length, out.constant(1, int))
 
 
-def _reshaped(out: Speller, x: str, *sizes: int) -> str:
+def _reshaped(out: Decomposer, x: str, *sizes: int) -> str:
     return out.emit("Reshape", x, out.constant(sizes, int))
 
 
-def _thirds(out: Speller, x: str, widths: list[int]) -> list[str]:
+def _thirds(out: Decomposer, x: str, widths: list[int]) -> list[str]:
     """The parts of `x` for the query, the key and the value, along its last axis."""
     ends = [sum(widths[:count]) for count in range(4)]
     return [
@@ -31,7 +31,7 @@ def _thirds(out: Speller, x: str, widths: list[int]) -> list[str]:
     ]
 
 
-def _mask_bias(out: Speller, position: int, key: str) -> str:
+def _mask_bias(out: Decomposer, position: int, key: str) -> str:
     """What a mask adds to the scores. It holds 1 where a key counts, or each row's length."""
     mask, rank = out.emit("Cast", f"in{position}", to=TensorProto.INT64), out.rank(position)
     if rank == 1 and out.has_a_value_per_row(position):
@@ -40,13 +40,13 @@ def _mask_bias(out: Speller, position: int, key: str) -> str:
         axes = [0, 3] if rank == 2 else [0, 2, 3]
         kept = out.emit("Greater", out.lay_along(mask, axes, 4), out.constant(0, int))
     else:
-        raise RankUnknown("Only a mask of rank 2 or 3, or a length for each row, is spelled out.")
-    return out.narrow(
+        raise RankUnknown("Only a mask of rank 2 or 3, or a length for each row, is decomposed.")
+    return out.to_type(
         out.emit("Where", kept, out.constant(0), out.constant(out.given["mask_filter_value"]))
     )
 
 
-def _attend(out: Speller, parts: list[str], widths: list[int], biases: list[str]) -> list[str]:
+def _attend(out: Decomposer, parts: list[str], widths: list[int], biases: list[str]) -> list[str]:
     """`parts` are the query, key and value. `biases` are added to the scores."""
     heads = out.given["num_heads"]
     if heads < 1 or any(width < 1 or width % heads for width in widths):
@@ -56,13 +56,13 @@ def _attend(out: Speller, parts: list[str], widths: list[int], biases: list[str]
         for part, width, order in zip(parts, widths, _HEADS_FIRST, strict=True)
     )
     scale = out.given["scale"] or 1 / math.sqrt(widths[0] // heads)
-    scores = out.emit("MatMul", out.emit("Mul", query, out.narrow(out.constant(scale))), key)
+    scores = out.emit("MatMul", out.emit("Mul", query, out.to_type(out.constant(scale))), key)
     mixed = out.emit("MatMul", out.emit("Softmax", out.sum(scores, *biases), axis=3), value)
     return [_reshaped(out, out.emit("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, widths[2])]
 
 
 def _attention(
-    out: Speller,
+    out: Decomposer,
     x: str,
     weights: str,
     bias: str = "",
@@ -77,16 +77,22 @@ def _attention(
 
 
 def _multi_head(
-    out: Speller, query: str, key: str, value: str, bias: str = "", mask: str = "", more: str = ""
+    out: Decomposer,
+    query: str,
+    key: str,
+    value: str,
+    bias: str = "",
+    mask: str = "",
+    more: str = "",
 ) -> list[str]:
     if any(out.rank(position) != 3 for position in range(3)):
-        raise RankUnknown("Only a query, key and value of rank 3 are spelled out.")
+        raise RankUnknown("Only a query, key and value of rank 3 are decomposed.")
     widths = [out.sizes(position)[2] for position in range(3)]
     parts = list(map(out.sum, (query, key, value), _thirds(out, bias, widths)))
     return _attend(out, parts, widths, [mask and _mask_bias(out, 4, key), more])
 
 
-def _embed(out: Speller, *inputs: str) -> list[str]:
+def _embed(out: Decomposer, *inputs: str) -> list[str]:
     ids, segments, words, places, kinds, gamma, beta, mask, positions = [*inputs, "", ""][:9]
     total = out.sum(
         out.emit("Gather", words, ids),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_fancy.graph.builder import input_position
+from trt_fancy.graph.ops.categories import REDUCTIONS
 from trt_fancy.graph.scope import Node, Scope
 
 
@@ -32,24 +32,19 @@ def _one_axis(node: Node, scope: Scope, move: Move) -> bool:
     return True
 
 
-def _axes(node: Node, scope: Scope) -> np.ndarray | None:
-    if (position := input_position(node.op, "axes", scope.opset)) is None:
-        return np.array(node.attributes["axes"]) if "axes" in node.attributes else None
-    return scope.constant(node.input(position)) if node.input(position) else None
-
-
 def _listed_axes(node: Node, scope: Scope, move: Move) -> bool:
-    if (axes := _axes(node, scope)) is not None:
-        node.set_argument("axes", move.moved(axes.tolist()), axes.dtype)
-    return axes is not None
+    """The axes keep their type, which for a Slice must be that of its bounds."""
+    if axes := scope.argument(node, "axes"):
+        is_int32 = node.op == "Slice" and node.input(1) and scope.dtype(node.input(1)) == "int32"
+        node.set_argument("axes", move.moved(axes), np.int32 if is_int32 else np.int64)
+    return bool(axes)
 
 
 def _reduction(node: Node, scope: Scope, move: Move) -> bool:
     """One that drops axes must drop all the positions, which leaves N x C in either order."""
-    axes = _axes(node, scope)
-    pools = axes is not None and set(axes % move.rank) == set(range(2, move.rank))
-    fits = node.attributes.get("keepdims", 1) or (pools and not move.adds_axis)
-    return bool(fits) and _listed_axes(node, scope, move)
+    axes = {axis % move.rank for axis in scope.argument(node, "axes") or ()}
+    pools = axes == set(range(2, move.rank)) and not move.adds_axis
+    return bool(node.attributes.get("keepdims", 1) or pools) and _listed_axes(node, scope, move)
 
 
 def _global_pool(node: Node, scope: Scope, move: Move) -> bool:
@@ -98,7 +93,7 @@ def _resize(node: Node, scope: Scope, move: Move) -> bool:
 AXIS_UPDATES: dict[str, Update] = {
     **dict.fromkeys(("Concat", "Split"), _one_axis),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
-    **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _reduction),
+    **dict.fromkeys(REDUCTIONS, _reduction),
     "Pad": _pad,
     "Resize": _resize,
     "Slice": _listed_axes,

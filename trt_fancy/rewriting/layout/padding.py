@@ -8,8 +8,9 @@ gets more filters, the plugin writes zeros there, and the one after it reads the
 import numpy as np
 
 from trt_fancy.graph import weights
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.layout.regions import CONVOLUTIONS, data_of
+from trt_fancy.rewriting.layout.regions import data_of
 from trt_fancy_plugins.trt.order import PADDED_TO
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from trt_fancy.graph import walk
 from trt_fancy.graph.builder import Builder
 from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import AXIS_UPDATES, Move
@@ -133,7 +134,7 @@ class _Transposer:
 
     def _keep(self, node: Node, rank: int) -> None:
         scope = self._scope
-        if node.op in regions.CONVOLUTIONS:
+        if node.op in CONVOLUTIONS:
             if self._is_gemm(node):  # a dilation changes nothing in a 1x1 filter, but prevents that
                 node.set_attributes(dilations=[2] * (rank - 2))
             pad_convolution(node, scope, self._padded)
@@ -164,7 +165,8 @@ def transpose_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> TensorLayout
     """
     if not walk.plugin_nodes(graph.save()):
         return TensorLayouts()
-    regions.assume(graph, shapes)
+    walk.raise_ir_version(graph.model, 4)
+    graph.assume(shapes)
     *_, layouts = [_Transposer(scope).run() for scope in graph.walk()]
     graph.tidy()
     return layouts

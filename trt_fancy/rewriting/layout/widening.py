@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from trt_fancy.graph import walk
 from trt_fancy.graph.body import Insertion
 from trt_fancy.graph.ops import elementwise
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import AXIS_UPDATES, Move
@@ -76,7 +77,7 @@ class Widener:
         self._add(node, dict.fromkeys(positions, RANK))
 
     def convolution(self, node: Node) -> bool:
-        if node.op not in regions.CONVOLUTIONS or "output_shape" in node.attributes:
+        if node.op not in CONVOLUTIONS or "output_shape" in node.attributes:
             return False
         weights = self._scope.stored(node.sources[1])
         if weights is None or len(weights.dims) != RANK:
@@ -137,7 +138,8 @@ def widen_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     """Edits `graph`, which then suits only full TensorRT. `shapes` are typical of its inputs."""
     if not walk.plugin_nodes(graph.save()):
         return
-    regions.assume(graph, shapes)
+    walk.raise_ir_version(graph.model, 4)
+    graph.assume(shapes)
     for scope in graph.walk():
         last = regions.channels_last_plugins(scope, regions.channels_last_values(scope))
         plugins = {node for node in last if scope.info(node.sources[0]).rank == RANK}
