@@ -48,7 +48,7 @@ def trial_gives(monkeypatch):
             given = given(result) if callable(given) else given
             if isinstance(given, Exception):
                 raise given
-            return trial.Outcome(work or chooser._build(result), given)
+            return trial.TrialResult(work or chooser._build(result), given)
 
         monkeypatch.setattr(choice.Chooser, "_try", run)
         monkeypatch.setattr(choice, "driver", type("Present", (), {"why_no_gpu": lambda: None}))
@@ -185,7 +185,7 @@ def test_the_trial_checks_a_replay_on_new_data(tmp_path):
 
 
 def test_values_that_differ_are_not_called_the_same(tmp_path):
-    outcome = trial.Outcome(Built(b"", 1, {}, {}), speedup=1.5)
+    outcome = trial.TrialResult(Built(b"", 1, {}, {}), speedup=1.5)
     assert "the same values" in verdict.judge(outcome).message
     said = verdict.judge(replace(outcome, difference=checked(tmp_path, [2, 3], [1])))
     assert said.kept and "the same values" not in said.message

@@ -69,8 +69,8 @@ class _Finder:
             step = len(run) // 2
             while step:
                 shorter = run[:-step] if from_the_end else run[step:]
-                if shorter and (own := self._error(shorter)):
-                    run, error = shorter, own
+                if shorter and (found := self._error(shorter)):
+                    run, error = shorter, found
                 else:
                     step //= 2
         return run, error

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from trt_fancy.conversion.trial import Outcome, TrialRun
+from trt_fancy.conversion.trial import TrialResult, TrialRun
 from trt_fancy.conversion.verdict import MIN_SPEEDUP, Choice, judge
 from trt_fancy.engine.build import Built, Progress, build_engine
 from trt_fancy.execution.isolation import in_fresh_process
@@ -45,10 +45,10 @@ class Chosen(NamedTuple):
 
 
 class _Ways(NamedTuple):
-    """The better way to run some plugins, and the other if that is an engine which works."""
+    """The faster path for a model's plugins. If that is staged, `engine` may work too."""
 
-    best: Outcome
-    engine: Outcome | None = None
+    best: TrialResult
+    engine: TrialResult | None = None
     why_staged: str = ""
 
 
@@ -85,12 +85,12 @@ class Chooser:
 
     @cached_property
     def _bare(self) -> Rewrite:
-        """With no plugins but those for nodes that TensorRT cannot import."""
+        """The rewrite with no plugins but those for nodes that TensorRT cannot import."""
         return self._rewritten(tuned=frozenset(), include=())
 
     @cached_property
     def _plain_or_error(self) -> Built | FancyError:
-        """Those nodes run as their ONNX functions."""
+        """The engine without any plugin: even those of `_bare` run as their ONNX functions."""
         start, bare = time.monotonic(), self._bare
         if bare.plugin_nodes:
             bare = replace(bare, model=without_plugins(bare.model))
@@ -118,8 +118,8 @@ class Chooser:
             return f"the model cannot be built without them. {error}"
         return ""
 
-    def _try(self, result: Rewrite, work: Built | Staged | None) -> Outcome:
-        """In another process, since a fault in a plugin can take this one down."""
+    def _try(self, result: Rewrite, work: Built | Staged | None) -> TrialResult:
+        """Runs the trial in another process, since a fault in a plugin can take this one down."""
         with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
             trial = TrialRun(
                 original=Path(folder, "original.onnx"),
@@ -138,17 +138,17 @@ class Chooser:
             save_model(result.model, trial.candidate)
             return in_fresh_process(trial.run, self._patience)
 
-    def _as_one_engine(self, result: Rewrite) -> Outcome:
+    def _as_one_engine(self, result: Rewrite) -> TrialResult:
         if self._obstacle:
-            return Outcome(self._build(result), obstacle=self._obstacle)
+            return TrialResult(self._build(result), obstacle=self._obstacle)
         # The builder of full TensorRT runs the plugins, but a hook cannot be sent to the trial.
         builds_here = self.options.builder.hook or not flavour().caches_at_build
         return self._try(result, self._build(result) if builds_here else None)
 
-    def _as_stages(self, result: Rewrite) -> Outcome:
+    def _as_stages(self, result: Rewrite) -> TrialResult:
         staged = build_program(result.model, self.profile, self.options, self.progress)
         return (
-            Outcome(staged, obstacle=self._obstacle)
+            TrialResult(staged, obstacle=self._obstacle)
             if self._obstacle
             else self._try(result, staged)
         )

@@ -59,7 +59,7 @@ class Conversion:
 
 
 Made = tuple[Conversion, Runnable, Runnable | None]
-"""The account, the engine and perhaps the program, with nothing written yet."""
+"""The report, the engine and perhaps the program, with nothing written yet."""
 
 
 def _with_kernels(work: Program | bytes, manifest: Manifest, options: Options) -> Runnable:
@@ -95,7 +95,7 @@ def _made(
         described = replace(manifest, kernels=kernels, layers=staged.layers)
         program = _with_kernels(replace(staged.program, interface=interface), described, options)
     engine = _with_kernels(built.plan, manifest, options)
-    runners = [partial(on_gpu, own) for own in (engine, program) if own]
+    runners = [partial(on_gpu, saved) for saved in (engine, program) if saved]
     return Candidate(
         (Conversion(result, built, manifest, choice), engine, program), result, runners
     )

@@ -30,7 +30,7 @@ class ProgramReport:
     bytes: int
     engines: int
     layers: list[Layer]
-    """What it launches."""
+    """The layers that it launches."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class EngineReport:
 
 
 def count_layers(layers: list[Layer]) -> dict[str, int]:
-    """Copies and plugins are among the kernels."""
+    """The count of kernels includes the copies and the plugins."""
     kinds = Counter(layer.kind for layer in layers)
     return {"kernels": len(layers), "copies": kinds["copy"], "plugins": kinds["plugin"]}
 

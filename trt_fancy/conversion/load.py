@@ -52,9 +52,9 @@ def load(
         return load_saved(source, path, device, check)
     model = load_model(source)
 
-    def make(own: Options) -> Candidate[GpuRunner]:
-        profile, result = own.profile(model), rewrite(model, own)
-        runner = load_rewritten(result, profile, own, path, device)
+    def make(chosen: Options) -> Candidate[GpuRunner]:
+        profile, result = chosen.profile(model), rewrite(model, chosen)
+        runner = load_rewritten(result, profile, chosen, path, device)
         return Candidate(runner, result, [lambda: nullcontext(runner)], runner.close)
 
     check_path(path)

@@ -30,7 +30,7 @@ _REPEATS = 100
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     work: Built | Staged
     """The engine with the plugins, or the staged program."""
     speedup: float | None = None
@@ -95,7 +95,7 @@ class TrialRun:
         ours.prepare(first)
         return self.check(ours, plain, later) or direct
 
-    def run(self) -> Outcome:
+    def run(self) -> TrialResult:
         """Raises FancyError if the plugins fail, or give wrong values."""
         model = load_model(self.candidate)
         flavour().pin_tf32(driver.current_gpu().architecture, override=not self.options.tf32)
@@ -107,18 +107,18 @@ class TrialRun:
                 feeds = random_feeds(plain.interface, limits=limits)
                 plain.infer(feeds)
             except FancyError as error:
-                return Outcome(work, obstacle=str(error))
+                return TrialResult(work, obstacle=str(error))
             ours = stack.enter_context(
                 GpuRunner(work.plan if isinstance(work, Built) else work.program)
             )
             difference = self.check_at("opt", ours, plain, limits)
-            theirs, own = map(statistics.median, time_together([plain, ours], feeds, _REPEATS))
+            theirs, our_ms = map(statistics.median, time_together([plain, ours], feeds, _REPEATS))
             ranges = (*self.profile.values(), *self.profile.contents.values())
-            for end in ("min", "max") if any(own.min != own.max for own in ranges) else ():
+            for end in ("min", "max") if any(shapes.min != shapes.max for shapes in ranges) else ():
                 try:
                     plain.infer(random_feeds(plain.interface, 0, limits, end))
                 except FancyError as error:
                     _log.info("The model itself cannot run at its %s shapes: %s", end, error)
                 else:
                     difference = self.check_at(end, ours, plain, limits) or difference
-        return Outcome(work, theirs / own, difference=difference)
+        return TrialResult(work, theirs / our_ms, difference=difference)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trt_fancy.conversion.trial import Outcome
+from trt_fancy.conversion.trial import TrialResult
 from trt_fancy.engine.build import Built
 
 MIN_SPEEDUP = 1.03
@@ -20,7 +20,7 @@ class Choice:
     """They could not be built or run, or they gave wrong values."""
 
 
-def judge(outcome: Outcome, to_beat: float | None = 1) -> Choice:
+def judge(outcome: TrialResult, to_beat: float | None = 1) -> Choice:
     """`to_beat` is the speed-up without the plugins of `auto`, or None if it chose none."""
     if outcome.speedup is None:
         return Choice(True, f"The choice of plugins was not timed: {outcome.obstacle}")

@@ -114,10 +114,10 @@ class Insertion(Builder):
 
     def add(self, proto: NodeProto) -> Node:
         """Adds a copy of any node, with the names that it has."""
-        own = self._body.proto.node.add()
-        own.CopyFrom(proto)
-        self._nodes.append(node := self._body.adopt(own, self._index))
-        self._body.note_edit(own.output)
+        copy = self._body.proto.node.add()
+        copy.CopyFrom(proto)
+        self._nodes.append(node := self._body.adopt(copy, self._index))
+        self._body.note_edit(copy.output)
         return node
 
     def initializer(self, tensor: TensorProto) -> str:
@@ -238,7 +238,7 @@ class Body(ABC):
                 node.set_inputs([names.get(name, name) for name in node.proto.input])
                 node.set_outputs([names.get(name, name) for name in node.proto.output])
             if body is not self:
-                body.set_outputs([names.get(own.name, own.name) for own in body.proto.output])
+                body.set_outputs([names.get(value.name, value.name) for value in body.proto.output])
 
     def set_outputs(self, names: Sequence[str]) -> None:
         """Makes other tensors the outputs, under the declarations of the old ones."""

@@ -22,9 +22,9 @@ def give_fp32_ends(graph: Graph, dtype: str) -> None:
         value.name = inner.get(value.name, value.name)
     for value in ends:
         value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for name, own in inner.items():
+    for name, inside in inner.items():
         if any(value.name == name for value in fed):
-            graph.at_start().cast(name, dtype, output=own)
+            graph.at_start().cast(name, dtype, output=inside)
         else:
-            graph.at_end().cast(own, "float32", output=name)
+            graph.at_end().cast(inside, "float32", output=name)
     graph.tidy()

@@ -69,7 +69,7 @@ class Inliner:
             for node in graph.node:
                 node.name = self._namer(f"{prefix}/{node.name or node.op_type}")
                 node.input[:] = map(rename, list(node.input))
-                self.definitions |= {rename(own): (callee(call), own) for own in node.output}
+                self.definitions |= {rename(name): (callee(call), name) for name in node.output}
                 node.output[:] = map(rename, list(node.output))
                 _bind_attributes(node, given)
         return [*body.node, *passed_through]

@@ -46,8 +46,8 @@ def op_of(node: NodeProto) -> Operator:
     try:
         if values.get("plugin_version", b"1") != fields.PLUGIN_VERSION.encode():
             raise FancyError("Its plugin version is newer than this trt-fancy. Upgrade trt-fancy.")
-        own = {key: value for key, value in values.items() if key not in _MARKERS | Order.FIELDS}
-        op = fields.decode(node.op_type, own)
+        given = {key: value for key, value in values.items() if key not in _MARKERS | Order.FIELDS}
+        op = fields.decode(node.op_type, given)
         if len(node.input) != len(op.input_names) or not all(node.input) or len(node.output) != 1:
             raise FancyError(f"It needs one output, and these inputs: {', '.join(op.input_names)}.")
     except FancyError as error:

@@ -39,7 +39,7 @@ def all_nodes(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
 
 
 def model_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Those of its graph and of its functions."""
+    """The nodes of the model's graph and of its functions."""
     for body in (model.graph, *model.functions):
         yield from all_nodes(body)
 
@@ -69,10 +69,10 @@ def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its subgraphs capture."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = declared_names(graph).union(*(inner.output for inner in graph.node))
+        local = declared_names(graph).union(*(inner.output for inner in graph.node))
         used = [name for inner in graph.node for name in reads(inner)]
         used += [output.name for output in graph.output]
-        names += [name for name in dict.fromkeys(used) if name not in own]
+        names += [name for name in dict.fromkeys(used) if name not in local]
     return names
 
 
@@ -81,7 +81,7 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 
 
 def known_attributes(node: NodeProto, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes of a foreign node over their `defaults`. Any other could change its result."""
+    """A custom node's attributes, with `defaults` for the absent ones. Refuses unknown ones."""
     given = attributes(node)
     for name, value in given.items():
         if name not in defaults:

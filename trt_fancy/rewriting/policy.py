@@ -41,8 +41,8 @@ def site_names(site: Site) -> list[str]:
 
 
 def running_type(site: Site, options: Options) -> str:
-    own = site.info.dtype
-    return PRECISIONS[options.precision] if own == "float32" else own
+    dtype = site.info.dtype
+    return PRECISIONS[options.precision] if dtype == "float32" else dtype
 
 
 def _auto(site: Site, options: Options) -> Decision:

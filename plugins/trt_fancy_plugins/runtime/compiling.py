@@ -32,8 +32,8 @@ class EngineGroups:
             shapes = (tuple(program.tensors[name].shape) for name in names)
             groups[engine if are_apart else frozenset(shapes)].append(engine)
         self._groups = sorted(groups.values(), key=len, reverse=True)
-        own = self._groups if flavour().is_rtx else []
-        self._caches = [RuntimeCache(group, resources) for group in own]
+        cached = self._groups if flavour().is_rtx else []
+        self._caches = [RuntimeCache(group, resources) for group in cached]
 
     def side_by_side(self, work: Callable[[Engine], T]) -> dict[Engine, T]:
         """The result of `work` for each engine. The engines of one group take turns."""

@@ -67,9 +67,9 @@ class Context:
         """An input gains the axis of length 1 that the engine may have after its own."""
         log.begin()
         for name, shape in shapes.items():
-            own = self.engine.input_names[name]
-            added = len(self.engine.handle.get_tensor_shape(own)) - len(shape)
-            if not self._context.set_input_shape(own, (*shape, *[1] * added)):
+            tensor = self.engine.input_names[name]
+            added = len(self.engine.handle.get_tensor_shape(tensor)) - len(shape)
+            if not self._context.set_input_shape(tensor, (*shape, *[1] * added)):
                 raise log.failure("TensorRT refused the input shapes")
 
     def output_shape(self, name: str) -> Shape:

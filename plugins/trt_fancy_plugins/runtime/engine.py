@@ -55,7 +55,7 @@ class Engine:
     def interface(self) -> Interface:
         engine, trt = self.handle, flavour().module
         dtypes, outputs = {}, {}
-        known_as = {own: name for name, own in self.input_names.items()}
+        known_as = {tensor: name for name, tensor in self.input_names.items()}
         parts = [Profile() for _ in range(engine.num_optimization_profiles)]
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             dtype = DTYPES.get(engine.get_tensor_dtype(name).name)

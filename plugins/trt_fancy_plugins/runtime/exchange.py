@@ -52,7 +52,7 @@ def download(binding: Binding, out: Mapping[str, Any], stream: Stream) -> Feeds:
 
 
 def _is_convertible(given: str, wanted: str) -> bool:
-    """Floats may be rounded. Whether other values survive cannot be seen without a wait."""
+    """Only floats are converted: checking that integers fit would have to wait for the GPU."""
     if is_float(given) or is_float(wanted):
         return is_float(given) and is_float(wanted)
     return given in np.sctypeDict and np.can_cast(given, wanted)
@@ -64,8 +64,8 @@ class GpuCall:
     `first` is the array that decides the library of the results and the default stream.
     """
 
-    def __init__(self, first: Any, caller: Any, own: Stream, device: int) -> None:
-        self._first, self._own, self._device = first, own, device
+    def __init__(self, first: Any, caller: Any, worker: Stream, device: int) -> None:
+        self._first, self._worker, self._device = first, worker, device
         self._library = library_of(first)
         self._caller = stream_handle(caller, first)
         self._is_current = caller is None or self._caller == stream_handle(None, first)
@@ -123,19 +123,19 @@ class GpuCall:
         return described
 
     def _copy_in(self, binding: Binding, feeds: Feeds) -> None:
-        own = self._own
-        own.order(self._caller, before=own.handle)
+        worker = self._worker
+        worker.order(self._caller, before=worker.handle)
         for name, tensor in binding.inputs.items():
             if name in self._inputs:
-                own.copy(tensor.buffer.address, self._inputs[name].address, tensor.nbytes)
+                worker.copy(tensor.buffer.address, self._inputs[name].address, tensor.nbytes)
             else:  # the driver has read memory that is not pinned by the time that it returns
                 pageable = feeds[name].copy()
-                own.copy(tensor.buffer.address, pageable.ctypes.data, tensor.nbytes)
+                worker.copy(tensor.buffer.address, pageable.ctypes.data, tensor.nbytes)
 
     def _release_inputs(self, feeds: Mapping[str, Any]) -> None:
         """Their owners may reuse the memory on their own streams as soon as the call returns."""
         for owner in {stream_handle(None, feeds[name]) for name in self._inputs} - {self._caller}:
-            self._own.order(self._own.handle, before=owner)
+            self._worker.order(self._worker.handle, before=owner)
 
     def _target(self, name: str, array: Any, tensor: Tensor) -> Borrowed:
         target = self._borrowed(f"out[{name!r}]", array)
@@ -147,8 +147,8 @@ class GpuCall:
     def run(
         self, binding: Binding, given: Mapping[str, Any], feeds: Feeds, out: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """`feeds` are the `given` ones, described and then conformed."""
-        own = self._own
+        """`given` are the caller's arrays, and `feeds` their stand-ins in the model's types."""
+        worker = self._worker
         try:
             self._copy_in(binding, feeds)
             self._release_inputs(given)
@@ -163,9 +163,9 @@ class GpuCall:
                         new = self._library.empty(self._first, tensor.shape, tensor.type_name)
                         results[name], targets[name] = new, borrow(name, new, self._caller)
             # A new array may be memory that another thread has just used on the caller's stream.
-            own.order(self._caller, before=own.handle)
+            worker.order(self._caller, before=worker.handle)
             for name, tensor in binding.outputs.items():
-                own.copy(targets[name].address, tensor.buffer.address, tensor.nbytes)
+                worker.copy(targets[name].address, tensor.buffer.address, tensor.nbytes)
         finally:
-            own.order(own.handle, before=self._caller)
+            worker.order(worker.handle, before=self._caller)
         return results

@@ -39,8 +39,10 @@ class LoadedProgram:
         plans = [program] if isinstance(program, bytes) else program.plans
         self.engines = [Engine(plan, resources) for plan in plans]
         if isinstance(program, bytes):
-            own = self.engines[0].interface
-            program = Program(own, [EngineStage(program, [*own.inputs], [*own.outputs])])
+            interface = self.engines[0].interface
+            program = Program(
+                interface, [EngineStage(program, [*interface.inputs], [*interface.outputs])]
+            )
         self.interface, self._tensors = program.interface, program.tensors
         self._stages = [
             stage if isinstance(stage, PluginStage) else replace(stage, plan=b"")
@@ -74,7 +76,9 @@ class LoadedProgram:
     def new_steps(self, resources: ExitStack, lazy: bool) -> list[Step]:
         """With an execution context for each engine. TensorRT-RTX compiles as it makes those."""
         held = {engine: resources.enter_context(ExitStack()) for engine in self.engines}
-        made = self.groups.side_by_side(lambda own: Context(own, held[own], self._scratch, lazy))
+        made = self.groups.side_by_side(
+            lambda engine: Context(engine, held[engine], self._scratch, lazy)
+        )
         contexts = (made[engine] for engine in self.engines)
         return [
             PluginStep(stage, self._tensors, self._planner(stage))

@@ -103,7 +103,9 @@ class Slots:
     @cached_property
     def _idle(self) -> tuple[dict[Engine, Stream], _Slot]:
         """Contexts that never run anything, and a stream for each that outlives it."""
-        return {own: Stream(self._resources) for own in self._program.engines}, self._new_slot()
+        return {
+            engine: Stream(self._resources) for engine in self._program.engines
+        }, self._new_slot()
 
     def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> None:
         """Compiles all the stages side by side. A run would compile them one after another.
@@ -118,7 +120,9 @@ class Slots:
             contexts = {step.context.engine: step.context for step in steps}
             for stream in streams.values():
                 captures.enter_context(stream.discarding())
-            self._program.groups.side_by_side(lambda own: contexts[own].compile(streams[own]))
+            self._program.groups.side_by_side(
+                lambda engine: contexts[engine].compile(streams[engine])
+            )
 
     def binding(
         self, shapes: Mapping[str, Shape], values: Mapping[str, Shape], wait: bool = False

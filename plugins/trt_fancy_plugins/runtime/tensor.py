@@ -36,7 +36,7 @@ class Tensor:
         return self.buffer.host_array(self.dtype, self.shape)
 
     def read(self, view: View) -> np.ndarray:
-        """A copy on the host, as `view` lays it out. The stream must have been waited for."""
+        """A copy on the host, as `view` lays it out. Synchronise the stream first."""
         flat = self.buffer.read(self.dtype, (math.prod(self.shape),), self.offset)
         strides = [stride * self.dtype.itemsize for stride in view.strides]
         return np.ndarray(view.shape, self.dtype, flat.view(np.uint8), strides=strides)

@@ -1,4 +1,4 @@
-"""Refuses malformed models at the door, so that later passes can trust what they read."""
+"""Refuses malformed models as they are loaded, so that later passes can trust what they read."""
 
 import heapq
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The rest of what ONNX Runtime's optimiser makes of an encoder, decomposed into standard operators."""
+"""ONNX Runtime's fused attention and embedding operators, decomposed into standard ones."""
 
 import itertools
 import math
