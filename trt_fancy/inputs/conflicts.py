@@ -42,7 +42,7 @@ def _runs(model: ModelProto, shapes: Mapping[str, Shape], profile: Profile) -> b
 
 
 def _agreeing(shapes: Mapping[str, Shape], sizes: Mapping[Place, int]) -> dict[str, Shape]:
-    """The same shapes, with all those places as large as the largest."""
+    """The same shapes, with each of the axes in `sizes` as large as the largest of them."""
     return {
         name: tuple(
             max(sizes.values()) if (name, axis) in sizes else size
@@ -52,14 +52,14 @@ def _agreeing(shapes: Mapping[str, Shape], sizes: Mapping[Place, int]) -> dict[s
     }
 
 
-def _judged(model: ModelProto, profile: Profile, places: _Places) -> list[str]:
-    named = {name: sizes_at(profile, own) for name, own in places.items()}
+def _conflict_notes(model: ModelProto, profile: Profile, places: _Places) -> list[str]:
+    named = {name: sizes_at(profile, axes) for name, axes in places.items()}
     notes: dict[str, str] = {}
-    for end in range(3):  # the smallest shapes are the quickest to run
-        shapes = agreeing = {name: ranges[end] for name, ranges in profile.items()}
+    for point in range(3):  # the smallest shapes are the quickest to run
+        shapes = agreeing = {name: ranges[point] for name, ranges in profile.items()}
         said = []
         for name, ranges in named.items():
-            if len(set((sizes := {at: own[end] for at, own in ranges.items()}).values())) > 1:
+            if len(set((sizes := {at: span[point] for at, span in ranges.items()}).values())) > 1:
                 agreeing = _agreeing(agreeing, sizes)
                 uses = " and ".join(f"{size} in {at!r}" for (at, _), size in sizes.items())
                 said.append((name, f"The dimension {name!r} is {uses}"))
@@ -75,7 +75,7 @@ def _judged(model: ModelProto, profile: Profile, places: _Places) -> list[str]:
         for name, text in said:
             note = f"Warning: {text[0].lower()}{text[1:]}, so those are built as unrelated."
             notes.setdefault(name, note)
-        if end:  # the min shapes may run only because a size of 1 broadcasts
+        if point:  # the min shapes may run only because a size of 1 broadcasts
             break
     return list(notes.values())
 
@@ -85,5 +85,5 @@ def check_conflicts(model: ModelProto, profile: Profile, places: _Places) -> lis
 
     `places` says where each name stood, since `model` has lost those that conflict.
     """
-    notes = (note for part in profile.each for note in _judged(model, part, places))
+    notes = (note for part in profile.each for note in _conflict_notes(model, part, places))
     return list(dict.fromkeys(notes))

@@ -1,23 +1,15 @@
 """Dimensions by name: one size serves every input that shares the name."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.shapes.inference import PLACEHOLDERS
-from trt_fancy.inputs.shapes import (
-    Shapes,
-    checked_range,
-    model_inputs,
-    resolve_profile,
-    without_wildcards,
-)
-from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.io.profiles import Profile, ShapeRange
+from trt_fancy.graph.shapes.inference import PLACEHOLDERS, info_of
+from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.io.tensors import TensorInfo, spell
 
 Dims = Mapping[str, int | Sequence[int]]
@@ -29,7 +21,7 @@ Place = tuple[str, int]
 
 
 def named_places(model: ModelProto) -> dict[str, list[Place]]:
-    """Where each name stands, unless it is what an exporter calls every dimension."""
+    """The inputs and axes that each dimension's name stands for, placeholders aside."""
     places = defaultdict(list)
     for value in walk.required_inputs(model.graph):
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
@@ -48,13 +40,8 @@ def sizes_at(profile: Profile, places: Sequence[Place]) -> dict[Place, Sizes]:
 
 def misleading_names(model: ModelProto, profile: Profile) -> set[str]:
     """The names that the profile gives several sizes, and placeholders that inputs share."""
-    uses = Counter(
-        name
-        for info in model_inputs(model).values()
-        for name in PLACEHOLDERS
-        if name in (info.shape or ())
-    )
-    return {name for name, count in uses.items() if count > 1} | {
+    shapes = [info_of(value.type).shape or () for value in walk.required_inputs(model.graph)]
+    return {name for name in PLACEHOLDERS if sum(name in shape for shape in shapes) > 1} | {
         name
         for name, places in named_places(model).items()
         if any(len(set(sizes_at(part, places).values())) > 1 for part in profile.each)
@@ -70,35 +57,21 @@ def unname(model: ModelProto, names: Collection[str]) -> None:
                     dim.ClearField("dim_param")
 
 
-def _checked_sizes(name: str, given: Any, places: Mapping[str, list[Place]]) -> Sizes:
-    if name not in places:
-        known = f"It has {', '.join(map(repr, places))}" if places else "It names none"
-        raise FancyError(
-            f"The model has no input dimension that {name!r} stands for. {known}. "
-            "Give any other with --shape."
-        )
-    listed = [given] if hasattr(given, "__index__") else given
-    if not isinstance(listed, Sequence) or len(listed) not in (1, 3):
-        raise FancyError(f"The dimension {name!r} takes one size, or three: min, opt, max.")
-    ranges = [own if isinstance(own, Sequence) else (own,) for own in [*listed] * 3][:3]
-    return tuple(shape[0] for shape in checked_range(name, ranges, TensorInfo("", (None,))))
-
-
 def _sum_named(name: str, sizes: Mapping[str, Sizes]) -> str | None:
     """What a name such as "past + 1" comes to. Exporters get these wrong, so it is only advice."""
     terms = [term.strip() for term in name.split("+")]
     if len(terms) < 2 or not all(term in sizes or term.isdecimal() for term in terms):
         return None
-    ends = zip(*(sizes.get(term) or (int(term),) * 3 for term in terms), strict=True)
-    totals = [str(sum(end)) for end in ends]
+    points = zip(*(sizes.get(term) or (int(term),) * 3 for term in terms), strict=True)
+    totals = [str(sum(point)) for point in points]
     return ",".join(totals if len(set(totals)) > 1 else totals[:1])
 
 
-def _advice(
+def missing_flags(
     name: str, info: TensorInfo, names: Mapping[int, str], given: Mapping[str, Sizes]
 ) -> list[str]:
-    """Flags for the dimensions of an input that are still open."""
-    known = {axis: given[own] for axis, own in names.items() if own in given}
+    """The flags to suggest for those dimensions of an input that have no size yet."""
+    known = {axis: given[dim] for axis, dim in names.items() if dim in given}
     sizes = (-1, 3, -1, -1) if info.shape is None else info.sizes
     guesses = {
         axis: 1 if axis == 0 else 224 if len(sizes) == 4 else 128
@@ -108,69 +81,20 @@ def _advice(
     if known and guesses.keys() <= names.keys():
         flags = (f"{names[a]}={_sum_named(names[a], given) or size}" for a, size in guesses.items())
         return [f"--dim {shlex.quote(flag)}" for flag in flags]
-    ends = [
+    shapes = [
         spell(
-            known[axis][end] if axis in known else guesses.get(axis, size)
+            known[axis][point] if axis in known else guesses.get(axis, size)
             for axis, size in enumerate(sizes)
         )
-        for end in range(3)
+        for point in range(3)
     ]
-    return [
-        f"--shape {shlex.quote(name + ':' + ','.join(ends if len(set(ends)) > 1 else ends[:1]))}"
-    ]
-
-
-def _filled(model: ModelProto, shapes: Shapes, dims: Dims, complete: bool) -> Profile:
-    given, places = resolve_profile(model, shapes, complete=False), named_places(model)
-    implied = {name: set(sizes_at(given, own).values()) for name, own in places.items()}
-    sizes = {name: next(iter(own)) for name, own in implied.items() if len(own) == 1}
-    sizes |= {name: _checked_sizes(name, own, places) for name, own in dims.items()}
-    if ignored := [
-        n
-        for n in dims
-        if len(sizes_at(given, places[n])) == len(places[n]) and implied[n] != {sizes[n]}
-    ]:
-        raise FancyError(
-            f"The dimension {ignored[0]!r} is given other sizes by the shapes of all its inputs. "
-            "Leave out one or the other."
-        )
-    missing: dict[str, list[str]] = {}
-    for name, info in model_inputs(model).items():
-        if name not in given:
-            names = {axis: n for n, own in places.items() for at, axis in own if at == name}
-            known = {axis: sizes[n] for axis, n in names.items() if n in sizes}
-            axes = [known.get(axis, (size,) * 3) for axis, size in enumerate(info.sizes)]
-            if info.shape is None or (-1, -1, -1) in axes:
-                missing[name] = _advice(name, info, names, sizes)
-            else:
-                given[name] = ShapeRange(*zip(*axes, strict=True))
-    if missing and complete:
-        flags = " ".join(dict.fromkeys(flag for own in missing.values() for flag in own))
-        raise FancyError(
-            f"The shape of {', '.join(map(repr, missing))} is dynamic. Add, with your own sizes: "
-            f"{flags} (or MIN,OPT,MAX after the name, for a range)."
-        )
-    return resolve_profile(model, given, complete)
+    written = ",".join(shapes if len(set(shapes)) > 1 else shapes[:1])
+    return [f"--shape {shlex.quote(f'{name}:{written}')}"]
 
 
 def profile_for(
-    model: ModelProto,
-    shapes: Shapes,
-    dims: Dims,
-    profiles: Sequence[Mapping[str, Any]],
-    complete: bool,
-) -> Profile:
-    """Each of `profiles` adds to `shapes` and `dims` or overrules them, by name."""
-    inputs = model_inputs(model)
-    shapes = without_wildcards(shapes, inputs)
-    if not profiles:
-        return _filled(model, shapes, dims, complete)
-    places, parts = named_places(model), []
-    for own in (without_wildcards(written, inputs) for written in profiles):
-        of_inputs = {name: given for name, given in own.items() if name in inputs}
-        of_dims: Any = {name: given for name, given in own.items() if name not in inputs}
-        shared = {n: dims[n] for n in dims if all(at not in own for at, _ in places.get(n, ()))}
-        parts.append(_filled(model, {**shapes, **of_inputs}, {**shared, **of_dims}, complete))
-    if len({frozenset(part.contents) for part in parts}) > 1:
-        raise FancyError("Give the values of an input in every profile, or in none.")
-    return Profile.around(parts)
+    model: ModelProto, shapes: Any, dims: Dims, profiles: Any, complete: bool
+) -> Profile:  # TEMPORARY
+    from trt_fancy.inputs.shapes import resolve_profile
+
+    return resolve_profile(model, shapes, complete, dims, profiles)

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from trt_fancy.graph.dataflow import reach
+from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
@@ -19,26 +21,24 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.io.interface import Feeds, without_bf16
 
-_PASS_THROUGH = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
+_COPIES = RESHAPES | {"Cast", "Expand", "Identity"}
 
 
 def index_limits(model: ModelProto) -> dict[str, int]:
-    """For each integer input that looks up a table, the number of rows."""
+    """For each integer input that looks up a table, the number of rows in the table."""
     integers = [name for name, info in model_inputs(model).items() if "int" in info.dtype]
-    limits: dict[str, int] = {}
-    scope = Graph(model) if integers else None
+    if not integers:
+        return {}
+    graph, limits = Graph(model), dict[str, int]()
+
+    def copies(name: str) -> list[str]:
+        return [n.output for n in graph.readers(name) if n.op in _COPIES and n.input(0) == name]
+
     for name in integers:
-        pending = [name]
-        while pending and scope:
-            value = pending.pop()
-            for reader in scope.readers(value):
-                if reader.op in _PASS_THROUGH and reader.sources[0] == value:
-                    pending.append(reader.output)
-                elif reader.op == "Gather" and reader.sources[1] == value:
-                    sizes, axis = (
-                        scope.info(reader.sources[0]).sizes,
-                        reader.attributes.get("axis", 0),
-                    )
+        for indices in reach([name], copies):
+            for node in graph.readers(indices):
+                if node.op == "Gather" and node.input(1) == indices:
+                    sizes, axis = graph.info(node.input(0)).sizes, node.attributes.get("axis", 0)
                     if -len(sizes) <= axis < len(sizes) and sizes[axis] > 0:
                         limits[name] = min(limits.get(name, sizes[axis]), sizes[axis])
     return limits
@@ -123,7 +123,7 @@ def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
 
 
 def save_arrays(path: Path, arrays: Feeds) -> None:
-    """An .npz file. numpy.savez would take a tensor named `file` for its own argument."""
+    """Writes an .npz file. numpy.savez would take a tensor named `file` for its own argument."""
     with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -10,16 +10,17 @@ from trt_fancy_plugins.io.tensors import TensorInfo
 
 
 def interface_of(model: ModelProto, profile: Profile) -> Interface:
-    ends = [tensor_infos(infer(model, {n: r[end] for n, r in profile.items()})) for end in (0, 2)]
+    extremes = [{name: span[point] for name, span in profile.items()} for point in (0, 2)]
+    at_min, at_max = (tensor_infos(infer(model, shapes)) for shapes in extremes)
     outputs = {}
     for value in model.graph.output:
         declared = info_of(value.type)
-        low, high = (infos[value.name] for infos in ends)
+        low, high = at_min[value.name], at_max[value.name]
         said = declared.sizes if declared.rank == low.rank else (-1,) * len(low.sizes)
         # Exporters can leave a stale size on an output, so inference has the first word.
         sizes = [
-            (a if a >= 0 else own) if a == b else -1
-            for a, b, own in zip(low.sizes, high.sizes, said, strict=False)
+            (a if a >= 0 else stated) if a == b else -1
+            for a, b, stated in zip(low.sizes, high.sizes, said, strict=False)
         ]
         shape = None if low.shape is None else tuple(n if n >= 0 else None for n in sizes)
         outputs[value.name] = TensorInfo(declared.dtype or low.dtype, shape)

@@ -23,8 +23,10 @@ def _profile_at(interface: Interface, at: str) -> Inputs:
 def random_feeds(
     interface: Interface, seed: int = 0, limits: Mapping[str, int] | None = None, at: str = "opt"
 ) -> Feeds:
-    """Normal floats; indices within their tables; masks that pad the end of some rows;
-    full lengths."""
+    """Draws normal floats, indices within their tables, and masks that pad the end of some rows.
+
+    An input that is named as a length gets the full length.
+    """
     rng = np.random.default_rng(seed)
     inputs = _profile_at(interface, at)
     shapes = {name: getattr(spec.shapes, at) for name, spec in inputs.items()}

@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.shapes.inference import info_of
+from trt_fancy.inputs.dimensions import Dims, Place, Sizes, missing_flags, named_places, sizes_at
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
@@ -33,7 +34,7 @@ def without_wildcards(shapes: Shapes, inputs: Collection[str]) -> Shapes:
     for pattern in [name for name in shapes if "*" in name and name not in inputs]:
         fits = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
         if found := dict.fromkeys(filter(fits, inputs), shapes[pattern]):
-            shapes = found | {name: own for name, own in shapes.items() if name != pattern}
+            shapes = found | {name: shape for name, shape in shapes.items() if name != pattern}
     return shapes
 
 
@@ -70,47 +71,101 @@ def checked_range(
     return ShapeRange(*shapes)
 
 
-def resolve_profile(model: ModelProto, shapes: Shapes | None, complete: bool = True) -> Profile:
-    """A range for each input. With `complete`, a dynamic input without one is an error."""
-    inputs = model_inputs(model)
-    ends = {
-        **inputs,
-        **{v.name: info_of(v.type) for v in model.graph.output if v.HasField("type")},
-    }
-    for name, info in ends.items() if complete else ():
+def _checked_sizes(name: str, given: Any, places: Mapping[str, list[Place]]) -> Sizes:
+    if name not in places:
+        known = f"It has {', '.join(map(repr, places))}" if places else "It names none"
+        raise FancyError(
+            f"The model has no input dimension that {name!r} stands for. {known}. "
+            "Give any other with --shape."
+        )
+    listed = [given] if hasattr(given, "__index__") else given
+    if not isinstance(listed, Sequence) or len(listed) not in (1, 3):
+        raise FancyError(f"The dimension {name!r} takes one size, or three: min, opt, max.")
+    ranges = [n if isinstance(n, Sequence) else (n,) for n in [*listed] * 3][:3]
+    return tuple(shape[0] for shape in checked_range(name, ranges, TensorInfo("", (None,))))
+
+
+def _given_ranges(inputs: Mapping[str, TensorInfo], shapes: Shapes) -> Profile:
+    """The ranges of the inputs that `shapes` names, and of those whose shape is fixed."""
+    profile = Profile(contents=shapes.contents if isinstance(shapes, Profile) else None)
+    for name, given in shapes.items():
+        if (info := inputs.get(name)) is None:
+            known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
+            raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
+        may_be_values = info.dtype in ("int32", "int64") and info.rank in (0, 1)
+        span = checked_range(name, given, TensorInfo() if may_be_values else info)
+        # As in trtexec, what stands for the shape of a vector of integers may be its values.
+        if may_be_values and len(span.opt) == info.count and set(span) != {info.sizes}:
+            profile.contents[name] = span
+        else:
+            profile[name] = checked_range(name, given, info)
+    profile.update(
+        {n: ShapeRange(*[i.sizes] * 3) for n, i in inputs.items() if i.count is not None}
+    )
+    return profile
+
+
+def _single_profile(model: ModelProto, shapes: Shapes, dims: Dims, complete: bool) -> Profile:
+    """An input that `shapes` leaves out takes the sizes of its dimensions by their names."""
+    inputs, places = model_inputs(model), named_places(model)
+    given = _given_ranges(inputs, shapes)
+    implied = {name: set(sizes_at(given, axes).values()) for name, axes in places.items()}
+    sizes = {name: next(iter(seen)) for name, seen in implied.items() if len(seen) == 1}
+    sizes |= {name: _checked_sizes(name, size, places) for name, size in dims.items()}
+    for name in dims:
+        if all(at in given for at, _ in places[name]) and implied[name] != {sizes[name]}:
+            raise FancyError(
+                f"The dimension {name!r} is given other sizes by the shapes of all its inputs. "
+                "Leave out one or the other."
+            )
+    missing: dict[str, list[str]] = {}
+    for name, info in inputs.items():
+        if name not in given:
+            names = {axis: str(dim) for axis, dim in enumerate(info.shape or ()) if dim in places}
+            axes = [sizes.get(names.get(i, ""), (size,) * 3) for i, size in enumerate(info.sizes)]
+            if info.shape is None or (-1, -1, -1) in axes:
+                missing[name] = missing_flags(name, info, names, sizes)
+            else:
+                given[name] = ShapeRange(*zip(*axes, strict=True))
+    if missing and complete:
+        flags = " ".join(dict.fromkeys(flag for needed in missing.values() for flag in needed))
+        raise FancyError(
+            f"The shape of {', '.join(map(repr, missing))} is dynamic. Add, with your own sizes: "
+            f"{flags} (or MIN,OPT,MAX after the name, for a range)."
+        )
+    parts = shapes.parts if isinstance(shapes, Profile) else ()
+    return Profile({name: given[name] for name in inputs if name in given}, given.contents, parts)
+
+
+def resolve_profile(
+    model: ModelProto,
+    shapes: Shapes | None,
+    complete: bool = True,
+    dims: Dims | None = None,
+    profiles: Sequence[Mapping[str, Any]] = (),
+) -> Profile:
+    """A range for each input. With `complete`, a dynamic input without one is an error.
+
+    Each of `profiles` adds to `shapes` and `dims` or overrules them, by name.
+    """
+    inputs, places, dims = model_inputs(model), named_places(model), dims or {}
+    shapes = without_wildcards(shapes or {}, inputs)
+    parts = [] if profiles else [_single_profile(model, shapes, dims, complete)]
+    for given in (without_wildcards(written, inputs) for written in profiles):
+        of_inputs = {name: shape for name, shape in given.items() if name in inputs}
+        of_dims: Any = {name: size for name, size in given.items() if name not in inputs}
+        shared = {n: dims[n] for n in dims if all(at not in given for at, _ in places.get(n, ()))}
+        parts.append(_single_profile(model, {**shapes, **of_inputs}, shared | of_dims, complete))
+    outputs = {v.name: info_of(v.type) for v in model.graph.output if v.HasField("type")}
+    for name, info in (inputs | outputs).items() if complete else ():
         if info.dtype in ("", "object"):
             raise FancyError(
                 f"{name!r} is not a tensor of numbers, and TensorRT takes no others. "
                 "Export the model without it."
             )
-    for name in shapes or {}:
-        if name not in inputs:
-            known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
-            raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
-    profile, contents = {}, dict(shapes.contents if isinstance(shapes, Profile) else {})
-    for name, given in (shapes or {}).items():
-        may_be_values = inputs[name].dtype in ("int32", "int64") and inputs[name].rank in (0, 1)
-        own = checked_range(name, given, TensorInfo() if may_be_values else inputs[name])
-        # As in trtexec, what stands for the shape of a vector of integers may be its values.
-        if (
-            may_be_values
-            and len(own.opt) == inputs[name].count
-            and set(own) != {inputs[name].sizes}
-        ):
-            contents[name] = own
-        else:
-            profile[name] = checked_range(name, given, inputs[name])
-    missing = {
-        name: info for name, info in inputs.items() if name not in profile and info.count is None
-    }
-    if missing and complete:
-        raise FancyError(f"The shape of {', '.join(map(repr, missing))} is dynamic. Give it.")
-    ranges = {
-        name: profile.get(name) or ShapeRange(*[info.sizes] * 3)
-        for name, info in inputs.items()
-        if name not in missing
-    }
-    return Profile(ranges, contents, shapes.parts if isinstance(shapes, Profile) else ())
+    if len({frozenset(part.contents) for part in parts}) > 1:
+        raise FancyError("Give the values of an input in every profile, or in none.")
+    return Profile.around(parts)
 
 
 def usual_shapes(profile: Profile) -> dict[str, Shape]:
