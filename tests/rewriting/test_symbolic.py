@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from tests.support.graphs import ints, model, noise, run
+from trt_fancy.graph.permutations import repair_permutations
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import lengths
 from trt_fancy.graph.shapes.propagator import Premises
@@ -167,3 +168,10 @@ def test_an_argument_reads_alike_as_an_attribute_and_as_an_input(opset, given):
 def test_an_argument_that_is_not_a_constant_is_none():
     scope = Graph(graph("s = Shape(x); y = Reshape(x, s)"))
     assert scope.argument(scope.nodes[1], "shape") is None
+
+
+def test_a_transpose_that_counts_from_the_end_is_repaired():
+    proto = graph("y = Transpose <perm = [-2, 0, -1]> (x)")
+    repair_permutations(proto)
+    assert Graph(proto).info("y").shape == (6, "N", "L")
+    assert run(proto, {"x": np.zeros((2, 6, 9), np.float32)})[0].shape == (6, 2, 9)
