@@ -11,7 +11,8 @@ from onnx import GraphProto, ModelProto, TensorProto
 from trt_fancy.graph import walk
 from trt_fancy.graph.body import Body
 from trt_fancy.graph.body import Node as Node
-from trt_fancy.graph.shapes.inference import infer
+from trt_fancy.graph.shapes.inference import infer, is_anonymous
+from trt_fancy.graph.shapes.lengths import Polynomial
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.graph.shapes.rules import Call, Lengths, argument
 from trt_fancy.graph.shapes.snapshot import Origin, Snapshot
@@ -67,7 +68,7 @@ class Scope(Body):
         the name that ONNX gave it, or None.
         """
         inferred = self._inferred(name)
-        if inferred.shape is not None and self._explained.issuperset(map(_label, inferred.shape)):
+        if inferred.shape is not None and not any(map(is_anonymous, inferred.shape)):
             return inferred
         found = (self._facts.guide or self._facts).info(name)
         shape = inferred.shape if found.shape is None else found.shape
@@ -75,14 +76,6 @@ class Scope(Body):
             pairs = zip(found.shape, inferred.shape, strict=True)
             shape = tuple(named if size is None else size for size, named in pairs)
         return TensorInfo(inferred.dtype or found.dtype, shape)
-
-    @cached_property
-    def _explained(self) -> set[object]:
-        """The sizes of which the propagator can tell no more: numbers, and the inputs' own."""
-        if self.parent:
-            return self.parent._explained
-        infos = map(self._inferred, self._facts.snapshot.inputs)
-        return {int, *(dim for info in infos for dim in info.shape or () if isinstance(dim, str))}
 
     def shape(self, name: str) -> Lengths | None:
         """Each length is an int or a polynomial. None if even the rank is not known.
@@ -118,23 +111,18 @@ class Scope(Body):
     def scalar(self, name: str, beside: str) -> float | None:
         """The value of a one-element constant that cannot raise the rank of the tensor `beside`."""
         value = self.constant(name)
-        if value is None or value.size != 1 or (value.ndim and value.ndim > self._rank(beside)):
+        if value is None or value.size != 1:
             return None
-        return float(value.reshape(()))
-
-    def _rank(self, name: str) -> int:
-        return self._inferred(name).rank or self.info(name).rank or 0
+        fits = not value.ndim or value.ndim <= (self.info(beside).rank or 0)
+        return float(value.reshape(())) if fits else None
 
     def argument(self, node: Node, key: str, default: Iterable[Any] = ()) -> list[Any] | None:
         """The numbers of an argument such as `axes`, be it an attribute or an input at this opset.
 
-        It is `default` if the node leaves it out, and None if it is not a constant.
+        It is `default` if the node leaves it out, and None if it is not a small constant.
         """
-        return argument(node, key, self.opset, self._numbers, default)
-
-    def _numbers(self, name: str) -> list[Any] | None:
-        value = self.constant(name)
-        return None if value is None else value.ravel().tolist()
+        values = argument(node, key, self.opset, self.values, default)
+        return None if values and any(isinstance(n, Polynomial) for n in values) else values
 
     def call(self, node: Node) -> Call:
         """The node with the shapes and arguments of its inputs, which may hold unknown lengths."""
@@ -170,20 +158,8 @@ class Scope(Body):
 
     def taken_branch(self, node: Node) -> "Scope | None":
         """The branch that always runs, if `node` is an If whose condition is a constant."""
-        condition = self.constant(node.sources[0]) if node.op == "If" and node.sources else None
-        if condition is None or condition.size != 1:
-            return None
-        return self.branch(node, bool(condition.item()))
-
-    def branch(self, node: Node, condition: bool) -> "Scope | None":
-        """The branch that an If runs for this value of its condition."""
-        names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
-        branches = dict(zip(names, self.subgraphs(node), strict=False))
-        return branches.get("then_branch" if condition else "else_branch")
-
-
-def _label(dim: object) -> object:
-    return int if isinstance(dim, int) else dim
+        is_decided = node.op == "If" and self.is_static(node.input(0))
+        return self._facts.taken_branch(node) if is_decided else None
 
 
 class Graph(Scope):
@@ -221,7 +197,6 @@ class Graph(Scope):
         self._shapes = shapes
         for scope in self.walk():
             scope.__dict__.pop("_facts", None)
-            scope.__dict__.pop("_explained", None)
 
     def assume_fp32(self, dtypes: Container[str]) -> None:
         """Reports the tensors of these types as FP32, until the next `assume` or `tidy`."""

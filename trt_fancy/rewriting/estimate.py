@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto
 
+from trt_fancy.graph.ops.categories import LINEAR_LAYERS
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.propagator import Premises
 from trt_fancy.inputs.shapes import model_inputs
@@ -15,7 +16,6 @@ _LAUNCH_US = 4.0
 _ELEMENTS_PER_US = 1.5e6
 """How many 16-bit elements are read or written in a microsecond."""
 _PRODUCTS_PER_US = 2e8
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Estimate:
@@ -44,7 +44,7 @@ class Estimate:
         """The time of the convolutions and matrix products, each bound by memory or arithmetic."""
         total = 0.0
         for node in self._nodes:
-            if (op := node.op) in _LAYERS:
+            if (op := node.op) in LINEAR_LAYERS:
                 x, weight, y = map(self._info, (node.input(0), node.input(1), node.output))
                 depth = math.prod(weight.sizes[1:] if op.startswith("Conv") else x.sizes[-1:])
                 products = ((x if op == "ConvTranspose" else y).count or 0) * depth

@@ -137,14 +137,9 @@ def _softmax(use: Use) -> Axes:
     return _all_but(use, use.axes("axis", [-1]))
 
 
-@_rule("LpNormalization TopK")
-def _along_the_last(use: Use) -> Axes:
-    return _all_but(use, use.axes("axis", [-1]))
-
-
-@_rule("CumProd CumSum")
-def _running(use: Use) -> Axes:
-    return _all_but(use, use.axes("axis"))
+@_rule("CumProd CumSum LpNormalization Split TopK")
+def _along_one_axis(use: Use) -> Axes:
+    return _all_but(use, use.axes("axis", [0 if use.node.op == "Split" else -1]))
 
 
 @_rule("DFT")
@@ -166,11 +161,6 @@ def _triangle(use: Use) -> Axes:
 def _layer_norm(use: Use) -> Axes:
     normalised = _all_but(use, range(use.axes("axis", [-1])[0], use.rank()))
     return Axes({**_elementwise(use).inputs, **normalised.inputs}, normalised.outputs)
-
-
-@_rule("Split")
-def _split(use: Use) -> Axes:
-    return _all_but(use, use.axes("axis", [0]))
 
 
 @_rule("Concat")
@@ -208,12 +198,9 @@ def _resize(use: Use) -> Axes:
     ReduceProd ReduceSum ReduceSumSquare"""
 )
 def _reduction(use: Use) -> Axes:
-    attributes = use.node.attributes
-    if use.node.op.startswith("Arg"):
-        axes = use.axes("axis", [0])
-    else:
-        axes = use.axes("axes", () if attributes.get("noop_with_empty_axes") else range(use.rank()))
-    labels = use.without(axes)
+    attributes, is_arg = use.node.attributes, use.node.op.startswith("Arg")
+    default = () if attributes.get("noop_with_empty_axes") else range(use.rank())
+    labels = use.without(use.axes("axis", [0]) if is_arg else use.axes("axes", default))
     kept = labels if attributes.get("keepdims", 1) else [n for n in labels if n is not None]
     return Axes({0: labels}, [kept])
 

@@ -59,18 +59,16 @@ class Follower:
         """Whether the model need not run at the sizes that it is given."""
         self._conditions: dict[Node, Basis] = {}
 
-    def _taken_branch(self, node: Node, scope: Scope, values: Values) -> Scope | None:
-        condition = values[node.sources[0]] if node.op == "If" else None
-        if not condition or (array := condition.array()) is None:
-            return None
+    def _check_condition(self, node: Node, condition: Value) -> None:
+        """An If must take the same branch for every batch, and at every size."""
         if condition.kind is not SHARED:
             raise Unproven(node)
         if self._conditions.setdefault(node, condition.basis) != condition.basis:
             raise Unproven(node, "chooses its branch by a size that varies")
-        return scope.branch(node, bool(array.all()))
 
     def _follow(self, node: Node, scope: Scope, runs: list[Propagator], values: Values) -> None:
-        if branch := self._taken_branch(node, scope, values):
+        if branch := runs[0].taken_branch(node):
+            self._check_condition(node, values[node.input(0)])
             results = self.results(branch, [run.inner(branch) for run in runs], values)
             values.update(zip(node.proto.output, results, strict=True))
             return

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from trt_fancy.graph.builder import input_position
+from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.shapes import constants
 from trt_fancy.rows.axes import RULES, SIZES, Unknown, Use
 from trt_fancy.rows.values import SHARED, Kind, Rows, Tangled, Value, layouts, stacked
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _CARRIED = {
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Slice", "Tile"), (0,)),
     **dict.fromkeys(("ScatterElements", "ScatterND"), (0, 2)),
@@ -149,7 +149,7 @@ def kind_of(use: Use, index: int, result: Value, counts: Sequence[int]) -> Kind:
         if all(value.kind is SHARED for value in data.values()):
             is_same = op != "Resize" and len(set(result.shapes)) == 1
             found = SHARED if is_same else _repeated(use, result, counts)
-        elif op in _RESHAPES and all(value.kind is SHARED for at, value in data.items() if at):
+        elif op in RESHAPES and all(value.kind is SHARED for at, value in data.items() if at):
             found = _reshaped(data[0], result, counts)
         else:
             found = _along_axes(use, data, index, result, counts)

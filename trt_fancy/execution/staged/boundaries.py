@@ -27,9 +27,10 @@ def dense_format(info: TensorInfo, half_hwc: bool) -> str | None:
 
 
 class Boundaries:
-    """formats: of each value that is channels-last wherever it crosses a cut.
+    """The layouts of the tensors that may cross a cut.
 
-    twins: the Transposes that only rename such memory, by their outputs.
+    formats: TensorRT's name for the format of each tensor that is channels-last at a cut.
+    twins: by their outputs, the Transposes that only give such memory a second name.
     """
 
     def __init__(
@@ -53,6 +54,6 @@ class Boundaries:
             if node.op_type == "Transpose" and frozenset((*node.input, *node.output)) in pairs
         }
 
-    def home(self, name: str) -> str:
-        """The value whose memory this one is."""
+    def memory_of(self, name: str) -> str:
+        """The tensor that owns the memory of `name`: a twin's input, or else `name` itself."""
         return self.twins[name].input[0] if name in self.twins else name

@@ -34,7 +34,7 @@ class Staged:
 
 
 def _fitted(profile: Profile, model: ModelProto) -> Profile:
-    """With the axis that `with_formats` may have given to the model's inputs."""
+    """The profile with the axis that `with_formats` may have added to the model's inputs."""
     ranks = {name: len(info.sizes) for name, info in model_inputs(model).items()}
 
     def fitted(part: Profile) -> Profile:
@@ -45,7 +45,7 @@ def _fitted(profile: Profile, model: ModelProto) -> Profile:
 
 
 def _on_this_gpu() -> Callable[[], AbstractContextManager[object]]:
-    """A new thread would otherwise build on GPU 0."""
+    """A context in which a new thread builds on the current GPU, and not on GPU 0."""
     if driver.why_no_gpu():
         return nullcontext
     index = driver.current_gpu().index
@@ -74,8 +74,8 @@ def build_program(
     pool = ThreadPoolExecutor(1 if flavour().caches_at_build else min(_MAX_BUILDERS, cores))
     made = []
     try:
-        for done, own in enumerate(pool.map(build, cut.stages), 1):
-            made.append(own)
+        for done, result in enumerate(pool.map(build, cut.stages), 1):
+            made.append(result)
             if progress:
                 progress("Stages", done, len(cut.stages))
     finally:
@@ -95,4 +95,6 @@ def build_program(
     )
     inner = len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node))
     note = f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels."
-    return Staged(program, [layer for _, own in made for layer in own], [note] if inner else [])
+    return Staged(
+        program, [layer for _, layers in made for layer in layers], [note] if inner else []
+    )

@@ -40,7 +40,7 @@ class Partition:
     formats: dict[str, str]
     """TensorRT's name for the layout of each of those tensors that is not LINEAR."""
     constants: dict[str, np.ndarray]
-    """Those that plugins read or that the model gives out."""
+    """The constants that plugins read, or that are outputs of the model."""
     results: list[str]
     """The model's outputs."""
 
@@ -50,7 +50,7 @@ def _needed(
     names: Iterable[str],
     reads: Callable[[NodeProto], Iterable[str]] = walk.reads,
 ) -> list[NodeProto]:
-    """Those of `candidates` on which `names` depend."""
+    """The nodes among `candidates` on which `names` depend."""
     wanted, found = set(names), []
     for node in reversed(candidates):
         if not wanted.isdisjoint(node.output):
@@ -60,8 +60,11 @@ def _needed(
 
 
 class _Cutter:
-    """A value is static if it follows from weights and shapes alone. Each piece computes those
-    that it needs for itself, since TensorRT must know a shape before the engine runs."""
+    """Assigns the nodes to stages.
+
+    A tensor is static if it follows from weights and shapes alone. Each piece computes the static
+    tensors that it needs, since TensorRT must know a shape before the engine runs.
+    """
 
     def __init__(self, graph: Graph, profile: Profile, half_hwc: bool) -> None:
         self._graph, self._profile = graph, profile
@@ -70,11 +73,8 @@ class _Cutter:
         self._stored = {tensor.name: tensor for tensor in graph.proto.initializer}
         self._results = [value.name for value in graph.proto.output]
         live = _needed([node.proto for node in graph.current_nodes()], self._results)
-        self._places = {name: index for index, node in enumerate(live) for name in node.output}
-        self._static: dict[str, NodeProto] = {}
-        """The node that makes each static value."""
         self._roots: dict[str, set[str]] = {n: set() for n in (*self._stored, *profile.contents)}
-        """For each static value, the other tensors whose shapes it needs."""
+        """For each static tensor, the other tensors whose shapes it needs."""
         for node in live:
             self._note_if_static(node)
         plugins = [node for node in live if walk.is_plugin(node)]
@@ -84,7 +84,7 @@ class _Cutter:
         scheduled = [
             node
             for node in live
-            if self._static.keys().isdisjoint(node.output) or to_compute & set(node.output)
+            if self._roots.keys().isdisjoint(node.output) or to_compute & set(node.output)
         ]
         # Plugins take only LINEAR tensors.
         linear = {*profile, *handed_out, *self._roots, *(node.output[0] for node in plugins)}
@@ -103,18 +103,16 @@ class _Cutter:
         op = walk.standard_op(node)
         follows = all(name in self._roots for name in walk.reads(node))
         if measuring.is_measurement(node) or (op and follows and not op.startswith("Random")):
-            roots = self._roots_of(node)
-            for name in filter(None, node.output):
-                self._static[name], self._roots[name] = node, roots
+            self._roots.update(dict.fromkeys(filter(None, node.output), self._roots_of(node)))
 
     def _constant(self, name: str) -> np.ndarray | None:
         if name in self._stored:
             return weights.to_array(self._stored[name])
-        return self._extents.facts.constant(name) if name in self._static else None
+        return self._extents.facts.constant(name) if name in self._roots else None
 
     def _waits_for(self, node: NodeProto) -> set[str]:
         read = node.input if walk.is_plugin(node) else self._roots_of(node)
-        return {self._boundaries.home(name) for name in read}
+        return {self._boundaries.memory_of(name) for name in read}
 
     def _levels(self) -> list[int]:
         """Plugins run as early as they can, at odd levels. Other nodes run as late as they can, at
@@ -136,26 +134,27 @@ class _Cutter:
         return levels
 
     def _with_statics(self, members: list[NodeProto]) -> list[NodeProto]:
-        """In graph order, with the static nodes that they need."""
+        """The members of a piece and the static nodes that they need, in graph order."""
         data = [
             n for node in members if not measuring.is_measurement(node) for n in walk.reads(node)
         ]
         made = {name for node in members for name in node.output}
         at_hand = {*made, *data}
-        inputs = (n for n in data if n not in self._roots and self._boundaries.home(n) not in made)
+        inputs = (
+            n for n in data if n not in self._roots and self._boundaries.memory_of(n) not in made
+        )
         measurer = measuring.Measurer(self._graph, self._extents, dict.fromkeys(inputs))
         found: dict[int, list[NodeProto]] = {}
-        pending = list(members)
+        pending = list(made)
         while pending:
-            node = pending.pop()
-            if (place := self._places[next(filter(None, node.output))]) not in found:
-                is_elsewhere = measuring.is_measurement(node) and not (
-                    node.input[0] in at_hand or node.input[0] in self._roots
+            if (node := self._graph.producer(pending.pop())) and node.index not in found:
+                is_elsewhere = measuring.is_measurement(node.proto) and not (
+                    node.input(0) in at_hand or node.input(0) in self._roots
                 )
-                found[place] = measurer.replacement(node) if is_elsewhere else [node]
-                read = (name for own in found[place] for name in walk.reads(own))
-                pending += [self._static[name] for name in read if name in self._static]
-        return [node for _, own in sorted(found.items()) for node in own]
+                steps = measurer.replacement(node.proto) if is_elsewhere else [node.proto]
+                found[node.index] = steps
+                pending += [n for step in steps for n in walk.reads(step) if n in self._roots]
+        return [step for _, steps in sorted(found.items()) for step in steps]
 
     def _ranges(self, name: str) -> list[ShapeRange]:
         ranges = self._extents.ranges(name)
@@ -171,17 +170,17 @@ class _Cutter:
         ranges = {name: self._ranges(name) for name in inputs}
         parts = [
             Profile(
-                {name: own[index] for name, own in ranges.items()},
-                {name: own for name, own in part.contents.items() if name in ranges},
+                {name: spans[index] for name, spans in ranges.items()},
+                {name: span for name, span in part.contents.items() if name in ranges},
             )
             for index, part in enumerate(self._profile.each)
         ]
         whole = Profile.around(parts)
-        varies = whole.contents or any(own.min != own.max for own in whole.values())
+        varies = whole.contents or any(span.min != span.max for span in whole.values())
         return whole if varies else parts[0]
 
     def _info(self, name: str) -> TensorInfo:
-        """Equal sizes have one name, which tells TensorRT that they are equal."""
+        """A tensor's declaration. Equal sizes get one name, so TensorRT knows them to be equal."""
         extents, shape = self._extents, self._extents.shape(name)
         sizes = None if shape is None else tuple(map(extents.expression, shape))
         return TensorInfo(extents.facts.info(name).dtype, sizes)
@@ -191,7 +190,7 @@ class _Cutter:
         made: set[str] = set()
         for node in self._with_statics(members):
             for name in dict.fromkeys(walk.reads(node)):
-                if name not in made and self._boundaries.home(name) in made:
+                if name not in made and self._boundaries.memory_of(name) in made:
                     body.append(self._boundaries.twins[name])
                     made.add(name)
             body.append(node)
@@ -232,7 +231,7 @@ class _Cutter:
         )
 
     def _stages(self) -> list[Piece | PluginStage]:
-        """They are made from the last to the first, so each gives only what a later one reads."""
+        """Makes the stages from last to first, so each outputs only what a later one reads."""
         by_level = defaultdict(list)
         for node, level in zip(self._scheduled, self._levels(), strict=True):
             by_level[level].append(node)
@@ -240,13 +239,15 @@ class _Cutter:
         wanted = set(self._results)
         stages: list[Piece | PluginStage] = []
         for level, members in sorted(by_level.items(), reverse=True):
-            own: list[Piece | PluginStage] = []
+            added: list[Piece | PluginStage] = []
             if level % 2:
-                own += [self._plugin(n, originals) for n in members if n.output[0] in wanted]
+                added += [self._plugin(n, originals) for n in members if n.output[0] in wanted]
             elif outputs := [name for node in members for name in node.output if name in wanted]:
-                own.append(self._piece(_needed(members, outputs, self._waits_for), outputs))
-            wanted.update(self._boundaries.home(name) for stage in own for name in stage.inputs)
-            stages += reversed(own)
+                added.append(self._piece(_needed(members, outputs, self._waits_for), outputs))
+            wanted.update(
+                self._boundaries.memory_of(name) for stage in added for name in stage.inputs
+            )
+            stages += reversed(added)
         return stages[::-1]
 
     def cut(self) -> Partition:
@@ -267,7 +268,7 @@ class _Cutter:
         return Partition(
             stages=stages,
             tensors={
-                name: Boundary(info.dtype, info.shape, self._boundaries.home(name))  # type: ignore[arg-type]
+                name: Boundary(info.dtype, info.shape, self._boundaries.memory_of(name))  # type: ignore[arg-type]
                 for name, info in infos.items()
             },
             formats={name: formats[name] for name in infos if name in formats},

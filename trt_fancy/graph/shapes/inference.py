@@ -44,6 +44,11 @@ def info_of(proto: TypeProto) -> TensorInfo:
     return TensorInfo(type_name(tensor.elem_type), tuple(dims))
 
 
+def is_anonymous(dim: Dim) -> bool:
+    """Whether a dimension is neither a number nor named by the model. ONNX names it `unk__N`."""
+    return dim is None or (isinstance(dim, str) and dim.startswith("unk__"))
+
+
 def type_proto(info: TensorInfo) -> TypeProto:
     return helper.make_tensor_type_proto(onnx_type(info.dtype), info.shape)
 
@@ -108,7 +113,7 @@ def _skeleton_of(model: ModelProto, trust_shapes: bool = True) -> ModelProto:
 
 @lru_cache(maxsize=64)
 def _log_once(failure: str) -> None:
-    """A model is inferred several times. After the first line of a failure come its effects."""
+    """Logs each failure once, although a model is inferred several times."""
     _log.info("Shape inference failed, so some types and shapes are not known: %s", failure)
 
 
@@ -131,7 +136,7 @@ def _untyped(graph: GraphProto) -> list[str]:
 
 
 def _declare_implied(graph: GraphProto, opset: int, outer: Mapping[str, str]) -> bool:
-    """Types the values that inference could not. Returns whether it found any."""
+    """Declares the types that inference missed. Returns whether it found any."""
     if not any(map(_untyped, walk.all_graphs(graph))):
         return False
     known = {name: info.dtype for name, info in tensor_infos(graph).items() if info.dtype}
@@ -144,7 +149,7 @@ def _declare_implied(graph: GraphProto, opset: int, outer: Mapping[str, str]) ->
 
 
 def _corrected(declared: TensorInfo, actual: TensorInfo) -> TensorInfo:
-    """`declared`, less what `actual` contradicts."""
+    """The declaration without the type and sizes that `actual` contradicts."""
     dtype = declared.dtype and (actual.dtype or declared.dtype)
     if declared.shape is None or actual.shape is None:
         return TensorInfo(dtype, declared.shape)
@@ -171,7 +176,7 @@ def _forget(graph: GraphProto, functions: Set[tuple[str, str]]) -> None:
 
 
 def stale_declarations(model: ModelProto) -> dict[str, TensorInfo]:
-    """The values whose declared type or shape contradicts their node, each with a correct one.
+    """The tensors whose declared type or shape contradicts their node, each with a correct one.
 
     Editing a graph leaves these behind, as when a batch of 1 is made dynamic on the inputs alone.
     """

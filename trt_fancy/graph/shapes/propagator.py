@@ -71,15 +71,17 @@ class _Fact(NamedTuple):
 
     def filled(self, dtype: str, shape: Sequence[Length | None] | None) -> "_Fact":
         """With whatever it lacks taken from `dtype` and `shape`."""
-        if shape is not None and self.shape is None:
-            return _Fact(self.dtype or dtype, tuple(shape), self.may_be_constant)
-        if shape is None or self.shape is None or len(shape) != len(self.shape):
-            return _Fact(self.dtype or dtype, self.shape, self.may_be_constant)
-        merged = tuple(b if a is None else a for a, b in zip(self.shape, shape, strict=True))
+        merged = self.shape if self.shape is not None or shape is None else tuple(shape)
+        if shape and merged and len(shape) == len(merged):
+            merged = tuple(b if a is None else a for a, b in zip(merged, shape, strict=True))
         return _Fact(self.dtype or dtype, merged, self.may_be_constant)
 
 
 _UNKNOWN = _Fact()
+
+
+def _is_usable(length: Length | None) -> bool:
+    return length is not None and lengths.complexity(length) <= _MAX_COMPLEXITY
 
 
 class Propagator:
@@ -172,11 +174,8 @@ class Propagator:
             fact = fact.filled(hint.dtype, None if hint.shape is None else sizes)
         if fact.shape is None or fact.is_fixed:
             return fact
-        shape = (
-            self.unknown(name, axis) if n is None or lengths.complexity(n) > _MAX_COMPLEXITY else n
-            for axis, n in enumerate(fact.shape)
-        )
-        return _Fact(fact.dtype, tuple(shape), fact.may_be_constant)
+        shape = (n if _is_usable(n) else self.unknown(name, i) for i, n in enumerate(fact.shape))
+        return fact._replace(shape=tuple(shape))
 
     def _work_out(self, name: str) -> _Fact:
         """The fact of a tensor, once those of its producer's inputs are known."""
@@ -184,11 +183,11 @@ class Propagator:
         if node is None:
             if (tensor := self.snapshot.initializer(name)) is None:
                 return self._outer._fact(name) if self._outer else _UNKNOWN
-            dense = tensor if isinstance(tensor, TensorProto) else tensor.values
-            earlier = self.snapshot.inferred.get(name)  # a cast changes initializers in place
-            return _Fact(
-                (earlier and earlier.dtype) or type_name(dense.data_type), tuple(tensor.dims), True
+            dtype = type_name(
+                (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
             )
+            earlier = self.snapshot.inferred.get(name)  # a cast changes initializers in place
+            return _Fact((earlier and earlier.dtype) or dtype, tuple(tensor.dims), True)
         if self.snapshot.subgraphs(node):
             fact = self._by_subgraphs(node, self.snapshot.position(name))
         else:
@@ -207,18 +206,15 @@ class Propagator:
 
     def _by_rule(self, node: Node, name: str) -> tuple[str, tuple[Any, ...] | None]:
         is_plugin = not node.op and walk.is_plugin(node.proto)
-        if node.op in ("Shape", "Size") and (source := self.shape(node.input(0))) is not None:
-            return "int64", constants.measure(node.proto, source, object).shape
-        if node.op == "Constant" and isinstance(
-            tensor := node.attributes.get("value"), TensorProto
-        ):
+        tensor = node.attributes.get("value") if node.op == "Constant" else None
+        if isinstance(tensor, TensorProto):
             return type_name(tensor.data_type), tuple(tensor.dims)
         rule = plugin_shape if is_plugin else RULES.get(node.op)
         if not rule or name != node.output or (self._premises.is_strict and not is_plugin):
             return "", None
         if self._premises.is_strict:
             self._check_plugin(node)
-        shape, dtype = None, self._fact(node.input(0)).dtype * (node.op != "ConstantOfShape")
+        shape, dtype = None, "" if node.op == "ConstantOfShape" else self._fact(node.input(0)).dtype
         try:
             shape = rule(Call(node, self._opset, self.shape, self.values))
         except NotKnownError:
@@ -256,14 +252,14 @@ class Propagator:
             return found.dtype, None
         return found.dtype, [n if isinstance(n, int) else meanings.get(n) for n in found.shape]
 
-    def _branches(self, node: Node) -> list["Propagator"]:
-        """The branches of an If that may run."""
+    def taken_branch(self, node: Node) -> Any:
+        """The body of the branch that always runs, if `node` is an If on a constant."""
+        condition = self.constant(node.input(0)) if node.op == "If" else None
+        if condition is None or condition.size != 1:
+            return None
         names = [attribute.name for attribute in node.proto.attribute if attribute.HasField("g")]
-        branches = dict(zip(names, map(self.inner, self.snapshot.subgraphs(node)), strict=False))
-        condition = self.constant(node.input(0))
-        if condition is not None and condition.size == 1:
-            branches.pop("else_branch" if condition.item() else "then_branch", None)
-        return list(branches.values())
+        branches = dict(zip(names, self.snapshot.subgraphs(node), strict=False))
+        return branches.get("then_branch" if condition.item() else "else_branch")
 
     def _output(self, index: int) -> str:
         outputs = self.snapshot.body.proto.output
@@ -281,8 +277,10 @@ class Propagator:
             results = [_Fact(*body._fact(body._output(1 + i))[:2]) for i in range(len(carried))]
             is_steady = results == carried and all(fact.is_complete for fact in carried)
             return carried[index] if is_steady and index < len(carried) else _UNKNOWN
-        if node.op != "If" or not (branches := self._branches(node)):
+        if node.op != "If":
             return _UNKNOWN
+        taken = self.taken_branch(node)
+        branches = list(map(self.inner, [taken] if taken else self.snapshot.subgraphs(node)))
         facts = [branch._fact(branch._output(index)) for branch in branches]
         first, last = facts[0], facts[-1]
         if first.shape is None or last.shape is None or len(first.shape) != len(last.shape):
@@ -291,7 +289,7 @@ class Propagator:
             a if a == b and branches[0].places.keys().isdisjoint(lengths.unknowns(a)) else None
             for a, b in zip(first.shape, last.shape, strict=True)
         )
-        return _Fact(first.dtype, tuple(shape), len(facts) == 1 and first.may_be_constant)
+        return _Fact(first.dtype, tuple(shape), bool(taken) and first.may_be_constant)
 
     def _array(self, name: str) -> np.ndarray | None:
         """A constant, or an array of objects that holds lengths."""
@@ -309,7 +307,7 @@ class Propagator:
         """The value of a tensor, once those of its operands are known."""
         if self._outer and not self.snapshot.defines(name):
             return self._outer._array(name)
-        node, fact, limit = self.snapshot.producer(name), self._fact(name), self._premises.limit
+        node, fact = self.snapshot.producer(name), self._fact(name)
         if self._budget < 0 and not fact.is_small:
             return None
         value = self._computed(node, name, fact) if node else self._loaded(name)
@@ -317,14 +315,11 @@ class Propagator:
             return None
         self._budget -= value.size
         if value.dtype != object:
-            return value if value.size <= limit else None
+            return value
         bound = 2**63 if fact.dtype == "int64" else 2**31
         if all(isinstance(n, int) and -bound <= n < bound for n in value.flat):
             return value.astype(numpy_type(fact.dtype))
-        is_known = all(
-            n is not None and lengths.complexity(n) <= _MAX_COMPLEXITY for n in value.flat
-        )
-        return value if is_known else None
+        return value if all(map(_is_usable, value.flat)) else None
 
     def _loaded(self, name: str) -> np.ndarray | None:
         if (tensor := self.snapshot.initializer(name)) is None:
@@ -336,7 +331,7 @@ class Propagator:
 
     def _computed(self, node: Node, name: str, fact: _Fact) -> np.ndarray | None:
         if node.op == "If":
-            (branch,) = self._branches(node)
+            branch = self.inner(self.taken_branch(node))
             return branch.constant(branch._output(self.snapshot.position(name)))
         if node.op in ("Shape", "Size"):
             source = self._fact(node.input(0))

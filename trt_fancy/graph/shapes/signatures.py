@@ -1,6 +1,6 @@
-"""Types that ONNX's inference misses, read off the signatures of the operators around a value.
+"""Types that ONNX's inference misses, read off the signatures of the operators around a tensor.
 
-Inference stops at an operator that ONNX does not define. But values that share a type variable in
+Inference stops at an operator that ONNX does not define. But tensors that share a type variable in
 a signature have one type: in MatMul(a, w), `a` has the type of `w`, whatever made it.
 """
 
@@ -48,7 +48,7 @@ def _alike(node: NodeProto, opset: int) -> list[list[str]]:
 
 
 def implied_types(graph: GraphProto, opset: int, known: Mapping[str, str]) -> dict[str, str]:
-    """`known`, and the type of every value of `graph` that follows from it."""
+    """`known`, and the type of every tensor of `graph` that follows from it."""
     groups = defaultdict(list)
     for group in (group for node in graph.node for group in _alike(node, opset)):
         for name in group:
