@@ -172,6 +172,6 @@ def test_an_argument_that_is_not_a_constant_is_none():
 
 def test_a_transpose_that_counts_from_the_end_is_repaired():
     proto = graph("y = Transpose <perm = [-2, 0, -1]> (x)")
-    repair_permutations(proto)
-    assert Graph(proto).info("y").shape == (6, "N", "L")
+    repair_permutations(scope := Graph(proto))
+    assert scope.info("y").shape == (6, "N", "L")
     assert run(proto, {"x": np.zeros((2, 6, 9), np.float32)})[0].shape == (6, 2, 9)

@@ -3,14 +3,21 @@
 TensorRT accepts them, but ONNX's inference and ONNX Runtime do not.
 """
 
-from onnx import ModelProto
+from collections.abc import Sequence
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
 
 
-def repair_permutations(model: ModelProto) -> None:
-    """Edits `model`, its subgraphs and its functions. An axis that is out of range stays."""
-    for node in walk.model_nodes(model):
-        for attribute in node.attribute if walk.standard_op(node) == "Transpose" else ():
-            rank = len(attribute.ints)
-            attribute.ints[:] = [n + rank if -rank <= n < 0 else n for n in attribute.ints]
+def _from_start(perm: Sequence[int]) -> list[int]:
+    return [axis + len(perm) if -len(perm) <= axis < 0 else axis for axis in perm]
+
+
+def repair_permutations(graph: Graph) -> None:
+    """Edits `graph` and the model's functions. An axis that is out of range stays."""
+    for node in (node for scope in graph.walk() for node in scope.nodes if node.op == "Transpose"):
+        if min(perm := node.attributes.get("perm") or [0]) < 0:
+            node.set_attributes(perm=_from_start(perm))
+    for proto in (node for function in graph.model.functions for node in walk.all_nodes(function)):
+        for attribute in proto.attribute if walk.standard_op(proto) == "Transpose" else ():
+            attribute.ints[:] = _from_start(attribute.ints)

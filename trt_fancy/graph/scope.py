@@ -1,6 +1,6 @@
 """A graph or subgraph together with what is known of its tensors: types, shapes and constants."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -34,11 +34,6 @@ class Scope(Body):
     @property
     def scope(self) -> "Scope":  # TEMPORARY
         return self
-
-    def learn_shape(self, name: str, sizes: Sequence[int | None]) -> None:  # TEMPORARY
-        if self.info(name).rank != len(sizes):
-            info = TensorInfo(self.dtype(name), tuple(sizes))
-            self._facts.snapshot.inferred[name] = info
 
     def _child(self, proto: GraphProto, holder: Node) -> "Scope":
         return Scope(proto, self.opset, self.new_name, self, holder)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from onnx import ModelProto
-
 from trt_fancy.graph.ops.categories import LINEAR_LAYERS
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.propagator import Premises
@@ -21,8 +19,7 @@ _PRODUCTS_PER_US = 2e8
 class Estimate:
     """Times for a graph at `shapes`. A dimension that they leave open is taken to be large."""
 
-    def __init__(self, graph: Graph | ModelProto, shapes: Mapping[str, Shape]) -> None:
-        graph = graph if isinstance(graph, Graph) else Graph(graph)  # TEMPORARY
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
         assumed = {
             name: tuple(
                 size if size >= 0 else _ASSUMED_LENGTH if axis else _ASSUMED_BATCH

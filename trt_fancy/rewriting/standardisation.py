@@ -4,7 +4,7 @@ TorchScript's is in training mode, which TensorRT refuses. Dynamo's computes its
 """
 
 import numpy as np
-from onnx import GraphProto, ModelProto, numpy_helper
+from onnx import GraphProto, numpy_helper
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.ops import batchnorm
@@ -39,11 +39,10 @@ def _may_standardise(graph: GraphProto) -> bool:
     )
 
 
-def fold_standardised_weights(graph: Graph | ModelProto) -> int:
+def fold_standardised_weights(graph: Graph) -> int:
     """Edits `graph`, and returns how many weights became constants."""
-    if not _may_standardise(graph.proto if isinstance(graph, Graph) else graph.graph):
+    if not _may_standardise(graph.proto):
         return 0
-    graph = graph if isinstance(graph, Graph) else Graph(graph)  # TEMPORARY
     largest = max([MAX_ELEMENTS, *map(weights.element_count, walk.all_tensors(graph.model))])
     premises, count = Premises(operators=FOLDABLE | {"ReduceMean"}, limit=largest), 0
     for scope in graph.walk():
