@@ -59,7 +59,7 @@ def text_format(path: Path) -> str | None:
 
 
 def is_engine(path: Path) -> bool:
-    """Whether it is an engine or a staged program, by its contents or, if it is damaged, by its name."""
+    """Whether it is an engine or a staged program. A damaged one is known by its name."""
     named = path.suffix.lower() in _ENGINE_SUFFIXES and read_input(path, 1) != ONNX_START
     return sniff(path) is ENGINE or named
 
