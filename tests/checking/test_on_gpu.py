@@ -8,19 +8,13 @@ import onnx
 import pytest
 
 import trt_fancy
-from tests.engine.test_fusions import FAULTS, HALF
+from tests.engine.test_fusions import FAULTS, HALF, error_of
 from tests.rewriting.test_rescale import loud_stream
 from tests.support import graphs
 from trt_fancy import WrongResult
 from trt_fancy.engine import fusions
 
 pytestmark = pytest.mark.runs_engines
-
-
-def error_of(runner, original):
-    feeds = graphs.random_inputs(original, spread=1)
-    true = graphs.run(original, feeds)[-1]
-    return np.std(runner.infer(feeds)["y"] - true) / np.std(true)
 
 
 @pytest.fixture(params=FAULTS)

@@ -1,5 +1,7 @@
 """The two fused kernels of TensorRT-RTX that are wrong in 16 bits are never built."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,12 @@ def attention_block(batch=4, tokens=256):
     )
 
 
+MIXER = model(
+    "m = MatMul(x, w); y = Transpose <perm = [0, 2, 1]> (m)",
+    "T[4,8,8] x",
+    "T[4,8,8] y",
+    w=noise(8, 8),
+)
 FAULTS = {"Gnor": group_norm, "MoveReshTranReshMove": attention_block}
 """A part of the name of the kernel that comes with each fault."""
 
@@ -66,7 +74,9 @@ FAULTS = {"Gnor": group_norm, "MoveReshTranReshMove": attention_block}
         (attention_block(batch="N", tokens="L"), "fp16", 1),
         (attention_block(), "fp32", 0),
         (attention_block(batch=1), "fp16", 0),
-        (attention_block(batch="N", tokens=64), "fp16", 0),
+        (attention_block(batch="N", tokens=64), "fp16", 1),
+        (attention_block(tokens=1024), "fp16", 1),
+        (MIXER, "fp16", 0),
     ],
 )
 def test_the_file_is_shielded_where_the_fault_can_be(original, precision, shields):
@@ -99,12 +109,22 @@ def test_the_wrong_kernel_is_not_built(kernel, monkeypatch):
     assert is_built()
 
 
-@pytest.mark.runs_engines
-@pytest.mark.parametrize("kernel", FAULTS)
-def test_the_engine_is_right(kernel):
-    original = FAULTS[kernel]()
+@pytest.mark.rtx
+@pytest.mark.parametrize("tokens", [64, 1024])
+def test_nor_is_it_built_for_other_numbers_of_tokens(tokens):
+    half = unguarded(attention_block(tokens=tokens), HALF).model
+    layers = build_engine(half, resolve_profile(half, None)).layers
+    assert not any("_MoveReshTranReshMove_" in layer.name for layer in layers)
+
+
+def error_of(runner, original):
     feeds = graphs.random_inputs(original, spread=1)
-    with load(original, HALF, check=False) as runner:
-        got = runner.infer(feeds)["y"]
     true = graphs.run(original, feeds)[-1]
-    assert np.std(got - true) < 0.02 * np.std(true)
+    return np.std(runner.infer(feeds)["y"] - true) / np.std(true)
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize("make", [*FAULTS.values(), partial(attention_block, tokens=1024)])
+def test_the_engine_is_right(make):
+    with load(original := make(), HALF, check=False) as runner:
+        assert error_of(runner, original) < 0.02

@@ -32,8 +32,13 @@ def _is_norm_of_single_channels(node: Node, scope: Scope) -> bool:
     return _may_equal(_sizes(before.sources[0], scope, 2)[1], _sizes(node.sources[1], scope, 1)[0])
 
 
-def _is_transposed_product_of_squares(node: Node, scope: Scope) -> bool:
-    """A linear layer on a batch with as many tokens as channels, before those two are swapped."""
+def _is_attention(node: Node, scope: Scope) -> bool:
+    is_product = node.op in ("Einsum", "MatMul") and not any(map(scope.is_static, node.sources))
+    return is_product or node.op == "Attention"
+
+
+def _is_transposed_after_attention(node: Node, scope: Scope) -> bool:
+    """A linear layer on a batch, after attention, whose tokens and channels are swapped."""
     if not any(
         reader.op == "Transpose" and reader.attributes.get("perm") == [0, 2, 1]
         for reader in scope.readers(node.output)
@@ -42,15 +47,14 @@ def _is_transposed_product_of_squares(node: Node, scope: Scope) -> bool:
     producers = map(scope.producer, node.sources) if node.op == "Add" else [node]
     for product in (producer for producer in producers if producer and producer.op == "MatMul"):
         if scope.dtype(node.output) in NARROW and scope.is_static(product.sources[1]):
-            batch, tokens = _sizes(product.sources[0], scope, 2)[:2]
-            if batch != 1 and _may_equal(tokens, _sizes(product.sources[1], scope, 1)[0]):
-                return True
+            if _sizes(product.sources[0], scope, 1)[0] != 1:
+                return any(_is_attention(other, scope) for other in scope.nodes[: node.index])
     return False
 
 
 RULES: list[Callable[[Node, Scope], bool]] = [
     _is_norm_of_single_channels,
-    _is_transposed_product_of_squares,
+    _is_transposed_after_attention,
 ]
 
 
