@@ -206,7 +206,7 @@ def test_every_profile_is_run():
 
 
 def test_a_loop_that_never_ends_in_fp16_is_repaired(monkeypatch):
-    monkeypatch.setattr("trt_fancy.checking.reference._PATIENCE", 0.3)
+    monkeypatch.setattr("trt_fancy.checking.reference._TIMEOUT", 0.3)
     body = """a = MatMul(m, big); b = MatMul(a, big)
         y = Loop("", yes, b) <body = l (int64 i, bool go, T[4,16] v) => (bool on, T[4,16] h) {
             h = Div(v, two); p = ReduceMax <keepdims = 0> (h); on = Greater(p, two) }>"""

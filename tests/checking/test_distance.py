@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import noise
-from trt_fancy.comparison.distance import LIMITS, Yardstick
+from trt_fancy.comparison.distance import LIMITS, ErrorMeter
 
 LIMIT = LIMITS["fp16"]
 
 
 def error(got, true):
-    return Yardstick(np.asarray(true), "fp16").error(np.asarray(got))
+    return ErrorMeter(np.asarray(true), "fp16").error(np.asarray(got))
 
 
 def rounded(array):

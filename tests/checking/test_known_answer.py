@@ -41,7 +41,7 @@ def load_on(device, outcome, gpu="other"):
         require_known_answer(runner, record, gpu, Path("m.engine"))
 
 
-def test_a_wrong_engine_is_refused_with_its_cure():
+def test_a_wrong_engine_is_refused_with_its_fix():
     outcome = checked_rewrite(deep(), HALF, ())
     load_on(Device(), outcome)
     with pytest.raises(WrongResult, match=r"output 'y' is \d+% off\. Convert the ONNX model again"):

@@ -1,4 +1,4 @@
-"""A wrong result gets the cheapest cure that makes it right."""
+"""A wrong result gets the cheapest fix that makes it right."""
 
 import shlex
 
@@ -16,6 +16,7 @@ from trt_fancy import Options, WrongResult
 from trt_fancy.checking import checked
 from trt_fancy.checking.checked import checked_rewrite
 from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
 
 HALF = Options("fp16", "none")
 
@@ -60,7 +61,7 @@ def test_lost_digits_are_found_by_the_search():
     )
     original = model(body, w=noise(5, 5), eye=np.eye(5)[::-1], far=4096)
     outcome = checked_rewrite(original, HALF, ())
-    assert "A search kept" in outcome.check.repair.steps[0]
+    assert "a search kept" in outcome.check.repair.steps[0]
     assert outcome.product.precision == "fp16" and outcome.check.outputs[0].error < 0.05
 
 
@@ -88,20 +89,17 @@ def test_a_wrong_fusion_in_fp32_is_repaired_too():
     assert outcome.check.repair.flags == "--unfuse d9"
 
 
-def test_an_overflow_and_a_wrong_fusion_are_both_cured():
+def test_an_overflow_and_a_wrong_fusion_are_both_repaired():
     outcome = Device(fusing("Sigmoid", "Softsign")).checked(with_softsign(loud_stream()), HALF)
     assert outcome.options.rescale and outcome.options.unfuse == ("k",)
     assert len(outcome.check.repair.steps) == 2
 
 
 def with_softsign(original):
-    nodes = list(original.graph.node)
-    nodes[-2].input[1] = "soft"
-    walk.replace_nodes(
-        original.graph,
-        [*nodes[:-2], onnx.helper.make_node("Softsign", ["k"], ["soft"]), *nodes[-2:]],
-    )
-    return original
+    graph = Graph(original)
+    node = graph.nodes[-2]
+    node.set_input(1, graph.before(node).emit("Softsign", "k"))
+    return graph.save()
 
 
 def test_wrong_plugins_are_left_out():
@@ -134,7 +132,7 @@ def test_a_file_in_16_bits_is_widened_at_last(precision, monkeypatch):
     assert outcome.check.repair.flags.endswith("--keep-fp32 '*'")
 
 
-def test_what_nothing_cures_is_refused():
+def test_what_nothing_repairs_is_refused():
     device = Device(lambda node, scope: node.op == "Softsign")
     with pytest.raises(WrongResult, match=r"On random data, output 'y' is \d+% off.*--no-check"):
         device.checked(deep(), HALF)

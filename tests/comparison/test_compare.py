@@ -38,7 +38,7 @@ def test_metrics():
         metrics.top1,
     ) == (3, pytest.approx(3 / 6**0.5), 1, 2, 0.5)
     assert metrics.cosine == pytest.approx(27 / (42 * 21) ** 0.5)
-    assert metrics.histogram == [3, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0]
+    assert metrics.ratio_histogram == [4, 0, 0, 0, 0, 1, 0, 1]
     assert not measure([got[:1]], [reference], Tolerance(9, 9)).passed
     assert not measure([graphs.ints(2**60)], [graphs.ints(2**60 + 1)], Tolerance(0, 0)).passed
 

@@ -1,6 +1,7 @@
 """An engine computes FP64 in FP32, and so does a comparison on the CPU."""
 
 import numpy as np
+import onnx
 import pytest
 
 import trt_fancy
@@ -35,3 +36,10 @@ def test_doubles_that_fp32_can_hold_pass():
     body = "k = Constant <value = double {0.3}> (); m = Mul(x, k); y = Tanh(m)"
     original = model(body, "double[64] x", "double[64] y")
     assert trt_fancy.compare(original, cpu=True).passed
+
+
+def test_fp64_weights_in_external_data(tmp_path):
+    original = model("y = MatMul(x, w)", "double[4,64] x", "double[4,64] y")
+    original.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64) / 3, "w"))
+    onnx.save(original, tmp_path / "m.onnx", save_as_external_data=True)
+    assert trt_fancy.compare(tmp_path / "m.onnx", cpu=True).passed

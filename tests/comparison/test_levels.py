@@ -6,7 +6,7 @@ import pytest
 import trt_fancy
 from tests.support.graphs import model, noise
 from trt_fancy import Options
-from trt_fancy.comparison.metrics import level_tolerance, measure
+from trt_fancy.comparison.metrics import default_tolerance, measure
 
 IN_FP16 = Options("fp16", cast_io=True)
 
@@ -52,4 +52,5 @@ def test_labels_must_be_equal(tail):
 @pytest.mark.parametrize(("precision", "levels"), [("fp32", 2), ("fp16", 16)])
 def test_wrong_pixels_fail(precision, levels):
     right = (128 + 30 * noise(1, 3, 16, 16)).astype(np.uint8)
-    assert not measure([right + levels], [right], level_tolerance([right], precision)).passed
+    tolerance = default_tolerance([right], precision, is_rounded=True)
+    assert tolerance.step == 1 and not measure([right + levels], [right], tolerance).passed

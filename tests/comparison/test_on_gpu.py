@@ -86,7 +86,7 @@ def test_the_search_is_confirmed_on_the_gpu():
     body = "m = MatMul(x, w); [up] a = Add(m, far); b = MatMul(a, eye); [down] d = Sub(b, far); y = MatMul(d, w)"
     model = graphs.model(body, w=graphs.noise(5, 5), eye=np.eye(5)[::-1], far=4096)
     result = trt_fancy.compare(model, Options("fp16", keep_fp32="auto"))
-    assert result.passed and result.cure.on_gpu and result.cure.keep == ["up", "b", "down"]
+    assert result.passed and result.search.on_gpu and result.search.keep == ["up", "b", "down"]
 
 
 def test_the_example_activation_runs(tmp_path):

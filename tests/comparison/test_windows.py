@@ -14,7 +14,7 @@ from tests.support.faulty import Device, fusing
 from tests.support.graphs import model
 from trt_fancy import Options
 from trt_fancy.comparison import findings, runs
-from trt_fancy.comparison.case import Case, on_cpu
+from trt_fancy.comparison.case import on_cpu
 from trt_fancy.comparison.windows import WIDTH, Windows, run_window
 
 CHAIN = "; ".join(f"t{i + 1} = Tanh(t{i})" for i in range(40))
@@ -50,7 +50,7 @@ def test_compare_names_the_miscompiled_nodes_and_saves_them(monkeypatch, tmp_pat
     monkeypatch.setattr(
         runs, "load_rewritten", lambda own, profile, **_: device.open(own.model, profile)
     )
-    monkeypatch.setattr(Case, "in_tensorrt", lambda case, own: device.open(own, case.profile))
+    monkeypatch.setattr(runs, "in_tensorrt", device.open)
     monkeypatch.setattr(findings, "in_tensorrt", device.open)
     report = trt_fancy.compare(deep(), HALF)
     assert not report.passed and report.suspect == "d9"

@@ -1,10 +1,7 @@
 """A stand-in for a GPU: ONNX Runtime in real 16 bits, with a fault that a test chooses."""
 
-import numpy as np
-from onnx import helper, numpy_helper
-
 from trt_fancy.checking.checked import checked
-from trt_fancy.checking.checker import Candidate, Gpu
+from trt_fancy.checking.checker import Candidate, CheckingGpu
 from trt_fancy.comparison.case import on_cpu
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
@@ -30,16 +27,13 @@ def in_fp16(op_type):
 
 def _spoilt(model, is_wrong, shapes):
     """The results of the wrong nodes are doubled."""
-    scope, made = Graph(model := walk.copy_of(model), shapes), []
-    for node in scope.nodes:
-        made.append(node.proto)
-        if is_wrong(node, scope):
-            name = node.proto.output[0] = f"{node.output}.right"
-            two = numpy_helper.from_array(np.array(2, scope.info(node.output).dtype))
-            made.append(helper.make_node("Constant", [], [f"{name}.two"], value=two))
-            made.append(helper.make_node("Mul", [name, f"{name}.two"], [node.output]))
-    walk.replace_nodes(model.graph, made)
-    return model
+    graph = Graph(walk.copy_of(model), shapes)
+    for node in [node for node in graph.nodes if is_wrong(node, graph)]:
+        name, after = node.output, graph.after(node)
+        two = after.constant(2, graph.info(name).dtype)
+        node.set_outputs([f"{name}.right", *node.proto.output[1:]])
+        after.emit("Mul", node.output, two, output=name)
+    return graph.save()
 
 
 class Device:
@@ -64,4 +58,4 @@ class Device:
             return Candidate(result, result, [lambda: opened(result.model, own.profile(model))])
 
         opened = opener or self.open
-        return checked(model, options, inputs, make, Gpu("stand-in", self.open))
+        return checked(model, options, inputs, make, CheckingGpu("stand-in", self.open))

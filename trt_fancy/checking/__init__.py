@@ -1,1 +1,1 @@
-"""Runs what is about to be handed out beside the original, and repairs it if it is wrong."""
+"""Checks an engine or a rewritten model against the original, and repairs it if it is wrong."""

@@ -1,4 +1,4 @@
-"""Makes a result, holds it against the original, and makes it again until it is right."""
+"""Makes a result, checks it against the original, and makes it again until it is right."""
 
 import time
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from onnx import ModelProto
 
-from trt_fancy.checking.checker import Candidate, Checker, Gpu, Outcome, T
-from trt_fancy.checking.cures import State
+from trt_fancy.checking.checker import Candidate, CheckedResult, Checker, CheckingGpu, T
+from trt_fancy.checking.fixes import Attempt
 from trt_fancy.checking.reference import Reference
 from trt_fancy.checking.report import Check
 from trt_fancy.comparison.case import Batches, open_reference
@@ -20,9 +20,9 @@ from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import Precision
 
 _LEAST_SECONDS, _OF_A_BUILD = 2.0, 0.25
-"""The original may run at an end of the range within the longer of these two."""
+"""The min or max shapes are checked if the original runs them within the longer of these two."""
 _SEARCH_SECONDS, _SEARCH_BUILDS = 300, 5
-"""The searches for a cure end after the longer of these two."""
+"""The searches for a repair end after the longer of these two."""
 
 
 class _BadInputs(FancyError):
@@ -56,11 +56,11 @@ def checked(
     options: Options,
     inputs: Batches,
     make: Callable[[Options], Candidate[T]],
-    gpu: Gpu | None = None,
-) -> Outcome[T]:
-    """What `make` gives for `options`, or for the cheapest change to them that makes it right.
+    gpu: CheckingGpu | None = None,
+) -> CheckedResult[T]:
+    """Returns what `make` gives for `options`, after the cheapest repair that it needs.
 
-    Without `gpu`, its rewrite is checked on the CPU, where every 16-bit value is really rounded.
+    Without `gpu`, the rewrite is checked on the CPU, where every 16-bit tensor is really rounded.
     """
     options = with_shapes_of(options, model, given := copied(inputs))
     interface = interface_of(model, options.profile(model)) if given else None
@@ -70,33 +70,32 @@ def checked(
     with ExitStack() as resources, ExitStack() as unless_right:
         unless_right.callback(candidate.discard)
         if given and options.cast_io:
-            narrow = interface_of(candidate.rewrite.model, options.profile(model))
+            cast = interface_of(candidate.rewrite.model, options.profile(model))
             for batch in given:
-                narrow.conform(batch)  # refuses values that the type cannot hold
+                cast.conform(batch)  # refuses values that the type cannot hold
         precision = "fp16" if options.tf32 and precision == "fp32" else precision
         try:
             reference = _reference(model, options, given, precision, seconds, resources)
             checker = Checker[T](model, reference, gpu)
-            state = State(options, candidate.rewrite, checker.first_verdict(candidate))
+            attempt = Attempt(options, candidate.rewrite, checker.first_verdict(candidate))
         except (WrongResult, _BadInputs):
             raise
         except FancyError as error:
             unless_right.pop_all()
             check = Check(warnings=[f"The check could not be made. {error}"])
-            return Outcome(candidate.product, options, check)
-        if state.verdict.passed:
+            return CheckedResult(candidate.product, options, check)
+        if attempt.verdict.passed:
             unless_right.pop_all()
-            return checker.outcome(candidate.product, state, None)
+            return checker.outcome(candidate.product, attempt, None)
         unless_right.close()
         deadline = time.monotonic() + max(_SEARCH_SECONDS, _SEARCH_BUILDS * seconds)
-        candidate, state, repair = checker.repaired(state, make, deadline)
-        return checker.outcome(candidate.product, state, repair)
+        return checker.repaired(attempt, make, deadline)
 
 
-def checked_rewrite(model: ModelProto, options: Options, inputs: Batches) -> Outcome[Rewrite]:
-    """For a model that is handed out as ONNX."""
+def checked_rewrite(model: ModelProto, options: Options, inputs: Batches) -> CheckedResult[Rewrite]:
+    """Rewrites a model that is to be saved as ONNX, and checks it on the CPU."""
 
-    def make(own: Options) -> Candidate[Rewrite]:
-        return Candidate(result := rewrite(model, own), result)
+    def make(chosen: Options) -> Candidate[Rewrite]:
+        return Candidate(result := rewrite(model, chosen), result)
 
     return checked(model, options, inputs, make)

@@ -1,8 +1,8 @@
-"""Holds a model's outputs against the original's, and says whether they are plainly wrong."""
+"""Compares a model's outputs with the original's, and says whether they are plainly wrong."""
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
@@ -11,150 +11,130 @@ from onnx import ModelProto
 
 from trt_fancy.checking.report import OutputCheck
 from trt_fancy.checking.samples import Sample, Sampler
-from trt_fancy.checking.variation import sized_by_data, variants
-from trt_fancy.comparison.case import run_on, spelled_out
-from trt_fancy.comparison.distance import FEW, LIMITS, Yardstick
+from trt_fancy.checking.variation import ending_at, last_steady, sized_by_data, variants
+from trt_fancy.comparison.case import as_reference, run_on
+from trt_fancy.comparison.distance import FEW, LIMITS, ErrorMeter
 from trt_fancy.comparison.levels import rounded_outputs
-from trt_fancy.execution.portable import Endless
+from trt_fancy.comparison.windows import Opener
+from trt_fancy.execution.portable import LoopTimeout
+from trt_fancy.graph import walk
+from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.scope import Graph
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import Precision, is_float, spell
 from trt_fancy_plugins.runtime.runner import Runner
 
 _log = logging.getLogger(__name__)
-_NUDGE = 0.1
-"""The share of the limit by which the original's inputs are moved. That is a few roundings."""
+_PERTURBATION = 0.1
+"""The share of the limit by which the original's inputs are perturbed. That is a few roundings."""
 _MARGIN = 2
 """A result may be this many times as far off as the original is from itself, and its spread this
 many times as large or as small."""
-_PATIENCE = 5
-_MORE_SEEDS = range(100, 104)
+_TIMEOUT = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
     outputs: list[OutputCheck]
-    """The worst of each."""
+    """The worst result of each output."""
     sample: Sample
-    """The one with the worst of them all."""
+    """The sample on which the worst of those results occurred."""
     known: Feeds = field(default_factory=dict, repr=False)
     """The outputs for the sample that has recipes, if it passed."""
 
     @property
-    def usage(self) -> float:
-        return max((output.usage for output in self.outputs), default=0)
+    def error_ratio(self) -> float:
+        return max((output.error_ratio for output in self.outputs), default=0)
 
     @property
     def passed(self) -> bool:
-        return self.usage <= 1
+        return self.error_ratio <= 1
+
+    @property
+    def worst_output(self) -> OutputCheck:
+        return max(self.outputs, key=lambda output: output.error_ratio)
 
     @property
     def fault(self) -> str:
-        worst = max(self.outputs, key=lambda output: output.usage)
-        return f"output {worst}" + (f" at {self.sample.shapes}" if self.sample.feeds else "")
+        where = f" at {self.sample.shapes}" if self.sample.feeds else ""
+        return f"output {self.worst_output}{where}"
+
+    def failed_by(self, upstream: OutputCheck) -> "Verdict":
+        """Fails the inconclusive outputs, because the tensor `upstream` of them is wrong."""
+        problem = f"is made from a wrong value: {upstream}"
+        outputs = [replace(o, problem=problem) if o.is_inconclusive else o for o in self.outputs]
+        return Verdict(outputs, self.sample)
 
     @classmethod
     def worst(cls, verdicts: Sequence["Verdict"]) -> "Verdict":
         columns = zip(*(verdict.outputs for verdict in verdicts), strict=True)
         return cls(
-            [max(column, key=lambda output: output.usage) for column in columns],
-            max(verdicts, key=lambda verdict: verdict.usage).sample,
+            [max(column, key=lambda output: output.error_ratio) for column in columns],
+            max(verdicts, key=lambda verdict: verdict.error_ratio).sample,
             next((verdict.known for verdict in verdicts if verdict.known), {}),
         )
 
 
-class Reference:
-    """The original, which `runner` runs, with its outputs for some samples."""
+Verdicts = list[Verdict]
+
+
+class Reference(Sampler):
+    """Judges other models on the original's samples. `precision` sets the limits."""
 
     def __init__(self, original: ModelProto, runner: Runner, precision: Precision) -> None:
-        """`precision` sets the limits."""
-        self.original, self._runner, self.precision = original, runner, precision
-        self.profile, self.samples = runner.interface.profile, list[Sample]()
-        self.left_out: list[str] = []
-        self.yardsticks = cache(self._yardsticks)
-        self._variation = cache(self._measure_variation)
-
-    @cached_property
-    def spelled(self) -> ModelProto:
-        """With the nodes, and the names, that a rewrite sees."""
-        return spelled_out(self.original)
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(self.spelled, self._runner)
+        super().__init__(original, runner)
+        self.precision = precision
+        self.meters, self._variation = cache(self._meters), cache(self._measure_variation)
 
     @cached_property
     def sized_by_data(self) -> frozenset[str]:
-        return sized_by_data(self.spelled, self.samples[0].feeds, self.profile.contents)
-
-    def add(self, given: Iterable[Feeds]) -> None:
-        self.samples += [replace(Sample.of(self._runner, own), is_random=False) for own in given]
-
-    def add_random(self, seconds: float) -> None:
-        self.samples += self._sampler.across_the_range(seconds)
-        self.left_out = self._sampler.left_out
+        return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
 
     def constant_outputs(self) -> list[str]:
-        """The float outputs of several values that hold one number, or none, in every sample."""
+        """Finds the float outputs that repeat one number, or hold none, in every sample."""
 
         def is_constant(array: np.ndarray) -> bool:
+            if array.dtype.kind != "f" or array.size < FEW:
+                return False
             return not np.nanmax(array, initial=-np.inf) > np.nanmin(array, initial=np.inf)
 
-        columns = {name: [own.true[name] for own in self.samples] for name in self.samples[0].true}
-        return [
-            name
-            for name, arrays in columns.items()
-            if all(own.dtype.kind == "f" and own.size >= FEW and is_constant(own) for own in arrays)
-        ]
+        names = self.samples[0].true
+        return [n for n in names if all(is_constant(sample.true[n]) for sample in self.samples)]
 
-    def _yardsticks(self, sample: Sample) -> dict[str, Yardstick]:
-        rounded = rounded_outputs(self.original, {n: [own] for n, own in sample.true.items()})
-        return {n: Yardstick(own, self.precision, n in rounded) for n, own in sample.true.items()}
+    def _meters(self, sample: Sample) -> dict[str, ErrorMeter]:
+        rounded = rounded_outputs(self.original, {n: [a] for n, a in sample.true.items()})
+        return {n: ErrorMeter(a, self.precision, n in rounded) for n, a in sample.true.items()}
 
     def _measure_variation(self, sample: Sample) -> dict[str, float]:
-        found, step = dict.fromkeys(sample.true, 0.0), _NUDGE * LIMITS[self.precision]
+        found, step = dict.fromkeys(sample.true, 0.0), _PERTURBATION * LIMITS[self.precision]
         for outputs in variants(self.original, self._runner, sample.feeds, step):
-            for name, yardstick in self.yardsticks(sample).items():
-                if math.isfinite(error := yardstick.error(outputs[name])):
+            for name, meter in self.meters(sample).items():
+                if math.isfinite(error := meter.error(outputs[name])):
                     found[name] = max(found[name], error)
         return found
 
-    @cached_property
-    def _peers(self) -> list[Sample]:
-        """Samples enough to show the usual size of an output that has few values."""
-        if given := [sample for sample in self.samples if not sample.is_random]:
-            return given
-        try:
-            return [*self.samples, *(self._sampler.drawn(seed) for seed in _MORE_SEEDS)]
-        except FancyError as error:
-            _log.info("The original does not run on more random data: %s", error)
-            return self.samples
-
     def _raised_limit(self, sample: Sample, name: str) -> float:
-        limit, yardstick = LIMITS[self.precision], self.yardsticks(sample)[name]
-        if yardstick.true.size < FEW and not yardstick.has_labels:  # near zero by chance
-            usual = np.median([self.yardsticks(peer)[name].spread for peer in self._peers])
-            limit *= max(float(usual) / yardstick.spread, 1)
+        limit, meter = LIMITS[self.precision], self.meters(sample)[name]
+        if meter.true.size < FEW and not meter.has_labels:  # near zero by chance
+            usual = np.median([self.meters(peer)[name].spread for peer in self.peers])
+            limit *= max(float(usual) / meter.spread, 1)
         return max(limit, _MARGIN * self._variation(sample)[name])
 
-    def _problem_of_scale(self, got: np.ndarray, yardstick: Yardstick) -> str:
-        if yardstick.has_labels or min(got.size, yardstick.true.size) < FEW:
+    def _problem_of_scale(self, got: np.ndarray, meter: ErrorMeter) -> str:
+        if meter.has_labels or min(got.size, meter.true.size) < FEW:
             return ""
-        ratio = Yardstick(got, self.precision, is_rounded=True).spread / yardstick.spread
+        ratio = ErrorMeter(got, self.precision, is_rounded=True).spread / meter.spread
         return "" if 1 / _MARGIN <= ratio <= _MARGIN else f"has {ratio:.2g} times its true spread"
 
     def _check(self, sample: Sample, name: str, got: np.ndarray) -> OutputCheck:
-        limit, yardstick, true = (
-            LIMITS[self.precision],
-            self.yardsticks(sample)[name],
-            sample.true[name],
-        )
-        if (error := yardstick.error(got)) <= limit:
+        limit, meter, true = LIMITS[self.precision], self.meters(sample)[name], sample.true[name]
+        if (error := meter.error(got)) <= limit:
             return OutputCheck(name, error, limit)
         if math.isfinite(error):
             if error > (raised := self._raised_limit(sample, name)):
                 return OutputCheck(name, error, raised, raised > limit)
-            return OutputCheck(name, error, raised, True, self._problem_of_scale(got, yardstick))
+            return OutputCheck(name, error, raised, True, self._problem_of_scale(got, meter))
         is_lost = is_float(got.dtype.name) and not np.isfinite(got).all()
         if got.shape == true.shape or (is_lost and np.isfinite(true).all()):
             problem = "has NaN or infinite values" if is_lost else "has lost its mask"
@@ -162,26 +142,54 @@ class Reference:
         sizes = zip(got.shape, true.shape, strict=False)
         is_near = got.ndim == true.ndim and all(abs(a - b) <= 2 + b / 4 for a, b in sizes)
         if is_near and name in self.sized_by_data:
-            return OutputCheck(name, None, limit, problem=self._problem_of_scale(got, yardstick))
+            return OutputCheck(name, None, limit, problem=self._problem_of_scale(got, meter))
         problem = f"has the shape {spell(got.shape)} and not {spell(true.shape)}"
         return OutputCheck(name, error, limit, problem=problem)
 
     def judge(self, runner: Runner, sample: Sample) -> Verdict:
         try:
-            got = run_on(runner, sample.feeds, _PATIENCE * (1 + 5 * sample.seconds))
-        except Endless:
+            got = run_on(runner, sample.feeds, _TIMEOUT * (1 + 5 * sample.seconds))
+        except LoopTimeout:
             problem = "never comes, because a loop does not end"
-            return Verdict(
-                [OutputCheck(n, math.inf, 1, problem=problem) for n in sample.true], sample
-            )
+            outputs = [OutputCheck(name, math.inf, 1, problem=problem) for name in sample.true]
+            return Verdict(outputs, sample)
         verdict = Verdict([self._check(sample, name, got[name]) for name in sample.true], sample)
-        return Verdict(verdict.outputs, sample, got if sample.recipes and verdict.passed else {})
+        return replace(verdict, known=got) if sample.recipes and verdict.passed else verdict
 
     def judge_replay(self, runner: Runner, sample: Sample) -> Verdict:
-        """As it runs once it is warm: with the kernels for these very shapes, and as a graph that
-        was captured on other data."""
+        """Judges a warm run, which has the kernels for these very shapes, and replays a CUDA graph
+        that was captured on other data."""
         feeds, inputs = runner.interface.conform(sample.feeds)[0], runner.interface.inputs
         free = [name for name in feeds if not inputs[name].values]
         names = [name for name in free if is_float(inputs[name].dtype)] or free
         runner.prepare(feeds | {name: np.roll(feeds[name], 1) for name in names})
         return self.judge(runner, sample)
+
+    def judge_model(self, model: ModelProto, opener: Opener, on: Sequence[Sample]) -> Verdicts:
+        """Loads a rewritten model with `opener`, and judges it on these samples, upstream too."""
+        with opener(model, self.profile) as runner:
+            verdicts = [self.judge(runner, sample) for sample in on]
+        return self.with_upstream(verdicts, model, opener)
+
+    def with_upstream(self, found: Verdicts, model: ModelProto, opener: Opener) -> Verdicts:
+        """An output that is ranked or sampled may vary so much that any result passes. This fails
+        such an output of `model` if a tensor that it is ranked or sampled from is wrong."""
+        loose = [v for v in found if v.passed and any(o.is_inconclusive for o in v.outputs)]
+        if not loose:
+            return found
+        plain, faults, profile = Graph(without_plugins(model)), {}, self.profile
+        if not (names := [name for name in last_steady(self.graph) if plain.producer(name)]):
+            return found
+        head = ending_at(Graph(walk.copy_of(self.graph.model)), names)
+        our_head = ending_at(plain, names)
+        try:
+            with as_reference(head, profile) as true, opener(our_head, profile) as ours:
+                inner = Reference(head, true, self.precision)
+                for sample in dict.fromkeys(verdict.sample for verdict in loose):
+                    inner.add([sample.feeds])
+                    if not (upstream := inner.judge(ours, inner.samples[-1])).passed:
+                        faults[sample] = upstream.worst_output
+        except FancyError as error:
+            _log.info("The tensors inside the model could not be checked: %s", error)
+        failed = {v: v.failed_by(faults[v.sample]) for v in loose if v.sample in faults}
+        return [failed.get(verdict, verdict) for verdict in found]

@@ -3,9 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-TELLING = 0.5
-"""An output that may be further off than this cannot show a fault."""
-
 
 def _percent(share: float) -> str:
     if share < 1e-6:
@@ -33,8 +30,13 @@ class OutputCheck:
     problem: str = ""
 
     @property
-    def usage(self) -> float:
-        """It is right up to 1."""
+    def is_inconclusive(self) -> bool:
+        """Whether the limit is so wide that the output cannot show a fault."""
+        return self.limit > 0.5
+
+    @property
+    def error_ratio(self) -> float:
+        """The error over the limit. The output passes up to 1."""
         return math.inf if self.problem else (self.error or 0) / self.limit
 
     def __str__(self) -> str:
@@ -49,7 +51,7 @@ class OutputCheck:
         )
         if self.varies:
             return f"{off}, where the original's own variation allows {_percent(self.limit)}"
-        return f"{off}, where {_percent(self.limit)} is allowed" if self.usage > 1 else off
+        return f"{off}, where {_percent(self.limit)} is allowed" if self.error_ratio > 1 else off
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,16 @@ class Repair:
 
 @dataclass(frozen=True)
 class Check:
-    """The result beside the original.
+    """How the result compares with the original model.
 
     Args:
         gpu: The GPU that it ran on, or "" for the CPU.
         is_random: Whether the data was random.
         shapes: The distinct sets of input shapes that were run, on random data too.
-        outputs: The worst error of each. Empty if the check could not be made.
+        outputs: Each output's worst error. Empty if the check could not be made.
         repair: What was done, if it was wrong at first.
         warnings: What could not be checked, and why.
-        left_out: The ends of the range, "min" or "max", that would have taken too long.
+        left_out: Which of the "min" and "max" shapes would have taken too long.
     """
 
     gpu: str = ""
@@ -111,7 +113,7 @@ class Check:
 
     @property
     def doubts(self) -> list[str]:
-        """What the user should not miss."""
+        """The warnings and the repair, which the user should not miss."""
         return [
             *self.warnings,
             *([f"The result was repaired. {self.repair}"] if self.repair else []),

@@ -4,18 +4,21 @@ import logging
 import math
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import numpy as np
 from onnx import ModelProto
 
-from trt_fancy.comparison.case import run_on
+from trt_fancy.comparison.case import expanded, run_on, shapes_of, shapes_text
 from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.io.tensors import is_float, spell
+from trt_fancy_plugins.io.profiles import Profile
+from trt_fancy_plugins.io.tensors import is_float
 from trt_fancy_plugins.runtime.runner import Runner
 from trt_fancy_plugins.saved.answer import Recipe, feeds_from
 
@@ -24,8 +27,9 @@ _GROWTH = 1.5
 """A run's time grows with this power of its size, between a convolution's and attention's."""
 _MOSTLY_SETUP = 0.05
 """A first run that is shorter than this tells little of the next ones."""
+_MORE_SEEDS = range(100, 104)
 _BYTES_AT_THE_PEAK = 16
-"""For each element of a model's largest value: an operand, a result and their copies, in FP32."""
+"""The memory for each element of the largest tensor: an FP32 input, output and their copies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,80 +42,108 @@ class Sample:
     recipes: dict[str, Recipe] = field(default_factory=dict)
     """How to make `feeds` again, for the one sample that becomes the known answer."""
 
-    @classmethod
-    def of(cls, runner: Runner, feeds: Feeds) -> "Sample":
-        start = time.monotonic()
-        return cls(feeds, run_on(runner, feeds), time.monotonic() - start)
-
     @property
     def shapes(self) -> str:
-        return ", ".join(f"{name}:{spell(array.shape)}" for name, array in self.feeds.items())
+        return shapes_text(self.feeds)
 
 
 def _has_nan(outputs: Feeds) -> bool:
-    return any(is_float(own.dtype.name) and np.isnan(own).any() for own in outputs.values())
+    return any(is_float(array.dtype.name) and np.isnan(array).any() for array in outputs.values())
+
+
+def _growth(profile: Profile, end: str) -> float:
+    """Estimates the time of a run at the "min" or "max" shapes over that at the opt shapes."""
+    ranges = (profile | profile.contents).values()
+    usual, size = (max(math.prod(getattr(r, at)) for r in ranges) for at in ("opt", end))
+    return float((size / max(usual, 1)) ** _GROWTH)
 
 
 class Sampler:
-    """Draws seeded data for `model`, which `runner` runs. It has no calls or fused operators."""
+    """Runs the original, which `runner` has loaded, on the user's data and on seeded data."""
 
-    def __init__(self, model: ModelProto, runner: Runner) -> None:
-        self._model, self._runner, self._limits = model, runner, index_limits(model)
-        self._is_positive = False
+    def __init__(self, original: ModelProto, runner: Runner) -> None:
+        self.original, self._runner, self.profile = original, runner, runner.interface.profile
+        self.samples: list[Sample] = []
         self.left_out: list[str] = []
-        """The ends of the range that would have taken too long."""
+        """Which of the "min" and "max" shapes would have taken too long."""
+        self._is_positive = False
+        self._fitting: dict[str, tuple[int, ...]] = {}
 
-    def _require_memory(self, feeds: Feeds) -> None:
-        root = Graph(self._model, {name: array.shape for name, array in feeds.items()})
-        largest = max((root.info(node.output).count or 0 for node in root.nodes), default=0)
+    @cached_property
+    def graph(self) -> Graph:
+        """The original with the nodes and names that a rewrite sees. Edit only copies of it."""
+        return expanded(self.original)
+
+    @cached_property
+    def _index_limits(self) -> dict[str, int]:
+        return index_limits(self.graph.model)
+
+    def _run(self, feeds: Feeds) -> Sample:
+        start = time.monotonic()
+        return Sample(feeds, run_on(self._runner, feeds), time.monotonic() - start)
+
+    def add(self, given: Iterable[Feeds]) -> None:
+        self.samples += [replace(self._run(batch), is_random=False) for batch in given]
+
+    def _require_memory(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        if self._fitting and all(np.less_equal(shapes[n], self._fitting[n]).all() for n in shapes):
+            return
+        (graph := self.graph).assume(shapes)
+        largest = max((graph.info(node.output).count or 0 for node in graph.nodes), default=0)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if largest * _BYTES_AT_THE_PEAK > memory / 2:
             raise MachineError("At these shapes the original needs more memory than there is here.")
+        self._fitting = shapes
 
-    def drawn(
-        self, seed: int, end: str = "opt", profile: int = 0, is_known: bool = False
-    ) -> Sample:
-        """`is_known`: from recipes. If normal values give NaN, as under a logarithm, positive
-        ones are tried."""
+    def _draw(self, seed: int, end: str = "opt", index: int = 0, is_known: bool = False) -> Sample:
+        """Draws from the profile `index`, with recipes if the sample is for the known answer. If
+        normal values give NaN, as under a logarithm, it takes positive ones."""
         whole = self._runner.interface
-        interface = replace(whole, profiles=whole.profiles[profile:]) if end == "opt" else whole
-        feeds = random_feeds(interface, seed, self._limits, end)
-        self._require_memory(feeds)
+        interface = replace(whole, profiles=whole.profiles[index:]) if end == "opt" else whole
+        feeds = random_feeds(interface, seed, self._index_limits, end)
+        self._require_memory(shapes_of(feeds))
         if self._is_positive:
-            feeds = {n: abs(own) if is_float(own.dtype.name) else own for n, own in feeds.items()}
-        recipes = {name: Recipe.like(own) for name, own in feeds.items()} if is_known else {}
-        sample = Sample.of(self._runner, feeds_from(recipes, whole) if is_known else feeds)
+            feeds = {n: abs(a) if is_float(a.dtype.name) else a for n, a in feeds.items()}
+        recipes = {name: Recipe.like(array) for name, array in feeds.items()} if is_known else {}
+        sample = self._run(feeds_from(recipes, whole) if is_known else feeds)
         if _has_nan(sample.true) and not self._is_positive:
             self._is_positive = True
-            return self.drawn(seed, end, profile, is_known)
+            return self._draw(seed, end, index, is_known)
         return replace(sample, recipes=recipes)
 
-    def _expected_seconds(self, first: Sample, end: str) -> float:
-        profile, seconds = self._runner.interface.profile, first.seconds
-        ranges = (profile | profile.contents).values()
-        usual, size = (max(math.prod(getattr(r, at)) for r in ranges) for at in ("opt", end))
-        if seconds < _MOSTLY_SETUP:
-            seconds = min(Sample.of(self._runner, first.feeds).seconds for _ in range(3))
-        return float(seconds * (size / max(usual, 1)) ** _GROWTH)
+    def _warm_seconds(self, first: Sample) -> float:
+        if first.seconds >= _MOSTLY_SETUP:
+            return first.seconds
+        return min(self._run(first.feeds).seconds for _ in range(3))
 
-    def across_the_range(self, seconds: float) -> list[Sample]:
-        """At the opt shapes of each profile, and at each end that can be run within `seconds`.
-
-        Raises FancyError if the original runs at none of them.
-        """
-        profile, samples, failure = self._runner.interface.profile, list[Sample](), None
+    def add_random(self, seconds: float) -> None:
+        """Draws at the opt shapes of each profile, and at the min and max shapes if they should
+        take less than `seconds`. Raises FancyError if the original runs on none of them."""
+        profile, warm_seconds = self.profile, cache(self._warm_seconds)
         ranges = (*profile.values(), *profile.contents.values())
         places = [("opt", index) for index in range(len(profile.each))]
         places += [(at, 0) for at in ("min", "max") if any(getattr(r, at) != r.opt for r in ranges)]
+        drawn, failure = list[Sample](), None
         for seed, (end, index) in enumerate(places):
-            if samples and end != "opt" and self._expected_seconds(samples[0], end) > seconds:
+            if drawn and end != "opt" and warm_seconds(drawn[0]) * _growth(profile, end) > seconds:
                 self.left_out.append(end)
                 continue
             try:
-                samples.append(self.drawn(seed, end, index, is_known=not samples))
+                drawn.append(self._draw(seed, end, index, is_known=not drawn))
             except FancyError as error:
                 _log.info("The original does not run on random data at %s: %s", end, error)
                 failure = failure or error
-        if failure and not samples:
+        if failure and not drawn:
             raise failure
-        return samples
+        self.samples += drawn
+
+    @cached_property
+    def peers(self) -> list[Sample]:
+        """These samples are enough to show the usual size of an output that has few values."""
+        if given := [sample for sample in self.samples if not sample.is_random]:
+            return given
+        try:
+            return [*self.samples, *map(self._draw, _MORE_SEEDS)]
+        except FancyError as error:
+            _log.info("The original does not run on more random data: %s", error)
+            return self.samples

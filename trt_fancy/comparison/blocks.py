@@ -24,7 +24,7 @@ def other_axes(axis: int, rank: int) -> tuple[int, ...]:
 
 
 def places(shape: Sequence[int], whole: int | None = None) -> Iterator[Place]:
-    """Blocks that cover an array of this shape. None of them splits the axis `whole`."""
+    """Yields blocks that cover an array of this shape. None of them splits the axis `whole`."""
     if not math.prod(shape):
         return
     steps, room = list(shape), _BLOCK // (1 if whole is None else shape[whole])
@@ -40,13 +40,13 @@ def places(shape: Sequence[int], whole: int | None = None) -> Iterator[Place]:
 
 
 def pieces(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Every block of the arrays, in its own type."""
+    """Yields every block of the arrays, with its type unchanged."""
     for array in map(np.atleast_2d, arrays):
         yield from (array[place] for place in places(array.shape))
 
 
 def values_of(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Every block of the arrays, in float64."""
+    """Yields every block of the arrays, in float64."""
     return map(wide, pieces(arrays))
 
 

@@ -8,13 +8,12 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_fancy.comparison.criteria import Criteria, Outputs
-from trt_fancy.comparison.doubles import without_float64
 from trt_fancy.comparison.levels import rounded_outputs
-from trt_fancy.comparison.metrics import Tolerance
-from trt_fancy.comparison.nudging import needed_shares, nudged_copies
+from trt_fancy.comparison.metrics import Tolerance, default_tolerance
+from trt_fancy.comparison.perturbation import quantisation_tolerances
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.execution.rounding import NARROW
+from trt_fancy.execution.rounding import without_float64
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner, without_plugins
 from trt_fancy.graph.scope import Graph
@@ -22,39 +21,47 @@ from trt_fancy.inputs.feeds import copied, index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options, with_shapes_of
 from trt_fancy.rewriting.precision.doubles import without_float64_ends
+from trt_fancy.rewriting.precision.operators import HALF_TYPES
 from trt_fancy.rewriting.prepare import prepare as prepare_for_rewrite
 from trt_fancy.rewriting.rewrite import Rewrite, plain_model, rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds, Interface, without_bf16
 from trt_fancy_plugins.io.profiles import Profile
-from trt_fancy_plugins.io.tensors import Precision
+from trt_fancy_plugins.io.tensors import Precision, spell
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.runner import Runner
 
 _log = logging.getLogger(__name__)
-_NOT_IN_ONNX_RUNTIME = ("bfloat16",)
 
 Batches = Sequence[Mapping[str, np.ndarray]]
 
 
+def shapes_of(batch: Feeds) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in batch.items()}
+
+
+def shapes_text(batch: Feeds) -> str:
+    return ", ".join(f"{name}:{spell(array.shape)}" for name, array in batch.items())
+
+
 def as_reference(model: ModelProto, profile: Profile) -> Runner:
-    return PortableRunner(model, profile, _NOT_IN_ONNX_RUNTIME)
+    return PortableRunner(model, profile, ["bfloat16"])  # ONNX Runtime has no kernels for it
 
 
 def on_cpu(model: ModelProto, profile: Profile) -> Runner:
-    """With the types of an engine: no FP64, and 16-bit values that are really rounded."""
-    return PortableRunner(without_float64(model), profile, NARROW)
+    """Loads the model with an engine's types: no FP64, and 16-bit tensors really rounded."""
+    return PortableRunner(without_float64(model), profile, HALF_TYPES)
 
 
 def in_tensorrt(model: ModelProto, profile: Profile, options: Options | None = None) -> Runner:
     return GpuRunner(build_engine(without_float64_ends(model), profile, options).plan)
 
 
-def run_on(runner: Runner, batch: Feeds, patience: float = 600) -> Feeds:
-    """With no warning about types, and no BF16 in the result. On the CPU, a model with a Loop has
-    `patience` seconds, since one that waits for a value to shrink never ends on an infinity."""
+def run_on(runner: Runner, batch: Feeds, timeout: float = 600) -> Feeds:
+    """Runs a batch with no warning about types, and widens BF16 outputs. On the CPU, a Loop gets
+    `timeout` seconds, since one that waits for a value to shrink never ends on an infinity."""
     if isinstance(runner, PortableRunner):
-        runner.patience = patience
+        runner.loop_timeout = timeout
     outputs = runner.infer(runner.interface.conform(batch)[0])
     return {name: without_bf16(array) for name, array in outputs.items()}
 
@@ -70,6 +77,7 @@ def outputs_of(runner: Runner, feeds: Sequence[Feeds]) -> Outputs:
 class Case:
     model: ModelProto
     options: Options
+    criteria: Criteria
     original: ModelProto
     """The model as ONNX Runtime runs it for the reference."""
     interface: Interface
@@ -77,7 +85,7 @@ class Case:
     seed: int | None
     """None if the data is the user's."""
     reference: Outputs
-    step_noise: dict[str, float]
+    quantisation_rtol: dict[str, float]
     """In a quantised model, the relative tolerance that each output needs in any precision."""
     rounded: frozenset[str]
     """The integer outputs that are rounded floats, such as pixels."""
@@ -87,22 +95,20 @@ class Case:
     def profile(self) -> Profile:
         return self.interface.profile
 
-    def tolerances(
-        self, criteria: Criteria, precision: Precision, on_gpu: bool
-    ) -> dict[str, Tolerance]:
-        return criteria.tolerances(self.reference, self.step_noise, self.rounded, precision, on_gpu)
-
-    def as_reference(self, model: ModelProto) -> Runner:
-        return as_reference(model, self.profile)
-
-    def on_cpu(self, model: ModelProto) -> Runner:
-        return on_cpu(model, self.profile)
-
-    def in_tensorrt(self, model: ModelProto) -> Runner:
-        return in_tensorrt(model, self.profile)
+    def tolerances(self, precision: Precision, on_gpu: bool) -> dict[str, Tolerance]:
+        """Returns each output's default tolerance, with the user's criteria laid over it."""
+        chosen = {}
+        for name, arrays in self.reference.items():
+            given, least = self.criteria.for_output(name), self.quantisation_rtol.get(name, 0)
+            is_rounded = name in self.rounded
+            if "atol" in given or "rtol" in given:  # then their formula is the whole rule
+                given, is_rounded = given | {"part": 0, "column": 0}, False
+            default = default_tolerance(arrays, precision, on_gpu, least, is_rounded)
+            chosen[name] = replace(default, **given)
+        return chosen
 
     def baseline(self, result: Rewrite) -> ModelProto:
-        """The same cast as `result`, without plugins."""
+        """Returns the model with the same cast as `result`, and without plugins."""
         if not result.plugin_nodes:
             return result.model
         if self.options.precision == "fp32" and self.original is not self.model:
@@ -111,7 +117,7 @@ class Case:
 
 
 def open_reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Runner]:
-    """The model itself if ONNX Runtime loads it, and otherwise with functions for what it lacks."""
+    """Loads the model in ONNX Runtime, with functions for any operators that it lacks."""
     try:
         return model, as_reference(model, profile)
     except FancyError as error:
@@ -120,15 +126,14 @@ def open_reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Run
     return model, as_reference(model, profile)
 
 
-def spelled_out(model: ModelProto) -> ModelProto:
-    """A copy with the nodes that the rewrite sees: no calls, and no fused foreign operators."""
-    model = walk.copy_of(model)
-    prepare_for_rewrite(model)
-    Inliner(Graph(model))
-    return model
+def expanded(model: ModelProto) -> Graph:
+    """Returns a copy with the nodes that a rewrite sees: no calls or fused foreign operators."""
+    prepare_for_rewrite(model := walk.copy_of(model))
+    Inliner(graph := Graph(model))
+    return graph
 
 
-def _own_reading(original: ModelProto) -> list[str]:
+def _notes_on_foreign_nodes(original: ModelProto) -> list[str]:
     if not (plugins := walk.plugin_nodes(original)):
         return []
     return [
@@ -138,35 +143,40 @@ def _own_reading(original: ModelProto) -> list[str]:
     ]
 
 
-def prepare(model: ModelProto, options: Options, inputs: Batches, batches: int, seed: int) -> Case:
-    """Without `inputs`, draws `batches` from `seed`, at the opt, min and max shapes in turn."""
+def prepare(
+    model: ModelProto, options: Options, criteria: Criteria, inputs: Batches, count: int, seed: int
+) -> Case:
+    """Runs the reference on `inputs`, or on `count` batches at the opt, min and max shapes."""
     given = copied(inputs)
-    if not given and batches < 1:
+    if not given and count < 1:
         raise FancyError("There is nothing to compare. Give inputs, or one batch or more.")
-    options = with_shapes_of(replace(options, tf32=False), model, given)
+    options = with_shapes_of(replace(options.without_search(), tf32=False), model, given)
     original, runner = open_reference(model, options.profile(model))
     with runner:
-        interface, limits = runner.interface, {} if given else index_limits(spelled_out(model))
-        batches_fed = given or [
+        interface, limits = runner.interface, {} if given else index_limits(expanded(model).model)
+        batches = given or [
             random_feeds(interface, seed + i, limits, ("opt", "min", "max")[i % 3])
-            for i in range(batches)
+            for i in range(count)
         ]
-        conformed = [interface.conform(batch) for batch in batches_fed]
+        conformed = [interface.conform(batch) for batch in batches]
         feeds = [batch for batch, _ in conformed]
         reference = outputs_of(runner, feeds)
-    nudged = [
-        outputs_of(as_reference(copy, interface.profile), feeds) for copy in nudged_copies(original)
-    ]
-    conversions = dict.fromkeys(note for _, own in conformed for note in own)
+    criteria.check(reference)
+    conversions = dict.fromkeys(note for _, notes in conformed for note in notes)
+
+    def run(copy: ModelProto) -> Outputs:
+        return outputs_of(as_reference(copy, interface.profile), feeds)
+
     return Case(
         model=model,
         options=options,
+        criteria=criteria,
         original=original,
         interface=interface,
         feeds=feeds,
         seed=None if given else seed,
         reference=reference,
-        step_noise=needed_shares(reference, nudged),
+        quantisation_rtol=quantisation_tolerances(original, reference, run),
         rounded=rounded_outputs(original, reference),
-        notes=[*conversions, *_own_reading(original)],
+        notes=[*conversions, *_notes_on_foreign_nodes(original)],
     )

@@ -1,4 +1,4 @@
-"""Compares ours, and a baseline without plugins, with the original model in ONNX Runtime."""
+"""Compares a rewritten model, and a baseline without plugins, with the original in ONNX Runtime."""
 
 import os
 import platform
@@ -13,9 +13,9 @@ import onnxruntime
 import polygraphy
 
 from trt_fancy.comparison import findings
-from trt_fancy.comparison.case import Batches, Case, prepare
+from trt_fancy.comparison.case import Batches, prepare, shapes_text
 from trt_fancy.comparison.criteria import ByOutput, Criteria
-from trt_fancy.comparison.keeping import Cure, Search
+from trt_fancy.comparison.keeping import Search, SearchResult
 from trt_fancy.comparison.metrics import measure
 from trt_fancy.comparison.report import Comparison, OutputReport
 from trt_fancy.comparison.runs import OURS, Runs
@@ -25,7 +25,7 @@ from trt_fancy.rewriting.rewrite import rewrite
 from trt_fancy_plugins import __version__, load
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
-from trt_fancy_plugins.io.tensors import Precision, spell
+from trt_fancy_plugins.io.tensors import Precision
 from trt_fancy_plugins.runtime.runner import Runner
 from trt_fancy_plugins.saved.reading import ExecutionPath, read_saved
 from trt_fancy_plugins.trt.flavour import flavour
@@ -42,7 +42,7 @@ def _why_on_cpu(cpu: bool, path: ExecutionPath = "auto") -> str | None:
 
 
 def _as_built(options: Options, engine: Path, path: ExecutionPath, runner: Runner) -> Options:
-    """`options` with the engine's own precision and shapes."""
+    """Returns `options` with the precision and the shapes that the engine was built for."""
     if manifest := read_saved(engine, path).manifest:
         options = replace(options, precision=manifest.precision)
         if manifest.kernels and options.sites == "auto":  # so that each of its kernels is checked
@@ -64,13 +64,8 @@ def _versions(on_gpu: bool) -> dict[str, str]:
     return versions
 
 
-def _shapes(case: Case) -> list[str]:
-    spelt = (", ".join(f"{n}:{spell(a.shape)}" for n, a in batch.items()) for batch in case.feeds)
-    return list(dict.fromkeys(spelt))
-
-
-def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -> Comparison:
-    case, on_gpu = runs.case, not runs.on_cpu
+def _judge(runs: Runs, precision: Precision, ours: Runner) -> Comparison:
+    case, on_gpu = runs.case, not runs.why_on_cpu
     got, plain = runs.outputs(OURS) or {}, runs.outputs(runs.baseline)
     outputs = [
         OutputReport(
@@ -79,7 +74,7 @@ def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -
             ours=measure(got[name], case.reference[name], tolerance),
             plain=measure(plain[name], case.reference[name], tolerance) if plain else None,
         )
-        for name, tolerance in case.tolerances(criteria, precision, on_gpu).items()
+        for name, tolerance in case.tolerances(precision, on_gpu).items()
     ]
     notes, warnings = findings.nearly_zero(case, outputs)
     for output in (output for output in outputs if output.ours.passed):
@@ -95,13 +90,13 @@ def _judge(runs: Runs, criteria: Criteria, precision: Precision, ours: Runner) -
         suspect=None,
         overflow=None,
         findings=[],
-        warnings=findings.weak_oracles(case) + warnings,
+        warnings=findings.weak_reference(case) + warnings,
         notes=[*ours.notes, *case.notes, *runs.notes, *findings.widened(case, outputs), *notes],
         results=runs.results,
         baseline=runs.baseline,
         on_gpu=on_gpu,
         seed=case.seed,
-        shapes=_shapes(case),
+        shapes=list(dict.fromkeys(map(shapes_text, case.feeds))),
         versions=_versions(on_gpu),
     )
 
@@ -123,7 +118,7 @@ def find_keep_fp32(
     cpu: bool = False,
     progress: Progress | None = None,
     **tolerances: ByOutput,
-) -> Cure:
+) -> SearchResult:
     """Searches for a small set of nodes to keep in FP32, so that `compare` passes.
 
     Args:
@@ -137,11 +132,8 @@ def find_keep_fp32(
     _check_request(replace(options, keep_fp32="auto"), has_engine=False, cpu=cpu)
     model = load_model(source)
     criteria = Criteria.of([value.name for value in model.graph.output], **tolerances)
-    case = prepare(model, options.without_search(), inputs, batches=3, seed=0)
-    criteria.check(case.reference)
-    return Search.of(case, criteria, rewrite(model, case.options)).run(
-        not _why_on_cpu(cpu), progress
-    )
+    case = prepare(model, options, criteria, inputs, count=3, seed=0)
+    return Search.of(case, rewrite(model, case.options)).run(not _why_on_cpu(cpu), progress)
 
 
 def compare(
@@ -194,20 +186,19 @@ def compare(
         built = None if engine is None else runners.enter_context(load(engine, path, check=False))
         if engine is not None and built:
             options = _as_built(options, Path(engine), path, built)
-        on_cpu = _why_on_cpu(cpu, path)
-        case = prepare(model, options.without_search(), inputs, batches, seed)
-        criteria.check(case.reference)
-        result, cure = rewrite(model, case.options), None
+        why_on_cpu = _why_on_cpu(cpu, path)
+        case = prepare(model, options, criteria, inputs, batches, seed)
+        result, found = rewrite(model, case.options), None
         precision = result.precision
         if options.searches:
-            cure = Search.of(case, criteria, result).run(not on_cpu, progress)
-            case = replace(case, options=replace(case.options, keep_fp32=cure.keep))
-            result = rewrite(model, case.options) if cure.nodes else result
-        runs = Runs(case, result, on_cpu)
+            found = Search.of(case, result).run(not why_on_cpu, progress)
+            case = replace(case, options=replace(case.options, keep_fp32=found.keep))
+            result = rewrite(model, case.options) if found.nodes else result
+        runs = Runs(case, result, why_on_cpu)
         ours = built or runners.enter_context(runs.load(path))
-        runs.check_plugins(ours, per_site)
+        runs.check_plugins(per_site)
         runs.run_ours(ours)
     runs.run_baseline(is_ours=not built and not result.plugin_nodes)
-    report = replace(_judge(runs, criteria, precision, ours), cure=cure)
+    report = replace(_judge(runs, precision, ours), search=found)
     report = replace(report, plugin_nodes=None) if built else report
-    return findings.explained(report, runs, criteria, trace_seconds)
+    return findings.explained(report, runs, trace_seconds)

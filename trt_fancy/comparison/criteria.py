@@ -1,13 +1,12 @@
-"""The user's own tolerances, laid over the defaults."""
+"""The tolerances that the user gave."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fancy.comparison.metrics import Tolerance, default_tolerance, level_tolerance, measure
+from trt_fancy.comparison.metrics import Tolerance, measure
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.io.tensors import Precision
 
 ByOutput = Mapping[str, float] | float | None
 """One number for every output, or numbers by output name, where "" stands for all others."""
@@ -18,7 +17,7 @@ Outputs = Mapping[str, Sequence[np.ndarray]]
 @dataclass(frozen=True)
 class Criteria:
     given: Mapping[str, Mapping[str, float]]
-    """By field of Tolerance, and then by output."""
+    """The numbers by field of Tolerance, and then by output."""
 
     @classmethod
     def of(cls, outputs: Collection[str], **fields: ByOutput) -> "Criteria":
@@ -39,39 +38,19 @@ class Criteria:
                 raise FancyError("A tolerance must be a finite number, 0 or more.")
         return cls(given)
 
-    def _own(self, name: str) -> dict[str, float]:
+    def for_output(self, name: str) -> dict[str, float]:
         found = {key: values.get(name, values.get("")) for key, values in self.given.items()}
         return {key: value for key, value in found.items() if value is not None}
 
     def check(self, reference: Outputs) -> None:
-        """Refuses a measure that was asked for, and that no output it was meant for has."""
+        """Refuses --min-cosine or --min-top1 if none of the outputs that it names holds scores."""
         for key, fact in (("min_cosine", "cosine"), ("min_top1", "top1")):
             for name in self.given.get(key, ()):
-                arrays = [reference[own] for own in ([name] if name else reference)]
+                arrays = [reference[output] for output in ([name] if name else reference)]
                 found = (measure(a[:1], a[:1], Tolerance(0, 0, min_top1=1)) for a in arrays)
                 if all(getattr(metrics, fact) is None for metrics in found):
                     what = f"Output {name!r} does not hold" if name else "No output holds"
                     raise FancyError(f"{what} the scores that {_flag(key)} needs. Use --min-share.")
-
-    def tolerances(
-        self,
-        reference: Outputs,
-        least: Mapping[str, float],
-        rounded: Collection[str],
-        precision: Precision,
-        on_gpu: bool,
-    ) -> dict[str, Tolerance]:
-        """`least` widens the defaults of some outputs. Those in `rounded` may be a level off."""
-        chosen = {}
-        for name, arrays in reference.items():
-            own, rule = self._own(name), default_tolerance
-            if "atol" in own or "rtol" in own:  # then their formula is the whole rule
-                own |= {"part": 0, "column": 0}
-            elif name in rounded:
-                rule = level_tolerance
-            default = rule(arrays, precision, on_gpu, least.get(name, 0))
-            chosen[name] = replace(default, **own)
-        return chosen
 
 
 def _flag(key: str) -> str:

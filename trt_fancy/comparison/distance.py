@@ -1,6 +1,6 @@
 """One number for how wrong an array is: its RMS error, as a share of its reference's spread.
 
-`metrics` holds every element to a tolerance. This only tells rounding from a plainly wrong result.
+`metrics` gives each element a tolerance. This only tells rounding from a plainly wrong result.
 """
 
 import math
@@ -21,27 +21,29 @@ FEW = 8
 _SLICE, _SMALLER, _SHARE = 64, 16, 0.05
 """A small part is made of slices of at least this many values, which are this many times smaller
 than the whole's spread, and together hold this share of the values."""
-LENIENCE = 5
-"""A small part is often an exponential's tail, whose relative error is larger than the rest's."""
+SMALL_PART_FACTOR = 5
+"""A small part gets this many times the limit, since it is often an exponential's inexact tail."""
 _LEAST_RARE = 20
 """A mask with a smaller foreground than this is measured as if it had this many."""
 
 
 @dataclass(frozen=True)
 class Part:
+    """Some slices of an array, whose error is measured against a spread of their own."""
+
     spread: float
     axis: int = 0
     slices: np.ndarray | None = None
     """Whether each slice along `axis` belongs to it. None for the whole array."""
 
-    def holds(self, place: Place) -> np.ndarray | bool:
+    def contains(self, place: Place) -> np.ndarray | bool:
         if self.slices is None:
             return True
         return np.expand_dims(self.slices[place[self.axis]], other_axes(self.axis, len(place)))
 
 
-class Yardstick:
-    """Measures arrays against `true`. Labels, such as indices, go by the share that differs.
+class ErrorMeter:
+    """Measures arrays against `true`. The error of labels, or indices, is the share that differs.
 
     Slices with a much smaller scale, such as scores beside boxes, are also measured by themselves,
     and so is the small foreground of a mask.
@@ -62,7 +64,7 @@ class Yardstick:
 
     @cached_property
     def rare(self) -> np.ndarray:
-        """Where a label is not the background. If most are one label, that is the median."""
+        """Marks the labels that are not the background, which is taken to be the median label."""
         flat = self.true.ravel()
         return (
             flat != np.partition(flat, flat.size // 2)[flat.size // 2] if flat.size else flat != 0
@@ -98,29 +100,34 @@ class Yardstick:
             # A channel that a ReLU has nearly switched off is small only by chance.
             is_full = counts >= 0.9 * true.size / true.shape[axis]
             small = is_full & (sums <= counts * (spread / _SMALLER) ** 2)
-            if (held := counts[small].sum()) >= _SHARE * count > 0:
-                own = max(math.sqrt(sums[small].sum() / held), NEARLY_ZERO["fp16"])
-                parts.append(Part(LENIENCE * own, axis, small))
+            if (members := counts[small].sum()) >= _SHARE * count > 0:
+                rms = max(math.sqrt(sums[small].sum() / members), NEARLY_ZERO["fp16"])
+                parts.append(Part(SMALL_PART_FACTOR * rms, axis, small))
         return parts
 
     def error(self, got: np.ndarray) -> float:
-        """Infinite for another shape, and for a value that is not finite where it should be."""
+        """The error is infinite for another shape, a lost mask, or a wrong NaN or infinity."""
         if got.shape != self.shape:
             return np.inf
         got = np.atleast_1d(got)
         if self.has_labels:
             differing, rare = int((got != self.true).sum()), int(self.rare.sum())
-            return float(differing / max(min(got.size, LENIENCE * max(rare, _LEAST_RARE)), 1))
+            return float(
+                differing / max(min(got.size, SMALL_PART_FACTOR * max(rare, _LEAST_RARE)), 1)
+            )
         sums = np.zeros((len(self.parts), 2))
         for place in places(got.shape):
-            own, true = wide(got[place]), wide(self.true[place])
+            ours, true = wide(got[place]), wide(self.true[place])
             ordinary = is_ordinary(true, self.mask)
-            is_unmasked = (true <= self.mask) & ~(own <= max(self.mask, -1e4) / 2)
-            if (is_unmasked | (ordinary & ~np.isfinite(own))).any():
+            is_unmasked = (true <= self.mask) & ~(ours <= max(self.mask, -1e4) / 2)
+            if (is_unmasked | (ordinary & ~np.isfinite(ours))).any():
                 return np.inf
-            errors = np.square(np.subtract(own, true, np.zeros(true.shape), where=ordinary))
+            errors = np.square(np.subtract(ours, true, np.zeros(true.shape), where=ordinary))
             for row, part in zip(sums, self.parts, strict=True):
-                counted = ordinary & part.holds(place)
+                counted = ordinary & part.contains(place)
                 row += errors.sum(where=counted), counted.sum()
         spreads = np.array([part.spread for part in self.parts])
         return float((np.sqrt(sums[:, 0] / np.maximum(sums[:, 1], 1)) / spreads).max())
+
+
+Yardstick = ErrorMeter  # TEMPORARY

@@ -1,4 +1,4 @@
-"""What a comparison's numbers mean, in words: warnings, causes and cures."""
+"""What a comparison's numbers mean, in words: warnings, causes and fixes."""
 
 import logging
 import shlex
@@ -11,22 +11,22 @@ import numpy as np
 
 from trt_fancy.comparison import metrics
 from trt_fancy.comparison.blocks import Summary, values_of
-from trt_fancy.comparison.case import Case, in_tensorrt, outputs_of, spelled_out
-from trt_fancy.comparison.criteria import Criteria, Outputs
-from trt_fancy.comparison.doubles import has_float64
+from trt_fancy.comparison.case import Case, expanded, in_tensorrt, on_cpu, outputs_of
+from trt_fancy.comparison.criteria import Outputs
 from trt_fancy.comparison.keeping import Search, as_flags
 from trt_fancy.comparison.miscompiled import Fault, find_miscompiled
 from trt_fancy.comparison.origin import Failure, Origin, find_origin
 from trt_fancy.comparison.report import Comparison, OutputReport
 from trt_fancy.comparison.runs import OURS, Runs
 from trt_fancy.comparison.sites import SiteError, first_to_drift, original_name
+from trt_fancy.execution.rounding import has_float64
 from trt_fancy.graph import walk
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins.errors import FancyError
 
 _log = logging.getLogger(__name__)
 _FEW_NODES, _FEW_BYTES = 24, 2**22
-"""In a model and data this small, the search is over in moments, so it is not waited for."""
+"""In a model and data this small, the search takes moments, so it runs without being asked for."""
 _ADDS_UP = (
     "No node, and no run of nodes that is built alone, shows the error, on the CPU or in TensorRT. "
     "It probably adds up over many layers, as from 16-bit accumulators."
@@ -36,12 +36,12 @@ _NO_FP64 = (
     "need more than 7 digits, as a Unix time does, take their offset off outside the model."
 )
 _CLOSE = {"--min-cosine": 0.99, "--min-top1": 0.95, "--min-share": 0.9}
-"""An output that is further off than this by a measure is not one to accept by it."""
+"""A flag is suggested only if the output reaches this value of its measure."""
 _SAME_SIZE = 0.1
 _REAL_DATA = "Give real data with --inputs."
 
 
-def weak_oracles(case: Case) -> list[str]:
+def weak_reference(case: Case) -> list[str]:
     found = []
     nodes = walk.model_nodes(case.model)
     if random := sorted({node.op_type for node in nodes if walk.is_random(node)}):
@@ -64,7 +64,7 @@ def weak_oracles(case: Case) -> list[str]:
 
 
 def nearly_zero(case: Case, outputs: list[OutputReport]) -> tuple[list[str], list[str]]:
-    """Notes on outputs that are held to the floor, and warnings where that hides them whole."""
+    """Notes the outputs whose tolerance is the floor, and warns where that hides a whole output."""
     notes, warnings = [], []
     for output in outputs:
         summary, floor = Summary.of(values_of(case.reference[output.name])), output.tolerance.floor
@@ -83,20 +83,20 @@ def nearly_zero(case: Case, outputs: list[OutputReport]) -> tuple[list[str], lis
 
 
 def widened(case: Case, outputs: list[OutputReport]) -> Iterator[str]:
-    """Notes on outputs whose tolerance the model's quantisers have set."""
-    for output in outputs:
-        if output.tolerance.part and output.tolerance.rtol == case.step_noise.get(output.name):
+    """Notes the outputs whose tolerance the model's quantisers have set."""
+    for name, tolerance in ((output.name, output.tolerance) for output in outputs):
+        if tolerance.part and tolerance.rtol == case.quantisation_rtol.get(name):
             yield (
                 "The model is quantised, so rounding moves some values by a whole step in any "
-                f"runtime. To allow for that, {output.name!r} has a tolerance of "
-                f"{output.tolerance.rtol:.2g}, and a smaller fault in it goes unseen."
+                f"runtime. To allow for that, {name!r} has a tolerance of "
+                f"{tolerance.rtol:.2g}, and a smaller fault in it goes unseen."
             )
 
 
 def doubts(output: OutputReport, baseline: str, rounds_alike: bool) -> Iterator[str]:
-    """Warnings about an output that passes.
+    """Yields warnings about an output that passes.
 
-    `rounds_alike`: the baseline runs as the reference does, so its error is no yardstick.
+    `rounds_alike`: the baseline runs as the reference does, so its error is too small to go by.
     """
     ours, plain, tolerance = output.ours, output.plain, output.tolerance
     passes = f"Output {output.name!r} passes, but"
@@ -154,7 +154,7 @@ def _blame(failed: list[OutputReport], report: Comparison) -> list[str]:
 def _lost_by_reference(case: Case, failed: list[OutputReport], got: Outputs) -> Iterator[str]:
     for name in (output.name for output in failed if not output.ours.problem):
         pairs = zip(values_of(got[name]), values_of(case.reference[name]), strict=True)
-        if lost := sum(int((np.isfinite(own) & ~np.isfinite(true)).sum()) for own, true in pairs):
+        if lost := sum(int((np.isfinite(a) & ~np.isfinite(b)).sum()) for a, b in pairs):
             yield (
                 f"The original gives {lost:,} infinite or NaN value(s) in {name!r} where ours are "
                 "finite. Unless they are meant, ONNX Runtime is itself inexact on these inputs, as "
@@ -179,32 +179,31 @@ def _plain_passes(failed: list[OutputReport]) -> bool:
 
 def _worst_batch(case: Case, output: OutputReport, got: Outputs) -> tuple[float, Failure]:
     pairs = zip(got[output.name], case.reference[output.name], strict=True)
-    usages = [metrics.measure([own], [true], output.tolerance).usage for own, true in pairs]
-    worst = int(np.argmax(usages))
-    return usages[worst], Failure(output.name, case.feeds[worst], got[output.name][worst])
+    ratios = [metrics.measure([a], [b], output.tolerance).error_ratio for a, b in pairs]
+    worst = int(np.argmax(ratios))
+    return ratios[worst], Failure(output.name, case.feeds[worst], got[output.name][worst])
 
 
 def _trace(
     case: Case, result: Rewrite, report: Comparison, got: Outputs, seconds: float
 ) -> Origin | Fault | None:
-    """On the CPU if the failure shows there, and otherwise in TensorRT if it needs no plugin."""
-    output = max(report.outputs, key=lambda own: own.ours.usage)
+    """Traces the failure on the CPU if it shows there, or in TensorRT if it needs no plugin."""
+    output = max(report.outputs, key=lambda output: output.ours.error_ratio)
     where, deadline = _worst_batch(case, output, got)[1], time.monotonic() + seconds
     find = partial(find_origin, case, result, where=where, deadline=deadline)
     try:
         if report.on_gpu:
-            emulated = outputs_of(case.on_cpu(result.model), case.feeds)
+            emulated = outputs_of(on_cpu(result.model, case.profile), case.feeds)
             shows = _worst_batch(case, output, emulated)[0] > 0.5
-            origin = find(result.model, case.on_cpu) if shows else None
+            origin = find(result.model, on_cpu) if shows else None
             if origin or not output.plain or output.plain.passed:
                 return origin
-            plain, names = case.baseline(result), spelled_out(case.model).graph.node
-            nameable = {node.output[0] for node in names}
+            plain, nameable = case.baseline(result), {n.output for n in expanded(case.model).nodes}
             faults = find_miscompiled(
                 plain, where.batch, in_tensorrt, result.precision, deadline, nameable
             )
-            return next(faults, None) or find(plain, case.in_tensorrt)
-        return find(result.model, case.on_cpu)
+            return next(faults, None) or find(plain, in_tensorrt)
+        return find(result.model, on_cpu)
     except FancyError as error:
         _log.info("The error could not be traced: %s", error)
         return None
@@ -234,10 +233,10 @@ def _cause(origin: Origin, precision: str) -> str:
 
 def _miscompiled(fault: Fault) -> str:
     error = f"{fault.error:.0%} off" if np.isfinite(fault.error) else "not finite"
-    cure = f" They are right with --unfuse {shlex.quote(fault.unfuse[0])}." if fault.unfuse else ""
+    fix = f" They are right with --unfuse {shlex.quote(fault.unfuse[0])}." if fault.unfuse else ""
     return (
         f"TensorRT miscompiles {len(fault.values)} node(s), {fault.span}: built alone, their "
-        f"result is {error}.{cure} convert repairs this by itself, and --save-window FILE.onnx "
+        f"result is {error}.{fix} convert repairs this by itself, and --save-window FILE.onnx "
         "saves these nodes for a report to NVIDIA."
     )
 
@@ -249,7 +248,7 @@ def _is_small(case: Case) -> bool:
 
 
 def _close_by(ours: metrics.Metrics) -> set[str]:
-    """The flags by whose measures an output is nearly right."""
+    """Returns the --min- flags by whose measures an output is nearly right."""
     if ours.non_finite or ours.problem:
         return set()
     reached = {"--min-top1": ours.top1, "--min-share": 1 - ours.mismatched / max(ours.total, 1)}
@@ -257,17 +256,17 @@ def _close_by(ours: metrics.Metrics) -> set[str]:
         del reached["--min-share"]  # the few values that are off are the ones that matter
     elif ours.scale is not None and abs(ours.scale - 1) <= _SAME_SIZE:
         reached["--min-cosine"] = ours.cosine
-    return {flag for flag, own in reached.items() if own is not None and own >= _CLOSE[flag]}
+    return {flag for flag, got in reached.items() if got is not None and got >= _CLOSE[flag]}
 
 
 def acceptance(failed: list[OutputReport]) -> str:
-    """The advice to accept these outputs, if they are all close enough to deserve it."""
+    """Advises accepting these outputs, if they are all nearly right by one measure."""
     flags = [flag for flag in _CLOSE if all(flag in _close_by(output.ours) for output in failed)]
     return f"If errors of this size are harmless, accept by {' or '.join(flags)}." if flags else ""
 
 
-def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -> str:
-    """Empty if there is none to give."""
+def _suggested_fix(case: Case, result: Rewrite, report: Comparison) -> str:
+    """Returns "" if there is no fix to suggest."""
     failed = [output for output in report.outputs if not output.ours.passed]
     if _plain_passes(failed) and report.plugin_nodes is None:
         return "Build the engine again from this model, and compare that."
@@ -282,16 +281,16 @@ def _cure(case: Case, criteria: Criteria, result: Rewrite, report: Comparison) -
             f"The file is already in {report.precision.upper()}. Give the FP32 model with "
             f"--precision {report.precision}, so that nodes can be kept in FP32."
         )
-    if not result.narrowed or (report.cure and not report.cure.passed):
+    if not result.narrowed or (report.search and not report.search.passed):
         return ""
     if _is_small(case) and not report.on_gpu:
-        cure = Search.of(case, criteria, result).run(on_gpu=False)
-        return str(cure) if cure.passed else ""
+        found = Search.of(case, result).run(on_gpu=False)
+        return str(found) if found.passed else ""
     return "Add --keep-fp32 auto, with your --inputs, to find the nodes that need FP32."
 
 
-def explained(report: Comparison, runs: Runs, criteria: Criteria, seconds: float) -> Comparison:
-    """`report` with the cure of its failure, and the place, as far as `seconds` allow."""
+def explained(report: Comparison, runs: Runs, seconds: float) -> Comparison:
+    """Adds the place, the cause and the fix of a failure to `report`, as far as `seconds` allow."""
     case, result = runs.case, runs.result
     failed = [output for output in report.outputs if not output.ours.passed]
     origin, got = None, runs.outputs(OURS) or {}
@@ -321,5 +320,5 @@ def explained(report: Comparison, runs: Runs, criteria: Criteria, seconds: float
     if failed and not report.overflow:
         # A lost column leaves every measure of the whole output near 1.
         accept = "" if lost or _plain_passes(failed) else acceptance(failed)
-        findings += filter(None, [accept, _cure(case, criteria, result, report)])
+        findings += filter(None, [accept, _suggested_fix(case, result, report)])
     return replace(report, findings=findings)

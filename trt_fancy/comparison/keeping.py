@@ -14,17 +14,16 @@ from itertools import groupby
 from onnx import ModelProto
 
 from trt_fancy.comparison import metrics
-from trt_fancy.comparison.case import Case, outputs_of, spelled_out
-from trt_fancy.comparison.criteria import Criteria
-from trt_fancy.comparison.values import in_order
+from trt_fancy.comparison.case import Case, expanded, on_cpu, outputs_of, shapes_of
 from trt_fancy.execution.load import load_rewritten
-from trt_fancy.execution.rounding import NARROW
+from trt_fancy.graph.dataflow import in_order
+from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.options import Options
+from trt_fancy.rewriting.precision.operators import HALF_TYPES
 from trt_fancy.rewriting.rewrite import Rewrite, recaster
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.io.tensors import Precision
 
 _log = logging.getLogger(__name__)
 MAX_TRIALS = 100
@@ -32,11 +31,11 @@ _MARGIN = 0.8
 """The share of the tolerance to aim for, which leaves room for other data."""
 _GPU_ROUNDS = 3
 _NOT_RUN = 1.5
-"""The usage of a cast that TensorRT refuses: it fails, and the next round keeps more."""
+"""The error ratio given to a cast that TensorRT refuses, so that the next round keeps more."""
 _SHORTEST_RUN = 4
 
-Trial = Callable[[Rewrite, bool], float]
-"""How much of the allowed error a cast uses: on the GPU if told so, and otherwise on the CPU."""
+Scorer = Callable[[Rewrite, bool], float]
+"""Gives a cast's error over the allowed error, on the GPU if told so and otherwise on the CPU."""
 
 
 def as_flags(patterns: Iterable[str]) -> str:
@@ -44,7 +43,7 @@ def as_flags(patterns: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Cure:
+class SearchResult:
     """What the search for nodes to keep in FP32 found.
 
     Args:
@@ -80,63 +79,45 @@ class Cure:
 
 
 def _work(node: Node, scope: Scope) -> int:
-    """Multiply-adds for a product, and otherwise elements. An unknown size counts as 1."""
+    """Counts multiply-adds for a product, and otherwise elements. An unknown size counts as 1."""
 
     def sizes(name: str) -> list[int]:
         return [max(size, 1) for size in scope.info(name).sizes] or [1]
 
-    made = sizes(node.output)
-    if node.op in ("Conv", "ConvTranspose"):
+    output = sizes(node.output)
+    if node.op in CONVOLUTIONS:
         each = math.prod(sizes(node.sources[1])[1:])
-        return each * math.prod(made if node.op == "Conv" else sizes(node.sources[0]))
+        return each * math.prod(output if node.op == "Conv" else sizes(node.sources[0]))
     if node.op in ("MatMul", "Gemm"):
-        return math.prod(made) * sizes(node.sources[0])[0 if node.attributes.get("transA") else -1]
-    return 0 if node.op == "Cast" else math.prod(made)
+        inner = sizes(node.sources[0])[0 if node.attributes.get("transA") else -1]
+        return inner * math.prod(output)
+    return 0 if node.op == "Cast" else math.prod(output)
 
 
-def _arithmetic(result: Rewrite, batch: Feeds) -> tuple[dict[str, int], int]:
-    """The work behind each value that a 16-bit node makes, and all the work on floats."""
-    shapes = {name: array.shape for name, array in batch.items()}
+def narrow_work(result: Rewrite, batch: Feeds) -> tuple[dict[str, int], float]:
+    """Returns each 16-bit node's work by its output, and their share of all the work on floats."""
     narrow, total = {}, 0
-    for node, scope in in_order(Graph(result.model, shapes)):
+    for node, scope in in_order(Graph(result.model, shapes_of(batch))):
         types = {scope.info(name).dtype for name in (*node.sources, node.output)}
-        if types & {"float32", *NARROW} and not scope.is_static(node.output):
+        if types & {"float32", *HALF_TYPES} and not scope.is_static(node.output):
             total += _work(node, scope)
-            if types.intersection(NARROW) and not scope.subgraphs(node):
+            if types.intersection(HALF_TYPES) and not scope.subgraphs(node):
                 narrow[node.output] = _work(node, scope)
-    return narrow, total
-
-
-def narrow_share(result: Rewrite, batch: Feeds) -> float:
-    """The share of the multiply-adds and other arithmetic on `batch` that is 16-bit."""
-    narrow, total = _arithmetic(result, batch)
-    return sum(narrow.values()) / max(total, 1)
-
-
-def by_tolerances(case: Case, criteria: Criteria, precision: Precision) -> Trial:
-    """The trial of `compare`."""
-
-    def trial(result: Rewrite, on_gpu: bool) -> float:
-        runner = load_rewritten(result, case.profile) if on_gpu else case.on_cpu(result.model)
-        got = outputs_of(runner, case.feeds)
-        tolerances = case.tolerances(criteria, precision, on_gpu).items()
-        return max(metrics.measure(got[n], case.reference[n], own).usage for n, own in tolerances)
-
-    return trial
+    return narrow, sum(narrow.values()) / max(total, 1)
 
 
 @dataclass(order=True)
-class _Block:
-    price: float
-    """The error that releasing it adds, squared, over its weight. At first, a guess."""
+class _Span:
+    cost: float
+    """The squared error that casting these nodes adds, over their weight, or a guess of that."""
     places: range = field(compare=False)
     measured: bool = field(default=False, compare=False)
 
 
 class Search:
-    """Starts with every node in FP32, and releases runs of them, the least harmful first.
+    """Starts with every node in FP32, and casts spans of neighbours, the least harmful first.
 
-    A run that cannot be released is halved. Runs, unlike scattered nodes, add few casts.
+    A span that adds too much error is halved. Spans, unlike scattered nodes, add few Cast nodes.
     """
 
     def __init__(
@@ -145,43 +126,45 @@ class Search:
         options: Options,
         result: Rewrite,
         batch: Feeds,
-        trial: Trial,
+        score: Scorer,
         deadline: float = math.inf,
     ) -> None:
         """`result` is the rewrite with `options`. Nodes are weighed by their work on `batch`.
 
-        Once time.monotonic() is `deadline`, the nodes that have not been released stay in FP32.
+        Once time.monotonic() is `deadline`, the nodes that have not been cast stay in FP32.
         """
         self._model, self._options, self._first = model, options, result
-        self._batch, self._trial, self._deadline = batch, trial, deadline
-        self._usages: dict[tuple[bool, tuple[str, ...]], float] = {}
+        self._batch, self._score, self._deadline = batch, score, deadline
+        self._ratios: dict[tuple[bool, tuple[str, ...]], float] = {}
         self._report: Callable[[int], None] | None = None
-        work, _ = _arithmetic(result, batch)
-        every = list(in_order(Graph(spelled_out(model))))
+        work, _ = narrow_work(result, batch)
+        every = list(in_order(expanded(model)))
         uses = Counter(name for node, _ in every for name in {node.name, node.output})
         self._nodes = [(node, scope) for node, scope in every if node.output in work]
+        self._size = len(self._nodes)
         self._names = [n.name if uses[n.name] == 1 else n.output for n, _ in self._nodes]
         total = sum(work[node.output] for node, _ in self._nodes) or 1
-        self._weights = [
-            0.8 * work[node.output] / total + 0.2 / len(self._nodes) for node, _ in self._nodes
-        ]
+        self._weights = [0.8 * work[n.output] / total + 0.2 / self._size for n, _ in self._nodes]
 
     @classmethod
-    def of(cls, case: Case, criteria: Criteria, result: Rewrite) -> "Search":
-        """For `compare` to pass."""
-        trial = by_tolerances(case, criteria, result.precision)
-        return cls(case.model, case.options, result, case.feeds[0], trial)
+    def of(cls, case: Case, result: Rewrite) -> "Search":
+        """Returns the search that makes `compare` pass."""
+        profile = case.profile
 
-    @property
-    def size(self) -> int:
-        return len(self._nodes)
+        def score(cast: Rewrite, on_gpu: bool) -> float:
+            runner = load_rewritten(cast, profile) if on_gpu else on_cpu(cast.model, profile)
+            got = outputs_of(runner, case.feeds)
+            tolerances = case.tolerances(result.precision, on_gpu).items()
+            errors = (metrics.measure(got[n], case.reference[n], limit) for n, limit in tolerances)
+            return max(error.error_ratio for error in errors)
+
+        return cls(case.model, case.options, result, case.feeds[0], score)
 
     def _patterns(self, kept: Set[int]) -> tuple[str, ...]:
         patterns = list(self._options.keep_fp32)
-        for (held, _), places in groupby(
-            range(self.size), lambda i: (i in kept, self._nodes[i][1])
-        ):
-            names = [self._names[place] for place in places] if held else []
+        groups = groupby(range(self._size), lambda place: (place in kept, self._nodes[place][1]))
+        for (is_kept, _), places in groups:
+            names = [self._names[place] for place in places] if is_kept else []
             is_run = len(names) >= _SHORTEST_RUN and ".." not in f"{names[0]}."
             patterns += [f"{names[0]}..{names[-1]}"] if is_run else names
         return tuple(patterns)
@@ -193,67 +176,67 @@ class Search:
     def _rewritten(self, kept: Set[int]) -> Rewrite:
         return self._recast(self._patterns(kept)) if kept else self._first
 
-    def _usage(self, kept: Set[int], on_gpu: bool = False) -> float:
+    def _error_ratio(self, kept: Set[int], on_gpu: bool = False) -> float:
         key = (on_gpu, self._patterns(kept))
-        if key not in self._usages:
+        if key not in self._ratios:
             try:
-                self._usages[key] = min(self._trial(self._rewritten(kept), on_gpu), 1e3)
+                self._ratios[key] = min(self._score(self._rewritten(kept), on_gpu), 1e3)
             except FancyError as error:
-                if not (on_gpu and 0 < len(kept) < self.size):
+                if not (on_gpu and 0 < len(kept) < self._size):
                     raise
                 _log.info("TensorRT cannot run this mix of types: %s", error)
-                self._usages[key] = _NOT_RUN
+                self._ratios[key] = _NOT_RUN
             if self._report:
-                self._report(len(self._usages))
-        return self._usages[key]
+                self._report(len(self._ratios))
+        return self._ratios[key]
 
-    def _release(self, target: float) -> frozenset[int]:
-        """The nodes that must stay in FP32 for the usage to be at most `target`."""
-        kept, blocks = frozenset(range(self.size)), [_Block(0, range(self.size))]
-        last = len(self._usages) + MAX_TRIALS
-        while blocks and len(self._usages) < last and time.monotonic() < self._deadline:
-            block = heapq.heappop(blocks)
-            rest, places = kept.difference(block.places), block.places
-            usage, weight = self._usage(rest), sum(self._weights[place] for place in places)
-            price = (usage**2 - self._usage(kept) ** 2) / weight
-            if usage <= target and (block.measured or price <= target**2):
+    def _fewest_kept(self, target: float) -> frozenset[int]:
+        """Finds the nodes that must stay in FP32 for the error ratio to be at most `target`."""
+        kept, spans = frozenset(range(self._size)), [_Span(0, range(self._size))]
+        last = len(self._ratios) + MAX_TRIALS
+        while spans and len(self._ratios) < last and time.monotonic() < self._deadline:
+            span = heapq.heappop(spans)
+            rest, places = kept.difference(span.places), span.places
+            ratio, weight = self._error_ratio(rest), sum(self._weights[place] for place in places)
+            cost = (ratio**2 - self._error_ratio(kept) ** 2) / weight
+            if ratio <= target and (span.measured or cost <= target**2):
                 kept = rest
-            elif usage <= target:  # others may make better use of the tolerance
-                heapq.heappush(blocks, _Block(price, places, measured=True))
+            elif ratio <= target:  # others may make better use of the tolerance
+                heapq.heappush(spans, _Span(cost, places, measured=True))
             elif half := len(places) // 2:
-                # Large runs are looked into early: the harm may lie in one node of them.
-                guess = min(price, target**2 / weight)
-                heapq.heappush(blocks, _Block(guess, places[:half]))
-                heapq.heappush(blocks, _Block(guess, places[half:]))
+                # Long spans are looked into early: the harm may lie in one node of them.
+                guess = min(cost, target**2 / weight)
+                heapq.heappush(spans, _Span(guess, places[:half]))
+                heapq.heappush(spans, _Span(guess, places[half:]))
         return kept
 
     def _choose(self, on_gpu: bool) -> frozenset[int]:
         kept: frozenset[int] = frozenset()
-        everything, target = frozenset(range(self.size)), _MARGIN
+        everything, target = frozenset(range(self._size)), _MARGIN
         for _ in range(_GPU_ROUNDS):
-            if (usage := self._usage(kept, on_gpu)) <= 1:
+            if (ratio := self._error_ratio(kept, on_gpu)) <= 1:
                 return kept
             # The CPU does the searching. Where the GPU is the less exact, it aims that much lower.
-            target = min(target, self._usage(kept) * _MARGIN / usage)
-            if (least := self._usage(everything)) > 1:
+            target = min(target, self._error_ratio(kept) * _MARGIN / ratio)
+            if (least := self._error_ratio(everything)) > 1:
                 break
-            kept = self._release(max(target, least))
-        return kept if self._usage(kept, on_gpu) <= 1 else everything
+            kept = self._fewest_kept(max(target, least))
+        return kept if self._error_ratio(kept, on_gpu) <= 1 else everything
 
-    def run(self, on_gpu: bool, report: Callable[[int], None] | None = None) -> Cure:
+    def run(self, on_gpu: bool, report: Callable[[int], None] | None = None) -> SearchResult:
         """`report` gets the number of trials after each."""
         self._report, start = report, time.perf_counter()
         kept = self._choose(on_gpu)
-        passed = self._usage(kept, on_gpu) <= 1
+        passed = self._error_ratio(kept, on_gpu) <= 1
         kept = kept if passed else frozenset()
-        narrow, total = _arithmetic(self._rewritten(kept), self._batch)
-        return Cure(
+        narrow, share = narrow_work(self._rewritten(kept), self._batch)
+        return SearchResult(
             passed=passed,
             keep=list(self._patterns(kept)),
             nodes=max(len(kept), sum(node.output not in narrow for node, _ in self._nodes)),
-            of_nodes=self.size,
-            narrow_share=sum(narrow.values()) / max(total, 1),
-            trials=len(self._usages),
+            of_nodes=self._size,
+            narrow_share=share,
+            trials=len(self._ratios),
             seconds=time.perf_counter() - start,
             on_gpu=on_gpu,
         )

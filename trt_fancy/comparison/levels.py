@@ -4,18 +4,18 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_fancy.comparison.criteria import Outputs
+from trt_fancy.graph.dataflow import reach
+from trt_fancy.graph.ops.categories import DATA_MOVEMENT
 from trt_fancy.graph.scope import Graph, Scope
-from trt_fancy.rewriting.precision import operators as ops
-from trt_fancy.rewriting.precision.quantised import QUANTISE
 from trt_fancy_plugins.io.tensors import is_float
 
-_CARRIERS = ops.MOVES | {"Ceil", "Clip", "Floor", "Round", QUANTISE}
+_MOVES_OR_ROUNDS = DATA_MOVEMENT | {"Ceil", "Clip", "Floor", "QuantizeLinear", "Round"}
 _LEAST_PEAK = 32
 """Below this, as in ratings or durations, one level is a different answer."""
 
 
 def _has_levels(arrays: list[np.ndarray]) -> bool:
-    """A wide type counts only up to 255: beyond that it may hold an index that FP16 has spoilt."""
+    """An int32 or int64 counts only up to 255: beyond, it may be an index that FP16 has spoilt."""
     if arrays[0].dtype.kind not in "iu":
         return False
     peak = max(max(int(array.max(initial=0)), -int(array.min(initial=0))) for array in arrays)
@@ -23,18 +23,18 @@ def _has_levels(arrays: list[np.ndarray]) -> bool:
 
 
 def _is_rounded(root: Scope, output: str) -> bool:
-    """Whether all that is carried into `output` was computed in floats."""
-    pending, seen = [output], {output}
-    while pending:
-        if not (node := root.producer(pending.pop())):
-            return False
-        if node.op in _CARRIERS:
-            sources = node.sources if node.op == "Concat" else node.sources[:1]
-            pending += [name for name in sources if name not in seen and not root.is_static(name)]
-            seen.update(sources)
-        elif not is_float(root.info(node.output).dtype):
-            return False
-    return not root.is_static(output)
+    """Whether every element of `output` was computed as a float, and then only moved or rounded."""
+
+    def moved_into(name: str) -> list[str]:
+        if not (node := root.producer(name)) or node.op not in _MOVES_OR_ROUNDS:
+            return []
+        sources = node.sources if node.op == "Concat" else node.sources[:1]
+        return [source for source in sources if not root.is_static(source)]
+
+    return not root.is_static(output) and all(
+        node and (node.op in _MOVES_OR_ROUNDS or is_float(root.info(node.output).dtype))
+        for node in map(root.producer, reach([output], moved_into))
+    )
 
 
 def rounded_outputs(model: ModelProto, reference: Outputs) -> frozenset[str]:

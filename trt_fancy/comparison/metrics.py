@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,8 +22,7 @@ NEARLY_ZERO: dict[Precision, float] = {"fp32": 2.0**-21, "fp16": 2.0**-14, "bf16
 """Errors too small to judge: FP32's noise in a saturated sigmoid, and FP16's least normal value."""
 NARROW_COLUMN: dict[Precision, float] = {"fp32": 2.0**-8, "fp16": 2.0**-8, "bf16": 2.0**-5}
 """A range of this share of the values' size holds four to eight 16-bit numbers."""
-HISTOGRAM_DECADES = range(-9, 2)
-USAGE_EDGES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
+RATIO_EDGES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
 
 
 @dataclass(frozen=True)
@@ -59,25 +58,23 @@ class Tolerance:
 class Metrics:
     """One output's errors, over all batches."""
 
-    max_abs: float
-    max_rel: float
+    max_abs: float = np.inf
+    max_rel: float = np.inf
     """The error over the value, or over the output's RMS for a value that lies nearer to zero."""
-    cosine: float | None
-    non_finite: int
+    cosine: float | None = None
+    non_finite: int = 0
     """Elements that are NaN or infinite where the reference is not the same."""
-    top1: float | None
+    top1: float | None = None
     """The share of rows with the same largest entry, for outputs shaped like class scores."""
-    mismatched: int
-    histogram: list[int]
-    """Absolute errors by decade, as in HISTOGRAM_DECADES; the ends are open."""
+    mismatched: int = 0
     problem: str | None = None
     total: int = 0
-    usage: float = np.inf
-    """How much of the tolerance is used. The output passes up to 1."""
-    usage_histogram: list[int] = field(default_factory=list)
-    """The elements by error over allowed error, in bins that end at USAGE_EDGES, and beyond."""
+    error_ratio: float = np.inf
+    """The error over the allowed error. The output passes up to 1."""
+    ratio_histogram: list[int] = field(default_factory=list)
+    """The elements by error over allowed error, in bins that end at RATIO_EDGES, and beyond."""
     scale: float | None = None
-    """Our length over the reference's, which the cosine and top-1 do not see."""
+    """The L2 norm of our output over the reference's, which the cosine and top-1 do not see."""
     snr_db: float | None = None
     """For a waveform, the reference's power over the error's."""
     spectral_distance_db: float | None = None
@@ -85,7 +82,7 @@ class Metrics:
 
     @property
     def passed(self) -> bool:
-        return self.usage <= 1
+        return self.error_ratio <= 1
 
 
 def _is_distribution(arrays: Sequence[np.ndarray]) -> bool:
@@ -93,7 +90,7 @@ def _is_distribution(arrays: Sequence[np.ndarray]) -> bool:
 
     def sums_to_one(array: np.ndarray, axis: int) -> bool:
         sums = (array[place].sum(axis, np.float64) for place in places(array.shape, axis))
-        return all(np.allclose(own, 1, atol=0.01) for own in sums)
+        return all(np.allclose(block, 1, atol=0.01) for block in sums)
 
     return all((values >= 0).all() for values in values_of(arrays)) and any(
         all(sums_to_one(array, axis) for array in arrays) for axis in range(arrays[0].ndim)
@@ -101,29 +98,23 @@ def _is_distribution(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def _has_digits(blocks: Iterable[np.ndarray]) -> bool:
-    """Whether most values other than 0 are results in their own right, however small."""
-    return sum(int(2 * is_precise(own).sum() - np.count_nonzero(own)) for own in blocks) > 0
+    """Whether most values other than 0 have all their digits, and so are not rounding noise."""
+    return sum(int(2 * is_precise(block).sum() - np.count_nonzero(block)) for block in blocks) > 0
 
 
 def default_tolerance(
-    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False, least: float = 0
+    reference: Sequence[np.ndarray],
+    precision: Precision,
+    on_gpu: bool = False,
+    least: float = 0,
+    is_rounded: bool = False,
 ) -> Tolerance:
-    """For an output whose batches are `reference`. Its relative term is no less than `least`."""
-    if not is_float(reference[0].dtype.name):
+    """Returns the tolerance for an output's batches, with a relative term of at least `least`.
+
+    Integers must be equal, unless they are rounded floats, which any error can move by one level.
+    """
+    if not (is_rounded or is_float(reference[0].dtype.name)):
         return Tolerance(0, 0)
-    return _float_tolerance(reference, precision, on_gpu, least)
-
-
-def level_tolerance(
-    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool = False, least: float = 0
-) -> Tolerance:
-    """For integers that are rounded floats: the least error can move those by one level."""
-    return replace(_float_tolerance(reference, precision, on_gpu, least), column=0, step=1)
-
-
-def _float_tolerance(
-    reference: Sequence[np.ndarray], precision: Precision, on_gpu: bool, least: float
-) -> Tolerance:
     share = max(DEFAULT_TOLERANCE["gpu" if on_gpu else "cpu"][precision], least)
     mask = mask_level(reference)
     summary = Summary.of(ordinary_values(reference, mask))
@@ -133,8 +124,9 @@ def _float_tolerance(
         floor = summary.peak / 4
     atol = max(share * summary.typical, floor)
     # One step of a quantiser can be the whole range of a column.
-    column = 0 if least else NARROW_COLUMN[precision]
-    return Tolerance(atol, share, min(2 * share, 0.25), floor, column=column)
+    column = 0 if least or is_rounded else NARROW_COLUMN[precision]
+    part = min(2 * share, 0.25)
+    return Tolerance(atol, share, part, floor, column=column, step=float(is_rounded))
 
 
 class _Limits:
@@ -157,7 +149,7 @@ class _Limits:
             self._columns = Columns(reference, self._mask, tolerance.column, not is_distribution)
 
     def at(self, place: Place, values: np.ndarray) -> np.ndarray:
-        """For one block of the reference, in float64."""
+        """Returns the limits for one block of the reference, whose `values` are float64."""
         tolerance = self._tolerance
         sizes = np.where(np.isfinite(values), np.abs(values), 0)
         allowed = tolerance.atol + tolerance.rtol * sizes
@@ -172,18 +164,18 @@ class _Limits:
         return np.where(is_ordinary(values, self._mask), np.minimum(allowed, limit), allowed)
 
 
-def _usages(
+def _error_ratios(
     got: Sequence[np.ndarray], reference: Sequence[np.ndarray], tolerance: Tolerance
 ) -> Iterator[np.ndarray]:
-    """Each element's error over what it is allowed, a block at a time.
+    """Yields each element's error over its limit, a block at a time.
 
     Batches that differ only in their length are judged as one, which shows parts better.
     """
-    for ours, truth in zip(stacks(got), stacks(reference), strict=True):
+    for stack, truth in zip(stacks(got), stacks(reference), strict=True):
         limits = _Limits(truth, tolerance)
-        for (place, own), (_, true) in zip(ours, truth, strict=True):
-            a, b = wide(own), wide(true)
-            same = _same(a, b) if is_float(true.dtype.name) else own == true
+        for (place, ours), (_, true) in zip(stack, truth, strict=True):
+            a, b = wide(ours), wide(true)
+            same = _same(a, b) if is_float(true.dtype.name) else ours == true
             with np.errstate(all="ignore"):  # 0/0 is an integer that differs beyond float64
                 ratio = np.abs(a - b) / (limits.at(place, b) + tolerance.step)
             yield np.where(same, 0, np.where(np.isnan(ratio), np.inf, ratio)).ravel()
@@ -201,25 +193,23 @@ def _top1(got: Sequence[np.ndarray], reference: Sequence[np.ndarray], asked: boo
     ):
         return None
     agreeing = rows = 0
-    for own, true in zip(got, reference, strict=True):
+    for ours, true in zip(got, reference, strict=True):
         for place in places(true.shape, axis % true.ndim):
-            same = wide(own[place]).argmax(axis) == wide(true[place]).argmax(axis)
+            same = wide(ours[place]).argmax(axis) == wide(true[place]).argmax(axis)
             agreeing, rows = agreeing + int(same.sum()), rows + same.size
     return agreeing / rows
 
 
 class _Errors:
-    """Gathered over the elements that both have finite. Sizes below `floor` count as that."""
+    """Covers the elements that are finite in both. A relative error divides by `floor` or more."""
 
     def __init__(
         self, got: Sequence[np.ndarray], reference: Sequence[np.ndarray], floor: float
     ) -> None:
-        own_mask, mask = mask_level(got), mask_level(reference)
+        our_mask, mask = mask_level(got), mask_level(reference)
         least = max(Summary.of(ordinary_values(reference, mask)).typical, floor) or np.inf
-        edges = 10.0 ** np.array(HISTOGRAM_DECADES)[1:]
         self.max_abs, self.max_rel, self.non_finite = 0.0, 0.0, 0
-        self.histogram = np.zeros(len(HISTOGRAM_DECADES), int)
-        self._own = self._true = self._product = self._noise = 0.0
+        self._ours = self._true = self._product = self._noise = 0.0
         for a, b in zip(values_of(got), values_of(reference), strict=True):
             finite = np.isfinite(a) & np.isfinite(b)
             self.non_finite += int((~finite & ~_same(a, b)).sum())
@@ -227,11 +217,10 @@ class _Errors:
             error = np.abs(a - b)
             self.max_abs = float(error.max(initial=self.max_abs))
             self.max_rel = float((error / np.maximum(np.abs(b), least)).max(initial=self.max_rel))
-            self.histogram += np.bincount(edges.searchsorted(error, "right"), None, edges.size + 1)
             # The mask values that both have would make any two arrays alike.
-            kept = (a > own_mask) | (b > mask)
+            kept = (a > our_mask) | (b > mask)
             a, b = a[kept], b[kept]
-            self._own += float((a * a).sum())
+            self._ours += float((a * a).sum())
             self._true += float((b * b).sum())
             self._product += float((a * b).sum())
             self._noise += float(np.square(error).sum())
@@ -241,14 +230,14 @@ class _Errors:
             return float(10 * np.log10(self._true / self._noise)) if self._noise else np.inf
 
     def cosine_and_scale(self) -> tuple[float | None, float | None]:
-        own, true = math.sqrt(self._own), math.sqrt(self._true)
+        ours, true = math.sqrt(self._ours), math.sqrt(self._true)
         if not true:
             return None, None
-        return self._product / (own * true) if own else 0.0, own / true
+        return self._product / (ours * true) if ours else 0.0, ours / true
 
 
 def _shortfalls(*criteria: tuple[float | None, float | None]) -> list[float]:
-    """For each (achieved, least) of which both are known, the loss over the loss allowed."""
+    """Returns the loss over the allowed loss, for each (achieved, least) that has both."""
     return [
         max(1 - achieved, 0) / (1 - least + 1e-12)
         for achieved, least in criteria
@@ -259,27 +248,17 @@ def _shortfalls(*criteria: tuple[float | None, float | None]) -> list[float]:
 def measure(
     got: Sequence[np.ndarray], reference: Sequence[np.ndarray], tolerance: Tolerance
 ) -> Metrics:
-    """The batches `got` of one output against `reference`, over all of them."""
-    for own, true in zip(got, reference, strict=True):
-        if own.shape != true.shape:
-            problem = f"its shape is {list(own.shape)} and not {list(true.shape)}"
+    """Measures all the batches `got` of one output against those of `reference`."""
+    for ours, true in zip(got, reference, strict=True):
+        if ours.shape != true.shape:
+            problem = f"its shape is {list(ours.shape)} and not {list(true.shape)}"
             count = max(sum(array.size for array in reference), 1)
-            return Metrics(
-                max_abs=np.inf,
-                max_rel=np.inf,
-                cosine=None,
-                non_finite=0,
-                top1=None,
-                mismatched=count,
-                histogram=[],
-                problem=problem,
-                total=count,
-            )
-    worst, bins = 0.0, np.zeros(len(USAGE_EDGES) + 1, int)
-    for used in _usages(got, reference, tolerance):
+            return Metrics(mismatched=count, problem=problem, total=count)
+    worst, bins = 0.0, np.zeros(len(RATIO_EDGES) + 1, int)
+    for used in _error_ratios(got, reference, tolerance):
         worst = float(used.max(initial=worst))
-        bins += np.bincount(np.searchsorted(USAGE_EDGES, used), minlength=bins.size)
-    total, mismatched = int(bins.sum()), int(bins[USAGE_EDGES.index(1) + 1 :].sum())
+        bins += np.bincount(np.searchsorted(RATIO_EDGES, used), minlength=bins.size)
+    total, mismatched = int(bins.sum()), int(bins[RATIO_EDGES.index(1) + 1 :].sum())
     errors = _Errors(got, reference, tolerance.floor)
     cosine, scale = errors.cosine_and_scale() if is_float(reference[0].dtype.name) else (None, None)
     is_sound = (scale is not None or tolerance.step > 0) and is_waveform(reference)
@@ -297,10 +276,9 @@ def measure(
         non_finite=errors.non_finite,
         top1=top1,
         mismatched=mismatched,
-        histogram=errors.histogram.tolist(),
         total=total,
-        usage=np.inf if errors.non_finite else max(chosen, default=worst),
-        usage_histogram=bins.tolist(),
+        error_ratio=np.inf if errors.non_finite else max(chosen, default=worst),
+        ratio_histogram=bins.tolist(),
         scale=scale,
         snr_db=errors.snr_db() if is_sound else None,
         spectral_distance_db=spectral_distance(got, reference) if is_sound else None,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from trt_fancy.comparison import tables
-from trt_fancy.comparison.metrics import USAGE_EDGES
+from trt_fancy.comparison.metrics import RATIO_EDGES
 from trt_fancy.comparison.report import Comparison, OutputReport
 
 _STYLE = """
@@ -26,7 +26,7 @@ th:first-child, td:first-child { text-align: left }
 svg { max-width: 100% } svg text { fill: currentColor; font-size: 11px }
 svg line { stroke: var(--line) } .beyond { fill: var(--bad); opacity: .08 }
 svg line.limit { stroke: var(--bad); stroke-dasharray: 4 3 }
-.cure { border-left: 4px solid var(--good); padding: .3rem .8rem; background: #8881 }
+.search { border-left: 4px solid var(--good); padding: .3rem .8rem; background: #8881 }
 dl { display: grid; grid-template-columns: max-content auto; gap: .2rem 1rem } dd { margin: 0 }
 dt { opacity: .75 } dd { font-family: ui-monospace, monospace; font-size: .9em }
 .ours { fill: var(--ours) } .plain { fill: var(--plain) } .bad { fill: var(--bad) }
@@ -56,10 +56,10 @@ def _bar(x: float, base: float, size: tuple[float, float], kind: str, tip: str) 
 def _histogram(output: OutputReport, baseline: str) -> str:
     """Each element has a tolerance of its own, so errors are drawn as shares of it."""
     both = (("plain", baseline, output.plain), ("ours", "ours", output.ours))
-    series = [(kind, label, m) for kind, label, m in both if m and m.usage_histogram]
-    tallest = math.log10(1 + max((max(m.usage_histogram) for *_, m in series), default=0)) or 1
-    step = 380 / (len(USAGE_EDGES) + 1)
-    limit = 10 + step * (USAGE_EDGES.index(1) + 1)
+    series = [(kind, label, m) for kind, label, m in both if m and m.ratio_histogram]
+    tallest = math.log10(1 + max((max(m.ratio_histogram) for *_, m in series), default=0)) or 1
+    step = 380 / (len(RATIO_EDGES) + 1)
+    limit = 10 + step * (RATIO_EDGES.index(1) + 1)
     parts = [
         f'<rect class="beyond" x="{limit}" y="20" width="{390 - limit}" height="150"/>',
         f'<line class="limit" x1="{limit}" x2="{limit}" y1="20" y2="174"/>',
@@ -67,13 +67,13 @@ def _histogram(output: OutputReport, baseline: str) -> str:
         '<line x1="10" x2="390" y1="170" y2="170"/>',
         _text(200, 203, "error over allowed error (bar height: log of the count)"),
     ]
-    for index, edge in enumerate((0, *USAGE_EDGES)):
+    for index, edge in enumerate((0, *RATIO_EDGES)):
         parts.append(_text(10 + index * step, 185, f"{edge:g}"))
     for slot, (kind, label, metrics) in enumerate(series):
         width = (step - 6) / len(series)
         parts.append(_bar(10 + 110 * slot, 12, (10, 10), kind, label))
         parts.append(_text(24 + 110 * slot, 11, label, "start"))
-        for index, count in enumerate(metrics.usage_histogram):
+        for index, count in enumerate(metrics.ratio_histogram):
             size = width, 130 * math.log10(1 + count) / tallest
             tip = f"{count:,} of {metrics.total:,} elements"
             parts.append(_bar(13 + index * step + slot * width, 170, size, kind, tip))
@@ -106,12 +106,12 @@ def _drift_chart(comparison: Comparison) -> str:
 
 
 def _record(comparison: Comparison, command: str) -> str:
-    """What it takes to run the comparison again."""
+    """Lists what it takes to run the comparison again."""
     facts = {
         "Command": command,
         "Shapes": "; ".join(comparison.shapes),
         "Data": "given" if comparison.seed is None else f"random, seed {comparison.seed}",
-        "Versions": ", ".join(f"{name} {own}" for name, own in comparison.versions.items()),
+        "Versions": ", ".join(f"{name} {number}" for name, number in comparison.versions.items()),
     }
     items = (f"<dt>{name}</dt><dd>{escape(fact)}</dd>" for name, fact in facts.items() if fact)
     return f"<h2>This run</h2><dl>{''.join(items)}</dl>"
@@ -125,7 +125,7 @@ def render_page(comparison: Comparison, title: str, command: str = "") -> str:
     ]
     for kind, lines in (
         ("finding", comparison.findings),
-        ("cure", tables.cure_lines(comparison)),
+        ("search", tables.search_lines(comparison)),
         ("warning", comparison.warnings),
         ("note", comparison.notes),
     ):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_fancy.comparison.adapter import quiet
-from trt_fancy.comparison.keeping import Cure
+from trt_fancy.comparison.keeping import SearchResult
 from trt_fancy.comparison.metrics import Metrics, Tolerance
 from trt_fancy.comparison.miscompiled import Fault
 from trt_fancy.comparison.origin import Overflow
@@ -26,7 +26,7 @@ class OutputReport:
     tolerance: Tolerance
     ours: Metrics
     plain: Metrics | None
-    """The baseline's: the same cast without plugins."""
+    """The errors of the baseline, which is the same cast without plugins."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Comparison:
         sites: Each plugin's error, with `per_site` or after a failure on the GPU.
         suspect: The node where the error first grows.
         overflow: The values that the precision cannot hold, if they cause the failure.
-        findings: The cause of a failure, and its cure.
+        findings: The cause of a failure, and how to fix it.
         warnings: Reasons to doubt a pass.
         notes: What was and was not tested.
         results: Polygraphy's RunResults.
         baseline: What the baseline is, in words.
         on_gpu: Whether our model ran on the GPU.
-        cure: What `keep_fp32="auto"` found.
+        search: What `keep_fp32="auto"` found.
         seed: The seed of the data; None if it was given.
         shapes: The distinct sets of input shapes that were run.
         versions: The software and the GPU that were used.
@@ -71,7 +71,7 @@ class Comparison:
     results: Any = field(repr=False)
     baseline: str = "plain TensorRT"
     on_gpu: bool = False
-    cure: Cure | None = None
+    search: SearchResult | None = None
     seed: int | None = None
     shapes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)

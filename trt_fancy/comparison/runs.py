@@ -9,7 +9,7 @@ from typing import Any
 from polygraphy.comparator import Comparator, RunResults
 
 from trt_fancy.comparison.adapter import PolygraphyRunner, quiet
-from trt_fancy.comparison.case import Case
+from trt_fancy.comparison.case import Case, in_tensorrt, on_cpu
 from trt_fancy.comparison.criteria import Outputs
 from trt_fancy.comparison.sites import SiteError, check_sites, worst_kernel_error
 from trt_fancy.execution.load import load_rewritten, load_staged
@@ -27,32 +27,31 @@ ORIGINAL, OURS = "original", "trt-fancy"
 
 @dataclass
 class Runs:
-    """`on_cpu` says why the GPU is not used, if it is not."""
+    """`why_on_cpu` says why the GPU is not used, if it is not."""
 
     case: Case
     result: Rewrite
-    on_cpu: str | None
+    why_on_cpu: str | None
     results: Any = field(default_factory=RunResults)
     sites: list[SiteError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    _keeps_all: bool = False
+    _readable: GpuRunner | None = None
+    """Our model, if it runs staged and keeps the tensors of its plugins."""
 
     def __post_init__(self) -> None:
-        self._record(ORIGINAL, self.case.reference)
+        batches = zip(*(reference := self.case.reference).values(), strict=True)
+        runs = [dict(zip(reference, batch, strict=True)) for batch in batches]
+        with quiet():
+            self.results.add(runs, runner_name=ORIGINAL)
 
     @property
     def baseline(self) -> str:
-        return "no plugins" if self.on_cpu else "plain TensorRT"
+        return "no plugins" if self.why_on_cpu else "plain TensorRT"
 
     def outputs(self, who: str) -> Outputs | None:
         if who not in self.results:
             return None
         return {name: [run[name] for run in self.results[who]] for name in self.case.reference}
-
-    def _record(self, who: str, outputs: Outputs) -> None:
-        batches = zip(*outputs.values(), strict=True)
-        with quiet():
-            self.results.add([dict(zip(outputs, b, strict=True)) for b in batches], runner_name=who)
 
     def _run(self, who: str, load: Callable[[], Runner]) -> None:
         feeds = [{n: without_bf16(a) for n, a in batch.items()} for batch in self.case.feeds]
@@ -61,27 +60,25 @@ class Runs:
         self.results.append((who, found[who]))
 
     def load(self, path: ExecutionPath) -> Runner:
-        """Our model. Staged, it keeps its tensors, so that it also serves to check the kernels."""
-        if self.on_cpu:
-            runner = self.case.on_cpu(self.result.model)
-            caveat = f"{self.on_cpu}: this tests the graph surgery and the cast, not the kernels."
+        """Loads our model. A staged one keeps its tensors, and so serves to check the kernels."""
+        if self.why_on_cpu:
+            runner = on_cpu(self.result.model, self.case.profile)
+            caveat = (
+                f"{self.why_on_cpu}: this tests the graph surgery and the cast, not the kernels."
+            )
             runner.notes += [caveat, *self.result.notes]
             return runner
-        self._keeps_all = True
-        return load_rewritten(self.result, self.case.profile, path=path, keep_all=True)
+        ours = load_rewritten(self.result, self.case.profile, path=path, keep_all=True)
+        self._readable = ours if ours.path == "staged" else None
+        return ours
 
     def _staged(self) -> GpuRunner:
         return load_staged(self.result, self.case.profile, keep_all=True)
 
-    def _readable(self, ours: Runner) -> GpuRunner | None:
-        """`ours`, if the tensors of its plugins can be read."""
-        is_staged = isinstance(ours, GpuRunner) and self._keeps_all and ours.path == "staged"
-        return ours if is_staged else None  # type: ignore[return-value]
-
-    def _check_kernels(self, ours: Runner, per_site: bool) -> None:
+    def _check_kernels(self, per_site: bool) -> None:
         case, result = self.case, self.result
-        with ExitStack() as own:
-            staged = self._readable(ours) or own.enter_context(self._staged())
+        with ExitStack() as resources:
+            staged = self._readable or resources.enter_context(self._staged())
             first = case.feeds[:1]
             if per_site or worst_kernel_error(staged, first[0]) > 1:
                 self.sites = check_sites(case, result, staged, case.feeds if per_site else first)
@@ -90,24 +87,24 @@ class Runs:
         if inner := result.plugin_nodes - sum(map(walk.is_plugin, result.model.graph.node)):
             self.notes.append(f"{inner} plugin(s) in loops or branches were not checked.")
 
-    def check_plugins(self, ours: Runner, per_site: bool) -> None:
+    def check_plugins(self, per_site: bool) -> None:
         if not self.result.plugin_nodes:
             if per_site:
                 self.notes.append("There are no plugin sites to check. Add --sites all.")
-        elif self.on_cpu:
+        elif self.why_on_cpu:
             self.sites = check_sites(
                 self.case, self.result, None, self.case.feeds if per_site else []
             )
         else:
             try:
-                self._check_kernels(ours, per_site)
+                self._check_kernels(per_site)
             except FancyError as error:  # one engine can run models that cannot be staged
-                if per_site or self._readable(ours):
+                if per_site or self._readable:
                     raise
                 self.notes.append(f"The kernels could not be checked one by one. {error}")
 
     def every_site(self) -> list[SiteError]:
-        """To place a failure that shows only on the GPU, and only with plugins."""
+        """Checks all sites, to locate a failure that shows only on the GPU and with plugins."""
         try:
             with self._staged() as staged:
                 return check_sites(self.case, self.result, staged, self.case.feeds)
@@ -124,11 +121,11 @@ class Runs:
 
     def run_baseline(self, is_ours: bool) -> None:
         """`is_ours`: the baseline is the very model that has run already."""
-        opener = self.case.on_cpu if self.on_cpu else self.case.in_tensorrt
+        case, opener = self.case, on_cpu if self.why_on_cpu else in_tensorrt
         if is_ours:
             self.results.append((self.baseline, self.results[OURS]))
             return
         try:
-            self._run(self.baseline, lambda: opener(self.case.baseline(self.result)))
+            self._run(self.baseline, lambda: opener(case.baseline(self.result), case.profile))
         except FancyError as error:
             self.notes.append(f"The baseline ({self.baseline}) could not be run. {error}")

@@ -21,7 +21,7 @@ _OCTAVES = 2100
 
 
 class _Octaves:
-    """Stands in for a sorted list of positive sizes: no step of 2 or more lies within an octave."""
+    """A histogram of magnitudes by power of two. It shows every gap of a factor of 2 or more."""
 
     def __init__(self) -> None:
         self._least, self._most = np.full(_OCTAVES, np.inf), np.zeros(_OCTAVES)
@@ -34,12 +34,12 @@ class _Octaves:
         np.add.at(self._counts, octaves, counts)
 
     def ascending(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each octave's least size, its greatest, and the number of values up to that."""
+        """Returns each octave's least and greatest magnitude, and the count of values up to it."""
         order = np.argsort(self._least)[: np.count_nonzero(self._counts)]
         return self._least[order], self._most[order], np.cumsum(self._counts[order])
 
     def tops(self) -> np.ndarray:
-        """The top of each tier that lies a step below the rest, and inf for the highest tier."""
+        """Returns the greatest magnitude below each gap that chance does not explain, then inf."""
         least, most, below = self.ascending()
         at = np.flatnonzero(least[1:] / _STEP >= most[:-1])
         unlikely = np.log(most[at] / least[at + 1]) * below[at] <= np.log(_CHANCE)
@@ -47,7 +47,7 @@ class _Octaves:
 
 
 def mask_level(arrays: Sequence[np.ndarray]) -> float:
-    """Values up to this stand in for minus infinity: large, negative, and far from the rest."""
+    """Finds the level up to which values are masks: large, negative, and far from the rest."""
     octaves, rest = _Octaves(), 0.0
     for values in values_of(arrays):
         finite = values[np.isfinite(values)]
@@ -60,7 +60,7 @@ def mask_level(arrays: Sequence[np.ndarray]) -> float:
 
 
 def is_ordinary(values: np.ndarray, mask: float) -> np.ndarray:
-    """Where `values` are finite, and above the level `mask`."""
+    """Marks the values that are finite, and above the level `mask`."""
     return (values > mask) & (values < np.inf)
 
 
@@ -69,12 +69,12 @@ def ordinary_values(arrays: Sequence[np.ndarray], mask: float) -> Iterator[np.nd
 
 
 class Parts:
-    """A part is a large slice along any axis, or slices or single values a step below all rest."""
+    """A part is a large slice along any axis, or slices or values far smaller than the rest."""
 
     def __init__(self, stack: Stack, mask: float) -> None:
         shape, size = stack.shape, math.prod(stack.shape)
         self.summary = Summary.of(v[v != 0] for v in ordinary_values(stack.arrays, mask))
-        """Of the ordinary values other than 0."""
+        """It covers the finite values other than masks and 0."""
         self._noise = _NOISE * self.summary.peak
         # Stereo sound has half as many slices as values, so these are no wider than they must be.
         self._slices = {
@@ -95,21 +95,21 @@ class Parts:
                 peaks[at] = np.maximum(peaks[at], sizes.max(others))
                 counts[at] += counted.sum(others, counts.dtype)
         self._tops = singles.tops()
-        self._slice_tops = {axis: self._tiers(*own) for axis, own in self._slices.items()}
+        self._slice_tops = {axis: self._tiers(*pair) for axis, pair in self._slices.items()}
 
     @staticmethod
     def _tiers(peaks: np.ndarray, counts: np.ndarray) -> np.ndarray:
         octaves = _Octaves()
-        for own, count in zip(values_of([peaks]), pieces([counts]), strict=True):
-            octaves.add(own[count > 0], wide(count[count > 0]))
+        for peak, count in zip(values_of([peaks]), pieces([counts]), strict=True):
+            octaves.add(peak[count > 0], wide(count[count > 0]))
         return octaves.tops()
 
     def peaks(self, place: Place, sizes: np.ndarray) -> np.ndarray:
-        """The peak of the smallest part that holds each of a block's magnitudes; inf for none."""
+        """Returns the peak of the smallest part that each element of a block is in, or inf."""
         found = np.where(sizes > self._noise, self._tops[self._tops.searchsorted(sizes)], np.inf)
         for axis, tops in self._slice_tops.items():
-            peaks, counts = (wide(own[place[axis]]) for own in self._slices[axis])
+            peaks, counts = (wide(array[place[axis]]) for array in self._slices[axis])
             tiers = np.where(counts > 0, tops[tops.searchsorted(peaks)], np.inf)
-            own = np.where(counts >= _MANY, peaks, tiers)
-            found = np.minimum(found, np.expand_dims(own, other_axes(axis, sizes.ndim)))
+            along_axis = np.where(counts >= _MANY, peaks, tiers)
+            found = np.minimum(found, np.expand_dims(along_axis, other_axes(axis, sizes.ndim)))
         return found

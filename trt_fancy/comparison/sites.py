@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trt_fancy.comparison.blocks import Summary, values_of
-from trt_fancy.comparison.case import Case
+from trt_fancy.comparison.case import Case, as_reference, on_cpu, run_on
 from trt_fancy.comparison.metrics import DEFAULT_TOLERANCE
 from trt_fancy.comparison.scales import mask_level
 from trt_fancy.comparison.values import Values
@@ -50,7 +50,7 @@ def kernel_error(op: Operator, inputs: Sequence[np.ndarray], got: np.ndarray) ->
 
 
 def drift(got: np.ndarray, true: np.ndarray | None) -> tuple[float, int]:
-    """RMS error over RMS value, and how many elements are wrongly infinite or NaN."""
+    """Returns the RMS error over the RMS value, and how many elements are wrongly not finite."""
     if true is None or true.shape != got.shape:
         return 0.0, 0
     mask, sizes, errors = mask_level([true]), Summary(), Summary()
@@ -62,14 +62,14 @@ def drift(got: np.ndarray, true: np.ndarray | None) -> tuple[float, int]:
 
 
 def _launched(runner: GpuRunner, batch: Feeds) -> dict[str, PluginStep]:
-    """The plugins after a run, by the names of their results."""
-    runner.infer(runner.interface.conform(batch)[0])
+    """Runs the batch, and returns the plugin steps by the names of their outputs."""
+    run_on(runner, batch)
     steps = runner.binding.steps
     return {step.stage.value: step for step in steps if isinstance(step, PluginStep)}
 
 
 def _arrays(step: PluginStep) -> list[np.ndarray]:
-    """Its inputs and then its output, as its operator knows them."""
+    """Reads the step's inputs and then its output, in the layout that its operator takes."""
     return [tensor.read(view) for tensor, view in zip(step.tensors, step.views, strict=True)]
 
 
@@ -78,7 +78,7 @@ def _plugins(result: Rewrite) -> list[NodeProto]:
 
 
 def worst_kernel_error(runner: GpuRunner, batch: Feeds) -> float:
-    """The quick check: one site for each kernel and shape, until one is wrong."""
+    """Checks one site for each kernel and shape, and stops at the first that is wrong."""
     seen, worst = set(), 0.0
     for step in _launched(runner, batch).values():
         kind = repr((op := step.stage.op, step.views))
@@ -99,9 +99,9 @@ def original_name(node: NodeProto, result: Rewrite) -> str:
 def _measured(
     case: Case, result: Rewrite, runner: GpuRunner | None, batch: Feeds
 ) -> Iterator[tuple[str, tuple[float, float, int]]]:
-    truth = Values(case.original, batch, case.as_reference)
+    truth = Values(case.original, batch, as_reference, case.profile)
     steps = _launched(runner, batch) if runner else {}
-    emulated = None if runner else Values(result.model, batch, case.on_cpu)
+    emulated = None if runner else Values(result.model, batch, on_cpu, case.profile)
     for node in _plugins(result):
         name, got, error = node.output[0], None, 0.0
         if emulated:
@@ -116,25 +116,25 @@ def _measured(
 def check_sites(
     case: Case, result: Rewrite, runner: GpuRunner | None, batches: Sequence[Feeds]
 ) -> list[SiteError]:
-    """The worst over `batches`, for each plugin of the main graph, in graph order.
+    """Returns the worst errors over `batches` of each plugin of the main graph, in graph order.
 
     `runner` keeps all its tensors. Without one, the model runs on the CPU.
     """
     found: dict[str, list[tuple[float, float, int]]] = {}
     for batch in batches if result.plugin_nodes else ():
-        for name, row in _measured(case, result, runner, batch):
-            found.setdefault(name, []).append(row)
+        for name, errors in _measured(case, result, runner, batch):
+            found.setdefault(name, []).append(errors)
     sites = []
     for node in _plugins(result):
-        if rows := found.get(node.output[0]):
-            error, drift, non_finite = map(max, zip(*rows, strict=True))
+        if measured := found.get(node.output[0]):
+            error, drift, non_finite = map(max, zip(*measured, strict=True))
             name, activation = walk.node_name(node), nodes.op_of(node).activation
             sites.append(SiteError(name, activation, error if runner else None, drift, non_finite))
     return sites
 
 
 def first_to_drift(sites: Sequence[SiteError], precision: Precision) -> tuple[str, str] | None:
-    """The first site at which the error grows, and a sentence that says so."""
+    """Returns the first site at which the error grows, and a sentence that says so."""
     worst = float(float_info(PRECISIONS[precision]).eps) * 4
     for site in sites:
         where = f"at or before {site.name!r}"

@@ -27,12 +27,12 @@ def _excerpts(arrays: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _power(signals: np.ndarray) -> np.ndarray:
-    """By band and frame. Its mean over the bands is that of the signal's squares."""
+    """Returns the power by band and frame. Its mean over the bands is the signal's mean square."""
     return np.asarray(spectrogram(signals, 2, "hann", _FRAME, _FRAME // 2, detrend=False)[2])
 
 
 def is_waveform(reference: Sequence[np.ndarray]) -> bool:
-    """One or two long channels that swing around zero, and have a pitch or else stay within 1.
+    """A waveform is one or two long channels around zero, which have a pitch or stay within 1.
 
     Logits over a large vocabulary do neither.
     """
@@ -56,7 +56,7 @@ def spectral_distance(got: Sequence[np.ndarray], reference: Sequence[np.ndarray]
     silence = _QUIET * Summary.of(_excerpts(reference)).typical ** 2 + np.finfo(float).tiny
     total, frames = 0.0, 0
     for pair in zip(_excerpts(got), _excerpts(reference), strict=True):
-        own, true = 10 * np.log10(_power(np.stack(pair)) + silence)
-        distances = np.sqrt(np.mean((own - true) ** 2, axis=0))
+        ours, true = 10 * np.log10(_power(np.stack(pair)) + silence)
+        distances = np.sqrt(np.mean((ours - true) ** 2, axis=0))
         total, frames = total + float(distances.sum()), frames + distances.size
     return total / frames

@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 
+from trt_fancy.comparison.blocks import wide
 from trt_fancy.graph.dtypes import float_info, ulp
 from trt_fancy_plugins import Op
 from trt_fancy_plugins.formulas.activation import Activation, Saved
@@ -38,7 +39,7 @@ class Sweep:
 
 
 def run_on_gpu(op: Op, *inputs: np.ndarray) -> np.ndarray:
-    """One launch, from and to ordinary arrays."""
+    """Launches the kernel once, from and to numpy arrays."""
     with ExitStack() as resources:
         stream = Stream(resources)
         views = [View.linear(array.dtype.name, array.shape) for array in inputs]
@@ -63,24 +64,19 @@ def sweep_inputs(dtype: str, stride: int = 2039) -> np.ndarray:
     return np.concatenate([spread, dense, special, -special])
 
 
-def _wide(array: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return array.astype(np.float64)
-
-
 def ulp_errors(
     got: np.ndarray, true: np.ndarray, slack: np.ndarray | float = 0, floor: np.ndarray | float = 0
 ) -> np.ndarray:
-    """(|got - true| - slack) in ULP of max(|true|, floor).
+    """Returns |got - true| - slack, in ULP of max(|true|, floor).
 
-    An infinity is one step past the largest.
+    An infinity counts as one step past the largest finite value.
     """
     dtype = got.dtype.name
     end = 2.0 ** float_info(dtype).maxexp
-    distance = np.abs(np.clip(_wide(got), -end, end) - np.clip(true, -end, end))
+    distance = np.abs(np.clip(wide(got), -end, end) - np.clip(true, -end, end))
     errors = np.maximum(distance - slack, 0) / ulp(np.fmax(np.abs(true), floor), dtype)
     return np.where(
-        np.isnan(_wide(got)) & np.isnan(true), 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+        np.isnan(wide(got)) & np.isnan(true), 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
     )
 
 
@@ -88,27 +84,27 @@ def judge(op: Op, x: np.ndarray, got: np.ndarray) -> Sweep:
     """Measures `got` against the activation, or its derivative, at `x`."""
     formula = get_activation(op.activation).formula(op.order, op.saved)
     params = {name: float(np.float32(value)) for name, value in op.params.items()}
-    dtype, wide = x.dtype.name, _wide(x)
-    true = formula.reference(wide, params)
+    dtype, x64 = x.dtype.name, wide(x)
+    true = formula.reference(x64, params)
     slack: np.ndarray | float = 0
     floor: np.ndarray | float = 0
     with np.errstate(invalid="ignore"):
         if formula.ill_conditioned and (op.order or dtype == "float32"):
-            for nudge in (-(2.0**-22), 2.0**-22):
-                moved = np.abs(formula.reference(wide * (1 + nudge), params) - true)
+            for shift in (-(2.0**-22), 2.0**-22):
+                moved = np.abs(formula.reference(x64 * (1 + shift), params) - true)
                 slack = np.fmax(slack, np.nan_to_num(moved, posinf=0))
-            if op.order:  # out here the nudge spans a whole period of an oscillating derivative
-                slack = np.where((np.abs(wide) > 2**20) & (np.asarray(slack) > 0), np.inf, slack)
+            if op.order:  # out here the shift spans a whole period of an oscillating derivative
+                slack = np.where((np.abs(x64) > 2**20) & (np.asarray(slack) > 0), np.inf, slack)
         if op.order:
-            left, right = (np.abs(formula.reference(wide + step, params)) for step in (-1, 1))
+            left, right = (np.abs(formula.reference(x64 + step, params)) for step in (-1, 1))
             near_a_zero = np.abs(true) < np.minimum(left, right)
             floor = np.where(near_a_zero, np.minimum(np.maximum(left, right), 1), 0)
     errors = ulp_errors(got, true, slack, floor)
-    broken = ~np.isfinite(_wide(got)) & (np.abs(true) <= float(float_info(dtype).max))
+    broken = ~np.isfinite(wide(got)) & (np.abs(true) <= float(float_info(dtype).max))
     worst = int(np.argmax(errors))
-    finite = errors[np.isfinite(_wide(got)) & np.isfinite(wide) & ~np.isnan(true)]
+    finite = errors[np.isfinite(wide(got)) & np.isfinite(x64) & ~np.isnan(true)]
     return Sweep(
-        float(errors[worst]), float(wide[worst]), int(broken.sum()), float(finite.max(initial=0))
+        float(errors[worst]), float(x64[worst]), int(broken.sum()), float(finite.max(initial=0))
     )
 
 
@@ -124,7 +120,7 @@ def sweep(
     """Measures an activation's kernel against float64, over the whole range of a type.
 
     Args:
-        activation: Its name in the table.
+        activation: The activation's name.
         dtype: "float16", "bfloat16" or "float32".
         params: Its parameters, where they are not the defaults.
         order: 0 for the function, and 1 or 2 for a derivative.
@@ -136,18 +132,18 @@ def sweep(
     op = Op(activation, params or {}, ("grad",) if order else (), order=order, saved=saved)
     if saved == "output":
         with np.errstate(over="ignore", invalid="ignore"):
-            x = get_activation(activation).reference(_wide(x), **op.params).astype(x.dtype)
+            x = get_activation(activation).reference(wide(x), **op.params).astype(x.dtype)
     return judge(op, x, execute(op, x, np.ones_like(x)) if order else execute(op, x))
 
 
 def variants(activation: Activation) -> Iterator[tuple[int, Saved]]:
-    """Each (order, saved) that the activation declares, the forward function first."""
+    """Yields each (order, saved) that the activation declares, the forward function first."""
     yield 0, "input"
     yield from ((n + 1, "input") for n in range(len(activation.derivatives)))
     yield from ((n + 1, "output") for n in range(len(activation.derivatives_from_output)))
 
 
 def parameter_sets(activation: Activation, saved: Saved = "input") -> list[Mapping[str, float]]:
-    """The defaults and the samples. A saved output cannot serve negative parameters."""
+    """Lists the default and sample parameters. A saved output cannot serve negative ones."""
     sets = [{}, *activation.samples]
     return [s for s in sets if saved == "input" or min(s.values(), default=0) >= 0]

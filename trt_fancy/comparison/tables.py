@@ -12,67 +12,50 @@ SITE_HEADER = (
     "non-finite",
 )
 ON_RANDOM_DATA = "The search ran on random data, and real data may need other nodes. Give --inputs."
-_LABELS = (
-    "result",
-    "tolerance used",
-    "elements off",
-    "worst absolute error",
-    "worst relative error",
-    "cosine similarity",
-    "non-finite",
-    "top-1 agreement",
-    "signal-to-noise ratio",
-    "log-spectral distance",
-)
-_ALWAYS = _LABELS.index("top-1 agreement")
-"""The rows from here on are only for the outputs that have them."""
 
 
 def output_header(comparison: Comparison) -> tuple[str, ...]:
     return "", comparison.baseline, "ours", "tolerance"
 
 
-def _column(metrics: Metrics | None) -> list[str]:
-    if metrics is None:
-        return ["not run", *("-" for _ in _LABELS[1:])]
-    return [
-        "pass" if metrics.passed else "FAIL",
-        f"{metrics.usage:,.0%}" if metrics.usage < 1000 else "over 1,000 times",
-        f"{metrics.mismatched:,} of {metrics.total:,}",
-        f"{metrics.max_abs:.2e}",
-        f"{metrics.max_rel:.2e}",
-        "-" if metrics.cosine is None else f"{metrics.cosine:.7f}",
-        f"{metrics.non_finite:,} of {metrics.total:,}",
-        "-" if metrics.top1 is None else f"{metrics.top1:.1%}",
-        "-" if metrics.snr_db is None else f"{metrics.snr_db:.1f} dB",
-        "-" if metrics.spectral_distance_db is None else f"{metrics.spectral_distance_db:.2f} dB",
-    ]
+def _figures(metrics: Metrics) -> dict[str, str]:
+    """The last three figures are only for the outputs that have them."""
+    ratio, spectral = metrics.error_ratio, metrics.spectral_distance_db
+    return {
+        "result": "pass" if metrics.passed else "FAIL",
+        "tolerance used": f"{ratio:,.0%}" if ratio < 1000 else "over 1,000 times",
+        "elements off": f"{metrics.mismatched:,} of {metrics.total:,}",
+        "worst absolute error": f"{metrics.max_abs:.2e}",
+        "worst relative error": f"{metrics.max_rel:.2e}",
+        "cosine similarity": "-" if metrics.cosine is None else f"{metrics.cosine:.7f}",
+        "non-finite": f"{metrics.non_finite:,} of {metrics.total:,}",
+        "top-1 agreement": "" if metrics.top1 is None else f"{metrics.top1:.1%}",
+        "signal-to-noise ratio": "" if metrics.snr_db is None else f"{metrics.snr_db:.1f} dB",
+        "log-spectral distance": "" if spectral is None else f"{spectral:.2f} dB",
+    }
 
 
-def _limits(tolerance: Tolerance, metrics: Metrics) -> list[str]:
+def _limits(tolerance: Tolerance, metrics: Metrics) -> dict[str, str]:
     cosine = None if metrics.cosine is None else tolerance.min_cosine
-    top1 = None if metrics.top1 is None else tolerance.min_top1
+    top1, share = None if metrics.top1 is None else tolerance.min_top1, tolerance.min_share
     rule = "atol + rtol * |original|" + (", less in small parts" if tolerance.part else "")
-    rule += ", and one level" if tolerance.step else ""
     count = "0" if cosine is None and top1 is None else "any"
-    return [
-        rule,
-        "100%",
-        count if tolerance.min_share is None else f"at most {100 * (1 - tolerance.min_share):.4g}%",
-        f"atol {tolerance.atol:.2e}",
-        f"rtol {tolerance.rtol:.2e}",
-        "" if cosine is None else f"at least {cosine:.7g}",
-        "0",
-        "" if top1 is None else f"at least {100 * top1:.4g}%",
-        "",
-        "",
-    ]
+    return {
+        "result": rule + (", and one level" if tolerance.step else ""),
+        "tolerance used": "100%",
+        "elements off": count if share is None else f"at most {100 * (1 - share):.4g}%",
+        "worst absolute error": f"atol {tolerance.atol:.2e}",
+        "worst relative error": f"rtol {tolerance.rtol:.2e}",
+        "cosine similarity": "" if cosine is None else f"at least {cosine:.7g}",
+        "non-finite": "0",
+        "top-1 agreement": "" if top1 is None else f"at least {100 * top1:.4g}%",
+    }
 
 
 def output_rows(output: OutputReport) -> list[tuple[str, ...]]:
-    columns = _column(output.plain), _column(output.ours), _limits(output.tolerance, output.ours)
-    rows: list[tuple[str, ...]] = list(zip(_LABELS, *columns, strict=True))
-    return rows[:_ALWAYS] + [row for row in rows[_ALWAYS:] if row[2] != "-"]
+    plain = _figures(output.plain) if output.plain else {"result": "not run"}
+    ours, limits = _figures(output.ours), _limits(output.tolerance, output.ours)
+    return [(n, plain.get(n) or "-", ours[n], limits.get(n, "")) for n in ours if ours[n]]
 
 
 def site_row(site: SiteError) -> tuple[str, ...]:
@@ -90,8 +73,11 @@ def summary(comparison: Comparison) -> str:
     )
 
 
-def cure_lines(comparison: Comparison) -> list[str]:
-    """What a search found, if there was one."""
-    if not comparison.cure:
+def search_lines(comparison: Comparison) -> list[str]:
+    """Says what the search for FP32 nodes found, if there was one."""
+    if not comparison.search:
         return []
-    return [str(comparison.cure), *([] if comparison.seed is None else [ON_RANDOM_DATA])]
+    return [str(comparison.search), *([] if comparison.seed is None else [ON_RANDOM_DATA])]
+
+
+cure_lines = search_lines  # TEMPORARY

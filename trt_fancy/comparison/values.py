@@ -1,74 +1,66 @@
-"""Reads the values inside a model, those in its branches and loops too."""
+"""Reads the tensors inside a model, those in its branches and loops too."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from trt_fancy.comparison.case import run_on, shapes_of
+from trt_fancy.comparison.windows import Opener
 from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.inline import Inliner
-from trt_fancy.graph.scope import Graph, Node, Scope
+from trt_fancy.graph.ops.categories import CONTROL_FLOW
+from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.runtime.runner import Runner
+from trt_fancy_plugins.io.profiles import Profile
 
 _log = logging.getLogger(__name__)
-_AT_ONCE = 2**26
-"""How many elements one run fetches."""
-_UNKNOWN_SIZE = 2**19
-
-Opener = Callable[[ModelProto], Runner]
+_ELEMENTS_PER_RUN, _UNKNOWN_SIZE = 2**26, 2**19
+_ZERO = numpy_helper.from_array(np.zeros((), np.float32))
 
 
-def _add_output(graph: GraphProto, name: str) -> None:
-    graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+def _add_output(scope: Scope, name: str) -> None:
+    scope.proto.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    scope.outputs.add(name)
 
 
-def _through(node: NodeProto, name: str, namer: walk.Namer) -> str | None:
-    """A new output of `node` that gives the value `name` of its subgraphs, stacked over a loop."""
-    graphs = walk.subgraphs(node)
-    inner = [_as_float(graph, name, namer) for graph in graphs]
-    if not any(inner):
-        return None
-    for graph, own in zip(graphs, inner, strict=True):
-        if own is None:  # the other branch
-            own, zero = namer("nothing"), numpy_helper.from_array(np.zeros((), np.float32))
-            graph.node.append(helper.make_node("Constant", [], [own], value=zero))
-        _add_output(graph, own)
-    for attribute in node.attribute:
-        if attribute.name in ("scan_output_axes", "scan_output_directions"):
-            attribute.ints.append(0)
-    node.output.append(namer(f"{name}.lifted"))
-    return node.output[-1]
+def _fp32_copy(scope: Scope, name: str) -> str | None:
+    """Gives `scope` an FP32 copy of a tensor that is produced in it at any depth.
 
-
-def _as_float(graph: GraphProto, name: str, namer: walk.Namer) -> str | None:
-    """A new FP32 value of `graph` that equals `name`, if that is made in it at any depth."""
-    for node in graph.node:
-        if name in node.output:
-            graph.node.append(helper.make_node("Cast", [name], [namer(name)], to=TensorProto.FLOAT))
-            return graph.node[-1].output[0]
-        if node.op_type in ("If", "Loop", "Scan") and (lifted := _through(node, name, namer)):
-            return lifted
+    A tensor in a subgraph leaves through a new output of its node, stacked over a loop's turns.
+    """
+    if scope.producer(name):
+        return scope.at_end().cast(name, "float32", scope.new_name(f"{name} inside"))
+    for node in (node for node in scope.nodes if node.op in CONTROL_FLOW):
+        copies = {inner: _fp32_copy(inner, name) for inner in scope.subgraphs(node)}
+        if any(copies.values()):
+            for inner, copy in copies.items():  # the other branch of an If gives a zero
+                _add_output(inner, copy or inner.at_end().emit("Constant", value=_ZERO))
+            for key in node.attributes.keys() & {"scan_output_axes", "scan_output_directions"}:
+                node.set_attributes(**{key: [*node.attributes[key], 0]})
+            node.set_outputs([*node.proto.output, scope.new_name(f"{name} inside")])
+            return node.proto.output[-1]
     return None
 
 
-def in_order(scope: Scope) -> Iterator[tuple[Node, Scope]]:
-    """Every node, with those of a subgraph just before their owner."""
-    for node in scope.nodes:
-        for child in scope.subgraphs(node):
-            yield from in_order(child)
-        yield node, scope
+def expose(graph: Graph, names: Iterable[str]) -> dict[str, str]:
+    """Adds an FP32 output for each of these tensors that the graph has, and maps them to those."""
+    outputs = {name: copy for name in names if (copy := _fp32_copy(graph, name))}
+    for output in outputs.values():
+        _add_output(graph, output)
+    return outputs
 
 
 class Values:
-    """What a model computes on one batch, as FP32. A run fetches a value with its neighbours."""
+    """The tensors that a model computes on one batch, in FP32. One run fetches many neighbours."""
 
-    def __init__(self, model: ModelProto, batch: Feeds, opener: Opener) -> None:
-        self._model, self._batch, self._opener = walk.copy_of(model), batch, opener
-        Inliner(Graph(self._model))
-        self.root = Graph(self._model, {name: array.shape for name, array in batch.items()})
+    def __init__(self, model: ModelProto, batch: Feeds, opener: Opener, profile: Profile) -> None:
+        self._batch, self._opener, self._profile = batch, opener, profile
+        self.root = Graph(walk.copy_of(model), shapes_of(batch))
+        Inliner(self.root)
         self.makers = {
             name: (node, scope)
             for node, scope in in_order(self.root)
@@ -90,31 +82,28 @@ class Values:
         names = list(self._sizes)
         centre = names.index(name)
         near = [names[i] for i in sorted(range(len(names)), key=lambda i: abs(i - centre))]
-        totals = np.cumsum([self._sizes[own] for own in near])
-        return near[: max(int(np.searchsorted(totals, _AT_ONCE)), 1)]
+        totals = np.cumsum([self._sizes[other] for other in near])
+        return near[: max(int(np.searchsorted(totals, _ELEMENTS_PER_RUN)), 1)]
 
     def _fetch(self, names: list[str]) -> Feeds:
-        model, namer = walk.copy_of(self._model), walk.Namer(self._model)
-        copies = {name: own for name in names if (own := _as_float(model.graph, name, namer))}
-        for own in copies.values():
-            _add_output(model.graph, own)
-        with self._opener(model) as runner:
-            arrays = runner.infer(runner.interface.conform(self._batch)[0])
-        return {name: arrays[own] for name, own in copies.items()}
+        outputs = expose(graph := Graph(walk.copy_of(self.root.model)), names)
+        with self._opener(graph.save(), self._profile) as runner:
+            arrays = run_on(runner, self._batch)
+        return {name: arrays[output] for name, output in outputs.items()}
 
     def get(self, name: str) -> np.ndarray | None:
-        """None for a weight, and for what the model lacks or cannot give."""
+        """Returns None for a weight, and for a tensor that the model lacks or cannot give."""
         if name in self._batch:
             return self._batch[name].astype(np.float32, copy=False)
         if name in self._sizes and name not in self._fetched:
             self._fetched = {}
             try:
                 self._fetched = self._fetch(self._neighbours(name))
-            except FancyError as error:  # as when a value changes its shape from turn to turn
+            except FancyError as error:  # as when a tensor changes its shape from turn to turn
                 outer = {n: size for n, size in self._sizes.items() if not self.makers[n][1].parent}
                 if len(outer) == len(self._sizes):
                     raise
-                _log.info("The values inside loops and branches cannot be read: %s", error)
+                _log.info("The tensors inside loops and branches cannot be read: %s", error)
                 self._sizes = outer
                 return self.get(name)
         return self._fetched.get(name)

@@ -28,11 +28,11 @@ def in_fresh_process(work: Callable[[], T], timeout: float | None = None) -> T:
     device = None if driver.why_no_gpu() else driver.current_device()
     if device is not None and driver.is_held_exclusively(device):
         return work()
-    own = [row for row in activations().values() if not is_built_in(row)]
+    added = [entry for entry in activations().values() if not is_built_in(entry)]
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "TRT_FANCY_TENSORRT": flavour().name}
     with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
         mailbox = Path(folder, "mailbox")
-        mailbox.write_bytes(pickle.dumps((own, device, work)))
+        mailbox.write_bytes(pickle.dumps((added, device, work)))
         try:
             done = subprocess.run(
                 [sys.executable, "-m", __name__, str(mailbox)],
@@ -57,9 +57,9 @@ def in_fresh_process(work: Callable[[], T], timeout: float | None = None) -> T:
 
 
 def _serve(mailbox: Path) -> None:
-    own, device, work = pickle.loads(mailbox.read_bytes())
-    for row in own:
-        add_activation(row)
+    added, device, work = pickle.loads(mailbox.read_bytes())
+    for activation in added:
+        add_activation(activation)
     try:
         with nullcontext() if device is None else driver.on_device(device):
             result = work()

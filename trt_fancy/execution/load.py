@@ -3,10 +3,10 @@
 from trt_fancy.engine.build import build_engine, build_notes
 from trt_fancy.engine.kernels import kernels_of
 from trt_fancy.execution.portable import PortableRunner
-from trt_fancy.execution.rounding import NARROW
 from trt_fancy.execution.staged.building import build_program
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.options import Options
+from trt_fancy.rewriting.precision.operators import HALF_TYPES
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import precompile
@@ -20,7 +20,7 @@ from trt_fancy_plugins.trt.flavour import flavour
 def load_staged(
     result: Rewrite, profile: Profile, options: Options | None = None, keep_all: bool = False
 ) -> GpuRunner:
-    """`keep_all` lets the tensors of its plugins be read after a run."""
+    """Builds a staged program. `keep_all` lets the tensors of its plugins be read after a run."""
     staged = build_program(as_built(result).model, profile, options)
     runner = GpuRunner(staged.program, keep_all=keep_all)
     runner.notes += staged.notes
@@ -35,7 +35,7 @@ def load_rewritten(
     device: int | None = None,
     keep_all: bool = False,
 ) -> GpuRunner:
-    """`keep_all` is for the staged path."""
+    """Builds one engine or a staged program, as `path` says. Only the latter uses `keep_all`."""
     check_path(path)
     result = as_built(result)
     must_stage = path == "auto" and result.plugin_nodes and not flavour().hosts_plugins
@@ -58,9 +58,9 @@ def load_rewritten(
 
 
 def load_on_cpu(source: Source, options: Options) -> PortableRunner:
-    """The rewritten model in ONNX Runtime, with its 16-bit values rounded as on a GPU."""
+    """Loads the rewritten model in ONNX Runtime, with its 16-bit tensors rounded as on a GPU."""
     model = load_model(source)
     profile, result = options.profile(model), rewrite(model, options)
-    runner = PortableRunner(result.model, profile, NARROW)
+    runner = PortableRunner(result.model, profile, HALF_TYPES)
     runner.notes += ["On the CPU, plugins run as their ONNX functions.", *result.notes]
     return runner

@@ -18,50 +18,41 @@ from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.runtime.runner import Runner
 
 
+class LoopTimeout(FancyError):
+    """A run was stopped, because a Loop did not end in time."""
+
+
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(what: str, timeout: float | None = None) -> Iterator[onnxruntime.RunOptions]:
+    """Turns failures into FancyError. A run with the yielded options stops after `timeout`."""
+    options = onnxruntime.RunOptions()
+    timer = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
+    if timeout is not None:
+        timer.start()
     try:
-        yield
+        yield options
     except FancyError:
         raise
     except Exception as error:  # ONNX Runtime's exceptions share no base class
+        if options.terminate:
+            raise LoopTimeout(f"A loop in the model did not end in {timeout:.0f} s.") from error
         reason = " ".join(str(error).split())[:600]
         raise FancyError(f"ONNX Runtime could not {what}: {reason}") from error
-
-
-class Endless(FancyError):
-    """A run was ended from outside, as a loop must be whose condition is never met."""
-
-
-@contextmanager
-def _limited(seconds: float | None) -> Iterator[onnxruntime.RunOptions | None]:
-    if seconds is None:
-        yield None
-        return
-    options = onnxruntime.RunOptions()
-    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
-    timer.start()
-    try:
-        yield options
-    except Exception as error:
-        if options.terminate:
-            raise Endless(f"A loop in the model did not end in {seconds:.0f} seconds.") from error
-        raise
     finally:
         timer.cancel()
 
 
 class PortableRunner(Runner):
-    """Every value of the 16-bit types in `rounded` is really rounded, as on a GPU."""
+    """Every tensor of the 16-bit types in `rounded` is really rounded, as on a GPU."""
 
     path = "ONNX Runtime on the CPU"
-    patience: float | None = None
-    """If the model has a Loop, a run that takes more seconds than this raises Endless."""
+    loop_timeout: float | None = None
+    """If the model has a Loop, a run that takes more seconds than this raises LoopTimeout."""
 
     def __init__(self, model: ModelProto, profile: Profile, rounded: Collection[str] = ()) -> None:
         super().__init__()
         self.interface = interface_of(model, profile)
-        self.has_loop = walk.has_loop(model)
+        self._has_loop = walk.has_loop(model)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         runnable = with_rounding(model, rounded) if rounded else model
@@ -80,13 +71,10 @@ class PortableRunner(Runner):
 
     def _infer(self, feeds: Feeds) -> Feeds:
         names = list(self.interface.outputs)
-        with (
-            _explained("run the model on these inputs"),
-            _limited(self.patience if self.has_loop else None) as options,
-        ):
-            arrays = self._session.run(
-                names, {n: without_bf16(a) for n, a in feeds.items()}, options
-            )
+        timeout = self.loop_timeout if self._has_loop else None
+        with _explained("run the model on these inputs", timeout) as options:
+            inputs = {name: without_bf16(array) for name, array in feeds.items()}
+            arrays = self._session.run(names, inputs, options)
         return {
             name: array.astype(numpy_type(info.dtype)) if info.dtype == "bfloat16" else array
             for (name, info), array in zip(self.interface.outputs.items(), arrays, strict=True)

@@ -1,4 +1,4 @@
-"""A failure names its node, and the cure that it prints works."""
+"""A failure names its node, and the fix that it prints works."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from tests.support import graphs
 from tests.support.commands import cli, cli_json
 from tests.support.graphs import model, noise
 from trt_fancy import FancyError, Options
-from trt_fancy.comparison.case import prepare
+from trt_fancy.comparison.case import on_cpu, prepare
 from trt_fancy.comparison.criteria import Criteria
 from trt_fancy.comparison.keeping import Search
 from trt_fancy.comparison.origin import Failure, find_origin
@@ -133,12 +133,12 @@ def test_the_search_keeps_just_what_is_needed():
     inputs = [{"x": noise(4, 16)}]
     failed = fp16(deep(), inputs=inputs)
     assert failed.suspect == "v11" and "--keep-fp32 auto" in failed.findings[-1]
-    cure = trt_fancy.find_keep_fp32(
+    found = trt_fancy.find_keep_fp32(
         deep(), Options("fp16", "none", keep_fp32="m3"), inputs=inputs, cpu=True
     )
-    assert cure.passed and cure.keep == ["m3", "up10", "v11", "up29", "v30"]
-    assert 0.95 < cure.narrow_share < 0.98
-    assert fp16(deep(), cure.keep, inputs=inputs).passed
+    assert found.passed and found.keep == ["m3", "up10", "v11", "up29", "v30"]
+    assert 0.95 < found.narrow_share < 0.98
+    assert fp16(deep(), found.keep, inputs=inputs).passed
 
 
 def test_the_search_on_the_command_line(tmp_path):
@@ -149,7 +149,7 @@ def test_the_search_on_the_command_line(tmp_path):
     np.save(tmp_path / "x.npy", noise(3, 5))
     flags = ["--fp16", "--inputs", tmp_path / "x.npy", "--keep-fp32"]
     report = cli_json("compare", path, "--cpu", *flags, "auto")
-    assert report["passed"] and report["cure"]["keep"] == ["a..d"]
+    assert report["passed"] and report["search"]["keep"] == ["a..d"]
     done = cli("rewrite", path, "-o", tmp_path / "out.onnx", *flags, "auto")
     assert advised(done.stderr) == ["a..d"]
     by_hand = trt_fancy.rewrite(path, Options("fp16", keep_fp32=list("abcd")))
@@ -157,7 +157,7 @@ def test_the_search_on_the_command_line(tmp_path):
 
 
 def test_a_search_that_cannot_succeed_or_is_not_needed_says_so():
-    assert fp16(model("y = Tanh(x)"), "auto").cure.nodes == 0
+    assert fp16(model("y = Tanh(x)"), "auto").search.nodes == 0
     hopeless = trt_fancy.compare(
         model("y = Mish(x)"),
         Options("fp16", keep_fp32="auto", cast_io=True),
@@ -165,7 +165,7 @@ def test_a_search_that_cannot_succeed_or_is_not_needed_says_so():
         atol=0,
         rtol=0,
     )
-    assert not hopeless.passed and not hopeless.cure.passed and not hopeless.cure.keep
+    assert not hopeless.passed and not hopeless.search.passed and not hopeless.search.keep
     with pytest.raises(FancyError, match="goes with --precision"):
         trt_fancy.compare(deep(), Options(keep_fp32="auto"), cpu=True)
     with pytest.raises(FancyError, match="find_keep_fp32"):
@@ -174,10 +174,10 @@ def test_a_search_that_cannot_succeed_or_is_not_needed_says_so():
 
 def test_no_node_is_blamed_for_an_error_that_the_trace_does_not_show():
     original = model("t = Tanh(x); y = Round(t)", "T[1,4] x", "T[1,4] y")
-    case = prepare(original, Options("fp16"), X, 1, 0)
+    case = prepare(original, Options("fp16"), Criteria({}), X, 1, 0)
     result = trt_fancy.rewrite(original, case.options)
     seen = Failure("y", case.feeds[0], np.full((1, 4), np.inf))
-    assert find_origin(case, result, result.model, case.on_cpu, seen, np.inf) is None
+    assert find_origin(case, result, result.model, on_cpu, seen, np.inf) is None
 
 
 def test_the_search_goes_on_past_a_cast_that_tensorrt_refuses(monkeypatch):
@@ -185,16 +185,16 @@ def test_the_search_goes_on_past_a_cast_that_tensorrt_refuses(monkeypatch):
         "m = MatMul(x, w); a = Add(m, far); b = MatMul(a, eye); d = Sub(b, far); y = MatMul(d, w)"
     )
     original = model(body, w=noise(5, 5), eye=np.eye(5)[::-1], far=4096)
-    case = prepare(original, Options("fp16"), (), 1, 0)
+    case = prepare(original, Options("fp16"), Criteria({}), (), 1, 0)
 
     def load(result, _):
         if result.kept_fp32 and result.narrowed:
             raise FancyError("TensorRT could not create an execution context")
-        return case.on_cpu(result.model)
+        return on_cpu(result.model, case.profile)
 
     monkeypatch.setattr("trt_fancy.comparison.keeping.load_rewritten", load)
-    cure = Search.of(case, Criteria({}), trt_fancy.rewrite(original, case.options)).run(on_gpu=True)
-    assert cure.passed and cure.nodes == cure.of_nodes == 5
+    found = Search.of(case, trt_fancy.rewrite(original, case.options)).run(on_gpu=True)
+    assert found.passed and found.nodes == found.of_nodes == 5
 
 
 def test_a_trace_that_runs_out_of_time_says_how_far_it_came(tmp_path):
