@@ -13,7 +13,6 @@ from trt_fancy.comparison.values import expose
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops.categories import SHAPE_READERS
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import is_float
@@ -53,7 +52,6 @@ def sized_by_data(graph: Graph, batch: Feeds, sizes: Collection[str]) -> frozens
     ):
         return frozenset()
     graph.assume(shapes_of(batch))
-    symbolic.resolve(graph)
     return frozenset(name for name in graph.outputs if graph.info(name).count is None)
 
 
@@ -108,7 +106,7 @@ def last_steady(graph: Graph) -> list[str]:
         if node.op not in SHAPE_READERS and (varies or not unsteady.isdisjoint(node.sources)):
             unsteady.update(node.proto.output)
             found += [n for n in node.sources if n not in unsteady and graph.producer(n)]
-    floats = [n for n in found if is_float(graph.info(n).dtype) and not graph.is_static(n)]
+    floats = [n for n in found if is_float(graph.dtype(n)) and not graph.is_static(n)]
     return list(dict.fromkeys(floats))[-_MAX_UPSTREAM:]
 
 

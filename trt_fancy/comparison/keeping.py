@@ -98,7 +98,7 @@ def narrow_work(result: Rewrite, batch: Feeds) -> tuple[dict[str, int], float]:
     """Returns each 16-bit node's work by its output, and their share of all the work on floats."""
     narrow, total = {}, 0
     for node, scope in in_order(Graph(result.model, shapes_of(batch))):
-        types = {scope.info(name).dtype for name in (*node.sources, node.output)}
+        types = {scope.dtype(name) for name in (*node.sources, node.output)}
         if types & {"float32", *HALF_TYPES} and not scope.is_static(node.output):
             total += _work(node, scope)
             if types.intersection(HALF_TYPES) and not scope.subgraphs(node):

@@ -32,7 +32,7 @@ def _is_rounded(root: Scope, output: str) -> bool:
         return [source for source in sources if not root.is_static(source)]
 
     return not root.is_static(output) and all(
-        node and (node.op in _MOVES_OR_ROUNDS or is_float(root.info(node.output).dtype))
+        node and (node.op in _MOVES_OR_ROUNDS or is_float(root.dtype(node.output)))
         for node in map(root.producer, reach([output], moved_into))
     )
 

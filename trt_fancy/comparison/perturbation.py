@@ -32,7 +32,7 @@ def perturbed(
     count = 0
     for scope in graph.walk():
         for node in (node for node in scope.nodes if wanted(node, scope)):
-            dtype = scope.info(tensor := node.sources[0]).dtype
+            dtype = scope.dtype(tensor := node.sources[0])
             if dtype in ("float16", "float32") and not scope.is_static(node.output):
                 before, count = scope.before(node), count + 1
                 step = before.constant(next(steps), dtype)

@@ -70,13 +70,13 @@ class Values:
         self._sizes = {
             name: scope.info(name).count or _UNKNOWN_SIZE
             for name, (_, scope) in self.makers.items()
-            if scope.info(name).dtype not in ("", "object") and not scope.is_static(name)
+            if scope.dtype(name) not in ("", "object") and not scope.is_static(name)
         }
         self._fetched: Feeds = {}
 
     def dtype(self, name: str) -> str:
         scope = self.makers[name][1] if name in self.makers else self.root
-        return scope.info(name).dtype
+        return scope.dtype(name)
 
     def _neighbours(self, name: str) -> list[str]:
         names = list(self._sizes)

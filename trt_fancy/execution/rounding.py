@@ -66,7 +66,7 @@ def _computes(node: Node, scope: Scope) -> bool:
     return (
         node.op not in ("BitCast", "Cast", "Constant")
         and not scope.subgraphs(node)
-        and all(scope.info(name).dtype for name in names)
+        and all(scope.dtype(name) for name in names)
     )
 
 
@@ -79,14 +79,14 @@ def _round_results(scope: Scope, dtypes: Collection[str]) -> None:
             elif isinstance(value, TensorProto) and type_name(value.data_type) in dtypes:
                 node.set_attributes(**{key: _in_fp32(value)})
         for name in filter(None, node.proto.input):
-            if name not in widened and scope.info(name).dtype in dtypes:
+            if name not in widened and scope.dtype(name) in dtypes:
                 widened[name] = scope.before(node).cast(name, "float32")
         node.set_inputs(widened.get(name, name) for name in node.proto.input)
-        rounded = (name for name in node.proto.output if name and scope.info(name).dtype in dtypes)
+        rounded = (name for name in node.proto.output if name and scope.dtype(name) in dtypes)
         exact = {name: scope.new_name(f"{name}.exact") for name in rounded}
         node.set_outputs(exact.get(name, name) for name in node.proto.output)
         for name in exact:
-            scope.after(node).cast(exact[name], scope.info(name).dtype, output=name)
+            scope.after(node).cast(exact[name], scope.dtype(name), output=name)
 
 
 def with_rounding(model: ModelProto, dtypes: Collection[str] = HALF_TYPES) -> ModelProto:
@@ -99,7 +99,7 @@ def with_rounding(model: ModelProto, dtypes: Collection[str] = HALF_TYPES) -> Mo
         return model
     Inliner(graph := Graph(walk.copy_of(model)), lambda node: True)
     if not any(
-        scope.info(name).dtype in dtypes
+        scope.dtype(name) in dtypes
         for scope in graph.walk()
         for node in scope.nodes
         for name in (*node.sources, *node.proto.output)
