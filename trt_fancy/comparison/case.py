@@ -22,8 +22,7 @@ from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options, with_shapes_of
 from trt_fancy.rewriting.precision.doubles import without_float64_ends
 from trt_fancy.rewriting.precision.operators import HALF_TYPES
-from trt_fancy.rewriting.prepare import prepare as prepare_for_rewrite
-from trt_fancy.rewriting.rewrite import Rewrite, plain_model, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, decomposed, plain_model, rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds, Interface, without_bf16
 from trt_fancy_plugins.io.profiles import Profile
@@ -128,8 +127,7 @@ def open_reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Run
 
 def expanded(model: ModelProto) -> Graph:
     """Returns a copy with the nodes that a rewrite sees: no calls or fused foreign operators."""
-    prepare_for_rewrite(model := walk.copy_of(model))
-    Inliner(graph := Graph(model))
+    Inliner(graph := decomposed(model))
     return graph
 
 
