@@ -18,6 +18,7 @@ CONSTANTS = {
     "gamma": noise(4),
     "taps": np.tile(noise(3, 3), (4, 1, 1, 1)),
     "k": 0.1,
+    "same": graphs.ints(0, 0, 0, 0),
 }
 INPUTS = "T[2,4,3,5] x, T[2,4,3,5] skip"
 
@@ -67,3 +68,24 @@ def test_nothing_next_to_a_q_dq_node_is_replaced(plugin, before, after):
     assert [site.reason for site in result.sites if site.plugin == plugin] == [
         "it is part of a Q/DQ pattern"
     ]
+
+
+STEPS = [
+    *(f"{op}({{}})" for op in ("Neg", "Dropout", "Relu", "Tanh", "Sigmoid", "HardSwish")),
+    *(f"{op}({{}}, {other})" for op in ("Add", "Mul", "Sub") for other in ("k", "bias", "skip", "m")),
+    *("Sub(bias, {})", "Div({}, k)", "Min({}, k)", "Sum(bias, {}, skip)", "Reshape({}, same)"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("plugin", BLOCKS)
+def test_random_neighbours_keep_their_values(plugin):
+    rng, absorbed = np.random.default_rng(0), 0
+    for _ in range(80):
+        first, *rest = rng.choice(STEPS, 5)
+        before = f"i = {first.replace(', m)', ', x)').format('x')}"
+        after = "; ".join(f"{y} = {step.format(x)}" for x, y, step in zip("mabc", "abcy", rest, strict=True))  # fmt: skip
+        original = around(plugin, before, after)
+        result = rewrite(original, graphs.ALL)
+        graphs.assert_same(original, result.model, tolerance=1e-3)
+        absorbed += any(site.plugin == plugin and len(site.nodes) > 2 for site in result.sites)
+    assert absorbed > 30
