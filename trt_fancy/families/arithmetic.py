@@ -6,7 +6,6 @@ import numpy as np
 
 from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shapes.symbolic import keeps_shape
 
 SUMS_AND_PRODUCTS = ("Add", "Sum", "Sub", "Mul", "Div")
 Constant = float | np.ndarray
@@ -28,7 +27,7 @@ def is_copy(node: Node, scope: Scope) -> bool:
     """Whether the node's output equals its only input, in value and in type."""
     if node.op not in (*CASTS, "Identity", "Sum") or len(node.sources) != 1:
         return False
-    return scope.info(node.sources[0]).dtype == scope.info(node.output).dtype != ""
+    return scope.dtype(node.sources[0]) == scope.dtype(node.output) != ""
 
 
 def read_arithmetic(node: Node, x: str, scope: Scope) -> Arithmetic | None:
@@ -38,7 +37,7 @@ def read_arithmetic(node: Node, x: str, scope: Scope) -> Arithmetic | None:
         number, value = scope.scalar(name, x), scope.constant(name)
         return number if number is not None or value is None else value.astype(np.float64)
 
-    if is_copy(node, scope) or keeps_shape(node, scope):
+    if is_copy(node, scope) or scope.keeps_shape(node):
         return Arithmetic()
     if node.op == "Neg":
         return Arithmetic(times=-1.0)

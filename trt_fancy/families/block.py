@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from trt_fancy.graph.ops.elementwise import Operand
-from trt_fancy.graph.scope import Node
-from trt_fancy.graph.shapes.symbolic import Symbols
+from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.fused import FusedOperator
 
 
@@ -19,7 +18,7 @@ class Block:
     a search can try a larger one and fall back.
     """
 
-    symbols: Symbols
+    scope: Scope
     nodes: Sequence[Node]
     entry: str
     output: str
@@ -48,10 +47,10 @@ class Block:
 
         It is empty if a tensor inside the block is needed elsewhere, or as one of its own inputs.
         """
-        shape_readers = self.symbols.shape_readers(self.nodes, self.output)
+        shape_readers = self.scope.shape_readers(self.nodes, self.output)
         nodes = {*self.nodes, *(shape_readers or ())}
         inputs = (self.entry, *self.operands.values(), *self.tensor_params.values())
-        producers = (self.symbols.scope.producer(name) for name in inputs if isinstance(name, str))
+        producers = (self.scope.producer(name) for name in inputs if isinstance(name, str))
         if shape_readers is None or not nodes.isdisjoint(producers):
             return []
         return sorted(nodes, key=lambda node: (node.output == self.output, node.index))

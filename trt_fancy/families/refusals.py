@@ -23,9 +23,9 @@ def input_refusal(inputs: Sequence[Operand], scope: Scope) -> str | None:
     x, *operands = (name for name in inputs if isinstance(name, str))
     if scope.owner and scope.owner not in CONTROL_FLOW:
         return f"it is inside a {scope.owner}"
-    if (dtype := scope.info(x).dtype) not in FLOAT_TYPES:
+    if (dtype := scope.dtype(x)) not in FLOAT_TYPES:
         return f"its tensors are {dtype or 'of unknown type'}"
     for name in operands:
-        if (dtype := scope.info(name).dtype) not in ("", *FLOAT_TYPES):
+        if (dtype := scope.dtype(name)) not in ("", *FLOAT_TYPES):
             return f"{name!r} is {dtype}"
     return None

@@ -12,7 +12,7 @@ from trt_fancy.families.pointwise.chains import Fusion
 from trt_fancy.families.refusals import refusal_of
 from trt_fancy.families.site import Site
 from trt_fancy.graph.ops.elementwise import Operand
-from trt_fancy.graph.shapes.symbolic import Symbols
+from trt_fancy.graph.scope import Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.filtered.op import FILTERED, OPERANDS, FilteredOp
 
@@ -37,22 +37,22 @@ class FilterBlock(Block):
     down: Resampler | None = None
 
     @classmethod
-    def of(cls, resampler: Resampler, symbols: Symbols) -> Self:
+    def of(cls, resampler: Resampler, scope: Scope) -> Self:
         """Returns the block of one resampler, whose bias is still to be added."""
         down = resampler if resampler.resampling.downsamples else None
         up = resampler if resampler.resampling.upsamples or not down else None
-        return cls(symbols, resampler.nodes, resampler.entry, resampler.output, up=up, down=down)
+        return cls(scope, resampler.nodes, resampler.entry, resampler.output, up=up, down=down)
 
     @property
     def resamplers(self) -> list[Resampler]:
         return [resampler for resampler in (self.up, self.down) if resampler]
 
     def _shape(self, value: Operand) -> tuple[Any, ...] | None:
-        return self.symbols.shape(value) if isinstance(value, str) else value.shape
+        return self.scope.shape(value) if isinstance(value, str) else value.shape
 
     def _fits(self, value: Operand, beside: str) -> bool:
         """Whether `value` is proven to broadcast to the shape of `beside`, without enlarging it."""
-        shape, whole = self._shape(value), self.symbols.shape(beside) or ()
+        shape, whole = self._shape(value), self.scope.shape(beside) or ()
         if shape is None or len(shape) > len(whole):
             return False
         pairs = zip(reversed(shape), reversed(whole), strict=False)
@@ -138,7 +138,7 @@ class FilterBlock(Block):
         return inputs, reshapes
 
     def site(self) -> Site:
-        scope, activation = self.symbols.scope, self.attributes.get("activation", "linear")
+        scope, activation = self.scope, self.attributes.get("activation", "linear")
         nodes = sorted(self.replaced_nodes, key=lambda node: node in self.nodes)
         site = Site(scope, nodes, self.resamplers[0].anchor, activation, block="filter")
         if self._axes > 2:

@@ -24,7 +24,6 @@ from trt_fancy.graph.shapes.rules import (
     slices,
     windows,
 )
-from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.ops.filtered.fir import MAX_FACTOR, Mode
 
 _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
@@ -111,10 +110,9 @@ class LinearNode:
     nodes: the node, and any that are matched together with it. `output` is their result.
     """
 
-    def __init__(self, node: Node, source: str, symbols: Symbols) -> None:
-        self.node, self.source, self._symbols = node, source, symbols
-        self._scope, self._call = symbols.scope, symbols.call(node)
-        self._border = joined_border(node, symbols) if node.op == "Concat" else None
+    def __init__(self, node: Node, source: str, scope: Scope) -> None:
+        self.node, self.source, self._scope, self._call = node, source, scope, scope.call(node)
+        self._border = joined_border(node, scope) if node.op == "Concat" else None
         self.nodes = [*self._border.parts, node] if self._border else [node]
         reader = self._scope.sole_reader(node.output)
         if node.op == "Conv" and reader and reader.op == "DepthToSpace":
@@ -129,7 +127,7 @@ class LinearNode:
             raise NoMatchError from error
 
     def _shape(self, name: str) -> Lengths:
-        if (shape := self._symbols.shape(name)) is None:
+        if (shape := self._scope.shape(name)) is None:
             raise NoMatchError
         return shape
 
@@ -156,7 +154,7 @@ class LinearNode:
 
     def _pad(self, state: SignalState) -> SignalState:
         fill = _FILLS.get(self.node.attributes.get("mode", b"constant"))
-        value = self._call.argument(2, default=[self.node.attributes.get("value", 0)])
+        value = self._call.argument("value", default=[0])
         for index, pair in paddings(self._call).items():
             before, after = map(fixed, pair)
             # Runtimes disagree on which edge is meant where a Pad also crops.
@@ -187,7 +185,7 @@ class LinearNode:
         point = (1,) if self.node.op == "GatherND" else ()
         if not indices or indices[1:] != point or given.get("batch_dims"):
             raise NoMatchError
-        before, after = gathered_border(self.node.sources[1], shape[index], self._symbols)
+        before, after = gathered_border(self.node.sources[1], shape[index], self._scope)
         return state.padded(index, before, after, "edge")
 
     def _repeat(self, state: SignalState) -> SignalState:
@@ -234,7 +232,7 @@ class LinearNode:
         factors = [fixed(exact_quotient(b, a)) for a, b in zip(old, new, strict=True)]
         if factors[:2] != [1, 1] or not all(1 <= factor <= 16 for factor in factors):
             raise NoMatchError
-        if not any(self.node.proto.input[3:]) and self._call.argument(2) != factors:
+        if not any(self.node.proto.input[3:]) and self._call.argument("scales") != factors:
             raise NoMatchError
         rows = [_interpolation(self._call, factor) for factor in factors[2:]]
         found = []
@@ -278,10 +276,9 @@ _RULES: dict[str, Callable[[LinearNode, SignalState], SignalState]] = {
 }
 
 
-def signal_of(node: Node, symbols: Symbols) -> str | None:
+def signal_of(node: Node, scope: Scope) -> str | None:
     """Returns the node's only input that is not static, if the node may be linear in it."""
-    scope = symbols.scope
-    if node.op == "Concat" and (border := joined_border(node, symbols)):
+    if node.op == "Concat" and (border := joined_border(node, scope)):
         return border.source
     data = [name for name in node.sources if not scope.is_static(name)]
     if node.op not in _RULES or len(set(data)) != 1 or (len(data) > 1 and node.op != "Concat"):

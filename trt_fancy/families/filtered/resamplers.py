@@ -20,7 +20,6 @@ from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shapes.symbolic import Symbols, resolve
 from trt_fancy_plugins.ops.filtered.fir import Mode
 
 _REACH = 24
@@ -61,20 +60,19 @@ def _may_filter(node: Node, scope: Scope) -> bool:
     return scope.is_static(name) and (depthwise or is_scattered(name, scope))
 
 
-def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[LinearNode]:
-    scope = symbols.scope
+def _steps_around(anchor: Node, scope: Scope, claimed: Set[Node]) -> list[LinearNode]:
 
     def step_at(node: Node | None) -> LinearNode | None:
-        if not node or not (source := signal_of(node, symbols)):
+        if not node or not (source := signal_of(node, scope)):
             return None
-        step = LinearNode(node, source, symbols)
+        step = LinearNode(node, source, scope)
         return step if claimed.isdisjoint(step.nodes) else None
 
     def is_sole_reader(step: LinearNode, name: str) -> bool:
         private = name not in scope.outputs and data_readers(name, scope) <= set(step.nodes)
         return private and step.source == name
 
-    steps = [LinearNode(anchor, anchor.sources[0], symbols)]
+    steps = [LinearNode(anchor, anchor.sources[0], scope)]
     for _ in range(_REACH):
         step = step_at(scope.producer(steps[0].source))
         if not step or not is_sole_reader(steps[0], step.output):
@@ -90,18 +88,18 @@ def _steps_around(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> list[Li
 
 
 def _prefixes(
-    steps: Sequence[LinearNode], anchor: Node, mode: Mode, symbols: Symbols
+    steps: Sequence[LinearNode], anchor: Node, mode: Mode, scope: Scope
 ) -> Iterator[Resampler]:
     """Yields each prefix of `steps` that is a resampler, until a step raises NoMatchError."""
     entry = steps[0].source
-    if (first := symbols.shape(entry)) is None or not 3 <= len(first) <= 5:
+    if (first := scope.shape(entry)) is None or not 3 <= len(first) <= 5:
         return
     state, work, nodes = SignalState.of(first, mode), 0, []
     for step in steps:
         previous, state = state, step(state)
         work += state.resampling is not previous.resampling
         nodes += step.nodes
-        bias, last = bias_of(step.node, symbols.scope), symbols.shape(step.output) or ()
+        bias, last = bias_of(step.node, scope), scope.shape(step.output) or ()
         if bias is not None:
             bias = bias.reshape(-1, *[1] * (len(last) - 2))
         if anchor in nodes and state.is_resampled_signal:
@@ -113,22 +111,22 @@ def _prefixes(
             return
 
 
-def _best_resampler(anchor: Node, symbols: Symbols, claimed: Set[Node]) -> Resampler | None:
+def _best_resampler(anchor: Node, scope: Scope, claimed: Set[Node]) -> Resampler | None:
     """Returns the resampler that does the most work, best with channels apart from the batch."""
-    steps = _steps_around(anchor, symbols, claimed)
+    steps = _steps_around(anchor, scope, claimed)
     resamplers: list[Resampler] = []
     for start in range(1 + [step.node for step in steps].index(anchor)):
         for mode in get_args(Mode):
             with suppress(NoMatchError):
-                for resampler in _prefixes(steps[start:], anchor, mode, symbols):
+                for resampler in _prefixes(steps[start:], anchor, mode, scope):
                     resamplers.append(resampler)
 
     def merit(resampler: Resampler) -> tuple[int, bool, bool, int]:
-        has_channels = (symbols.shape(resampler.output) or ())[1] != 1
+        has_channels = (scope.shape(resampler.output) or ())[1] != 1
         return resampler.work, has_channels, resampler.channels is None, len(resampler.nodes)
 
     ranked = sorted(resamplers, key=merit, reverse=True)
-    return next((r for r in ranked if symbols.shape_readers(r.nodes, r.output) is not None), None)
+    return next((r for r in ranked if scope.shape_readers(r.nodes, r.output) is not None), None)
 
 
 def find_resamplers(scope: Scope, claimed: Set[Node]) -> list[Resampler]:
@@ -136,8 +134,7 @@ def find_resamplers(scope: Scope, claimed: Set[Node]) -> list[Resampler]:
     resamplers, taken = [], set(claimed)
     for node in scope.nodes:
         if node not in taken and _may_filter(node, scope):
-            symbols = resolve(scope)
-            if signal_of(node, symbols) and (resampler := _best_resampler(node, symbols, taken)):
+            if signal_of(node, scope) and (resampler := _best_resampler(node, scope, taken)):
                 resamplers.append(resampler)
                 taken.update(resampler.nodes)
     return resamplers

@@ -7,7 +7,6 @@ from trt_fancy.families.filtered.resamplers import Resampler, find_resamplers
 from trt_fancy.families.pointwise.neighbours import Neighbours
 from trt_fancy.families.site import Site
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shapes.symbolic import resolve
 
 
 def _first(blocks: Iterable[FilterBlock | None]) -> FilterBlock | None:
@@ -48,7 +47,7 @@ def _sites_in(scope: Scope, resamplers: list[Resampler], claimed: Set[Node]) -> 
     by_entry, used = {resampler.entry: resampler for resampler in resamplers}, set[Resampler]()
     for resampler in resamplers:
         if resampler not in used:
-            block = _grown(FilterBlock.of(resampler, resolve(scope)), neighbours, by_entry)
+            block = _grown(FilterBlock.of(resampler, scope), neighbours, by_entry)
             used.update(block.resamplers)
             neighbours.taken.update(block.nodes)
             yield block.site()

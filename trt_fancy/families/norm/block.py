@@ -13,7 +13,6 @@ from trt_fancy.families.pointwise.chains import Fusion
 from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shapes.symbolic import Symbols
 from trt_fancy_plugins.ops.norm.op import RANKS, Norm
 
 _OVER_CHANNELS = {"centred": "layer", "rms": "rms", "l2": "l2"}
@@ -22,8 +21,8 @@ _OVER_POSITIONS = {"centred": "group", "response": "response"}
 
 def _is_lossless(node: Node, scope: Scope) -> bool:
     """Whether the node is a copy, or a cast from 16 bits to FP32."""
-    if node.op == "Cast" and scope.info(node.output).dtype == "float32":
-        return scope.info(node.sources[0]).dtype in ("float16", "bfloat16", "float32")
+    if node.op == "Cast" and scope.dtype(node.output) == "float32":
+        return scope.dtype(node.sources[0]) in ("float16", "bfloat16", "float32")
     return is_copy(node, scope)
 
 
@@ -42,7 +41,7 @@ class NormBlock(Block):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.symbols.shape(self.entry) or ()
+        return self.scope.shape(self.entry) or ()
 
     @property
     def channels(self) -> int:
@@ -52,7 +51,7 @@ class NormBlock(Block):
         """Returns a constant that broadcasts against the output as one value for each channel."""
         if constant is None or isinstance(constant, str):
             return None
-        value, shape = np.asarray(constant), self.symbols.shape(self.output) or ()
+        value, shape = np.asarray(constant), self.scope.shape(self.output) or ()
         if value.ndim > len(shape) or not np.isfinite(value).all():
             return None
         axis = -1 if self.to_undo and self.to_undo.op == "Transpose" else self.attributes["axis"]
@@ -63,7 +62,7 @@ class NormBlock(Block):
 
     def is_per_channel(self, name: str) -> bool:
         """Whether a tensor is proven to vary by sample and channel only."""
-        shape, rank = self.symbols.shape(name), len(self.shape)
+        shape, rank = self.scope.shape(name), len(self.shape)
         if shape is None or len(shape) > rank:
             return False
         free = (0, self.attributes["axis"] % rank)
@@ -72,7 +71,7 @@ class NormBlock(Block):
 
     def is_full_size(self, value: Operand) -> bool:
         """Whether `value` is a tensor that is proven to have the shape of x."""
-        return isinstance(value, str) and self.symbols.shape(value) == self.shape
+        return isinstance(value, str) and self.scope.shape(value) == self.shape
 
     # The nodes after the statistic.
 
@@ -96,7 +95,7 @@ class NormBlock(Block):
 
     def _with_scale(self, name: str) -> Self:
         """Absorbs a run-time scale, and the Add that makes it 1 + s, as in AdaIN."""
-        scope, source = self.symbols.scope, self.symbols.scope.producer(name)
+        scope, source = self.scope, self.scope.producer(name)
         if source and source.op == "Add" and scope.sole_reader(name):
             for scale, other in (source.sources, source.sources[::-1]):
                 if (number := scope.scalar(other, scale)) is not None and abs(number) < 1e30:
@@ -109,8 +108,8 @@ class NormBlock(Block):
             return replace(self, lacks_x=False) if (node.op, name) == ("Add", self.entry) else None
         if self.to_undo or "addend" in self.operands:
             return None
-        source = self.symbols.scope.producer(name)
-        if source and source.op == "Expand" and self.symbols.scope.sole_reader(name):
+        source = self.scope.producer(name)
+        if source and source.op == "Expand" and self.scope.sole_reader(name):
             if self.is_full_size(name) and self.is_per_channel(source.sources[0]):
                 return self.with_nodes(source)._with_tensor(node, source.sources[0])
         if self.is_per_channel(name) and "bias" not in self.operands:
@@ -126,7 +125,7 @@ class NormBlock(Block):
         if not self.to_undo or (node.op, node.sources[0]) != (self.to_undo.op, self.output):
             return False
         if node.op == "Reshape":
-            return self.symbols.shape(node.output) == self.shape
+            return self.scope.shape(node.output) == self.shape
         rank = len(self.shape)
         return node.attributes.get("perm") == [0, rank - 1, *range(1, rank - 1)]
 
@@ -134,13 +133,13 @@ class NormBlock(Block):
         """Absorbs the node that undoes `to_undo`, if one is needed."""
         if not self.to_undo:
             return self
-        node = self.symbols.scope.sole_reader(self.output)
+        node = self.scope.sole_reader(self.output)
         return self.with_next(node) if node and self._is_undone_by(node) else None
 
     def with_next(self, node: Node) -> Self | None:
         """Absorbs a node that reads the output, and comes before any activation."""
-        scope = self.symbols.scope
-        has_type_of_x = scope.info(node.output).dtype == scope.info(self.entry).dtype
+        scope = self.scope
+        has_type_of_x = scope.dtype(node.output) == scope.dtype(self.entry)
         block = None
         if self._is_undone_by(node):
             block = replace(self, to_undo=None)
@@ -171,7 +170,7 @@ class NormBlock(Block):
 
     def with_previous(self, node: Node) -> Self | None:
         """Absorbs the producer of `entry`: a Cast to FP32, or the Add of a bias or an embedding."""
-        scope = self.symbols.scope
+        scope = self.scope
         if _is_lossless(node, scope):
             return self.with_nodes(node, entry=node.sources[0])
         if node.op == "Add" and "shift" not in self.operands:
@@ -199,10 +198,10 @@ def _producer_before_casts(name: str, scope: Scope) -> tuple[Node | None, list[N
 
 
 def _interpretations(
-    found: Statistic, source: Node | None, symbols: Symbols
+    found: Statistic, source: Node | None, scope: Scope
 ) -> Iterator[tuple[Node | None, dict[str, Any]]]:
     """Yields each way that the kernel can compute a statistic: a node to undo, and attributes."""
-    inner = symbols.shape(found.entry) or ()
+    inner = scope.shape(found.entry) or ()
     rank, node = len(inner), found.nodes[-1]
     by_channel, by_position = _OVER_CHANNELS.get(found.form), _OVER_POSITIONS.get(found.form)
     if node.op == "GroupNormalization":
@@ -212,7 +211,7 @@ def _interpretations(
         if source.attributes.get("perm") == [0, *range(2, rank), 1]:
             yield source, {"kind": by_channel}
     if found.axes == tuple(range(2, rank)) and by_position:
-        outer = symbols.shape(source.sources[0]) if source and source.op == "Reshape" else None
+        outer = scope.shape(source.sources[0]) if source and source.op == "Reshape" else None
         if outer and outer[0] == inner[0] and by_position == "group":
             yield source, {"kind": "group", "groups": inner[1]}
         if node.op != "LayerNormalization":
@@ -229,12 +228,12 @@ def _with_native_affine(block: NormBlock, node: Node) -> NormBlock | None:
     """Absorbs the scale and bias that are inputs of one of ONNX's normalisation operators."""
     if node.op in NATIVE[:2] and block.attributes["kind"] != "group":
         return None  # its scale and bias lie along axis 1, and the block's channels do not
-    scope, names = block.symbols.scope, node.sources[1:]
+    scope, names = block.scope, node.sources[1:]
     values = [scope.constant(name) for name in names]
     vectors: list[Any] = []
     for name, value in zip(names, values, strict=True):
         if value is None:
-            fits = block.symbols.shape(name) == (block.channels,)
+            fits = block.scope.shape(name) == (block.channels,)
             along = node.op in NATIVE[:2] or block.attributes["kind"] != "group"
             vectors.append(name if fits and along else None)
         elif node.op not in NATIVE[:2]:
@@ -251,29 +250,29 @@ def _with_native_affine(block: NormBlock, node: Node) -> NormBlock | None:
 def _with_inner_constants(block: NormBlock, found: Statistic) -> NormBlock | None:
     """Absorbs the constants that stand inside a decomposed norm."""
     factor, term = (
-        block.vector(block.symbols.scope.constant(name)) if name else neutral
+        block.vector(block.scope.constant(name)) if name else neutral
         for name, neutral in ((found.factor, 1.0), (found.term, 0.0))
     )
     return None if factor is None else block.with_affine(found.gain * factor, term)
 
 
-def blocks_of(found: Statistic, symbols: Symbols) -> Iterator[NormBlock]:
+def blocks_of(found: Statistic, scope: Scope) -> Iterator[NormBlock]:
     """Yields a block of the statistic alone for each way to compute it, the best first."""
     last = found.nodes[-1]
-    if symbols.shape(last.output) != symbols.shape(found.entry) or not 0 <= found.epsilon < 1e30:
+    if scope.shape(last.output) != scope.shape(found.entry) or not 0 <= found.epsilon < 1e30:
         return
-    source, casts = _producer_before_casts(found.entry, symbols.scope)
-    for to_undo, attributes in _interpretations(found, source, symbols):
+    source, casts = _producer_before_casts(found.entry, scope)
+    for to_undo, attributes in _interpretations(found, source, scope):
         attributes = {"axis": 1, "groups": 0, "epsilon": found.epsilon, **attributes}
         entry = to_undo.sources[0] if to_undo else found.entry
-        shape, groups = symbols.shape(entry) or (), attributes["groups"]
+        shape, groups = scope.shape(entry) or (), attributes["groups"]
         channels = shape[attributes["axis"]] if len(shape) in RANKS else None
         if not (isinstance(channels, int) and isinstance(groups, int)) or channels < 1:
             continue
         if groups < 0 or channels % (groups or 1):
             continue
         nodes = [to_undo, *casts, *found.nodes] if to_undo else found.nodes
-        bare = NormBlock(symbols, nodes, entry, last.output, attributes, to_undo=to_undo)
+        bare = NormBlock(scope, nodes, entry, last.output, attributes, to_undo=to_undo)
         bare = replace(bare, lacks_x=found.form == "response")
         is_native = last.op in NATIVE
         block = _with_native_affine(bare, last) if is_native else _with_inner_constants(bare, found)

@@ -14,7 +14,6 @@ from trt_fancy.families.norm.denominator import Denominator
 from trt_fancy.graph.ops.categories import MEANS, RESHAPES
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length, product_of
-from trt_fancy.graph.shapes.symbolic import Symbols
 
 REDUCTIONS = (*MEANS, "ReduceSum", "ReduceL2", "ReduceSumSquare")
 _WITH_NUMBER = ("Add", "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Relu", "Sqrt")
@@ -38,8 +37,7 @@ def reduced_axes(node: Node, scope: Scope) -> tuple[int, ...] | None:
         return None
     if node.op == "GlobalAveragePool":
         return tuple(range(2, rank))
-    axes = scope.constant(node.sources[1]) if node.sources[1:] else node.attributes.get("axes")
-    return None if axes is None else tuple(sorted({int(axis) % rank for axis in axes})) or None
+    return tuple(sorted({int(axis) % rank for axis in scope.argument(node, "axes") or ()})) or None
 
 
 class StatisticReader:
@@ -48,12 +46,12 @@ class StatisticReader:
     `nodes` collects every node that was visited, so discard the reader after any failure.
     """
 
-    def __init__(self, symbols: Symbols) -> None:
-        self.symbols, self.scope = symbols, symbols.scope
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
         self.nodes: set[Node] = set()
 
     def _shape(self, name: str) -> tuple[Length, ...]:
-        return self.symbols.shape(name) or ()
+        return self.scope.shape(name) or ()
 
     def origin(self, name: str) -> str:
         """Follows copies back from `name`, and returns the original tensor."""
@@ -139,7 +137,7 @@ class StatisticReader:
 
     def _is_count(self, name: str, total: Mean) -> bool:
         cast, count = self.scope.producer(name), self.count(total)
-        if cast and cast.op == "Cast" and self.symbols.values(cast.sources[0]) == [count]:
+        if cast and cast.op == "Cast" and self.scope.values(cast.sources[0]) == [count]:
             return True
         return self.number(name) == count
 
@@ -158,7 +156,7 @@ class StatisticReader:
     def deviation(self, name: str) -> Mean:
         """Returns the mean that was subtracted to produce `name`, or else `name` with no axes."""
         name = self.origin(name)
-        node, trial = self.scope.producer(name), StatisticReader(self.symbols)
+        node, trial = self.scope.producer(name), StatisticReader(self.scope)
         if node and node.op == "Sub":
             mean = trial.broadcast(node.sources[1], trial.mean(node.sources[1]))
             if mean and mean.entry == trial.origin(node.sources[0]):
@@ -208,10 +206,8 @@ class StatisticReader:
         if node.op == "Relu":
             return x, "Max", 0.0
         if node.op == "Clip":
-            names = [*node.proto.input[1:], "", ""]
-            lo = self.number(names[0]) if names[0] else node.attributes.get("min")
-            hi = self.number(names[1]) if names[1] else node.attributes.get("max", math.inf)
-            return (x, "Max", lo) if lo is not None and hi is not None and hi > 3e38 else None
+            lo, hi = self.scope.argument(node, "min"), self.scope.argument(node, "max", [math.inf])
+            return (x, "Max", lo[0]) if lo and hi and hi[0] > 3e38 else None
         if not (found := self.with_number(node)):
             return None
         if node.op in ("Pow", "Div") and found[0] != x:

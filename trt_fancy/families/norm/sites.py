@@ -17,7 +17,6 @@ from trt_fancy.families.site import Site
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.graph.shapes import symbolic
 from trt_fancy_plugins.ops.norm.op import NORM, OPERANDS, Norm
 
 _NAMES = {
@@ -66,7 +65,7 @@ def _operands(block: NormBlock) -> dict[str, Operand]:
 
 def _is_complete(block: NormBlock, taken: Set[Node]) -> bool:
     """Whether one plugin node, whose output has the shape and type of x, can replace the block."""
-    info = block.symbols.scope.info
+    info = block.scope.info
     if block.to_undo or block.lacks_x or not block.is_full_size(block.output):
         return False
     if info(block.entry).dtype != info(block.output).dtype:
@@ -77,7 +76,7 @@ def _is_complete(block: NormBlock, taken: Set[Node]) -> bool:
 def _grown_forwards(block: NormBlock, neighbours: Neighbours) -> Iterator[NormBlock]:
     """Yields `block` with as many of the following nodes as it can absorb, then with fewer."""
     blocks = [block]
-    while reader := sole_data_reader(blocks[-1].output, block.symbols.scope):
+    while reader := sole_data_reader(blocks[-1].output, block.scope):
         if not (longer := blocks[-1].with_next(reader)):
             break
         blocks.append(longer)
@@ -91,7 +90,7 @@ def _grown_forwards(block: NormBlock, neighbours: Neighbours) -> Iterator[NormBl
 def _grown_backwards(block: NormBlock) -> list[NormBlock]:
     """Returns `block` with as many of the preceding nodes as it can absorb, then with fewer."""
     blocks = [block]
-    while source := block.symbols.scope.producer(blocks[-1].entry):
+    while source := block.scope.producer(blocks[-1].entry):
         if not (longer := blocks[-1].with_previous(source)):
             break
         blocks.append(longer)
@@ -121,12 +120,11 @@ def _is_layer_norm_of_tokens(block: NormBlock, found: Statistic) -> bool:
         return False
     if block.attributes["kind"] != "group" or block.attributes["groups"]:
         return False
-    scope = block.symbols.scope
     by_channel = any(
         np.ptp(value) > 0 if isinstance(value, np.ndarray) else not block.is_full_size(value)
         for value in block.operands.values()
     )
-    return not by_channel and not is_among_convolutions(block.entry, block.output, scope)
+    return not by_channel and not is_among_convolutions(block.entry, block.output, block.scope)
 
 
 def _label(block: NormBlock) -> str:
@@ -135,7 +133,7 @@ def _label(block: NormBlock) -> str:
 
 
 def _site(block: NormBlock, anchor: Node) -> Site:
-    scope, nodes, operands = block.symbols.scope, block.replaced_nodes, _operands(block)
+    scope, nodes, operands = block.scope, block.replaced_nodes, _operands(block)
     op = Norm(
         operands=tuple(operands), tensor_params=tuple(block.tensor_params), **block.attributes
     )
@@ -170,18 +168,15 @@ def _best(
     if block.to_undo or block.lacks_x or _is_layer_norm_of_tokens(block, found):
         return None
     refusal = "fusing would hide a value that other nodes read"
-    return Site(
-        block.symbols.scope, found.nodes, anchor, "linear", refusal=refusal, block=_label(block)
-    )
+    return Site(block.scope, found.nodes, anchor, "linear", refusal=refusal, block=_label(block))
 
 
 def _sites_in(scope: Scope, claimed: Set[Node]) -> Iterator[Site]:
-    symbols = symbolic.resolve(scope)
     candidates = []
     for node in scope.nodes:
         if node.op in (*NATIVE, "Add", "Mul", "Div") and not scope.is_static(node.output):
-            found = statistics.read(node, symbols)
-            if found and (blocks := list(blocks_of(found, symbols))):
+            found = statistics.read(node, scope)
+            if found and (blocks := list(blocks_of(found, scope))):
                 candidates.append((found, blocks))
     if not candidates:
         return

@@ -7,8 +7,7 @@ from typing import Literal
 
 from trt_fancy.families.norm.denominator import Denominator
 from trt_fancy.families.norm.reader import Mean, StatisticReader
-from trt_fancy.graph.scope import Node
-from trt_fancy.graph.shapes.symbolic import Symbols
+from trt_fancy.graph.scope import Node, Scope
 
 NATIVE = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 
@@ -97,7 +96,7 @@ def _response(reader: StatisticReader, node: Node, data: str, by: str) -> Statis
     if not divisor or divisor != l2_norm:
         return None
     matches, factor = _numerator(reader, data, divisor)
-    every = list(range(len(reader.symbols.shape(divisor.entry) or ())))
+    every = list(range(len(reader.scope.shape(divisor.entry) or ())))
     if not matches or len(mean.axes) > 1 or sorted([0, *divisor.axes, *mean.axes]) != every:
         return None
     nodes = _in_order(reader, node)
@@ -132,16 +131,16 @@ def _native(node: Node, rank: int) -> Statistic:
     return Statistic([node], node.sources[0], tuple(range(first, rank)), form, epsilon)
 
 
-def read(node: Node, symbols: Symbols) -> Statistic | None:
+def read(node: Node, scope: Scope) -> Statistic | None:
     """Returns the normalisation whose last node is `node`, if there is one."""
-    if not (lengths := symbols.shape(node.output)):
+    if not (lengths := scope.shape(node.output)):
         return None
     if node.op in NATIVE:
         return _native(node, len(lengths))
     if node.op == "Div":
-        return _quotient(StatisticReader(symbols), node, *node.sources)
+        return _quotient(StatisticReader(scope), node, *node.sources)
     for attempt in {"Mul": (_quotient, _response), "Add": (_multiplied_out,)}.get(node.op, ()):
         for data, other in _both_orders(node):
-            if found := attempt(StatisticReader(symbols), node, data, other):
+            if found := attempt(StatisticReader(scope), node, data, other):
                 return found
     return None

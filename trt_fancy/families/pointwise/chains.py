@@ -151,7 +151,7 @@ class Chain:
             if not node or node in self._claimed or self._scope.is_static(self.entry):
                 break
             # One FP32 addition rounds in the kernel exactly as it did in the graph.
-            exact = node.op in ("Add", "Sub") and self._scope.info(self.entry).dtype == "float32"
+            exact = node.op in ("Add", "Sub") and self._scope.dtype(self.entry) == "float32"
             if (brittle and not exact) or not (entry := self._absorb_before(node)):
                 break
             self._take(node)

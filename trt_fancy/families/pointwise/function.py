@@ -37,7 +37,7 @@ class PointwiseFunction:
 
     def __init__(self, nodes: Sequence[Node], entry: str, scope: Scope) -> None:
         self.nodes, self.entry = nodes, entry
-        self.dtype = scope.info(entry).dtype
+        self.dtype = scope.dtype(entry)
         names = dict.fromkeys(name for node in nodes for name in node.sources)
         self._given = {n: value for n in names if (value := scope.constant(n)) is not None}
         shapes = [v.shape for n, v in self._given.items() if scope.scalar(n, entry) is None]

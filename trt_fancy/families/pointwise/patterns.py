@@ -150,9 +150,7 @@ class PatternFinder:
         return reversed(candidates)
 
     def _identify(self, nodes: list[Node], entry: str) -> Match | None:
-        dtype, *inner = (
-            self._scope.info(name).dtype for name in (entry, *(n.output for n in nodes))
-        )
+        dtype, *inner = (self._scope.dtype(name) for name in (entry, *(n.output for n in nodes)))
         # A cast to a narrower type rounds on purpose, which probes in float64 would not see.
         exact = {dtype, "float32", "float64", "bool", ""}
         if dtype not in FLOAT_TYPES or inner[-1] != dtype or not exact.issuperset(inner):
