@@ -12,7 +12,7 @@ from trt_fancy_plugins.ops.fields import decode, encode
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.operator import Operator
 
-InputAttributes = dict[str, Any]
+Inputs = dict[str, Any]
 """The attributes of a FusedOperator that name its inputs, and give its activation's numbers."""
 
 DEFERRED = object()

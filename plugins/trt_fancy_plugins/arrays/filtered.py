@@ -5,27 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import InputAttributes, clamp_bounds, run
+from trt_fancy_plugins.arrays.calling import Inputs, clamp_bounds, run
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
 
 
-def _filtered(
-    terms: InputAttributes, act: str, up: Fir, down: Fir, gain: float, clamp: Any
-) -> FilteredOp:
+def _filtered(terms: Inputs, act: str, up: Fir, down: Fir, gain: float, clamp: Any) -> FilteredOp:
     return FilteredOp(act, up=up, down=down, gain=gain, **clamp_bounds(clamp), **terms)
 
 
-def _upfirdn(
-    terms: InputAttributes, taps: Any, up: Any, down: Any, pads: Any, axes: int
-) -> FilteredOp:
+def _upfirdn(terms: Inputs, taps: Any, up: Any, down: Any, pads: Any, axes: int) -> FilteredOp:
     fir, keep = Fir.of(taps, up, pads, axes=axes).flipped, Fir.of([1], down, axes=axes)
     if max(fir.factors) == 1:
         return FilteredOp(down=replace(fir, factors=keep.factors))
     return FilteredOp(up=fir, down=keep)
 
 
-def _antialiased(terms: InputAttributes, taps: Any, act: str, factor: int) -> FilteredOp:
+def _antialiased(terms: Inputs, taps: Any, act: str, factor: int) -> FilteredOp:
     low_pass = Fir.of(taps, factor, mode="edge", axes=1)
     (size,) = low_pass.sizes
     after = (size - factor) // 2

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import InputAttributes, run
+from trt_fancy_plugins.arrays.calling import Inputs, run
 from trt_fancy_plugins.ops.norm.op import Norm
 from trt_fancy_plugins.ops.norm.statistics import Kind
 
 
 def _norm(
-    terms: InputAttributes,
+    terms: Inputs,
     kind: Kind,
     act: str,
     groups: int,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trt_fancy_plugins.arrays.calling import InputAttributes, clamp_bounds, run
+from trt_fancy_plugins.arrays.calling import Inputs, clamp_bounds, run
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.activation import Saved
 from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
@@ -12,7 +12,7 @@ from trt_fancy_plugins.ops.pointwise.op import PER_AXIS, Op
 Axis = int | Sequence[int]
 
 
-def _op(terms: InputAttributes, axis: Axis, **attributes: Any) -> Op:
+def _op(terms: Inputs, axis: Axis, **attributes: Any) -> Op:
     axes = axis if isinstance(axis, tuple) else (axis,)
     if not all(isinstance(entry, int) for entry in axes):
         raise FancyError(f"axis is {axis!r}. Give a whole number, or several.")
@@ -20,17 +20,15 @@ def _op(terms: InputAttributes, axis: Axis, **attributes: Any) -> Op:
     return Op(axes=axes if per_axis else (), **terms, **attributes)
 
 
-def _bias_act(terms: InputAttributes, act: str, axis: Axis, gain: float, clamp: Any) -> Op:
+def _bias_act(terms: Inputs, act: str, axis: Axis, gain: float, clamp: Any) -> Op:
     return _op(terms, axis, activation=act, gain=gain, **clamp_bounds(clamp))
 
 
-def _gradient(
-    terms: InputAttributes, act: str, axis: Axis, gain: float, order: int, saved: Saved
-) -> Op:
+def _gradient(terms: Inputs, act: str, axis: Axis, gain: float, order: int, saved: Saved) -> Op:
     return _op(terms, axis, activation=act, gain=gain, order=order, saved=saved)
 
 
-def _batch_norm(terms: InputAttributes, act: str, axis: Axis, epsilon: float) -> Op:
+def _batch_norm(terms: Inputs, act: str, axis: Axis, epsilon: float) -> Op:
     return _op(terms, axis, activation=act, epsilon=epsilon)
 
 

@@ -89,9 +89,6 @@ def decode(plugin: str, fields: Mapping[str, Any]) -> Operator:
             **fields,
         }
     kinds = field_kinds(plugin)
-    values = {
-        name: _convert(name, kinds.get(name, float), raw)
-        for name, raw in fields.items()
-        if name not in ("format", OWN_ACTIVATIONS)
-    }
+    names = (name for name in fields if name not in ("format", OWN_ACTIVATIONS))
+    values = {name: _convert(name, kinds.get(name, float), fields[name]) for name in names}
     return PLUGINS[plugin].from_fields(values)

@@ -29,6 +29,9 @@ class FusedOperator(Operator):
     OPERANDS: ClassVar[tuple[str, ...]]
     """The terms that may be tensors."""
 
+    FULL_SIZE: ClassVar[tuple[str, ...]]
+    """The operands that may be as large as x."""
+
     FIELDS: ClassVar[Mapping[str, type]]
     """The type of each plugin field, apart from the activation's parameters."""
 
@@ -64,6 +67,11 @@ class FusedOperator(Operator):
     @property
     def input_names(self) -> tuple[str, ...]:
         return ("x", *self.operands, *self.tensor_params)
+
+    def may_be_full_size(self, position: int) -> bool:
+        return position == 0 or (
+            position <= len(self.operands) and self.operands[position - 1] in self.FULL_SIZE
+        )
 
     @property
     def clamped(self) -> bool:

@@ -8,13 +8,13 @@ import numpy as np
 
 from trt_fancy.families.block import Block
 from trt_fancy.families.filtered.resamplers import Resampler
-from trt_fancy.families.pointwise.chains import Fusion
-from trt_fancy.families.refusals import refusal_of
+from trt_fancy.families.pointwise.neighbours import Fusion
+from trt_fancy.families.refusals import plugin_site
 from trt_fancy.families.site import Site
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Scope
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.ops.filtered.op import FILTERED, OPERANDS, FilteredOp
+from trt_fancy_plugins.ops.filtered.op import OPERANDS, FilteredOp
 
 
 def _fold(terms: dict[str, Operand], role: str, factor: float) -> bool:
@@ -154,5 +154,4 @@ class FilterBlock(Block):
         except FancyError as error:
             return replace(site, refusal=f"it is past the kernel's limits. {error}".rstrip("."))
         inputs, reshapes = self._inputs(op)
-        site = replace(site, op=op, op_type=FILTERED, inputs=inputs, reshapes=reshapes)
-        return replace(site, refusal=refusal_of(nodes, inputs, scope))
+        return plugin_site(scope, nodes, site.anchor, op, inputs, reshapes=reshapes, block="filter")

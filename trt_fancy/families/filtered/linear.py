@@ -30,19 +30,14 @@ _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
 _CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
 
 
-def is_scattered(name: str, scope: Scope) -> bool:
-    """Whether a ScatterND produces the tensor, as when a filter is written into a diagonal."""
-    node = scope.producer(name)
-    return node is not None and node.op == "ScatterND"
-
-
 def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
     """Returns the filters of a dense convolution in which no channel reads another."""
     name = node.sources[1]
     outputs, inputs, *_ = scope.info(name).sizes
     if not 1 < outputs == inputs:
         return None
-    dense = scope.constant(name) if is_scattered(name, scope) else None
+    source = scope.producer(name)  # torch exports an assignment to the diagonal as a ScatterND
+    dense = scope.constant(name) if source and source.op == "ScatterND" else None
     if (stored := scope.stored(name)) and not weights.is_external(stored):
         dense = weights.to_array(stored)
     if dense is None or np.count_nonzero(dense[0, 1:]):  # nearly every convolution ends here
@@ -57,22 +52,15 @@ def shared_filters(node: Node, scope: Scope) -> np.ndarray | None:
     There is one, unless a Conv makes several channels of each: the phases of an upsampling.
     """
     sizes, groups = scope.info(node.sources[1]).sizes, node.attributes.get("group", 1)
-    if len(sizes) > 2 and sizes[1] == 1 and sizes[0] in filter_counts(node):
-        filters = scope.constant(node.sources[1])
-        filters = (
-            None if filters is None else filters.reshape(groups, sizes[0] // groups, *sizes[2:])
-        )
+    phases = range(1, 1 + (MAX_FACTOR if node.op == "Conv" else 1))
+    if len(sizes) > 2 and sizes[1] == 1 and any(sizes[0] == groups * n for n in phases):
+        if (filters := scope.constant(node.sources[1])) is not None:
+            filters = filters.reshape(groups, sizes[0] // groups, *sizes[2:])
     else:
         filters = _diagonal(node, scope) if groups == 1 and len(sizes) > 2 else None
     if filters is None or not filters.size or not (filters == filters[0]).all():
         return None
     return filters[0].astype(np.float64)
-
-
-def filter_counts(node: Node) -> list[int]:
-    """Returns the numbers of filters with which a convolution could be depthwise."""
-    phases = MAX_FACTOR if node.op == "Conv" else 1
-    return [node.attributes.get("group", 1) * count for count in range(1, phases + 1)]
 
 
 def bias_of(node: Node, scope: Scope) -> np.ndarray | None:

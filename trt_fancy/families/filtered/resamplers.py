@@ -8,14 +8,7 @@ from typing import get_args
 import numpy as np
 
 from trt_fancy.families.arithmetic import data_readers
-from trt_fancy.families.filtered.linear import (
-    LinearNode,
-    bias_of,
-    filter_counts,
-    is_scattered,
-    shared_filters,
-    signal_of,
-)
+from trt_fancy.families.filtered.linear import LinearNode, bias_of, signal_of
 from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
@@ -46,18 +39,6 @@ class Resampler:
     @property
     def output(self) -> str:
         return self.nodes[-1].output
-
-
-def _may_filter(node: Node, scope: Scope) -> bool:
-    """Whether the node may be a FIR filter. This test is cheap enough to apply to every node."""
-    if node.op not in CONVOLUTIONS or scope.is_static(node.output):
-        return False
-    name = node.sources[1]
-    if scope.stored(name):
-        return shared_filters(node, scope) is not None
-    count, depth, *_ = *scope.info(name).sizes, -1, -1
-    depthwise = count in (-1, *filter_counts(node)) and depth in (-1, 1)
-    return scope.is_static(name) and (depthwise or is_scattered(name, scope))
 
 
 def _steps_around(anchor: Node, scope: Scope, claimed: Set[Node]) -> list[LinearNode]:
@@ -133,8 +114,8 @@ def find_resamplers(scope: Scope, claimed: Set[Node]) -> list[Resampler]:
     """Returns the resamplers in graph order. No two share a node."""
     resamplers, taken = [], set(claimed)
     for node in scope.nodes:
-        if node not in taken and _may_filter(node, scope):
-            if signal_of(node, scope) and (resampler := _best_resampler(node, scope, taken)):
+        if node not in taken and node.op in CONVOLUTIONS and signal_of(node, scope):
+            if resampler := _best_resampler(node, scope, taken):
                 resamplers.append(resampler)
                 taken.update(resampler.nodes)
     return resamplers

@@ -9,7 +9,7 @@ import numpy as np
 from trt_fancy.families.arithmetic import Constant, is_copy, read_arithmetic
 from trt_fancy.families.block import Block
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
-from trt_fancy.families.pointwise.chains import Fusion
+from trt_fancy.families.pointwise.neighbours import Fusion
 from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope

@@ -10,14 +10,14 @@ from trt_fancy.families.norm import statistics
 from trt_fancy.families.norm.block import NormBlock, blocks_of
 from trt_fancy.families.norm.reader import REDUCTIONS, reduced_axes
 from trt_fancy.families.norm.statistics import NATIVE, Statistic
-from trt_fancy.families.norm.surroundings import is_among_convolutions
+from trt_fancy.families.norm.worth import is_among_convolutions
 from trt_fancy.families.pointwise.neighbours import Neighbours
-from trt_fancy.families.refusals import refusal_of
+from trt_fancy.families.refusals import plugin_site
 from trt_fancy.families.site import Site
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy_plugins.ops.norm.op import NORM, OPERANDS, Norm
+from trt_fancy_plugins.ops.norm.op import OPERANDS, Norm
 
 _NAMES = {
     "response": "response norm",
@@ -139,21 +139,12 @@ def _site(block: NormBlock, anchor: Node) -> Site:
     )
     if op.groups == block.channels:
         op = replace(op, groups=0)
-    inputs = [block.entry, *operands.values(), *block.tensor_params.values()]
-    refusal = refusal_of(nodes, inputs, scope)
-    if not refusal and scope.owner and not op.over_channels:
+    values = (block.entry, *operands.values(), *block.tensor_params.values())
+    inputs = [v if isinstance(v, str) else v.astype(np.float32) for v in values]
+    refusal = None
+    if scope.owner and not op.over_channels:
         refusal = "it needs a workspace, which TensorRT-RTX gives no plugin in a loop or branch"
-    return Site(
-        scope,
-        nodes,
-        anchor,
-        op.activation,
-        op=op,
-        op_type=NORM,
-        inputs=[v if isinstance(v, str) else v.astype(np.float32) for v in inputs],
-        refusal=refusal,
-        block=_label(block),
-    )
+    return plugin_site(scope, nodes, anchor, op, inputs, refusal=refusal, block=_label(block))
 
 
 def _best(

@@ -2,7 +2,6 @@
 
 from collections.abc import Set
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from trt_fancy.graph.ops.categories import LINEAR_LAYERS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.formulas.registry import get_activation
-from trt_fancy_plugins.ops.pointwise.op import Op
 
 # A last-bit change in what these read can move their result a long way.
 _BRITTLE_READERS = ("Floor", "Ceil", "Round", "Cast", "Equal", "Log", "Sqrt", "Mod")
@@ -22,17 +20,6 @@ _BRITTLE_READERS = ("Floor", "Ceil", "Round", "Cast", "Equal", "Log", "Sqrt", "M
 
 Clamps = dict[Node, ActivationPattern]
 """The patterns that may become the clamp of an earlier activation, each under its first node."""
-
-
-class Fusion(NamedTuple):
-    """`nodes` compute `output` from `entry`, as `op` does with these further inputs."""
-
-    nodes: list[Node]
-    entry: str
-    output: str
-    op: Op
-    operands: dict[str, Operand]
-    tensor_params: dict[str, Operand]
 
 
 class Chain:
@@ -53,10 +40,6 @@ class Chain:
         self.output = pattern.nodes[-1].output if pattern.nodes else pattern.entry
         self.terms = Terms.of(pattern.match)
 
-    def build(self) -> Fusion:
-        """Raises FancyError if the terms make no valid Op."""
-        return Fusion(self.nodes, self.entry, self.output, *self.terms.build())
-
     def _take(self, *nodes: Node) -> None:
         self.nodes += nodes
         self._members.update(nodes)
@@ -72,13 +55,11 @@ class Chain:
 
     def _is_private(self, name: str) -> bool:
         """Whether nothing outside the chain needs the tensor."""
-        inside = all(reader in self._members for reader in self._scope.readers(name))
-        return inside and name not in self._scope.outputs and name not in self._operands()
-
-    def _operands(self) -> list[str]:
         terms = self.terms
-        named = (terms.scale, terms.bias, terms.addend, *terms.match.params.values())
-        return [value for value in named if isinstance(value, str)]
+        operands = (terms.scale, terms.bias, terms.addend, *terms.match.params.values())
+        is_operand = any(isinstance(value, str) and value == name for value in operands)
+        inside = all(reader in self._members for reader in self._scope.readers(name))
+        return inside and not is_operand and name not in self._scope.outputs
 
     def _private_product(self, name: str) -> Node | None:
         """Returns the unclaimed Mul that produces `name`, if that tensor has only one reader."""
@@ -100,11 +81,8 @@ class Chain:
             return 1 if source.op in LINEAR_LAYERS else 0
 
         names = [n for n in node.sources if not self._scope.is_static(n)]
-        return max(
-            (n for n in names if not self._is_stretched(n, node.output)),
-            key=preference,
-            default=None,
-        )
+        full_size = (n for n in names if not self._is_stretched(n, node.output))
+        return max(full_size, key=preference, default=None)
 
     def _absorb_norm(self, node: Node) -> bool:
         x, *names = node.proto.input

@@ -21,36 +21,36 @@ _FAR = 1e25
 _NOT_BY_DEFAULTS = ("linear", "clip", "pow", "floor", "ceil")
 
 
-def _with_defaults(function: PointwiseFunction) -> Iterator[Match]:
+def _with_defaults(target: PointwiseFunction) -> Iterator[Match]:
     for activation in activations().values():
         if not activation.per_channel and activation.name not in _NOT_BY_DEFAULTS:
             yield Match(activation.name)
 
 
-def _from_values(function: PointwiseFunction) -> Iterator[Match]:
+def _from_values(target: PointwiseFunction) -> Iterator[Match]:
     """Guesses activations whose parameters, which may be per-channel, follow from a few values."""
-    left, minus, zero, one, two, _small, _twice = function([-_FAR, -1, 0, 1, 2, 2**-7, 2**-6])
+    left, minus, zero, one, two = target([-_FAR, -1, 0, 1, 2])
     rise = one - zero
-    yield Match("prelu" if function.per_channel else "leaky_relu", {"alpha": (zero - minus) / rise})
+    yield Match("prelu" if target.per_channel else "leaky_relu", {"alpha": (zero - minus) / rise})
     depth = (zero - left) / rise
     yield Match("elu", {"alpha": depth})
     yield Match("celu", {"alpha": depth})
-    for slope, _ in function.lines:
+    for slope, _ in target.lines:
         for factor in (1, -1, 2, -2):  # sigmoid(z), 1 / (1 + exp(-z)), and the tanh forms
             yield Match("swish", {"beta": slope * factor})
         probe = np.array([[1.0]]) / np.where(slope == 0, 1, slope)
         for a in (slope, slope / 2):  # sin(ax)^2, and (1 - cos(2ax)) / 2
             bump = np.sin(a * probe) ** 2
-            c = (function(probe) - probe - zero) / np.where(bump == 0, 1, bump)
+            c = (target(probe) - probe - zero) / np.where(bump == 0, 1, bump)
             yield Match("snake", {"a": a, "c": c[0]})
-    if any(node.op in ("Sin", "Cos") for node in function.nodes):
+    if any(node.op in ("Sin", "Cos") for node in target.nodes):
         yield Match("snake", {"a": np.ones(1), "c": (rise - 1) / math.sin(1) ** 2})
-    if not function.per_channel:
+    if not target.per_channel:
         yield Match("pow", {"factor": np.round(np.log2(two / one), 7)})
 
 
-def _from_breakpoints(function: PointwiseFunction) -> Iterator[Match]:
-    points = (function.breakpoints or [])[:4]
+def _from_breakpoints(target: PointwiseFunction) -> Iterator[Match]:
+    points = (target.breakpoints or [])[:4]
     for point in points:
         yield Match("thresholded_relu", {"alpha": point})
         yield clip_match(point, math.inf)
@@ -60,13 +60,9 @@ def _from_breakpoints(function: PointwiseFunction) -> Iterator[Match]:
         yield Match("hard_swish", {"offset": -lo, "threshold": hi - lo, "scale": hi - lo})
 
 
-def _from_constants(function: PointwiseFunction) -> Iterator[Match]:
+def _from_constants(target: PointwiseFunction) -> Iterator[Match]:
     """Guesses the user's activations, trying the subgraph's constants as their parameters."""
-    pool = [
-        *function.numbers,
-        *(1 / n for n in function.numbers if n),
-        *(-n for n in function.numbers),
-    ]
+    pool = [*target.numbers, *(1 / n for n in target.numbers if n), *(-n for n in target.numbers)]
     for name, activation in activations().items():
         if (params := activation.params) and not is_built_in(activation):
             choices = itertools.product(*([default, *pool] for default in params.values()))
@@ -74,10 +70,10 @@ def _from_constants(function: PointwiseFunction) -> Iterator[Match]:
                 yield Match(name, dict(zip(params, values, strict=True)))
 
 
-def _rescaled(function: PointwiseFunction) -> Iterator[Match]:
+def _rescaled(target: PointwiseFunction) -> Iterator[Match]:
     """Guesses activations of a multiple of x, as in 1 / (1 + exp(x)) or u * (1 + erf(u))."""
     yield Match("gelu", pre_gain=math.sqrt(2))
-    for slope in dict.fromkeys(abs(float(slope[0])) for slope, _ in function.lines):
+    for slope in dict.fromkeys(abs(float(slope[0])) for slope, _ in target.lines):
         for name in ("sigmoid", "softplus", "softsign", "elu"):
             yield from (Match(name, pre_gain=s) for s in (slope, -slope) if s != 1)
         yield from (Match("tanh", pre_gain=s) for s in (slope, slope / 2) if s != 1)
@@ -89,10 +85,8 @@ def _values(guess: Match, x: np.ndarray) -> np.ndarray:
     return activation.formula().evaluate(values)
 
 
-def _fit(
-    function: PointwiseFunction, guess: Match, coarse: np.ndarray
-) -> tuple[float, float] | None:
-    """Returns the gain and offset that make the guess equal the function, if there are any."""
+def _fit(target: PointwiseFunction, guess: Match, coarse: np.ndarray) -> tuple[float, float] | None:
+    """Returns the gain and offset that make the guess equal `target`, if there are any."""
     f = _values(guess, _COARSE)
     usable = np.isfinite(coarse[:, 0])
     f0, g0 = f[usable, 0], coarse[usable, 0]
@@ -101,13 +95,13 @@ def _fit(
     offset = float(g0[low] - gain * f0[low])
     if not gain or not np.abs(gain * f0 + offset - g0).max() <= 0.02 * np.abs(g0 - offset).max():
         return None
-    y, overflowed = function.samples
-    f = _values(guess, function.probes)
+    y, overflowed = target.samples
+    f = _values(guess, target.probes)
     # Forms such as 1 + erf(x) cancel in float64 too, in proportion to the terms involved.
-    noise = 1e-14 * abs(gain) * np.maximum(1, np.abs(function.probes))[:, None]
-    noise[function.probes == 0] = 0  # where an epsilon, however small, shows
-    tolerance = 1e-9 * np.abs(np.nan_to_num(y, posinf=0, neginf=0)) + function.uncertainty + noise
-    at_zero = float(function([0.0])[0, 0] - gain * _values(guess, np.zeros(1))[0, 0])
+    noise = 1e-14 * abs(gain) * np.maximum(1, np.abs(target.probes))[:, None]
+    noise[target.probes == 0] = 0  # where an epsilon, however small, shows
+    tolerance = 1e-9 * np.abs(np.nan_to_num(y, posinf=0, neginf=0)) + target.uncertainty + noise
+    at_zero = float(target([0.0])[0, 0] - gain * _values(guess, np.zeros(1))[0, 0])
     short = float(f"{gain:.2g}")
     for a, b in ((short, 0.0), (short, round(offset, 2)), (gain, 0.0), (gain, at_zero)):
         fitted = a * f + b
@@ -117,30 +111,28 @@ def _fit(
     return None
 
 
-def _shaped(value: Any, function: PointwiseFunction) -> float | np.ndarray:
-    if not function.per_channel:
+def _shaped(value: Any, target: PointwiseFunction) -> float | np.ndarray:
+    if not target.per_channel:
         return float(np.ravel(value)[0])
-    return np.broadcast_to(np.ravel(value), math.prod(function.shape)).reshape(function.shape)
+    return np.broadcast_to(np.ravel(value), math.prod(target.shape)).reshape(target.shape)
 
 
-def identify(function: PointwiseFunction) -> Match | None:
-    if not 0 < math.prod(function.shape) <= MAX_CHANNELS:
+def identify(target: PointwiseFunction) -> Match | None:
+    if not 0 < math.prod(target.shape) <= MAX_CHANNELS:
         return None
     # Only a parameter tensor carries the shape of per-channel constants into the result.
     sources = [_with_defaults, _from_values, _from_breakpoints, _from_constants, _rescaled]
     shifted = None  # a last resort: 1 - sigmoid(x) cancels where sigmoid(-x) does not
     with np.errstate(all="ignore"):
-        coarse = function(_COARSE)
-        if np.isfinite(coarse[:, 0]).sum() < 3 or function.breakpoints is None:
+        coarse = target(_COARSE)
+        if np.isfinite(coarse[:, 0]).sum() < 3 or target.breakpoints is None:
             return None
-        for source in [_from_values] if function.per_channel else sources:
-            for guess in source(function):
+        for source in [_from_values] if target.per_channel else sources:
+            for guess in source(target):
                 if any(np.isnan(np.asarray(value, float)).any() for value in guess.params.values()):
                     continue
-                if fit := _fit(function, guess, coarse):
-                    params = {
-                        name: _shaped(value, function) for name, value in guess.params.items()
-                    }
+                if fit := _fit(target, guess, coarse):
+                    params = {name: _shaped(value, target) for name, value in guess.params.items()}
                     match = Match(guess.activation, dict(params), guess.pre_gain, *fit)
                     if not match.offset:
                         return match

@@ -3,18 +3,31 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from trt_fancy.families.arithmetic import read_arithmetic, sole_data_reader
-from trt_fancy.families.pointwise.chains import Chain, Clamps, Fusion
+from trt_fancy.families.pointwise.chains import Chain, Clamps
 from trt_fancy.families.pointwise.patterns import ActivationPattern, PatternFinder
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.ops.pointwise.op import Op
 
 _MAX_DISTANCE = 8
 """How many nodes may lie between a block and its activation."""
+
+
+class Fusion(NamedTuple):
+    """`nodes` compute `output` from `entry`, as `op` does with these further inputs."""
+
+    nodes: list[Node]
+    entry: str
+    output: str
+    op: Op
+    operands: dict[str, elementwise.Operand]
+    tensor_params: dict[str, elementwise.Operand]
 
 
 def _built(chains: Iterable[Chain]) -> Iterator[Fusion]:
@@ -22,7 +35,7 @@ def _built(chains: Iterable[Chain]) -> Iterator[Fusion]:
     for chain in chains:
         if not chain.terms.statistics:
             with suppress(FancyError):  # the pointwise family meets the same nodes, and says why
-                yield chain.build()
+                yield Fusion(chain.nodes, chain.entry, chain.output, *chain.terms.build())
 
 
 class Neighbours:

@@ -7,6 +7,7 @@ x * sigmoid(x), or a few in sequence, such as Exp, Add, Log.
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from trt_fancy.families.pointwise.function import PointwiseFunction
@@ -85,69 +86,56 @@ class PatternFinder:
                 if name != self._parent[output] and node and node not in members:
                     members.add(node)
                     pending += self._variables(node)
-            self._segments[output] = (
-                None if pending else sorted(members, key=lambda node: node.index)
-            )
+            in_order = sorted(members, key=lambda node: node.index)
+            self._segments[output] = None if pending else in_order
         return self._segments.get(output)
 
-    def _is_affine(self, segment: list[Node]) -> bool:
-        node = segment[-1]
-        variables = self._variables(node)
-        if len(segment) > 1 or node.op not in _AFFINE:
-            return False
-        return (
-            variables == node.sources[:1]
-            if node.op == "Div"
-            else node.op != "Mul" or len(variables) == 1
-        )
+    def _segments_before(self, output: str) -> Iterator[tuple[list[Node], list[Node], str]]:
+        """Walks back from `output`. Yields each segment, all nodes from it on, and their input."""
+        nodes: list[Node] = []
+        while (segment := self._segment(output)) and len(nodes) + len(segment) <= MAX_NODES:
+            nodes, output = [*segment, *nodes], self._parent[output]
+            yield segment, nodes, output
+
+    def _can_be_outermost(self, segment: list[Node]) -> bool:
+        """Whether a candidate may begin or end with the segment: it is no affine node or clamp.
+
+        The kernel applies those exactly, and a clamp such as max(sigmoid(x), 1e-20) is too slight
+        to be seen by probing.
+        """
+        node, variables = segment[-1], self._variables(segment[-1])
+        if len(segment) > 1 or node.op not in (*_AFFINE, *elementwise.CLAMPS):
+            return True
+        if node.op == "Div":
+            return variables != node.sources[:1]
+        return node.op == "Mul" and len(variables) != 1
 
     def _between_casts(self, output: str) -> tuple[list[Node], str] | None:
         """Returns the nodes from a widening Cast to the Cast back to `output`, and their input."""
-        info, last = self._scope.info, self._scope.producer(output)
+        last = self._scope.producer(output)
         if not last or last.op not in CASTS:
             return None
-        nodes: list[Node] = []
-        entry = output
-        for _ in range(2 * _MAX_SEGMENTS):
-            segment = self._segment(entry)
-            if not segment or (len(segment) == 1 and segment[0].op in elementwise.CLAMPS):
+        for segment, nodes, entry in islice(self._segments_before(output), 2 * _MAX_SEGMENTS):
+            if len(segment) == 1 and segment[0].op in elementwise.CLAMPS:
                 break
-            nodes, entry = [*segment, *nodes], self._parent[entry]
-            if info(entry).dtype == info(output).dtype:
-                return (nodes, entry) if 2 < len(nodes) <= MAX_NODES else None
+            if self._scope.dtype(entry) == self._scope.dtype(output):
+                return (nodes, entry) if len(nodes) > 2 else None
         return None
 
-    def _candidates(self, output: str) -> Iterator[tuple[list[Node], str]]:
-        """Yields the subgraphs that end at `output` and might be an activation, longest first.
-
-        Affine nodes and clamps at either end are left out: the kernel applies those exactly, and a
-        clamp such as max(sigmoid(x), 1e-20) is too slight to be seen by probing.
-        """
-
-        def can_end(segment: list[Node]) -> bool:
-            return not self._is_affine(segment) and not (
-                len(segment) == 1 and segment[0].op in elementwise.CLAMPS
-            )
-
+    def _candidates(self, output: str) -> list[tuple[list[Node], str]]:
+        """Returns the subgraphs that end at `output` and might be an activation, longest first."""
         if between_casts := self._between_casts(output):
-            return iter([between_casts])
-        candidates: list[tuple[list[Node], str]] = []
-        nodes: list[Node] = []
-        has_part = False
-        for count in range(_MAX_SEGMENTS):
-            segment = self._segment(output)
-            if (
-                not segment
-                or len(nodes) + len(segment) > MAX_NODES
-                or not (count or can_end(segment))
-            ):
+            return [between_casts]
+        candidates, has_part = [], False
+        for segment, nodes, entry in islice(self._segments_before(output), _MAX_SEGMENTS):
+            is_alone = len(nodes) == len(segment)
+            if self._can_be_outermost(segment):
+                has_part = has_part or segment[-1].op in _PARTS
+                if (len(segment) > 1 or segment[0].op == "Mul") if is_alone else has_part:
+                    candidates.append((nodes, entry))
+            elif is_alone:
                 break
-            nodes, output = [*segment, *nodes], self._parent[output]
-            if can_end(segment):
-                has_part = has_part or any(node.op in _PARTS for node in segment[-1:])
-                if has_part if count else len(segment) > 1 or segment[0].op == "Mul":
-                    candidates.append((nodes, output))
-        return reversed(candidates)
+        return candidates[::-1]
 
     def _identify(self, nodes: list[Node], entry: str) -> Match | None:
         dtype, *inner = (self._scope.dtype(name) for name in (entry, *(n.output for n in nodes)))

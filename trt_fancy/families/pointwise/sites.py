@@ -1,12 +1,13 @@
 """Finds the pointwise sites: activations, batch norms and imported FusedBiasAct nodes."""
 
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import Any
 
 from trt_fancy.families.pointwise.chains import Chain, grow_chains
 from trt_fancy.families.pointwise.imported import read_imported
 from trt_fancy.families.pointwise.patterns import ActivationPattern, PatternFinder
-from trt_fancy.families.refusals import input_refusal, refusal_of
+from trt_fancy.families.refusals import input_refusal, plugin_site
 from trt_fancy.families.site import Site, check_inputs
 from trt_fancy.graph import walk
 from trt_fancy.graph.ops import batchnorm
@@ -49,18 +50,9 @@ def _from_chain(chain: Chain, scope: Scope) -> Site:
     except FancyError as error:
         return Site(scope, nodes, anchor, chain.pattern.match.activation, refusal=str(error))
     inputs = [chain.entry, *operands.values(), *tensor_params.values()]
+    site = plugin_site(scope, nodes, anchor, op, inputs, refusal=_rank_refusal(chain.output, scope))
     normalises = any(node.op == "BatchNormalization" for node in nodes)
-    return Site(
-        scope,
-        nodes,
-        anchor,
-        op.activation,
-        op=op,
-        op_type=BATCH_NORM if normalises else op.plugin_name,
-        inputs=inputs,
-        refusal=refusal_of(nodes, inputs, scope) or _rank_refusal(chain.output, scope),
-        block="batch norm" if normalises else "",
-    )
+    return replace(site, op_type=BATCH_NORM, block="batch norm") if normalises else site
 
 
 def _sites_in(scope: Scope, claimed: Set[Node], known: dict[Any, Match | None]) -> Iterator[Site]:

@@ -64,6 +64,7 @@ class FilteredOp(FusedOperator):
     PLUGINS = (FILTERED,)
     IN_PLACE = False
     OPERANDS = OPERANDS
+    FULL_SIZE = FULL_SIZE
     FIELDS = SHARED_FIELDS | dict.fromkeys(_FILTERS, str)
 
     activation: str = "linear"
@@ -102,13 +103,6 @@ class FilteredOp(FusedOperator):
             arguments[_FILTERS[name]] = Fir.from_text(arguments.pop(name))
         return cls(**arguments)
 
-    def may_be_full_size(self, position: int) -> bool:
-        return position == 0 or position in self._full_size
-
-    @property
-    def _full_size(self) -> dict[int, str]:
-        return {i: name for i, name in enumerate(self.operands, 1) if name in FULL_SIZE}
-
     @property
     def axes(self) -> int:
         """How many axes of x are resampled."""
@@ -135,7 +129,7 @@ class FilteredOp(FusedOperator):
             middle=self._renumbered(self.pointwise.steps, self.pointwise.operands),
             down=self.down or identity,
             post=affine("post_scale", "residual"),
-            full_size=self._full_size,
+            full_size={i: name for name, i in position.items() if name in FULL_SIZE},
         )
 
     @property

@@ -67,6 +67,7 @@ class Norm(FusedOperator):
 
     PLUGINS = (NORM,)
     OPERANDS = OPERANDS
+    FULL_SIZE = FULL_SIZE
     FIELDS = SHARED_FIELDS | {
         **dict.fromkeys(("kind", "before"), str),
         **dict.fromkeys(("groups", "axis"), int),
@@ -125,13 +126,6 @@ class Norm(FusedOperator):
     def over_channels(self) -> bool:
         return self.kind in OVER_CHANNELS
 
-    def position(self, operand: str) -> int:
-        """Returns the position of `operand` among the inputs, or 0 if it is absent."""
-        return 1 + self.operands.index(operand) if operand in self.operands else 0
-
-    def may_be_full_size(self, position: int) -> bool:
-        return position in (0, *map(self.position, FULL_SIZE))
-
     def is_vector(self, position: int) -> bool:
         """Whether the input at `position` has one dimension, which lies along the channels."""
         return position > len(self.operands) or self.input_names[position] in _VECTORS
@@ -168,9 +162,6 @@ class Norm(FusedOperator):
                     f"shape {list(x)}, needs {wanted}."
                 )
 
-    def _width(self, channels: int) -> int:
-        return channels // self.groups if self.groups else 1
-
     def workspace(self, shapes: Sequence[Shape]) -> int:
         if self.over_channels or 0 in shapes[0]:
             return 0
@@ -203,9 +194,9 @@ class Norm(FusedOperator):
         if self.over_channels:
             passes = planning.over_channels(layout)
         else:
-            width, independent = self._width(layout.channels), self.kind == "group"
+            width = layout.channels // self.groups if self.groups else 1
             resident = source.resident_blocks(self.kind, self.operands, len(inputs))
-            passes = planning.over_positions(layout, width, independent, resident)
+            passes = planning.over_positions(layout, width, self.kind == "group", resident)
         kernel = self._source(dtypes, layout.access)
         scalars = [self.epsilon, self.scale_offset, *scalar_values(self.steps)]
         vectors = data if layout.access != VectorAxis.ONE_BY_ONE else []
@@ -260,5 +251,5 @@ class Norm(FusedOperator):
             bound += float(info.smallest_subnormal)
             if "offset" in self.operands:  # it may cancel the activation
                 maths = _FP32_MATHS if info.bits == 32 else _FAST_MATHS
-                bound += maths * np.abs(arrays[self.position("offset")])
+                bound += maths * np.abs(arrays[self.input_names.index("offset")])
             return bound + max(float(info.eps), _FP32_MATHS) * np.abs(expected)

@@ -20,7 +20,6 @@ from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape, View
 from trt_fancy_plugins.ops.fused import SHARED_FIELDS, SHARED_SCALARS, FusedOperator
-from trt_fancy_plugins.ops.magnitude import typical_size
 from trt_fancy_plugins.ops.pointwise.params import pack_params
 from trt_fancy_plugins.ops.pointwise.plan import plan_traversal
 from trt_fancy_plugins.ops.pointwise.source import MAX_RANK, THREADS, kernel_source
@@ -36,6 +35,15 @@ PER_AXIS = (*STATISTICS, "scale", "bias", "grad_bias")
 FULL_SIZE = ("addend", "gate", "grad", "offset")
 OPERANDS = (*PER_AXIS, *FULL_SIZE)
 SCALARS = ("pre_gain", "addend_gain", "gain", "clamp_min", "clamp_max", "epsilon")
+_MASK_SIZE = 1e8
+
+
+def _typical_size(array: np.ndarray) -> float:
+    """Returns the root mean square, without masks such as -1e9 that would excuse any error."""
+    sizes = np.abs(array[np.isfinite(array)].astype(np.float64))
+    ordinary = sizes[sizes < _MASK_SIZE]
+    sizes = ordinary if ordinary.any() else sizes
+    return float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,7 @@ class Op(FusedOperator):
 
     PLUGINS = (ACTIVATION, BIAS_ACT, BATCH_NORM, GRADIENT)
     OPERANDS = OPERANDS
+    FULL_SIZE = FULL_SIZE
     FIELDS = SHARED_FIELDS | {
         "axes": list,
         "order": int,
@@ -140,11 +149,6 @@ class Op(FusedOperator):
         if not self.axes or position == 0:
             return False
         return position > len(self.operands) or self.operands[position - 1] in PER_AXIS
-
-    def may_be_full_size(self, position: int) -> bool:
-        return position == 0 or (
-            position <= len(self.operands) and self.operands[position - 1] in FULL_SIZE
-        )
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -261,7 +265,7 @@ class Op(FusedOperator):
         """Allows one rounding of `expected` to the type of `inputs`, and cancellation in FP32."""
         info = ml_dtypes.finfo(inputs[0].dtype)
         rounding = float(info.eps) * np.abs(expected) + float(info.smallest_subnormal)
-        return rounding + 1e-5 * (np.abs(expected) + typical_size(expected))
+        return rounding + 1e-5 * (np.abs(expected) + _typical_size(expected))
 
 
 def pointwise_part(op: FusedOperator, operands: Sequence[str]) -> Op:
