@@ -143,10 +143,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 def is_pointwise(node: Node, scope: Scope) -> bool:
     """Floor and Ceil do not count: no set of probes covers all their jumps."""
     if node.op in ("Cast", "CastLike"):
-        source = scope.info(node.sources[0]).dtype
-        target = (
-            type_name(node.attributes["to"]) if node.op == "Cast" else scope.info(node.output).dtype
-        )
+        source = scope.dtype(node.sources[0])
+        target = type_name(node.attributes["to"]) if node.op == "Cast" else scope.dtype(node.output)
         return (
             len(node.sources) == 1 and "float" in target and ("float" in source or source == "bool")
         )

@@ -74,7 +74,7 @@ def _is_mask(name: str, scope: Scope) -> bool:
     test = scope.producer(origin(name, scope, ops.CASTS | {"Not", "Sub"}, position=-1))
     if not test or test.op not in elementwise.COMPARISONS:
         return False
-    return is_float(scope.info(test.sources[0]).dtype)
+    return is_float(scope.dtype(test.sources[0]))
 
 
 def _selected_from(node: Node, scope: Scope, _: str) -> list[str]:

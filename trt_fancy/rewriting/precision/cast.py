@@ -8,7 +8,7 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.body import Insertion
@@ -34,10 +34,6 @@ class CastReport:
     kept_fp32: dict[str, list[str]]
     """The names of the nodes kept in FP32, by reason."""
     notes: list[str]
-
-    @property
-    def held(self) -> dict[str, list[str]]:  # TEMPORARY
-        return self.kept_fp32
 
 
 def separate_from_cast(out: Insertion, name: str) -> str:
@@ -66,7 +62,9 @@ class _Caster:
                     self.report.kept_fp32.setdefault(kept.nodes[node], []).append(node.name)
 
     def _rounded(self, name: str, scope: Scope, new_name: str) -> TensorProto | None:
-        """The tensor's value in 16 bits, if it is a constant."""
+        """The tensor's value in 16 bits, if it follows from weights alone."""
+        if not scope.is_weight(name):
+            return None
         stored = scope.stored(name)
         if (value := weights.to_array(stored) if stored else scope.constant(name)) is None:
             return None
@@ -185,13 +183,3 @@ def cast_graph(
     graph.tidy()
     caster.library.commit()
     return caster.report
-
-
-def cast_model(  # TEMPORARY
-    model: ModelProto,
-    low: str,
-    asked: Set[str] = frozenset(),
-    cast_io: bool = False,
-    recognised: Set[str] = frozenset(),
-) -> CastReport:
-    return cast_graph(Graph(model), low, asked, cast_io, recognised)

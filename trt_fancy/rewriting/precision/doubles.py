@@ -14,7 +14,7 @@ def float64_notes(root: Scope) -> list[str]:
     inner = [
         node.name
         for node, scope in in_order(root)
-        if scope.info(node.output).dtype == "float64" and not scope.is_static(node.output)
+        if scope.dtype(node.output) == "float64" and not scope.is_static(node.output)
     ]
     if inner:
         return [f"TensorRT has no FP64: {len(inner)} node(s), such as {inner[0]!r}, run in FP32."]

@@ -216,7 +216,7 @@ class Estimates(ForwardAnalysis[TensorEstimate]):
     def _terms(self, node: Node, scope: Scope) -> float:
         op, names, live = main_op(node), operands(node, scope), live_operands(node, scope)
         terms = [self.of(name, scope).terms for name in live]
-        if not live or not is_float(scope.info(node.output).dtype):
+        if not live or not is_float(scope.dtype(node.output)):
             return 1
         if op == "Div" and scope.is_static(names[0]):
             return 1 / terms[0]

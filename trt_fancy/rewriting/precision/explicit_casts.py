@@ -19,14 +19,14 @@ def _is_cast_to_fp32(name: str, scope: Scope) -> bool:
     node = scope.producer(name)
     if not node or node.op != "Cast":
         return False
-    return is_fp32(name, scope) and is_float(scope.info(node.sources[0]).dtype)
+    return is_fp32(name, scope) and is_float(scope.dtype(node.sources[0]))
 
 
 def _is_meant_for_fp32(product: Node, scope: Scope) -> bool:
     """Whether the author cast a matrix product's weights to FP32, or its result back to 16 bits."""
     weights = origin(product.sources[-1 if product.op == "Einsum" else 1], scope, ("Transpose",))
     reader = scope.sole_reader(product.output)
-    is_cast_back = reader and reader.op == "Cast" and scope.info(reader.output).dtype in HALF_TYPES
+    is_cast_back = reader and reader.op == "Cast" and scope.dtype(reader.output) in HALF_TYPES
     return bool(is_cast_back) or _is_cast_to_fp32(weights, scope)
 
 
@@ -77,7 +77,7 @@ class _Regions:
             self.results += outputs
         if sums or (inside and inside <= self._summed and node.op != "Softmax"):
             self._summed.update(outputs)
-        if inside & self._upcast or scope.info(node.sources[0]).dtype in HALF_TYPES:
+        if inside & self._upcast or scope.dtype(node.sources[0]) in HALF_TYPES:
             self._upcast.update(outputs)
         elif node.op == "Cast":
             if _is_rotary_embedding(node.sources[0], scope):

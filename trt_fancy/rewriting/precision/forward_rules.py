@@ -176,9 +176,7 @@ class ForwardRules(ForwardAnalysis[_Need]):
         if first or self._reads_out_of_range(node, scope):
             first = first or _Need(RANGE)
             return first.reason, self._passed_on(node, scope, first)
-        if node.op == "Range" or (
-            node.op in ops.CASTS and scope.info(sources[0]).dtype in INTEGERS
-        ):
+        if node.op == "Range" or (node.op in ops.CASTS and scope.dtype(sources[0]) in INTEGERS):
             return COUNTS if node.op == "CastLike" else None, _Need(COUNTS)
         if node.op in ("CumSum", "ReduceSum") and not self._masks.isdisjoint(floats):
             return COUNTS, _Need(COUNTS)
@@ -193,10 +191,10 @@ class ForwardRules(ForwardAnalysis[_Need]):
     def _track_masks_and_counts(self, node: Node, scope: Scope) -> None:
         """Arithmetic on masks and constants gives a mask, and on counts and constants a count."""
         sources = node.sources
-        if not (sources and _keeps_counts(node) and is_float(scope.info(node.output).dtype)):
+        if not (sources and _keeps_counts(node) and is_float(scope.dtype(node.output))):
             return
-        varying = {n for n in sources if is_float(scope.info(n).dtype) and not scope.is_static(n)}
-        if not varying and scope.info(sources[0]).dtype == "bool":
+        varying = {n for n in sources if is_float(scope.dtype(n)) and not scope.is_static(n)}
+        if not varying and scope.dtype(sources[0]) == "bool":
             self._masks.add(node.output)
         for kind in (self._masks, self._counts):
             if varying and varying <= kind:
@@ -205,7 +203,7 @@ class ForwardRules(ForwardAnalysis[_Need]):
     def _keep_count_producers(self, node: Node, scope: Scope) -> None:
         """A float that is cast to an integer was a count, and one divided by a count was a sum."""
         divisor = node.sources[1] if node.op == "Div" else ""
-        if node.op == "Cast" and scope.info(node.output).dtype in INTEGERS:
+        if node.op == "Cast" and scope.dtype(node.output) in INTEGERS:
             steps = _MAX_STEPS
         else:
             steps = 2 if divisor in self._counts or self.facts.get(divisor) == _Need(COUNTS) else 0

@@ -69,7 +69,7 @@ def _by_schema(node: Node, scope: Scope, half: str, before: list[str | None]) ->
     # An output with a type variable of its own may still follow the inputs. Inference tells.
     if others := {n for n, v in outputs.items() if v not in changed and is_fp32(n, scope)}:
         infos = {
-            name: replace(scope.info(name), dtype=dtype or scope.info(name).dtype)
+            name: replace(scope.info(name), dtype=dtype or scope.dtype(name))
             for name, dtype in zip(node.proto.input, inputs, strict=True)
         }
         found = infer_node(node.proto, scope.opset, infos, {})
@@ -81,7 +81,7 @@ def _by_schema(node: Node, scope: Scope, half: str, before: list[str | None]) ->
 
 
 def is_typed(node: Node, scope: Scope) -> bool:
-    return all(scope.info(name).dtype for name in (*node.proto.input, *node.proto.output) if name)
+    return all(scope.dtype(name) for name in (*node.proto.input, *node.proto.output) if name)
 
 
 def choose_types(node: Node, scope: Scope, half: str, kept: KeptInFp32) -> NodeTypes:

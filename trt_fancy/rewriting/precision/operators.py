@@ -12,11 +12,11 @@ from trt_fancy_plugins.io.tensors import is_float
 FP32 = "float32"
 HALF_TYPES = ("float16", "bfloat16")
 INTEGERS = ("int32", "int64")
-NARROW, MOVES, NORMS = HALF_TYPES, ops.DATA_MOVEMENT, ops.NORMS  # TEMPORARY
+NARROW = HALF_TYPES  # TEMPORARY
 
 
 def is_fp32(name: str, scope: Scope) -> bool:
-    return scope.info(name).dtype == FP32
+    return scope.dtype(name) == FP32
 
 
 def traits(node: Node) -> Traits:
@@ -34,7 +34,7 @@ def main_op(node: Node) -> str:
 
 def makes_integers(node: Node, scope: Scope) -> bool:
     """Whether the node rounds, takes a remainder, or casts to an integer type."""
-    is_cast = node.op in ops.CASTS and scope.info(node.output).dtype in INTEGERS
+    is_cast = node.op in ops.CASTS and scope.dtype(node.output) in INTEGERS
     return is_cast or main_op(node) in ops.ROUNDINGS
 
 
@@ -42,7 +42,7 @@ def operands(node: Node, scope: Scope) -> list[str]:
     """The inputs that a node's result is made of, without its indices, shapes and conditions."""
     if node.op in ops.CASTS or node.op in ("Clip", "Pad", "Resize"):
         return node.sources[:1]
-    if floats := [name for name in node.sources if is_float(scope.info(name).dtype)]:
+    if floats := [name for name in node.sources if is_float(scope.dtype(name))]:
         return floats
     return node.sources if node.op in ops.ARITHMETIC | {"Concat"} else node.sources[:1]
 

@@ -1,7 +1,6 @@
 """Raises a model's opset to the first at which its operators take the chosen precision."""
 
 import onnx
-from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
@@ -53,7 +52,3 @@ def raise_opset(graph: Graph, precision: Precision) -> tuple[Graph, list[str]]:
         "They stay in FP32 unless you export it at that opset."
     )
     return Graph(graph.model), [note] if problem else []
-
-
-def upgrade_for(model: ModelProto, precision: Precision) -> list[str]:  # TEMPORARY
-    return raise_opset(Graph(model), precision)[1]

@@ -5,14 +5,10 @@ The model's author chose its types, so only variances, long sums and nodes that 
 
 from collections.abc import Iterator, Mapping, Set
 
-from onnx import GraphProto, TensorProto
-
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dataflow import in_order, reach
-from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
-from trt_fancy.graph.shapes.inference import infer
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision.node_types import find_fp32_nodes, is_typed
 from trt_fancy.rewriting.precision.operators import FP32, HALF_TYPES, power
@@ -28,19 +24,7 @@ def _can_upcast(node: Node, scope: Scope) -> bool:
         return False
     if scope.is_static(node.output) or not (node.op or walk.is_plugin(node.proto)):
         return False
-    return is_typed(node, scope) and any(scope.info(n).dtype in HALF_TYPES for n in node.sources)
-
-
-def _as_if_fp32(inferred: GraphProto) -> GraphProto:
-    codes = set(map(onnx_type, HALF_TYPES))
-    for graph in walk.all_graphs(inferred):
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type in codes:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
-        for tensor in graph.initializer:
-            if tensor.data_type in codes:
-                tensor.data_type = TensorProto.FLOAT
-    return inferred
+    return is_typed(node, scope) and any(scope.dtype(n) in HALF_TYPES for n in node.sources)
 
 
 def _choose(scope: Scope, needs: Mapping[Node, str]) -> set[Node]:
@@ -67,7 +51,7 @@ def _upcast(scope: Scope, chosen: Set[Node], library: FunctionLibrary) -> None:
             rank = scope.info(node.sources[0]).rank
             library.attach(node.proto, nodes.op_of(node.proto), FP32, rank)
         for name in (*node.sources, *node.proto.output):
-            if name not in fp32 and (dtype := scope.info(name).dtype) in HALF_TYPES:
+            if name not in fp32 and (dtype := scope.dtype(name)) in HALF_TYPES:
                 fp32[name] = scope.new_name(f"{name}.{FP32}")
                 if name in node.sources:
                     scope.before(node).cast(name, FP32, output=fp32[name])
@@ -83,9 +67,9 @@ def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) 
     candidates = {node: scope for node, scope in in_order(graph) if _can_upcast(node, scope)}
     if not candidates:
         return
-    types = {scope.info(name).dtype for node, scope in candidates.items() for name in node.sources}
+    types = {scope.dtype(name) for node, scope in candidates.items() for name in node.sources}
     half = "float16" if "float16" in types else "bfloat16"
-    graph.with_types(_as_if_fp32(infer(graph.model)))
+    graph.assume_fp32(HALF_TYPES)
     kept = find_fp32_nodes(graph, half, forced, site_tensors, cast_io=True).nodes
     graph.assume(None)
     needs = {node: reason for node, reason in kept.items() if node in candidates}
