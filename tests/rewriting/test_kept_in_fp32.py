@@ -366,6 +366,17 @@ def test_long_sums_and_what_divides_them(form, sites):
 
 
 @both_ways
+def test_the_slopes_of_a_spline_between_short_running_sums(sites):
+    body = """w = MatMul(x, k); edges = CumSum(w, axis); a = Gather <axis = 1> (edges, eight)
+        b = Gather <axis = 1> (edges, nine); width = Sub(b, a); slope = Div(w, width)
+        y = MatMul(slope, k)"""
+    constants = {"axis": np.int64(1), "eight": ints(8), "nine": ints(9), "k": np.eye(10)}
+    original = model(body, "T[4,10] x", "T[4,10] y", **constants)
+    result = checked(original, sites, 0.1, x=np.tile([1.0] * 9 + [0.01], (4, 1)))
+    assert {"edges", "width", "slope"} <= set(fp32_nodes(result).split())
+
+
+@both_ways
 def test_a_long_sum_that_is_returned(sites):
     original = model("a = Relu(x); y = ReduceSum(a)", "T[512,512] x", "T[1,1] y")
     assert fp32_nodes(checked(original, sites, 5, x=noise(512, 512))) == "y"

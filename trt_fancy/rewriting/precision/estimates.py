@@ -124,7 +124,9 @@ def _sum_length(node: Node, scope: Scope) -> float:
     if not np.size(axes) and not node.attributes.get("noop_with_empty_axes"):
         axes = range(len(sizes))
     summed = [sizes[int(axis) % len(sizes)] for axis in np.ravel(axes)]
-    return math.prod(VERY_LONG_SUM if size < 0 else size for size in summed)
+    length = math.prod(VERY_LONG_SUM if size < 0 else size for size in summed)
+    # Any running sum counts as long, since splines divide by the differences of short ones.
+    return max(length, LONG_SUM) if node.op == "CumSum" else length
 
 
 def _is_guarded_exp(node: Node, scope: Scope) -> bool:
