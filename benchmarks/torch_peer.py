@@ -16,7 +16,9 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from trt_fancy.graph import walk, weights
-from trt_fancy.graph.shapes.fixed import FixedGraph
+from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.shapes.folding import fold_shape_arithmetic
+from trt_fancy.graph.shapes.propagator import Premises, Propagator
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -71,11 +73,11 @@ def _padded(x: fx.Proxy, pads: list[int], mode: str = "constant") -> fx.Proxy:
 class _Translation:
     """Each value is a proxy, which records the calls that are made on it in `graph`."""
 
-    def __init__(self, fixed: FixedGraph, channels_last: bool) -> None:
+    def __init__(self, folded: Graph, facts: Propagator, channels_last: bool) -> None:
         self.graph = fx.Graph()
         self.values: dict[str, fx.Proxy] = {}
         self.buffers: dict[str, tuple[np.ndarray, torch.memory_format]] = {}
-        self._fixed = fixed
+        self._facts, self._stored = facts, {t.name: t for t in folded.proto.initializer}
         self._formats = _CHANNELS_LAST if channels_last else {}
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._producers: dict[str, NodeProto] = {}
@@ -89,8 +91,8 @@ class _Translation:
 
     def add_node(self, node: NodeProto) -> None:
         made = node.output[0]
-        if node.op_type == "Identity" and node.input[0] in self._fixed.stored:
-            self._fixed.stored[made] = self._fixed.stored[node.input[0]]
+        if node.op_type == "Identity" and node.input[0] in self._stored:
+            self._stored[made] = self._stored[node.input[0]]
             return
         if node.op_type == "Split":
             axis = walk.attributes(node).get("axis", 0)
@@ -106,10 +108,10 @@ class _Translation:
         self.values[made] = self._operator(node)
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        return self._fixed.infos[name].sizes
+        return self._facts.info(name).sizes
 
     def _array(self, name: str) -> np.ndarray:
-        return weights.to_array(self._fixed.stored[name])
+        return weights.to_array(self._stored[name])
 
     def _buffer(self, array: np.ndarray, is_kernel: bool = False) -> fx.Proxy:
         name, formats = f"weight_{len(self.buffers)}", self._formats if is_kernel else {}
@@ -118,7 +120,7 @@ class _Translation:
 
     def _value(self, name: str, is_kernel: bool = False) -> Any:
         """A constant with no axes is a Python number, which is compiled into the kernels."""
-        if name not in self._fixed.stored:
+        if name not in self._stored:
             return self.values[name] if name else None
         if (key := (name, is_kernel)) not in self._constants:
             array = self._array(name)
@@ -137,7 +139,7 @@ class _Translation:
         if isinstance(pattern, str):
             return found.setdefault(pattern, name) == name
         if not isinstance(pattern, tuple):
-            return name in self._fixed.stored and np.allclose(self._array(name), pattern)
+            return name in self._stored and np.allclose(self._array(name), pattern)
         node, (op_type, *inputs) = self._producers.get(name), pattern
         if node is None or node.op_type != op_type or len(node.input) < len(inputs):
             return False
@@ -256,12 +258,13 @@ def torch_model(
     buffers on the device and nothing is read back from it, so a CUDA graph can capture a call.
     Without `channels_last`, the inputs and the convolutions' weights keep ONNX's layout.
     """
-    fixed, dtype = FixedGraph(model, shapes), torch.float16 if half else torch.float32
-    translation = _Translation(fixed, channels_last)
+    folded, dtype = Graph(walk.copy_of(model)), torch.float16 if half else torch.float32
+    fold_shape_arithmetic(folded, facts := folded.propagator(Premises(shapes, is_strict=True)))
+    translation = _Translation(folded, facts, channels_last)
     for given in walk.required_inputs(model.graph):
         translation.add_input(given.name, dtype)
-    for node in fixed.nodes:
-        translation.add_node(node)
+    for node in folded.current_nodes():
+        translation.add_node(node.proto)
     graph, root = translation.graph, torch.nn.Module()
     outputs = [translation.values[made.name].float().contiguous() for made in model.graph.output]
     graph.output(tuple(output.node for output in outputs))

@@ -9,7 +9,7 @@ from pathlib import Path
 from models import entry, model_path
 from trt_fancy.doctor import why_no_engines
 from trt_fancy_plugins.gpu import driver
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 
 MODEL = "style-transfer"
 OUT = Path("out")
@@ -35,7 +35,7 @@ def recorded_gain() -> str:
 def main() -> None:
     model, rewritten = model_path(MODEL, OUT), OUT / f"{MODEL}-fp16.onnx"
     ((name, shape),) = entry(MODEL).shapes(1).items()
-    given = f"{model} --fp16 --shape {name}:{spell(shape)}"
+    given = f"{model} --fp16 --shape {name}:{shape_text(shape)}"
     step("Put plugins where they gain", f"rewrite {given} -o {rewritten}")
     if obstacle := driver.why_no_gpu() or why_no_engines():
         step("Check it against the original, on the CPU", f"compare {given} --cpu --batches 1")

@@ -18,7 +18,7 @@ from trt_fancy_plugins.formula import FUNCTIONS
 from trt_fancy_plugins.formulas import registry
 from trt_fancy_plugins.saved.manifest import kernel_sources, read_manifest
 from trt_fancy_plugins.saved.reading import read_saved
-from trt_fancy_plugins.saved.sizes import Sizes
+from trt_fancy_plugins.saved.sizes import ProgramSizes
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "released-api.json").read_text())
@@ -101,7 +101,7 @@ def test_a_program_is_read(tmp_path):
     program = read_saved(tmp_path / "m.program").work
     assert program.plans == [b"engines/0.plan", b"engines/2.plan", b"engines/4.plan"]
     assert [stage.op.activation for stage in program.stages[1::2]] == ["mish", "mish"]
-    sizes = Sizes(program.tensors)
+    sizes = ProgramSizes(program.tensors)
     sizes.settle("x", (2, 8, 21))
     assert [sizes.shape(stage.outputs[0]) for stage in program.stages[1::2]] == [
         (2, 10, 8),

@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args
 
 from onnx import ModelProto
 
-from trt_fancy.inputs.dimensions import Dims, profile_for
-from trt_fancy.inputs.shapes import Shapes, model_inputs, without_wildcards
+from trt_fancy.inputs.dimensions import Dims
+from trt_fancy.inputs.shapes import Shapes, model_inputs, resolve_profile, without_wildcards
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import PRECISIONS, Precision, spell
+from trt_fancy_plugins.io.tensors import PRECISIONS, Precision, shape_text
 
 SiteMode = Literal["auto", "all", "none"]
 Hardware = Literal["ampere+", "same-compute-capability"]
@@ -118,7 +118,7 @@ class Options:
             model: The ONNX model.
             complete: A dynamic input whose sizes are not all given is an error, and not left out.
         """
-        return profile_for(model, self.shapes, self.dims, self.profiles, complete)
+        return resolve_profile(model, self.shapes, complete, self.dims, self.profiles)
 
     @property
     def searches(self) -> bool:
@@ -135,7 +135,7 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
     inputs, spanned = model_inputs(model), {}
     named = without_wildcards(options.shapes, inputs)
     known = options.profile(model, complete=False) if batches else Profile()
-    expected = "; ".join(f"{n!r}: {i.dtype} {spell(i.shape or ())}" for n, i in inputs.items())
+    expected = "; ".join(f"{n!r}: {i.dtype} {shape_text(i.shape or ())}" for n, i in inputs.items())
     for batch in batches:
         if odd := [name for name in {**batch, **inputs} if (name in batch) != (name in inputs)]:
             problem = "There is no input {!r}" if odd[0] in batch else "Input {!r} is missing"
@@ -143,7 +143,7 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
     for name, info in inputs.items():
         seen = [batch[name].shape for batch in batches]
         # The data overrules sizes that are only borrowed from another input.
-        is_open = name not in known or not all(map(known[name].holds, seen))
+        is_open = name not in known or not all(map(known[name].contains, seen))
         is_given = name in named or (name in known and (options.dims or options.profiles))
         if seen and is_open and not is_given and info.count is None:
             if len({len(shape) for shape in seen}) > 1:

@@ -30,7 +30,8 @@ def refused(*arguments, code=2, **keywords):
 
 def with_nodes(*nodes):
     broken = model("y = Relu(x)")
-    graphs.walk.replace_nodes(broken.graph, nodes)
+    del broken.graph.node[:]
+    broken.graph.node.extend(nodes)
     return broken.SerializeToString()
 
 

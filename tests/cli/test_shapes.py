@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from trt_fancy import FancyError
 from trt_fancy.inputs.parsing import parse_shapes
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_any_text_is_read_or_refused(text):
     st.lists(st.integers(0, 9999), max_size=5),
 )
 def test_what_is_printed_can_be_read_back(name, shape):
-    assert parse_shapes([f"{name}:{spell(shape)}"])[name].opt == tuple(shape)
+    assert parse_shapes([f"{name}:{shape_text(shape)}"])[name].opt == tuple(shape)

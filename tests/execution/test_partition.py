@@ -20,7 +20,7 @@ from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.timing.bench import format_name
 from trt_fancy_plugins.runtime import arena
 from trt_fancy_plugins.saved.program import Boundary, PluginStage
-from trt_fancy_plugins.saved.sizes import Sizes, evaluate
+from trt_fancy_plugins.saved.sizes import ProgramSizes, evaluate
 
 
 def cut_of(model, shapes, precision="fp32"):
@@ -161,7 +161,7 @@ def test_a_shape_that_depends_on_the_data_is_refused():
 
 
 def test_inputs_that_share_a_name_must_share_the_size():
-    sizes = Sizes({name: Boundary("float32", ["N", 4], name) for name in "ab"})
+    sizes = ProgramSizes({name: Boundary("float32", ["N", 4], name) for name in "ab"})
     sizes.settle("a", (2, 4))
     with pytest.raises(FancyError, match="'b' is 3x4, where the model needs 2 in place of 3"):
         sizes.settle("b", (3, 4))

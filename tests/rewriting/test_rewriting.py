@@ -199,7 +199,7 @@ def test_a_saved_tuning_is_reused_without_a_gpu(tmp_path):
     original, options, path = choice()[2], Options("fp16"), tmp_path / "t.json"
     fingerprint = tuning._fingerprint(original)
     tuning.Tuning(
-        fingerprint, "fp16", "a GPU", {}, ["r"], [tuning.Trial("relu", 1, 1.1, True)]
+        fingerprint, "fp16", "a GPU", {}, ["r"], [tuning.TuningTrial("relu", 1, 1.1, True)]
     ).save(path)
     assert choice(tuned=set(tuning.read_tuning(path, original, options).sites))[0] == ["cheap"]
     with pytest.raises(FancyError, match="another model"):

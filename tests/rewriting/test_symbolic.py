@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from tests.support.graphs import ints, model, noise, run
+from trt_fancy import Options, rewrite
 from trt_fancy.graph.permutations import repair_permutations
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import lengths
@@ -175,3 +176,16 @@ def test_a_transpose_that_counts_from_the_end_is_repaired():
     repair_permutations(scope := Graph(proto))
     assert scope.info("y").shape == (6, "N", "L")
     assert run(proto, {"x": np.zeros((2, 6, 9), np.float32)})[0].shape == (6, 2, 9)
+
+
+def test_a_norm_before_a_transpose_that_counts_from_the_end_is_found():
+    def channel_norm(back):
+        body = f"""last = Transpose <perm = [0, 2, 3, 1]> (x); square = Mul(last, last)
+            mean = ReduceMean(square, im1); sum = Add(mean, tiny); rms = Sqrt(sum)
+            unit = Div(last, rms); y = Transpose <perm = {back}> (unit)"""
+        return model(body, "T[2,8,5,5] x", "T[2,8,5,5] y", tiny=1e-5, **NUMBERS)
+
+    plain, feeds = channel_norm([0, 3, 1, 2]), {"x": np.float32(noise(2, 8, 5, 5))}
+    result = rewrite(channel_norm([0, -1, 1, 2]), Options(sites="all"))
+    assert result.plugin_nodes == 1 and result.sites == rewrite(plain, Options(sites="all")).sites
+    np.testing.assert_allclose(run(result.model, feeds), run(plain, feeds), rtol=1e-5, atol=1e-6)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 
 from tests.support import graphs
 from tests.support.graphs import ints, noise
@@ -97,28 +96,18 @@ def widened(model):
 
 def for_onnx_runtime(model):
     """Each plugin node drops the axis where its field says, and then runs as its function."""
-    model, namer = walk.copy_of(model), walk.Namer(model)
-    model.graph.initializer.append(numpy_helper.from_array(ints(3), "extra"))
-
-    def reshape(op_type, source, target):
-        if walk.opset_of(model) < 13:
-            return helper.make_node(op_type, [source], [target], axes=[3])
-        return helper.make_node(op_type, [source, "extra"], [target])
-
-    for graph in reversed(walk.all_graphs(model.graph)):
-        body = []
-        for node in graph.node:
-            positions = nodes.order_of(node).widened
-            for position in positions:
-                body.append(reshape("Squeeze", node.input[position], namer("narrow")))
-                node.input[position] = body[-1].output[0]
-            body.append(node)
-            if positions:
-                walk.drop_named(node.attribute, {"extra-axis"})
-                body.append(reshape("Unsqueeze", namer("narrow"), node.output[0]))
-                node.output[0] = body[-1].input[0]
-        walk.replace_nodes(graph, body)
-    return model
+    graph = Graph(walk.copy_of(model))
+    for scope in graph.walk():
+        for node in scope.nodes:
+            if positions := nodes.order_of(node.proto).widened:
+                for position in positions:
+                    narrow = scope.before(node).emit("Squeeze", node.input(position), axes=[3])
+                    node.set_input(position, narrow)
+                node.set_attributes(**{"extra-axis": None})
+                wide = node.output
+                node.set_outputs([graph.new_name("narrow")])
+                scope.after(node).emit("Unsqueeze", node.output, axes=[3], output=wide)
+    return graph.save()
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from trt_fancy import Options, rewrite
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dtypes import onnx_type
+from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.io.tensors import numpy_type
 
@@ -37,25 +38,27 @@ def model(
 
 def between_layers(proto):
     """Puts layers that change nothing at both ends, so the cast takes the nodes for inner ones."""
-    graph = proto.graph
-    walk.rename_values(graph, {v.name: f"{v.name}.inner" for v in (*graph.input, *graph.output)})
-    made = list(graph.node)
-    graph.initializer.append(numpy_helper.from_array(np.ones((1, 1, 1), "f"), "unit"))
-    graph.initializer.append(numpy_helper.from_array(ints(1, 1, -1), "row"))
-    for is_input, values in ((True, graph.input), (False, graph.output)):
+    graph = Graph(proto)
+    graph.rename({v.name: f"{v.name}.inner" for v in (*proto.graph.input, *proto.graph.output)})
+    for values, out in (
+        (proto.graph.input, graph.at_start()),
+        (proto.graph.output, graph.at_end()),
+    ):
         for value in values:
-            name = value.name = value.name.removesuffix(".inner")
-            source, target = (name, f"{name}.inner")[:: 1 if is_input else -1]
-            sizes = ints(*(dim.dim_value for dim in value.type.tensor_type.shape.dim))
-            graph.initializer.append(numpy_helper.from_array(sizes, f"{name}.shape"))
-            layer = [
-                helper.make_node("Reshape", [source, "row"], [f"{name}.row"]),
-                helper.make_node("ConvTranspose", [f"{name}.row", "unit"], [f"{name}.same"]),
-                helper.make_node("Reshape", [f"{name}.same", f"{name}.shape"], [target]),
-            ]
-            made = layer + made if is_input else made + layer
-    walk.replace_nodes(graph, made)
-    return proto
+            name, sizes = value.name, [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+            source, target = (name, f"{name}.inner")[:: -1 if name in graph.outputs else 1]
+            row = out.emit(
+                "Reshape", source, shape=[1, 1, -1], output=f"{name}.row", name=f"{name}.row"
+            )
+            same = out.emit(
+                "ConvTranspose",
+                row,
+                out.constant(np.ones((1, 1, 1))),
+                output=f"{name}.same",
+                name=f"{name}.same",
+            )
+            out.emit("Reshape", same, shape=sizes, output=target, name=target)
+    return graph.save()
 
 
 def ints(*values):

@@ -12,7 +12,7 @@ from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.gpu.view import View
 from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.runtime import arena
-from trt_fancy_plugins.saved.sizes import Sizes
+from trt_fancy_plugins.saved.sizes import ProgramSizes
 
 _ROOM = 1 << 22
 """For each tensor, since shapes are known only as the stages run."""
@@ -24,7 +24,7 @@ def cut_for(model, shapes, half_hwc=True):
 
 def run_stages(cut, feeds):
     """The model's outputs. Pieces run in ONNX Runtime, and plugins as their references."""
-    tensors, sizes, given = cut.tensors, Sizes(cut.tensors), {**cut.constants, **feeds}
+    tensors, sizes, given = cut.tensors, ProgramSizes(cut.tensors), {**cut.constants, **feeds}
     homes = {name: tensor.memory for name, tensor in tensors.items()}
     uses = [[homes.get(n, n) for n in (*s.inputs, *s.outputs)] for s in cut.stages]
     kept = [*given, *cut.results]
@@ -46,7 +46,7 @@ def run_stages(cut, feeds):
         shapes = [sizes.shape(name) for name in stage.inputs]
         if isinstance(stage, Piece):
             pairs = list(zip(stage.inputs, shapes, strict=True))
-            assert any(all(p[n].holds(shape) for n, shape in pairs) for p in stage.profile.each)
+            assert any(all(p[n].contains(shape) for n, shape in pairs) for p in stage.profile.each)
             model = with_formats(stage.model, cut.formats)
             ranks = {name: info.rank for name, info in model_inputs(model).items()}
             inputs = {n: window(n).reshape((*shape, 1)[: ranks[n]]).copy() for n, shape in pairs}

@@ -46,9 +46,6 @@ class CheckingGpu:
         return cls(driver.current_gpu().name, partial(in_tensorrt, options=options))
 
 
-Gpu = CheckingGpu  # TEMPORARY
-
-
 @dataclass(frozen=True)
 class Candidate(Generic[T]):
     """An engine, a runner or a rewritten model that awaits the check."""

@@ -20,7 +20,7 @@ from trt_fancy.comparison.scales import mask_level, ordinary_values
 from trt_fancy.comparison.windows import Opener, Windows
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, _declared_precision, plain_model, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, declared_precision, plain_model, rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import Precision
 
@@ -197,7 +197,7 @@ class Fixes:
     def _in_fp32(self, given: Options, precision: Precision) -> Fix:
         """Only the cast can keep --cast-io's input and output types, or widen a 16-bit file."""
         options = replace(given, precision="fp32")
-        if given.cast_io or _declared_precision(self._reference.graph) != "fp32":
+        if given.cast_io or declared_precision(self._reference.graph) != "fp32":
             options = _keeping(replace(given, precision=precision), ["*"])
         return Fix(options, "Nothing cheaper helped", "it runs in FP32 throughout", True)
 

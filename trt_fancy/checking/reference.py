@@ -22,7 +22,7 @@ from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Graph
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.io.tensors import Precision, is_float, spell
+from trt_fancy_plugins.io.tensors import Precision, is_float, shape_text
 from trt_fancy_plugins.runtime.runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ class Reference(Sampler):
         is_near = got.ndim == true.ndim and all(abs(a - b) <= 2 + b / 4 for a, b in sizes)
         if is_near and name in self.sized_by_data:
             return OutputCheck(name, None, limit, problem=self._problem_of_scale(got, meter))
-        problem = f"has the shape {spell(got.shape)} and not {spell(true.shape)}"
+        problem = f"has the shape {shape_text(got.shape)} and not {shape_text(true.shape)}"
         return OutputCheck(name, error, limit, problem=problem)
 
     def judge(self, runner: Runner, sample: Sample) -> Verdict:

@@ -62,7 +62,7 @@ def _show(result: "Comparison") -> None:
         show_table(tables.SITE_HEADER, map(tables.site_row, shown), title)
     say_notes(result.notes)
     say_notes(result.warnings, "warning", "yellow")
-    say_notes(tables.cure_lines(result), "search", "")
+    say_notes(tables.search_lines(result), "search", "")
     say_notes(result.findings, "finding", "red")
     if not result.passed:
         say("FAILED", "bold red")

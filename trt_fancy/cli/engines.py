@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from trt_fancy.cli.flags import ModelFlags
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.trt.layers import Layer
 
 if TYPE_CHECKING:
@@ -90,7 +90,9 @@ def show_engine(engine: Path, json: bool) -> None:
             for index, inputs in enumerate(interface.profiles or [interface.inputs])
             for name, spec in inputs.items()
         ]
-        rows += [("output", n, i.dtype, spell(i.shape or ())) for n, i in interface.outputs.items()]
+        rows += [
+            ("output", n, i.dtype, shape_text(i.shape or ())) for n, i in interface.outputs.items()
+        ]
         show_table(("", "name", "type", "shape"), rows)
     say_engine(report, engine)
     if settings := {name: value for name, value in report.builder.items() if _setting_text(value)}:

@@ -192,9 +192,9 @@ class ModelFlags:
     def tuned(self, model: Path, options: "Options") -> "Options":
         if self.sites != "tuned":
             return options
-        from trt_fancy.timing.tuning import Trial, read_tuning, tune
+        from trt_fancy.timing.tuning import TuningTrial, read_tuning, tune
 
-        def report(trial: Trial) -> None:
+        def report(trial: TuningTrial) -> None:
             verdict = "kept" if trial.kept else "dropped"
             say(
                 f"tuning: {trial.sites} x {trial.group}: speed x{trial.speedup:.3f}, {verdict}",

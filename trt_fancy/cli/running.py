@@ -11,7 +11,7 @@ from trt_fancy.cli.flags import InputsFlag, Json, ModelOrEngine, NoCheck, PathFl
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.saved.manifest import files_of
 
 
@@ -77,7 +77,7 @@ def run(
         (
             name,
             a.dtype.name,
-            spell(a.shape),
+            shape_text(a.shape),
             *(f"{float(f(a)):.5g}" if a.size else "-" for f in (type(a).min, type(a).max)),
         )
         for name, a in results.items()

@@ -11,7 +11,7 @@ from trt_fancy.cli.engines import refuse_build_flags
 from trt_fancy.cli.flags import Json, ModelFlags, ModelOrEngine, PathFlag
 from trt_fancy.cli.output import say, say_notes, show_json, show_table
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.saved.reading import ExecutionPath
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _show_sites(sites: "list[SiteTiming]") -> None:
             (
                 s.name,
                 s.activation,
-                spell(s.shape),
+                shape_text(s.shape),
                 s.format,
                 f"{s.microseconds:.1f}",
                 f"{s.gigabytes_per_second:,.0f}",
@@ -74,7 +74,7 @@ def _bench_engine(
     if json:
         show_json(result)
         return
-    shapes = ", ".join(f"{name}:{spell(shape)}" for name, shape in result.shapes.items())
+    shapes = ", ".join(f"{name}:{shape_text(shape)}" for name, shape in result.shapes.items())
     _show_timings(
         f"{result.gpu}, {result.tensorrt}, {shapes}",
         {f"{engine.name} ({result.path})": result.timing},

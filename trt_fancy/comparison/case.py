@@ -20,13 +20,13 @@ from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import copied, index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options, with_shapes_of
-from trt_fancy.rewriting.precision.doubles import without_float64_ends
+from trt_fancy.rewriting.precision.doubles import without_float64_io
 from trt_fancy.rewriting.precision.operators import HALF_TYPES
 from trt_fancy.rewriting.rewrite import Rewrite, decomposed, plain_model, rewrite
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds, Interface, without_bf16
 from trt_fancy_plugins.io.profiles import Profile
-from trt_fancy_plugins.io.tensors import Precision, spell
+from trt_fancy_plugins.io.tensors import Precision, shape_text
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.runner import Runner
 
@@ -40,7 +40,7 @@ def shapes_of(batch: Feeds) -> dict[str, tuple[int, ...]]:
 
 
 def shapes_text(batch: Feeds) -> str:
-    return ", ".join(f"{name}:{spell(array.shape)}" for name, array in batch.items())
+    return ", ".join(f"{name}:{shape_text(array.shape)}" for name, array in batch.items())
 
 
 def as_reference(model: ModelProto, profile: Profile) -> Runner:
@@ -53,7 +53,7 @@ def on_cpu(model: ModelProto, profile: Profile) -> Runner:
 
 
 def in_tensorrt(model: ModelProto, profile: Profile, options: Options | None = None) -> Runner:
-    return GpuRunner(build_engine(without_float64_ends(model), profile, options).plan)
+    return GpuRunner(build_engine(without_float64_io(model), profile, options).plan)
 
 
 def run_on(runner: Runner, batch: Feeds, timeout: float = 600) -> Feeds:

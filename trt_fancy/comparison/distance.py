@@ -128,6 +128,3 @@ class ErrorMeter:
                 row += errors.sum(where=counted), counted.sum()
         spreads = np.array([part.spread for part in self.parts])
         return float((np.sqrt(sums[:, 0] / np.maximum(sums[:, 1], 1)) / spreads).max())
-
-
-Yardstick = ErrorMeter  # TEMPORARY

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from onnx import ModelProto
 
-from trt_fancy.comparison.distance import LIMITS, Yardstick
+from trt_fancy.comparison.distance import LIMITS, ErrorMeter
 from trt_fancy.comparison.windows import Opener, Run, Windows, run_window
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph, Node
@@ -60,7 +60,7 @@ class _Finder:
             _log.info("The window from %s cannot be run: %s", walk.label(run[0].proto), error)
             return 0
         known = self._windows.known
-        worst = max((Yardstick(known[n], self._precision).error(got[n]) for n in got), default=0)
+        worst = max((ErrorMeter(known[n], self._precision).error(got[n]) for n in got), default=0)
         return worst if worst > _OF_THE_LIMIT * LIMITS[self._precision] else 0
 
     def _shrunk(self, run: Run, error: float) -> tuple[Run, float]:
@@ -84,7 +84,7 @@ class _Finder:
 
     def _may_shield(self, node: Node) -> bool:
         is_new = node.output in self._nameable and node.output not in self._unfused
-        return is_new and is_float(self._windows.root.info(node.output).dtype)
+        return is_new and is_float(self._windows.root.dtype(node.output))
 
     def _fault(self, run: Run, error: float) -> Fault:
         """A network repeats its blocks, and so its faults, though not every window shows them."""

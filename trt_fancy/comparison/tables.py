@@ -78,6 +78,3 @@ def search_lines(comparison: Comparison) -> list[str]:
     if not comparison.search:
         return []
     return [str(comparison.search), *([] if comparison.seed is None else [ON_RANDOM_DATA])]
-
-
-cure_lines = search_lines  # TEMPORARY

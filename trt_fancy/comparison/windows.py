@@ -50,7 +50,7 @@ class Windows:
                 self._last_read[name] = max(self._last_read.get(name, 0), node.index, *ends)
 
     def _is_kept(self, name: str) -> bool:
-        is_tensor = self.root.info(name).dtype not in ("", "object")
+        is_tensor = self.root.dtype(name) not in ("", "object")
         return bool(name) and is_tensor and not self.root.is_static(name)
 
     def _measured(self, node: Node) -> NodeProto:
@@ -59,7 +59,7 @@ class Windows:
         return helper.make_node("Constant", [], [node.output], node.name, value=value)
 
     def _declared(self, name: str) -> ValueInfoProto:
-        dtype = onnx_type(self.root.info(name).dtype)
+        dtype = onnx_type(self.root.dtype(name))
         return helper.make_tensor_value_info(name, dtype, self._shapes.get(name))
 
     def cut(self, run: Run, outputs: Sequence[str] = ()) -> tuple[ModelProto, Feeds]:

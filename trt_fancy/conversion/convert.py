@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trt_fancy.checking.checked import checked
-from trt_fancy.checking.checker import Candidate, Gpu
+from trt_fancy.checking.checker import Candidate, CheckingGpu
 from trt_fancy.checking.report import Check
 from trt_fancy.comparison.case import Batches
 from trt_fancy.conversion.choice import Chooser
@@ -119,7 +119,7 @@ def converted(
     make = partial(_made, model, progress=progress, timed=timed, path=path)
     if not check:
         return make(with_shapes_of(options, model, copied(inputs))).product
-    outcome = checked(model, options, inputs, make, Gpu.current(options))
+    outcome = checked(model, options, inputs, make, CheckingGpu.current(options))
     (done, engine, program), record = outcome.product, outcome.record
     done = replace(done, check=outcome.check)
     return done, _recorded(engine, record), program and _recorded(program, record)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from trt_fancy.checking.checked import checked
-from trt_fancy.checking.checker import Candidate, Gpu
+from trt_fancy.checking.checker import Candidate, CheckingGpu
 from trt_fancy.comparison.case import Batches
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.graph.files.filetypes import is_engine
@@ -61,7 +61,7 @@ def load(
     if not check or driver.why_no_gpu():  # the model's own faults are reported first
         return make(options).product
     with driver.on_device(driver.current_gpu().index if device is None else device):
-        outcome = checked(model, options, inputs, make, Gpu.current(options))
+        outcome = checked(model, options, inputs, make, CheckingGpu.current(options))
     for doubt in outcome.check.doubts:
         warnings.warn(doubt, stacklevel=2)
     outcome.product.notes.append(str(outcome.check))

@@ -14,7 +14,7 @@ from trt_fancy.options import Options
 from trt_fancy_plugins import load
 from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.io.interface import Feeds
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.ops.catalogue import samples
 from trt_fancy_plugins.ops.fields import NAMESPACE
 from trt_fancy_plugins.ops.operator import Operator
@@ -69,8 +69,8 @@ class Branch:
             allowed = allowed + np.finfo(self.dtype).smallest_normal
         if got.shape != expected.shape or not (np.abs(got - expected) <= allowed).all():
             raise MachineError(
-                f"{self.name} gave wrong values at the shape {spell(x.shape)}. Do not use plugins "
-                "on this path until that is fixed (--sites none), and report this."
+                f"{self.name} gave wrong values at the shape {shape_text(x.shape)}. Do not use "
+                "plugins on this path until that is fixed (--sites none), and report this."
             )
 
 

@@ -11,7 +11,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shields import shield_definitions
-from trt_fancy.rewriting.precision.operators import NARROW
+from trt_fancy.rewriting.precision.operators import HALF_TYPES
 from trt_fancy_plugins.ops.fields import NAMESPACE
 
 
@@ -46,7 +46,7 @@ def _is_transposed_after_attention(node: Node, scope: Scope) -> bool:
         return False
     producers = map(scope.producer, node.sources) if node.op == "Add" else [node]
     for product in (producer for producer in producers if producer and producer.op == "MatMul"):
-        if scope.dtype(node.output) in NARROW and scope.is_static(product.sources[1]):
+        if scope.dtype(node.output) in HALF_TYPES and scope.is_static(product.sources[1]):
             if _sizes(product.sources[0], scope, 1)[0] != 1:
                 return any(_is_attention(other, scope) for other in scope.nodes[: node.index])
     return False

@@ -10,7 +10,7 @@ from trt_fancy_plugins.saved.manifest import Kernel
 
 def kernels_of(model: ModelProto) -> list[Kernel]:
     """One entry for each distinct kernel that the model's plugin nodes launch."""
-    found = {}
+    found: dict[object, Kernel] = {}
     for scope in Graph(model).walk() if walk.plugin_nodes(model) else ():
         for node in filter(walk.is_plugin, scope.proto.node):
             op, dtypes = nodes.op_of(node), [scope.dtype(name) for name in node.input]

@@ -21,7 +21,7 @@ from trt_fancy_plugins import register
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.io.profiles import Profile
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.trt import log, signals
 from trt_fancy_plugins.trt.flavour import flavour, registry_lock
 from trt_fancy_plugins.trt.names import model_name
@@ -102,7 +102,9 @@ def add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> No
                 "or a vector of a fixed length. Export the model that way."
             )
         else:
-            example = ",".join(spell([size] * math.prod(tensor.shape)) for size in (8, 64, 256))
+            example = ",".join(
+                shape_text([size] * math.prod(tensor.shape)) for size in (8, 64, 256)
+            )
             raise FancyError(
                 f"The values of input {name!r} decide a shape. Give their min, opt and max in "
                 f"place of its shape, for example: --shape {shlex.quote(f'{name}:{example}')}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.builder import Builder
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
@@ -33,7 +33,7 @@ class NativeLayers:
     emit: adds them, and returns the tensors that take the place of the site's outputs.
     """
 
-    emit: Callable[[Builder], Sequence[str]]
+    emit: Callable[[NodeBuilder], Sequence[str]]
     needs_python = False
 
 

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.builder import Builder, input_position
+from trt_fancy.graph.builder import NodeBuilder, input_position
 
 
 class Node(gs.Node):  # type: ignore[misc]
@@ -105,7 +105,7 @@ class Node(gs.Node):  # type: ignore[misc]
         return self._serial
 
 
-class Insertion(Builder):
+class Insertion(NodeBuilder):
     """Adds nodes at one place in a body. `Body.before` and its like give one."""
 
     def __init__(self, body: "Body", nodes: list[Node], index: int) -> None:

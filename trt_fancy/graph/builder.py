@@ -25,7 +25,7 @@ def input_position(op_type: str, argument: str, opset: int) -> int | None:
     return names.index(argument) if argument in names else None
 
 
-class Builder(ABC):
+class NodeBuilder(ABC):
     """Adds nodes to a graph or to the body of a function. Tensors are known by their names."""
 
     def __init__(self, opset: int) -> None:

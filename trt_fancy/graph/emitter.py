@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trt_fancy.graph.builder import Builder
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas.expression import Tree, fold, parse
 
@@ -35,7 +35,7 @@ _DERIVED = {
 }
 
 
-class Emitter(Builder):
+class Emitter(NodeBuilder):
     """Collects the body of a function. `attributes` names those that the calling node has."""
 
     def __init__(self, opset: int, attributes: Container[str]) -> None:

@@ -15,7 +15,7 @@ from trt_fancy.graph.shapes.inference import infer, is_anonymous
 from trt_fancy.graph.shapes.lengths import Polynomial
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.graph.shapes.rules import Call, Lengths, argument
-from trt_fancy.graph.shapes.snapshot import Origin, Snapshot
+from trt_fancy.graph.shapes.snapshot import Dependence, Snapshot
 from trt_fancy_plugins.io.tensors import TensorInfo
 
 _UNKNOWN = TensorInfo()
@@ -28,12 +28,6 @@ class Scope(Body):
     the scope start again. Only `info` depends on the input shapes that the graph was given. Every
     other answer holds for all the inputs that the model declares.
     """
-
-    symbols = None  # TEMPORARY
-
-    @property
-    def scope(self) -> "Scope":  # TEMPORARY
-        return self
 
     def _child(self, proto: GraphProto, holder: Node) -> "Scope":
         return Scope(proto, self.opset, self.new_name, self, holder)
@@ -81,11 +75,11 @@ class Scope(Body):
 
     def is_static(self, name: str) -> bool:
         """Whether the tensor depends on weights and shapes alone."""
-        return self._facts.snapshot.origin(name) <= Origin.SHAPES
+        return self._facts.snapshot.dependence(name) <= Dependence.SHAPES
 
     def is_weight(self, name: str) -> bool:
         """Whether the tensor depends on weights alone, and not on the shape of an input."""
-        return self._facts.snapshot.origin(name) == Origin.WEIGHTS
+        return self._facts.snapshot.dependence(name) == Dependence.WEIGHTS
 
     def stored(self, name: str) -> TensorProto | None:
         """The initializer or Constant tensor behind `name`, however large."""
@@ -175,17 +169,9 @@ class Graph(Scope):
     def _facts(self) -> Propagator:
         for scope in self.walk():
             scope.write_order()
-        return self._facts_from(infer(self.model, self._shapes))
-
-    def _facts_from(self, inferred: GraphProto) -> Propagator:
-        snapshot = Snapshot(self, inferred, None, self.model.ir_version)
+        snapshot = Snapshot(self, infer(self.model, self._shapes), None, self.model.ir_version)
         guide = Propagator(snapshot, Premises(self._shapes)) if self._shapes else None
         return Propagator(snapshot, Premises(), guide)
-
-    def with_types(self, inferred: GraphProto) -> "Graph":  # TEMPORARY
-        self.assume(self._shapes)
-        self._facts = self._facts_from(inferred)
-        return self
 
     def assume(self, shapes: Mapping[str, tuple[int, ...]] | None) -> None:
         """Forgets what was known of the tensors, and takes these shapes for the inputs."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.builder import Builder
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.calls import FunctionId
 from trt_fancy.graph.scope import Graph, Node, Scope
 
@@ -28,7 +28,7 @@ def _editing(function: FunctionProto) -> Iterator[Graph]:
     function.value_info.extend(graph.proto.value_info)
 
 
-def negate_twice(out: Builder, tensor: str, dtype: str = "", output: str = "") -> str:
+def negate_twice(out: NodeBuilder, tensor: str, dtype: str = "", output: str = "") -> str:
     """Copies `tensor` through nodes that TensorRT-RTX does not optimise away."""
     if dtype in ("int8", "uint8"):  # TensorRT does no arithmetic on these
         return out.cast(negate_twice(out, out.cast(tensor, "float32")), dtype, output)
@@ -88,13 +88,3 @@ def strip_shields(graph: Graph) -> None:
         if any(node.doc_string == _MARK for node in walk.all_nodes(function)):
             with _editing(function) as body:
                 strip_shields(body)
-
-
-# TEMPORARY: use add_shields(graph, names, lasting).
-def shield(root: GraphProto, names: Set[str], namer: walk.Namer, lasting: bool = False) -> None:
-    add_shields(Scope(root, 0, namer), names, lasting)
-
-
-# TEMPORARY: use strip_shields(graph).
-def remove_shields(model: ModelProto) -> None:
-    strip_shields(Graph(model))

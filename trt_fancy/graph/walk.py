@@ -1,6 +1,6 @@
 """Small readers of ONNX protos, shared by every pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from onnx import (
@@ -140,48 +140,10 @@ def copy_of(model: ModelProto) -> ModelProto:
     return copy
 
 
-def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
-    del graph.node[:]
-    graph.node.extend(nodes)
-
-
-def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
-    """In every node and subgraph. The graph's own inputs and outputs keep their names."""
-    for node in all_nodes(graph):
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-    for value in (value for inner in all_graphs(graph)[1:] for value in inner.output):
-        value.name = names.get(value.name, value.name)
-
-
 def drop_named(values: Any, names: set[str]) -> None:
     """Removes entries from a repeated field in place, without copying the others."""
     for index in reversed([i for i, value in enumerate(values) if value.name in names]):
         del values[index]
-
-
-def prune(graph: GraphProto, candidates: set[str]) -> set[str]:
-    """Removes those of `candidates` that nothing reads any more, and whatever only they read.
-
-    Returns the names that this graph no longer uses, for the enclosing graph to prune in turn.
-    """
-    if not candidates:
-        return set()
-    used = {value.name for value in (*graph.output, *graph.input)}
-    candidates = set(candidates)
-    kept = []
-    for node in reversed(graph.node):
-        if used.isdisjoint(node.output) and not candidates.isdisjoint(node.output):
-            candidates.update(reads(node))
-        else:
-            used.update(reads(node))
-            kept.append(node)
-    if len(kept) < len(graph.node):
-        replace_nodes(graph, kept[::-1])
-    gone = candidates - used - {name for node in kept for name in node.output}
-    drop_named(graph.initializer, gone)
-    drop_named(graph.value_info, gone)
-    return gone
 
 
 def raise_ir_version(model: ModelProto, version: int) -> None:

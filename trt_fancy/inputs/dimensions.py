@@ -3,14 +3,13 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.shapes.inference import PLACEHOLDERS, info_of
 from trt_fancy_plugins.io.profiles import Profile
-from trt_fancy_plugins.io.tensors import TensorInfo, spell
+from trt_fancy_plugins.io.tensors import TensorInfo, shape_text
 
 Dims = Mapping[str, int | Sequence[int]]
 """For each dimension's name, one size or (min, opt, max)."""
@@ -82,7 +81,7 @@ def missing_flags(
         flags = (f"{names[a]}={_sum_named(names[a], given) or size}" for a, size in guesses.items())
         return [f"--dim {shlex.quote(flag)}" for flag in flags]
     shapes = [
-        spell(
+        shape_text(
             known[axis][point] if axis in known else guesses.get(axis, size)
             for axis, size in enumerate(sizes)
         )
@@ -90,11 +89,3 @@ def missing_flags(
     ]
     written = ",".join(shapes if len(set(shapes)) > 1 else shapes[:1])
     return [f"--shape {shlex.quote(f'{name}:{written}')}"]
-
-
-def profile_for(
-    model: ModelProto, shapes: Any, dims: Dims, profiles: Any, complete: bool
-) -> Profile:  # TEMPORARY
-    from trt_fancy.inputs.shapes import resolve_profile
-
-    return resolve_profile(model, shapes, complete, dims, profiles)

@@ -12,7 +12,7 @@ from trt_fancy.inputs.dimensions import Dims, Place, Sizes, missing_flags, named
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import TensorInfo, spell
+from trt_fancy_plugins.io.tensors import TensorInfo, shape_text
 
 _MAX_DIM = 2**31 - 1
 HOW_TO_WRITE = "Write NAME:1x3x224x224, or NAME:MIN,OPT,MAX for a range."
@@ -53,20 +53,20 @@ def checked_range(
         expected = (-1,) * len(shapes[0]) if declared.shape is None else declared.sizes
         if len(shape) != len(expected):
             raise FancyError(
-                f"Input {name!r} has rank {len(expected)} ({spell(expected)}), but the shape "
-                f"{spell(shape)} has rank {len(shape)}. {HOW_TO_WRITE}"
+                f"Input {name!r} has rank {len(expected)} ({shape_text(expected)}), but the shape "
+                f"{shape_text(shape)} has rank {len(shape)}. {HOW_TO_WRITE}"
             )
         if any(fixed not in (-1, size) for fixed, size in zip(expected, shape, strict=True)):
             raise FancyError(
-                f"Input {name!r} is {spell(declared.shape or ())} in the model, which "
-                f"{spell(shape)} does not fit. Only its dynamic dimensions can be chosen."
+                f"Input {name!r} is {shape_text(declared.shape or ())} in the model, which "
+                f"{shape_text(shape)} does not fit. Only its dynamic dimensions can be chosen."
             )
         if not all(0 <= size <= _MAX_DIM for size in shape):
             raise FancyError(f"The dimensions of {name!r} must be between 0 and {_MAX_DIM}.")
     if not all(low <= mid <= high for low, mid, high in zip(*shapes, strict=True)):
         raise FancyError(
-            f"The shapes of {name!r} are {', '.join(map(spell, shapes))}, but each dimension needs "
-            "min <= opt <= max. Give them in that order."
+            f"The shapes of {name!r} are {', '.join(map(shape_text, shapes))}, but each "
+            "dimension needs min <= opt <= max. Give them in that order."
         )
     return ShapeRange(*shapes)
 
@@ -90,7 +90,7 @@ def _given_ranges(inputs: Mapping[str, TensorInfo], shapes: Shapes) -> Profile:
     profile = Profile(contents=shapes.contents if isinstance(shapes, Profile) else None)
     for name, given in shapes.items():
         if (info := inputs.get(name)) is None:
-            known = ", ".join(f"{n!r} ({spell(i.shape or ())})" for n, i in inputs.items())
+            known = ", ".join(f"{n!r} ({shape_text(i.shape or ())})" for n, i in inputs.items())
             raise FancyError(f"The model has no input {name!r}. Its inputs: {known}.")
         may_be_values = info.dtype in ("int32", "int64") and info.rank in (0, 1)
         span = checked_range(name, given, TensorInfo() if may_be_values else info)

@@ -37,13 +37,13 @@ class _Rescaler:
         self._forms: dict[tuple[str, float], str] = {}
 
     def _is_float(self, name: str) -> bool:
-        return bool(name) and is_float(self._root.info(name).dtype)
+        return bool(name) and is_float(self._root.dtype(name))
 
     def _shift(self, name: str) -> float:
         return self._shifts.get(name, 0)
 
     def _constant(self, out: Insertion, value: np.ndarray, like: str, external: bool) -> str:
-        value = value.astype(numpy_type(self._root.info(like).dtype))
+        value = value.astype(numpy_type(self._root.dtype(like)))
         name = self._root.new_name(f"{like}.rescaled")
         return out.initializer(weights.from_array(value, name, external))
 

@@ -9,6 +9,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.graph.fused.decompose import decompose_fused
 from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.permutations import repair_permutations
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import drop_stale, stale_declarations
 from trt_fancy.graph.shields import add_shields, strip_shields
@@ -17,7 +18,7 @@ from trt_fancy.inputs.dimensions import misleading_names, named_places, unname
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting.precision.cast import cast_graph
-from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_ends
+from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_io
 from trt_fancy.rewriting.precision.opsets import raise_opset
 from trt_fancy.rewriting.report import Rewrite as Rewrite
 from trt_fancy.rewriting.report import SiteReport as SiteReport
@@ -50,7 +51,7 @@ class _State:
     narrowed: dict[str, str] = field(default_factory=dict)
 
 
-def _declared_precision(root: Scope) -> Precision:
+def declared_precision(root: Scope) -> Precision:
     """The precision that the graph computes in already. Weights that are only stored in 16 bits
     do not count."""
     types = {
@@ -61,6 +62,11 @@ def _declared_precision(root: Scope) -> Precision:
         if not scope.is_static(name)
     }
     return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
+
+
+def _repair(state: _State) -> None:
+    """Comes first, since no shape is known behind a Transpose with a negative axis."""
+    repair_permutations(state.graph)
 
 
 def _strip_shields(state: _State) -> None:
@@ -118,7 +124,7 @@ def _replace_sites(state: _State) -> None:
     state.sites = [site_report(site, decision, options) for site, decision in decisions.items()]
     state.site_tensors = {site.output: {node.output for node in site.nodes} for site in decisions}
     state.notes += [*site_notes(state.sites, decisions, options), *float64_notes(root)]
-    state.precision, state.names = _declared_precision(root), NodeNames(root.walk())
+    state.precision, state.names = declared_precision(root), NodeNames(root.walk())
     for pattern in options.unfuse:
         floats = NodeNames(root.walk(), _gives_floats)
         state.unfused.update(floats.select(pattern, "--unfuse", "node that gives floats"))
@@ -164,6 +170,7 @@ def _unfuse(state: _State) -> None:
 
 _Pass = Callable[[_State], None]
 _PASSES: list[_Pass] = [
+    _repair,
     _strip_shields,
     _decompose,
     _fold_weights,
@@ -231,7 +238,7 @@ def recaster(model: ModelProto, options: Options) -> Callable[[Sequence[str]], R
 
 def as_built(result: Rewrite) -> Rewrite:
     """With the inputs and outputs that its engine has, for whatever runs or describes it."""
-    return replace(result, model=without_float64_ends(result.model))
+    return replace(result, model=without_float64_io(result.model))
 
 
 def plain_model(source: Source, options: Options) -> ModelProto:

@@ -58,7 +58,7 @@ def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> None:
             if walk.is_plugin(node.proto):
                 _complete(node, scope, library)
             elif node.op == "CastLike" and node.input(1) in hidden:
-                node.set_attributes(to=onnx_type(scope.info(node.input(1)).dtype))
+                node.set_attributes(to=onnx_type(scope.dtype(node.input(1))))
                 node.set_op("Cast")
                 node.set_inputs(node.sources[:1])
     # What is known of the inputs is read while all their producers are still there.

@@ -236,9 +236,6 @@ def _einsum(use: Use) -> Axes:
         return [label if every.count(label) == 1 else None for label in every]
 
     terms, result = equation_of(use.node)
-    if result is None:
-        letters = "".join(terms).replace(".", "")
-        result = "..." + "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
     inputs = {at: labels(term, use.rank(at)) for at, term in enumerate(terms)}
     diagonals = {letter for term in terms for letter in term if term.count(letter) > 1}
     return Axes(inputs, [[None if n in diagonals else n for n in labels(result, use.result_rank)]])

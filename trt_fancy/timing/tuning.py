@@ -29,7 +29,7 @@ _OF_GRAPH = "graph:"
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     """One group of sites, timed against the best model without it."""
 
     group: str
@@ -50,7 +50,7 @@ class Tuning(Document):
     shapes: dict[str, list[int]]
     sites: list[str]
     """The outputs of the sites to rewrite, for `Options.tuned`."""
-    trials: list[Trial]
+    trials: list[TuningTrial]
 
     def save(self, path: Path) -> None:
         """Writes to `path` a file for `--tuning`."""
@@ -92,7 +92,7 @@ def _groups(sites: list[SiteReport]) -> dict[str, list[str]]:
 
 
 def tune(
-    source: Source, options: Options, on_trial: Callable[[Trial], None] = lambda trial: None
+    source: Source, options: Options, on_trial: Callable[[TuningTrial], None] = lambda trial: None
 ) -> Tuning:
     """Starts from no plugins, adds one group of sites at a time, and keeps the faster model.
 
@@ -118,7 +118,9 @@ def tune(
         for group, outputs in _groups(_candidates(model, options)).items():
             trial = build(chosen + outputs)
             before, after = map(statistics.median, time_together([best, trial], feeds, 100))
-            trials.append(Trial(group, len(outputs), before / after, before / after > 1 + NOISE))
+            trials.append(
+                TuningTrial(group, len(outputs), before / after, before / after > 1 + NOISE)
+            )
             on_trial(trials[-1])
             if trials[-1].kept:
                 best, trial, chosen = trial, best, chosen + outputs

@@ -22,7 +22,7 @@ from trt_fancy.torch.assumptions import InputShapes
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import numpy_type, spell
+from trt_fancy_plugins.io.tensors import numpy_type, shape_text
 
 SECONDS = 120
 """After this long, no further shapes are tried."""
@@ -113,7 +113,7 @@ def _floor(output: Tensor, types: set[torch.dtype]) -> float:
 
 
 def _listed(shapes: InputShapes) -> str:
-    return ", ".join(f"{name}:{spell(shape)}" for name, shape in shapes.items())
+    return ", ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
 
 
 class _Pair:

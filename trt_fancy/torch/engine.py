@@ -27,7 +27,7 @@ from trt_fancy_plugins import FancyError, MachineError, files
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.io.interface import Feeds, Interface
 from trt_fancy_plugins.io.profiles import ShapeRange
-from trt_fancy_plugins.io.tensors import TensorInfo, spell
+from trt_fancy_plugins.io.tensors import TensorInfo, shape_text
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.runner import Runner
 
@@ -186,7 +186,7 @@ def _write(
         if isinstance(error.__cause__, FancyError):
             raise error.__cause__ from None
         reason = str(error.__cause__ or error).strip().split("\n")[0].rstrip(".")
-        sizes = ", ".join(spell(example.shape) for example in examples)
+        sizes = ", ".join(shape_text(example.shape) for example in examples)
         raise FancyError(
             f"torch could not export the module for inputs of {sizes}: {reason}. "
             f"Try the other exporter, with dynamo={not dynamo}."
@@ -264,7 +264,9 @@ def _as_inputs(
         return []
     if not any(array.min() < array.max() for array in floats or batch.values() if array.size):
         return []
-    fits = (all(part[n].holds(array.shape) for n, array in batch.items()) for part in profile.each)
+    fits = (
+        all(part[n].contains(array.shape) for n, array in batch.items()) for part in profile.each
+    )
     return [batch] if any(fits) else []
 
 

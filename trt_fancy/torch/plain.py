@@ -124,11 +124,11 @@ def _filtered(op: FilteredOp, inputs: Sequence[Tensor]) -> Tensor:
         for position, tensor in enumerate(inputs)
     ]
     ones = (1,) * op.axes
-    x = _run(op.stages.pre, inputs[0], inputs)
+    x = _run(op.pipeline.pre, inputs[0], inputs)
     x = _resample(x, op.up, op.up.factors, ones) if op.up else x
-    x = _run(op.stages.middle, x, inputs)
+    x = _run(op.pipeline.middle, x, inputs)
     x = _resample(x, op.down, ones, op.down.factors) if op.down else x
-    return _run(op.stages.post, x, inputs)
+    return _run(op.pipeline.post, x, inputs)
 
 
 def _normalised(op: Norm, z: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import TensorInfo, is_float, numpy_type, spell
+from trt_fancy_plugins.io.tensors import TensorInfo, is_float, numpy_type, shape_text
 
 Feeds = dict[str, np.ndarray]
 _OutputShape = tuple[Annotated[int, msgspec.Meta(ge=0)] | None, ...] | None
@@ -128,14 +128,14 @@ class Interface:
         for index, part in enumerate(self.profiles or [self.inputs]):
             pairs = [(spec.shapes, shapes[name]) for name, spec in part.items()]
             pairs += [(spec.values, values[name]) for name, spec in part.items() if spec.values]
-            if all(ranges.holds(given) for ranges, given in pairs):
+            if all(ranges.contains(given) for ranges, given in pairs):
                 distances[index] = sum(
                     abs(math.log((size + 1) / (usual + 1)))
                     for ranges, given in pairs
                     for size, usual in zip(given, ranges.opt, strict=True)
                 )
         if not distances:
-            given = ", ".join(f"{n}:{spell(s)}" for n, s in {**shapes, **values}.items())
+            given = ", ".join(f"{n}:{shape_text(s)}" for n, s in {**shapes, **values}.items())
             raise self._refuse(f"No profile holds {given}.")
         return min(distances, key=distances.__getitem__)
 
@@ -172,8 +172,8 @@ class Interface:
             except (TypeError, ValueError, RuntimeError) as error:
                 problem = f"Input {name!r} is not an array that numpy can read ({error})."
                 raise self._refuse(problem) from error
-            if not spec.shapes.holds(array.shape):
-                raise self._refuse(f"Input {name!r} has shape {spell(array.shape)}.")
+            if not spec.shapes.contains(array.shape):
+                raise self._refuse(f"Input {name!r} has shape {shape_text(array.shape)}.")
             if array.dtype != numpy_type(spec.dtype):
                 if (given := array.dtype.name) != spec.dtype:  # and not only in byte order
                     notes.append(f"Converted input {name!r} from {given} to {spec.dtype}.")

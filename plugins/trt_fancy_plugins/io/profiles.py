@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trt_fancy_plugins.gpu.view import Shape
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 
 
 class ShapeRange(NamedTuple):
@@ -16,10 +16,12 @@ class ShapeRange(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            spell(self.opt) if self.min == self.max else f"{spell(self.min)} to {spell(self.max)}"
+            shape_text(self.opt)
+            if self.min == self.max
+            else f"{shape_text(self.min)} to {shape_text(self.max)}"
         )
 
-    def holds(self, sizes: Sequence[int]) -> bool:
+    def contains(self, sizes: Sequence[int]) -> bool:
         return len(sizes) == len(self.min) and all(
             low <= size <= high for low, size, high in zip(self.min, sizes, self.max, strict=True)
         )
@@ -78,7 +80,7 @@ class Profile(dict[str, ShapeRange]):
     def covers(self, other: "Profile") -> bool:
         """Whether this admits every shape that `other` does. Both must be single profiles."""
         return all(
-            name in inner and bounds.holds(inner[name].min) and bounds.holds(inner[name].max)
+            name in inner and bounds.contains(inner[name].min) and bounds.contains(inner[name].max)
             for outer, inner in ((self, other), (self.contents, other.contents))
             for name, bounds in outer.items()
         )

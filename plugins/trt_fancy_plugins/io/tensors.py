@@ -21,7 +21,7 @@ def is_float(name: str) -> bool:
     return "float" in name
 
 
-def spell(shape: Iterable[object]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     sizes = ["?" if size in (None, -1) else str(size) for size in shape]
     return (" x " if any(size[:1].isalpha() for size in sizes) else "x").join(sizes) or "[]"
 

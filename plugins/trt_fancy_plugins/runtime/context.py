@@ -7,7 +7,7 @@ from typing import Any
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.runtime.engine import Engine
 from trt_fancy_plugins.runtime.memory import Buffer, Stream
 from trt_fancy_plugins.trt import log
@@ -77,7 +77,7 @@ class Context:
         shape = self._context.get_tensor_shape(name)
         if shape.__len__() < 0:
             inputs = self.engine.input_names.values()
-            given = (spell(self._context.get_tensor_shape(n)) for n in inputs)
+            given = (shape_text(self._context.get_tensor_shape(n)) for n in inputs)
             raise log.failure(f"The input shapes {', '.join(given)} do not fit together")
         return tuple(shape)
 

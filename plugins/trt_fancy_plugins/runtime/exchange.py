@@ -12,7 +12,7 @@ from trt_fancy_plugins.gpu.interop import Borrowed, borrow, is_on_gpu, stream_ha
 from trt_fancy_plugins.gpu.libraries import library_of
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.interface import Feeds, Interface
-from trt_fancy_plugins.io.tensors import is_float, numpy_type, spell
+from trt_fancy_plugins.io.tensors import is_float, numpy_type, shape_text
 from trt_fancy_plugins.runtime.binding import Binding
 from trt_fancy_plugins.runtime.memory import Stream, is_pinned
 from trt_fancy_plugins.runtime.tensor import Tensor
@@ -21,8 +21,8 @@ from trt_fancy_plugins.runtime.tensor import Tensor
 def _check_fit(name: str, dtype: str, shape: Shape, tensor: Tensor) -> None:
     if (dtype, shape) != (tensor.type_name, tensor.shape):
         raise FancyError(
-            f"out[{name!r}] is {dtype} {spell(shape)}, but the result is "
-            f"{tensor.type_name} {spell(tensor.shape)}."
+            f"out[{name!r}] is {dtype} {shape_text(shape)}, but the result is "
+            f"{tensor.type_name} {shape_text(tensor.shape)}."
         )
 
 

@@ -20,7 +20,7 @@ from trt_fancy_plugins.runtime.memory import Buffer, Stream
 from trt_fancy_plugins.runtime.steps import EngineStep, Planner, PluginStep, Step
 from trt_fancy_plugins.runtime.tensor import Tensor
 from trt_fancy_plugins.saved.program import EngineStage, PluginStage, Program
-from trt_fancy_plugins.saved.sizes import Sizes
+from trt_fancy_plugins.saved.sizes import ProgramSizes
 
 _PLANS_KEPT = 64
 
@@ -89,9 +89,9 @@ class LoadedProgram:
 
     def sizes(
         self, steps: list[Step], shapes: Mapping[str, Shape], values: Mapping[str, Tensor]
-    ) -> Sizes:
+    ) -> ProgramSizes:
         """Gives `steps` the shapes that follow from those of the inputs."""
-        sizes = Sizes(self._tensors)
+        sizes = ProgramSizes(self._tensors)
         for name, shape in shapes.items():
             sizes.settle(name, shape)
         for step in steps:
@@ -104,7 +104,7 @@ class LoadedProgram:
         return self._tensors[name].memory if name in self._tensors else name
 
     def _place_between(
-        self, steps: list[Step], sizes: Sizes
+        self, steps: list[Step], sizes: ProgramSizes
     ) -> tuple[dict[str, Tensor], list[int]]:
         """The tensors that only stages see, and the address of each step's workspace."""
         made = {

@@ -107,7 +107,7 @@ class Checked:
     def validate(self, interface: Interface) -> None:
         """Raises ValueError if the known answer is damaged, or is for another model."""
         for name, recipe in self.inputs.items():
-            if not interface.inputs[name].shapes.holds(recipe.shape):
+            if not interface.inputs[name].shapes.contains(recipe.shape):
                 raise ValueError(f"its known answer does not suit input {name!r}")
             if recipe.kind == "stored":
                 recipe.generate(0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from trt_fancy_plugins import files
 from trt_fancy_plugins.gpu.source import Source
@@ -11,7 +11,7 @@ from trt_fancy_plugins.io.tensors import Precision
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.saved.answer import Checked
-from trt_fancy_plugins.saved.document import Document, Json, typed
+from trt_fancy_plugins.saved.document import Document, Json
 from trt_fancy_plugins.trt.layers import Layer
 
 BATCHING_PROOF = 2
@@ -20,10 +20,8 @@ COMPANIONS = ("program", "kernels")
 """The kinds of file that may be saved beside an engine. Each is also that file's suffix."""
 _UNPROVEN = "another release converted the engine, and its proof does not count. Convert it again"
 
-Kernel = dict[str, Any]  # TEMPORARY: _Kernel takes this name
 
-
-class _Kernel(TypedDict):
+class Kernel(TypedDict):
     """A plugin's name and fields, and the types of its inputs."""
 
     plugin: str
@@ -80,7 +78,7 @@ class Manifest(Document):
         return data | {"kernels": [{"plugin": "FusedBiasAct"} | k for k in data["kernels"]]}
 
     def _validate(self) -> None:
-        for kernel in typed(self.kernels, list[_Kernel]):
+        for kernel in self.kernels:
             if kernel["plugin"] not in PLUGINS:
                 raise ValueError(f"it names the unknown plugin {kernel['plugin']!r}")
         for kind, companion in self.beside.items():

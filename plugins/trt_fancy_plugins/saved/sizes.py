@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
-from trt_fancy_plugins.io.tensors import spell
+from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.saved.program import Boundary
 
 _OPERATIONS: dict[type, Callable[[int, int], int]] = {
@@ -43,7 +43,7 @@ def evaluate(size: int | str, known: Mapping[str, int]) -> int | None:
     return known[size] if size in known else _value(_parsed(size), known)
 
 
-class Sizes:
+class ProgramSizes:
     """The shapes of a program's tensors in one run.
 
     An input gives each name in its shape a value. A size that has no formula in those, such as
@@ -64,8 +64,8 @@ class Sizes:
                     self._known[str(size)] = actual
                 elif expected != actual:
                     raise FancyError(
-                        f"The input shapes do not fit together: {name!r} is {spell(shape)}, where "
-                        f"the model needs {expected} in place of {actual}."
+                        f"The input shapes do not fit together: {name!r} is {shape_text(shape)}, "
+                        f"where the model needs {expected} in place of {actual}."
                     )
         self._shapes[name] = shape
 

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from trt_fancy.execution.staged.extents import Extents
 from trt_fancy.graph import walk
-from trt_fancy.graph.builder import Builder
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import constants, lengths
 from trt_fancy.graph.shapes.lengths import Length
@@ -33,7 +33,7 @@ def sources(node: NodeProto, extents: Extents) -> list[str]:
     return [extents.facts.places[n][0] for length in measured for n in lengths.unknowns(length)]
 
 
-class Measurer(Builder):
+class Measurer(NodeBuilder):
     """Computes sizes from the shapes of a stage's `inputs`, so TensorRT sees which are equal.
 
     Any other size is computed from the tensors that `sources` names.

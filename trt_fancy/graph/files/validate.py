@@ -58,7 +58,9 @@ def _sort(graph: GraphProto, outer: list[Set[str]]) -> set[str]:
         stuck = graph.node[next(index for index, count in enumerate(waiting) if count)]
         raise FancyError(f"The graph has a cycle, which feeds {walk.label(stuck)}. {_AGAIN}")
     if order != sorted(order):
-        walk.replace_nodes(graph, [graph.node[index] for index in order])
+        nodes = [graph.node[index] for index in order]
+        del graph.node[:]
+        graph.node.extend(nodes)
     return known | producers.keys()
 
 

@@ -39,7 +39,7 @@ def _decomposition(
 def _decompose(node: Node, fused: contrib.Fused, scope: Scope) -> bool:
     """Returns False, and changes nothing, if too little is known of the node's inputs."""
     proto = node.proto
-    if scope.info(node.input(fused.typed_by)).dtype not in FLOAT_TYPES:
+    if scope.dtype(node.input(fused.typed_by)) not in FLOAT_TYPES:
         return False
     try:
         body, results = _decomposition(proto, fused, scope)

@@ -56,13 +56,8 @@ class Call:
             raise NotKnownError
         return shape
 
-    def argument(self, key: str | int, default: Iterable[Any] | None = None) -> list[Any]:
+    def argument(self, key: str, default: Iterable[Any] | None = None) -> list[Any]:
         """The elements of an argument such as `axes`, which may be lengths."""
-        if isinstance(key, int):  # TEMPORARY
-            name = self.node.input(key)
-            if (found := self.values_of(name) if name else default) is None:
-                raise NotKnownError
-            return list(found)
         if (values := argument(self.node, key, self.opset, self.values_of, default)) is None:
             raise NotKnownError
         return values

@@ -13,7 +13,7 @@ from trt_fancy.graph.body import Body, Node
 from trt_fancy.graph.shapes.inference import info_of, tensor_infos
 
 
-class Origin(IntEnum):
+class Dependence(IntEnum):
     """What a tensor's value depends on. Each includes those before it."""
 
     WEIGHTS = 0
@@ -74,7 +74,7 @@ class Snapshot:
         self._initializers: dict[str, Any] = {t.values.name: t for t in graph.sparse_initializer}
         self._indexed = 0
         self._index_initializers()
-        self._origins: dict[str, Origin] = {}
+        self._dependences: dict[str, Dependence] = {}
         self._producers: dict[str, tuple[Node, bytes]] = {}
         self._inner: dict[Body, Snapshot] = {}
         self._subgraphs: dict[Node, list[Body]] = {}
@@ -141,19 +141,19 @@ class Snapshot:
         node = self.producer(name)
         return node.sources if node else []
 
-    def origin(self, name: str) -> Origin:
-        if name in self._origins:
-            return self._origins[name]
+    def dependence(self, name: str) -> Dependence:
+        if name in self._dependences:
+            return self._dependences[name]
         if not self.defines(name):
-            return self.outer.origin(name) if self.outer else Origin.DATA
-        return fill(self._origins, name, self.sources, self._origin_of, Origin.DATA)
+            return self.outer.dependence(name) if self.outer else Dependence.DATA
+        return fill(self._dependences, name, self.sources, self._dependence_of, Dependence.DATA)
 
-    def _origin_of(self, name: str) -> Origin:
+    def _dependence_of(self, name: str) -> Dependence:
         if self.outer and not self.defines(name):
-            return self.outer.origin(name)
+            return self.outer.dependence(name)
         if (node := self.producer(name)) is None:
-            return Origin.DATA if self.initializer(name) is None else Origin.WEIGHTS
+            return Dependence.DATA if self.initializer(name) is None else Dependence.WEIGHTS
         if not node.op or node.op.startswith("Random"):
-            return Origin.DATA
-        origin = max(map(self.origin, node.sources), default=Origin.WEIGHTS)
-        return min(origin, Origin.SHAPES) if node.op in ("Shape", "Size") else origin
+            return Dependence.DATA
+        dependence = max(map(self.dependence, node.sources), default=Dependence.WEIGHTS)
+        return min(dependence, Dependence.SHAPES) if node.op in ("Shape", "Size") else dependence

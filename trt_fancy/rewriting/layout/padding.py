@@ -27,7 +27,7 @@ def padded_plugins(plugins: set[Node], scope: Scope) -> set[Node]:
         data = data_of(node, scope)
         counts = {scope.info(name).sizes[1] for name in (node.output, *data)}
         return (
-            scope.info(node.sources[0]).dtype != "float32"
+            scope.dtype(node.sources[0]) != "float32"
             and node.sources[0] in data
             and len(counts) == 1
             and all(count > 0 and count % 2 == 1 for count in counts)

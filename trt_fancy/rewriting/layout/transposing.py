@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.builder import Builder
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Graph, Node, Scope
@@ -53,7 +53,7 @@ class _Transposer:
         self._last: dict[str, str] = {}
         """The channels-last form of each value that has one."""
 
-    def _read(self, name: str, rank: int, out: Builder) -> str:
+    def _read(self, name: str, rank: int, out: NodeBuilder) -> str:
         """The channels-last form of a tensor that broadcasts to `rank`."""
         info = self._scope.info(name)
         if not info.rank or (info.rank < rank and self._scope.stored(name) and info.count == 1):
@@ -170,6 +170,3 @@ def transpose_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> TensorLayout
     *_, layouts = [_Transposer(scope).run() for scope in graph.walk()]
     graph.tidy()
     return layouts
-
-
-Layout = TensorLayouts  # TEMPORARY

@@ -21,7 +21,7 @@ def float64_notes(root: Scope) -> list[str]:
     return []
 
 
-def without_float64_ends(model: ModelProto) -> ModelProto:
+def without_float64_io(model: ModelProto) -> ModelProto:
     """A copy whose FP64 inputs and outputs are FP32, or `model` itself if it has none."""
     if not ends_of(model.graph, "float64"):
         return model

@@ -12,7 +12,6 @@ from trt_fancy_plugins.io.tensors import is_float
 FP32 = "float32"
 HALF_TYPES = ("float16", "bfloat16")
 INTEGERS = ("int32", "int64")
-NARROW = HALF_TYPES  # TEMPORARY
 
 
 def is_fp32(name: str, scope: Scope) -> bool:

@@ -133,10 +133,6 @@ class FilteredOp(FusedOperator):
         )
 
     @property
-    def stages(self) -> FilterPipeline:  # TEMPORARY
-        return self.pipeline
-
-    @property
     def needs_rank(self) -> bool:
         return False
 
