@@ -7,14 +7,15 @@ that leaves b out. Two negations after the bias change no value, and keep the th
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
 from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
-from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.calls import Definition, FunctionId, callee, check_expansion, is_own_call
 from trt_fancy.graph.ops.categories import CASTS, MATRIX_PRODUCTS, SHAPE_READERS, VIEWS
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shields import shield_definitions
@@ -46,9 +47,12 @@ class _Path:
     """Up to two multiplications on the way. The activation's main node resets them."""
 
 
-def _after(node: NodeProto, place: int, inputs: list[set[_Path]]) -> set[_Path]:
-    """The paths of the node's output, given those of its inputs."""
-    op, made = walk.standard_op(node), node.output[0]
+_Paths = defaultdict[str, set[_Path]]
+
+
+def _after(node: NodeProto, made: str, place: int, inputs: list[set[_Path]]) -> set[_Path]:
+    """The paths of the node's output `made`, given those of its inputs."""
+    op = walk.standard_op(node)
     if op in MATRIX_PRODUCTS and len(node.input) > 1:
         return {_Path(place, made if op == "Gemm" and any(node.input[2:]) else "")}
     if op in _STOPS:
@@ -68,37 +72,51 @@ def _after(node: NodeProto, place: int, inputs: list[set[_Path]]) -> set[_Path]:
     return after
 
 
-def _at_risk(model: ModelProto) -> set[str]:
-    """The biased products whose activation is multiplied."""
-    paths: defaultdict[str, set[_Path]] = defaultdict(set)
-    found: set[str] = set()
-    places = count()
+def _at_risk(model: ModelProto, enters: Callable[[NodeProto], bool]) -> set[Definition]:
+    """The biased products whose activation is multiplied. It follows the calls that it `enters`."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    definitions: dict[str, Definition] = {}
+    found, places = set[str](), count()
 
-    def follow(graph: GraphProto) -> list[set[_Path]]:
-        for node in graph.node:
+    def follow(
+        nodes: Iterable[NodeProto], paths: _Paths, home: FunctionId | None, call: str
+    ) -> None:
+        for node in nodes:
+            if functions and callee(node) in functions and enters(node):
+                body = functions[callee(node)]
+                inner = _Paths(
+                    set, zip(body.input, map(paths.__getitem__, node.input), strict=False)
+                )
+                follow(
+                    body.node, inner, callee(node), f"{call}{walk.node_name(node)}#{next(places)}/"
+                )
+                paths.update(zip(node.output, map(inner.__getitem__, body.output), strict=False))
+                continue
             op, inputs = walk.standard_op(node), [paths[name] for name in node.input if name]
             if op not in _SAFE_READERS:
                 for path in set().union(*inputs[2 if op == "Gemm" else 0 :]):  # C times beta
                     if path.activation and len(path.factors) >= _ACTIVATIONS[path.activation]:
                         found.add(path.biased)
-            bodies = [follow(inner) for inner in walk.subgraphs(node)]
+            bodies = []
+            for graph in walk.subgraphs(node):
+                follow(graph.node, paths, home, call)
+                bodies.append([paths[output.name] for output in graph.output])
             for back, name in enumerate(reversed(node.output), 1):
                 given = [body[-back] for body in bodies if back <= len(body)]
-                paths[name] = _after(node, next(places), given or inputs)
-        return [paths[output.name] for output in graph.output]
+                paths[name] = _after(node, call + node.output[0], next(places), given or inputs)
+            if home and op in (*_SUMS, "Gemm"):
+                definitions[call + node.output[0]] = home, node.output[0]
+            paths.pop("", None)
 
-    follow(model.graph)
-    return found
+    check_expansion(model, enters)
+    follow(model.graph.node, _Paths(set), None, "")
+    return {definitions.get(name, (None, name)) for name in found}
 
 
 def shield_biases(graph: Graph, target: BuildTarget | None) -> int:
-    """Returns the number of shields. For a build, local functions have been inlined already."""
-    if target or not graph.model.functions:
-        return shield_definitions(graph, _at_risk(graph.model), {})
-    body = GraphProto(node=graph.proto.node, input=graph.proto.input, output=graph.proto.output)
-    inlined = Graph(ModelProto(graph=body, functions=graph.model.functions))  # with no weights
-    definitions = Inliner(inlined).definitions
-    at_risk = _at_risk(inlined.model)
-    # A parser that cannot find a plugin inlines the plugin node's function too.
-    definitions |= Inliner(inlined, walk.is_plugin).definitions
-    return shield_definitions(graph, at_risk | _at_risk(inlined.model), definitions)
+    """Returns the number of shields."""
+    at_risk = _at_risk(graph.model, is_own_call)
+    if not target and walk.plugin_nodes(graph.model):
+        # A parser that cannot find a plugin inlines the plugin node's function too.
+        at_risk |= _at_risk(graph.model, lambda node: True)
+    return shield_definitions(graph, at_risk)

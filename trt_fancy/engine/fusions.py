@@ -63,10 +63,10 @@ def shield_fusions(graph: Graph, target: BuildTarget | None) -> int:
     has_calls = not target and any(each.domain != NAMESPACE for each in graph.model.functions)
     inlined = Graph(walk.copy_of(graph.model)) if has_calls else graph
     definitions = Inliner(inlined).definitions
-    names = {
-        node.output
+    tensors = {
+        definitions.get(node.output, (None, node.output))
         for scope in inlined.walk()
         for node in scope.nodes
         if any(rule(node, scope) for rule in RULES)
     }
-    return shield_definitions(graph, names, definitions)
+    return shield_definitions(graph, tensors)

@@ -1,7 +1,6 @@
 """The public `rewrite`, whose result is guarded against the known faults of every TensorRT."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from trt_fancy.engine.faults import avoid_faults
@@ -13,9 +12,10 @@ from trt_fancy.rewriting import rewrite as rewriting
 from trt_fancy.rewriting.rewrite import Rewrite
 
 
-def _guarded(result: Rewrite) -> Rewrite:
-    """Edits the model of `result`. A later rewrite or build removes the shields first."""
-    return replace(result, notes=[*result.notes, *avoid_faults(Graph(result.model), None)])
+def _guard(graph: Graph) -> list[str]:
+    """A later rewrite or build removes the shields first."""
+    graph.assume(None)
+    return avoid_faults(graph, None)
 
 
 def rewrite(source: Source, options: Options | None = None) -> Rewrite:
@@ -27,7 +27,7 @@ def rewrite(source: Source, options: Options | None = None) -> Rewrite:
         source: An ONNX model, or the path of one. It is not changed.
         options: The precision, the sites and the shapes. By default, FP32 and the sites that gain.
     """
-    return _guarded(rewriting.rewrite(source, options))
+    return rewriting.rewrite(source, options, _guard)
 
 
 def rewrite_file(
@@ -35,6 +35,6 @@ def rewrite_file(
 ) -> Rewrite:
     model = load_model(source)
     refuse_overwriting(Path(output), [Path(source), *data_files(model)])
-    result = _guarded(rewriting.rewrite_in_place(model, options or Options()))
+    result = rewriting.rewrite_in_place(model, options or Options(), _guard)
     save_model(result.model, Path(output))
     return result

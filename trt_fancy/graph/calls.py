@@ -9,6 +9,8 @@ from trt_fancy.graph.files.validate import MAX_NESTING, MAX_NODES
 from trt_fancy_plugins.errors import FancyError
 
 FunctionId = tuple[str, str, str]
+Definition = tuple[FunctionId | None, str]
+"""The function whose node makes a tensor, or None for the main graph, and its name there."""
 
 
 def callee(node: NodeProto) -> FunctionId:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.calls import FunctionId, callee, check_expansion, is_own_call
+from trt_fancy.graph.calls import Definition, FunctionId, callee, check_expansion, is_own_call
 from trt_fancy.graph.scope import Graph, Node, Scope
 
 
@@ -18,7 +18,7 @@ class Inliner:
 
     def __init__(self, graph: Graph, wanted: Callable[[NodeProto], bool] = is_own_call) -> None:
         self.origins: dict[str, tuple[FunctionId, ...]] = {}
-        self.definitions: dict[str, tuple[FunctionId, str]] = {}
+        self.definitions: dict[str, Definition] = {}
         self._model, self._namer, self._wanted = graph.model, graph.new_name, wanted
         self._functions = {(f.domain, f.name, f.overload): f for f in graph.model.functions}
         if self._functions and any(map(self._opens, walk.all_nodes(graph.proto))):

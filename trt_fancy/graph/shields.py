@@ -3,14 +3,14 @@ tensor's producer with its consumers. Their doc_string marks them, so they can b
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.builder import NodeBuilder
-from trt_fancy.graph.calls import FunctionId
+from trt_fancy.graph.calls import Definition, FunctionId
 from trt_fancy.graph.scope import Graph, Node, Scope
 
 _MARK = "trt_fancy.shield"
@@ -52,21 +52,17 @@ def add_shields(root: Scope, names: Set[str], lasting: bool = False) -> None:
     root.tidy()
 
 
-def shield_definitions(
-    graph: Graph, names: Set[str], definitions: Mapping[str, tuple[FunctionId, str]]
-) -> int:
-    """Shields tensors that were found in an inlined copy of `graph`, each in the graph or function
-    that defines it. `definitions` come from that copy's Inliner. Returns the number of shields."""
+def shield_definitions(graph: Graph, tensors: Set[Definition]) -> int:
+    """Shields each tensor in the graph or function that defines it. Returns their number."""
     places: defaultdict[FunctionId | None, set[str]] = defaultdict(set)
-    for name in names:
-        home, local_name = definitions.get(name, (None, name))
-        places[home].add(local_name)
+    for home, name in tensors:
+        places[home].add(name)
     add_shields(graph, places[None])
     for function in graph.model.functions:
         if local_names := places[function.domain, function.name, function.overload]:
             with _editing(function) as body:
                 add_shields(body, local_names)
-    return sum(map(len, places.values()))
+    return len(tensors)
 
 
 def _marked_negation(scope: Scope, tensor: str) -> Node | None:

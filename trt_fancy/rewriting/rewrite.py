@@ -168,6 +168,8 @@ def _unfuse(state: _State) -> None:
     add_shields(state.graph, state.unfused, lasting=True)
 
 
+Guard = Callable[[Graph], list[str]]
+"""A last pass, which returns its notes."""
 _Pass = Callable[[_State], None]
 _PASSES: list[_Pass] = [
     _repair,
@@ -203,18 +205,21 @@ def _result(state: _State) -> Rewrite:
     )
 
 
-def rewrite(source: Source, options: Options | None = None) -> Rewrite:
+def rewrite(source: Source, options: Options | None = None, guard: Guard | None = None) -> Rewrite:
     """The model with plugin nodes at the chosen sites, in the chosen precision.
 
-    It is not yet guarded against TensorRT's faults: engine/ does that, for a build or for a file.
+    Without `guard`, nothing is done about TensorRT's faults, which a build avoids by itself.
     """
     model = load_model(source)
-    return rewrite_in_place(walk.copy_of(model) if model is source else model, options or Options())
+    editable = walk.copy_of(model) if model is source else model
+    return rewrite_in_place(editable, options or Options(), guard)
 
 
-def rewrite_in_place(model: ModelProto, options: Options) -> Rewrite:
+def rewrite_in_place(model: ModelProto, options: Options, guard: Guard | None = None) -> Rewrite:
     """`model` has been validated, and may be edited."""
-    return _result(_run(_State(Graph(model), options), _PASSES))
+    state = _run(_State(Graph(model), options), _PASSES)
+    state.notes += guard(state.graph) if guard else []
+    return _result(state)
 
 
 def decomposed(model: ModelProto) -> Graph:
