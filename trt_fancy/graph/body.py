@@ -231,6 +231,10 @@ class Body(ABC):
             self._removed.add(node)
             self._children.pop(node, None)
 
+    def contains(self, node: Node) -> bool:
+        """False for one of `nodes` that this pass has removed."""
+        return node not in self._removed
+
     def rename(self, names: Mapping[str, str]) -> None:
         """In every node and subgraph. The body's own inputs and outputs keep their names."""
         for body in self.walk():

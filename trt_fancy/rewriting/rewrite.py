@@ -17,6 +17,7 @@ from trt_fancy.inputs.conflicts import check_conflicts
 from trt_fancy.inputs.dimensions import misleading_names, named_places, unname
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
+from trt_fancy.rewriting.lowering.table import is_needed_here, lower
 from trt_fancy.rewriting.precision.cast import cast_graph
 from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_io
 from trt_fancy.rewriting.precision.opsets import raise_opset
@@ -39,6 +40,7 @@ class _State:
 
     graph: Graph
     options: Options
+    is_for_any_tensorrt: bool = False
     notes: list[str] = field(default_factory=list)
     precision: Precision = "fp32"
     sites: list[SiteReport] = field(default_factory=list)
@@ -95,6 +97,14 @@ def _correct_declarations(state: _State) -> None:
             f"The declared type or shape of {len(stale)} value(s), such as {next(iter(stale))!r}, "
             "contradicts the graph. The stale value_info was dropped."
         )
+
+
+def _lower(state: _State) -> None:
+    """Needs true shapes, and comes before the sites and the cast, which see what it makes."""
+    is_needed = (lambda rule: True) if state.is_for_any_tensorrt else is_needed_here
+    if applied := lower(state.graph, is_needed).applied:
+        listed = "; ".join(f"{name} ({count})" for name, count in applied.items())
+        state.notes.append(f"Lowered what TensorRT would refuse: {listed}.")
 
 
 def _rescale(state: _State) -> None:
@@ -177,6 +187,7 @@ _PASSES: list[_Pass] = [
     _decompose,
     _fold_weights,
     _correct_declarations,
+    _lower,
     _rescale,
     _raise_opset,
     _replace_sites,
@@ -208,7 +219,8 @@ def _result(state: _State) -> Rewrite:
 def rewrite(source: Source, options: Options | None = None, guard: Guard | None = None) -> Rewrite:
     """The model with plugin nodes at the chosen sites, in the chosen precision.
 
-    Without `guard`, nothing is done about TensorRT's faults, which a build avoids by itself.
+    With a `guard` it is for any TensorRT. Otherwise it is for the installed one, and nothing is
+    done about TensorRT's faults, which a build avoids by itself.
     """
     model = load_model(source)
     editable = walk.copy_of(model) if model is source else model
@@ -217,7 +229,7 @@ def rewrite(source: Source, options: Options | None = None, guard: Guard | None 
 
 def rewrite_in_place(model: ModelProto, options: Options, guard: Guard | None = None) -> Rewrite:
     """`model` has been validated, and may be edited."""
-    state = _run(_State(Graph(model), options), _PASSES)
+    state = _run(_State(Graph(model), options, is_for_any_tensorrt=bool(guard)), _PASSES)
     state.notes += guard(state.graph) if guard else []
     return _result(state)
 

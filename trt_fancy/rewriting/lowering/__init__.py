@@ -1,0 +1,1 @@
+"""Rules that express what TensorRT refuses in operators that it builds."""
