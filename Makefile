@@ -42,11 +42,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 .venv/exporters: .venv/installed
-	$(BIN)/pip install --quiet torch torchvision transformers onnxscript
+	$(BIN)/pip install --quiet torch torchvision transformers onnxscript timm monai diffusers
 	touch $@
 
 check-models: .venv/exporters
 	$(BIN)/python -m models.check
 
 bench: .venv/exporters
-	for name in kernels errors calls vocoder whole_models lengths filtered filtered_sites norm $(if $(PYCUDA),compilers) serving scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in kernels errors calls vocoder whole_models lengths filtered filtered_sites norm $(if $(PYCUDA),compilers) serving scale unseen repairs; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -6,6 +6,7 @@ against known faults switched off, so that the repair has to find the fault.
 
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
@@ -38,10 +39,10 @@ def converted(folder: Path, name: str, side: str) -> dict[str, Any]:
     return row
 
 
-def measure(folder: Path, name: str, witness: Witness) -> dict[str, dict[str, float]]:
+def measure(folder: Path, name: str, sides: Sequence[str], witness: Witness) -> dict[str, dict[str, float]]:
     with ExitStack() as stack:
         errors, timers = {}, {}
-        for side in SIDES:
+        for side in sides:
             runner = stack.enter_context(load(folder / f"{name}.{side}"))
             runner.prepare(dict.fromkeys(runner.interface.inputs, witness.example))
             errors[side] = witness.error_of(runner)
@@ -50,13 +51,17 @@ def measure(folder: Path, name: str, witness: Witness) -> dict[str, dict[str, fl
 
 
 def main() -> None:
-    given = report.arguments(__doc__, "repairs").parse_args()
-    cases = list(product(FAULTY, SIDES))
+    parser = report.arguments(__doc__, "repairs")
+    parser.add_argument("models", nargs="*", default=list(FAULTY))
+    parser.add_argument("--no-search", action="store_true", help="Leave out the slowest side.")
+    given = parser.parse_args()
+    names, sides = given.models, SIDES[: -1 if given.no_search else None]
+    cases = list(product(names, sides))
     with tempfile.TemporaryDirectory() as scratch, workers(len(cases)) as pool:
         folder = Path(scratch)
-        witnesses = dict(zip(FAULTY, pool.map(partial(export_to, folder), FAULTY), strict=True))
+        witnesses = dict(zip(names, pool.map(partial(export_to, folder), names), strict=True))
         made = pool.starmap(partial(converted, folder), cases, 1)
-        found = {name: measure(folder, name, witnesses[name]) for name in FAULTY}
+        found = {name: measure(folder, name, sides, witnesses[name]) for name in names}
     rows = [
         {"model": name, "side": side, **row, **found[name][side]}
         for (name, side), row in zip(cases, made, strict=True)
