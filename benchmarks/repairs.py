@@ -39,7 +39,9 @@ def converted(folder: Path, name: str, side: str) -> dict[str, Any]:
     return row
 
 
-def measure(folder: Path, name: str, sides: Sequence[str], witness: Witness) -> dict[str, dict[str, float]]:
+def measure(
+    folder: Path, name: str, sides: Sequence[str], witness: Witness
+) -> dict[str, dict[str, float]]:
     with ExitStack() as stack:
         errors, timers = {}, {}
         for side in sides:

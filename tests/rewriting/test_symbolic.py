@@ -57,7 +57,7 @@ def test_every_shape_is_the_one_that_runs(body):
     for shape in (2, 6, 9), (3, 6, 12):
         (y,) = run(proto, {"x": np.zeros(shape, np.float32)})
         scope, sizes = Graph(proto, {"x": shape}), {"N@0": shape[0], "L@2": shape[2]}
-        assert tuple(lengths.substitute(n, sizes.__getitem__) for n in scope.shape("y")) == y.shape
+        assert tuple(lengths.substitute(n, sizes.__getitem__) for n in scope.optimistic.shape("y")) == y.shape
         assert scope.info("y").shape == y.shape
         assert scope.propagator(Premises({"x": shape}, is_strict=True)).shape("y") == y.shape
 
@@ -70,7 +70,7 @@ def test_a_filter_sized_by_a_live_tensor_is_a_constant():
     )
     scope = Graph(proto)
     np.testing.assert_array_equal(scope.constant("w"), np.tile(scope.constant("f"), (6, 1, 1)))
-    assert scope.shape("y")[2] == scope.shape("x")[2] + 2
+    assert scope.optimistic.shape("y")[2] == scope.optimistic.shape("x")[2] + 2
     assert scope.is_weight("p") and scope.is_static("w") and not scope.is_weight("w")
 
 
@@ -88,7 +88,7 @@ def test_given_shapes_make_no_constant():
 def test_a_slice_that_may_be_clamped_has_a_length_of_its_own():
     for bounds in ("i0, i4", "im4, end"):
         scope = Graph(graph(f"y = Slice(x, {bounds}, i2)"))
-        assert str(scope.shape("y")[2]).startswith("?")
+        assert str(scope.optimistic.shape("y")[2]).startswith("?")
 
 
 def test_only_a_shared_name_on_the_same_axis_is_one_length():
@@ -96,7 +96,7 @@ def test_only_a_shared_name_on_the_same_axis_is_one_length():
     for value in proto.graph.input:
         value.type.tensor_type.shape.dim[3].dim_param = "?"
     scope = Graph(proto)
-    x, z = scope.shape("x"), scope.shape("z")
+    x, z = scope.optimistic.shape("x"), scope.optimistic.shape("z")
     assert x[0] == z[0] and x[1] != x[2] and x[3] != z[3]
 
 
@@ -141,7 +141,7 @@ def test_edits_change_no_answer_until_the_graph_is_tidied():
 def test_a_long_chain_of_shape_arithmetic_needs_no_recursion():
     steps = (f"s{i} = Shape(r{i}); r{i + 1} = Reshape(r{i}, s{i})" for i in range(1500))
     scope = Graph(graph(f"r0 = Neg(x); {'; '.join(steps)}; y = Neg(r1500)"))
-    assert scope.values("s1499") == list(scope.shape("x"))
+    assert scope.values("s1499") == list(scope.optimistic.shape("x"))
 
 
 def test_a_declared_size_makes_no_constant():
@@ -156,7 +156,7 @@ def test_a_size_from_inside_a_branch_is_not_shared_with_another_branch():
         return f"{name} = If(c) <then_branch = t {body}, else_branch = e {body}>"
 
     scope = Graph(graph(f"y = Neg(x); {choice('a', 'x')}; {choice('b', 'y')}", c=np.bool_(True)))
-    assert scope.shape("a")[0] == 3 and scope.shape("a")[1] != scope.shape("b")[1]
+    assert scope.optimistic.shape("a")[0] == 3 and scope.optimistic.shape("a")[1] != scope.optimistic.shape("b")[1]
 
 
 @pytest.mark.parametrize(("opset", "given"), [(11, "<axes = [1]> (x)"), (18, "(x, i1)")])

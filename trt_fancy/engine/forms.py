@@ -66,7 +66,7 @@ def shield_initial_states(graph: Graph, target: BuildTarget | None) -> None:
         for position in _initial_states(node)
         if (state := node.input(position)) and (info := scope.info(state)).dtype
         if producer_op(state, scope) not in ("Neg", "Not")
-        if info.rank != 0 and scope.constant(state) is None
+        if info.rank != 0 and not (scope.is_weight(state) and scope.constant(state) is not None)
     ]
     for scope, node, position, dtype in exposed:
         node.set_input(position, negate_twice(scope.before(node), node.input(position), dtype))

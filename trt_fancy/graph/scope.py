@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from trt_fancy.graph import walk
 from trt_fancy.graph.body import Body
 from trt_fancy.graph.body import Node as Node
+from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.shapes.inference import infer, is_anonymous
 from trt_fancy.graph.shapes.lengths import Polynomial
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
@@ -26,7 +27,7 @@ class Scope(Body):
 
     A pass may go on asking while it edits, also about the tensors that it adds. `Graph.tidy` makes
     the scope start again. Only `info` depends on the input shapes that the graph was given. Every
-    other answer holds for all the inputs that the model declares.
+    other answer holds for all the inputs that the model declares, except those from `optimistic`.
     """
 
     def _child(self, proto: GraphProto, holder: Node) -> "Scope":
@@ -36,6 +37,17 @@ class Scope(Body):
     def _facts(self) -> Propagator:
         assert self.parent
         return self.parent._facts.inner(self)
+
+    @cached_property
+    def optimistic(self) -> Propagator:
+        """Knows more sizes, by the assumptions of `Premises.is_optimistic`, and takes an unknown
+        rank from the given input shapes. Filters and norms need that to match their sizes."""
+        assert self.parent
+        return self.parent.optimistic.inner(self)
+
+    def _trusts_ranks(self) -> bool:
+        assert self.parent
+        return self.parent._trusts_ranks()
 
     def propagator(self, premises: Premises, guide: Propagator | None = None) -> Propagator:
         """Answers about the same graph under other premises, such as fixed input shapes."""
@@ -51,7 +63,8 @@ class Scope(Body):
         return self._inferred(name).dtype or self._facts.info(name).dtype
 
     def info(self, name: str) -> TensorInfo:
-        """The type, and the shape at the input shapes that the graph was given.
+        """The type, and the shape at the input shapes that the graph was given. The rank is
+        unknown unless it holds for all inputs, or `Graph.assume` was told to trust it.
 
         ONNX's inference of the whole model answers where it can. A size that is not a number has
         the name that ONNX gave it, or None.
@@ -59,7 +72,9 @@ class Scope(Body):
         inferred = self._inferred(name)
         if inferred.shape is not None and not any(map(is_anonymous, inferred.shape)):
             return inferred
-        found = (self._facts.guide or self._facts).info(name)
+        found = (self.optimistic.guide or self._facts).info(name)
+        if inferred.shape is None and not self._trusts_ranks() and self.shape(name) is None:
+            return TensorInfo(inferred.dtype or found.dtype)
         shape = inferred.shape if found.shape is None else found.shape
         if found.shape and inferred.shape and found.rank == inferred.rank:
             pairs = zip(found.shape, inferred.shape, strict=True)
@@ -67,10 +82,7 @@ class Scope(Body):
         return TensorInfo(inferred.dtype or found.dtype, shape)
 
     def shape(self, name: str) -> Lengths | None:
-        """Each length is an int or a polynomial. None if even the rank is not known.
-
-        It assumes that no Slice or Reshape gives an empty tensor.
-        """
+        """Each length is an int or a polynomial. None if even the rank is not known."""
         return self._facts.shape(name)
 
     def is_static(self, name: str) -> bool:
@@ -114,13 +126,13 @@ class Scope(Body):
         return None if values and any(isinstance(n, Polynomial) for n in values) else values
 
     def call(self, node: Node) -> Call:
-        """The node with the shapes and arguments of its inputs, which may hold unknown lengths."""
-        return Call(node, self.opset, self.shape, self.values)
+        """The node with the `optimistic` shapes and arguments of its inputs."""
+        return Call(node, self.opset, self.optimistic.shape, self.optimistic.values)
 
     def keeps_shape(self, node: Node) -> bool:
         """Whether `node` is a Reshape that does nothing."""
-        shape = self.shape(node.output) if node.op == "Reshape" else None
-        return shape is not None and shape == self.shape(node.sources[0])
+        shape = self.optimistic.shape(node.output) if node.op == "Reshape" else None
+        return shape is not None and shape == self.optimistic.shape(node.sources[0])
 
     def shape_readers(self, members: Iterable[Node], output: str) -> list[Node] | None:
         """The nodes that only measure the inner tensors of a block, and can be removed with it.
@@ -145,6 +157,16 @@ class Scope(Body):
                 pending += filter(None, reader.proto.output)
         return sorted(found, key=lambda node: node.index)
 
+    def detach_type_readers(self, names: Container[str]) -> None:
+        """Turns each CastLike that takes its type from one of `names` into a Cast, so that those
+        tensors can be removed."""
+        for scope in self.walk():
+            for node in scope.nodes:
+                if node.op == "CastLike" and node.input(1) in names:
+                    node.set_attributes(to=onnx_type(scope.dtype(node.input(1))))
+                    node.set_op("Cast")
+                    node.set_inputs(node.sources[:1])
+
     def taken_branch(self, node: Node) -> "Scope | None":
         """The branch that always runs, if `node` is an If whose condition is a constant."""
         is_decided = node.op == "If" and self.is_static(node.input(0))
@@ -158,7 +180,7 @@ class Graph(Scope):
     """
 
     def __init__(self, model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None):
-        self.model, self._shapes = model, shapes
+        self.model, self._shapes, self._has_typical_ranks = model, shapes, False
         super().__init__(model.graph, walk.opset_of(model), lambda wish: self._namer(wish))
 
     @cached_property
@@ -170,14 +192,26 @@ class Graph(Scope):
         for scope in self.walk():
             scope.write_order()
         snapshot = Snapshot(self, infer(self.model, self._shapes), None, self.model.ir_version)
-        guide = Propagator(snapshot, Premises(self._shapes)) if self._shapes else None
-        return Propagator(snapshot, Premises(), guide)
+        return Propagator(snapshot, Premises())
 
-    def assume(self, shapes: Mapping[str, tuple[int, ...]] | None) -> None:
-        """Forgets what was known of the tensors, and takes these shapes for the inputs."""
-        self._shapes = shapes
+    @cached_property
+    def optimistic(self) -> Propagator:
+        typical = Premises(self._shapes or {}, is_optimistic=True)
+        guide = self.propagator(typical) if self._shapes else None
+        return self.propagator(Premises(is_optimistic=True), guide)
+
+    def _trusts_ranks(self) -> bool:
+        return self._has_typical_ranks
+
+    def assume(self, shapes: Mapping[str, tuple[int, ...]] | None, ranks: bool = False) -> None:
+        """Forgets what was known of the tensors, and takes these shapes for the inputs.
+
+        `ranks` trusts the ranks at those shapes, as a build may: TensorRT allows no other.
+        """
+        self._shapes, self._has_typical_ranks = shapes, ranks
         for scope in self.walk():
             scope.__dict__.pop("_facts", None)
+            scope.__dict__.pop("optimistic", None)
 
     def assume_fp32(self, dtypes: Container[str]) -> None:
         """Reports the tensors of these types as FP32, until the next `assume` or `tidy`."""

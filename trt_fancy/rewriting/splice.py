@@ -6,7 +6,6 @@ import numpy as np
 
 from trt_fancy.families.site import NativeLayers, PluginCall, Replacement, Site, check_inputs
 from trt_fancy.graph import nodes, walk
-from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy_plugins.io.tensors import TensorInfo
@@ -57,10 +56,7 @@ def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> None:
         for node in scope.nodes:
             if walk.is_plugin(node.proto):
                 _complete(node, scope, library)
-            elif node.op == "CastLike" and node.input(1) in hidden:
-                node.set_attributes(to=onnx_type(scope.dtype(node.input(1))))
-                node.set_op("Cast")
-                node.set_inputs(node.sources[:1])
+    graph.detach_type_readers(hidden)
     # What is known of the inputs is read while all their producers are still there.
     plugins = {site: call for site, call in chosen.items() if isinstance(call, PluginCall)}
     infos = {site: site.scope.info(str(call.inputs[0])) for site, call in plugins.items()}

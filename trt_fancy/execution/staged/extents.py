@@ -60,7 +60,7 @@ class Extents:
     def __init__(self, graph: Graph, profile: Profile) -> None:
         _declare_inputs(graph, profile)
         self._graph, self._probes = graph, [Probes(graph, part) for part in profile.each]
-        self.facts = graph.propagator(Premises(), guide=self._probes[0].opt)
+        self.facts = graph.propagator(Premises(is_optimistic=True), guide=self._probes[0].opt)
         self._shapes: dict[str, Lengths | None] = {}
         self._labels: dict[str, str] = {}
         for node in graph.nodes:  # a size must not wait for a tensor that only gives it a type

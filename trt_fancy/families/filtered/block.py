@@ -48,11 +48,11 @@ class FilterBlock(Block):
         return [resampler for resampler in (self.up, self.down) if resampler]
 
     def _shape(self, value: Operand) -> tuple[Any, ...] | None:
-        return self.scope.shape(value) if isinstance(value, str) else value.shape
+        return self.scope.optimistic.shape(value) if isinstance(value, str) else value.shape
 
     def _fits(self, value: Operand, beside: str) -> bool:
         """Whether `value` is proven to broadcast to the shape of `beside`, without enlarging it."""
-        shape, whole = self._shape(value), self.scope.shape(beside) or ()
+        shape, whole = self._shape(value), self.scope.optimistic.shape(beside) or ()
         if shape is None or len(shape) > len(whole):
             return False
         pairs = zip(reversed(shape), reversed(whole), strict=False)

@@ -115,7 +115,7 @@ class LinearNode:
             raise NoMatchError from error
 
     def _shape(self, name: str) -> Lengths:
-        if (shape := self._scope.shape(name)) is None:
+        if (shape := self._scope.optimistic.shape(name)) is None:
             raise NoMatchError
         return shape
 

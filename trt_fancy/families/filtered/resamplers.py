@@ -73,14 +73,14 @@ def _prefixes(
 ) -> Iterator[Resampler]:
     """Yields each prefix of `steps` that is a resampler, until a step raises NoMatchError."""
     entry = steps[0].source
-    if (first := scope.shape(entry)) is None or not 3 <= len(first) <= 5:
+    if (first := scope.optimistic.shape(entry)) is None or not 3 <= len(first) <= 5:
         return
     state, work, nodes = SignalState.of(first, mode), 0, []
     for step in steps:
         previous, state = state, step(state)
         work += state.resampling is not previous.resampling
         nodes += step.nodes
-        bias, last = bias_of(step.node, scope), scope.shape(step.output) or ()
+        bias, last = bias_of(step.node, scope), scope.optimistic.shape(step.output) or ()
         if bias is not None:
             bias = bias.reshape(-1, *[1] * (len(last) - 2))
         if anchor in nodes and state.is_resampled_signal:
@@ -103,7 +103,7 @@ def _best_resampler(anchor: Node, scope: Scope, claimed: Set[Node]) -> Resampler
                     resamplers.append(resampler)
 
     def merit(resampler: Resampler) -> tuple[int, bool, bool, int]:
-        has_channels = (scope.shape(resampler.output) or ())[1] != 1
+        has_channels = (scope.optimistic.shape(resampler.output) or ())[1] != 1
         return resampler.work, has_channels, resampler.channels is None, len(resampler.nodes)
 
     ranked = sorted(resamplers, key=merit, reverse=True)

@@ -41,7 +41,7 @@ class NormBlock(Block):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.scope.shape(self.entry) or ()
+        return self.scope.optimistic.shape(self.entry) or ()
 
     @property
     def channels(self) -> int:
@@ -51,7 +51,7 @@ class NormBlock(Block):
         """Returns a constant that broadcasts against the output as one value for each channel."""
         if constant is None or isinstance(constant, str):
             return None
-        value, shape = np.asarray(constant), self.scope.shape(self.output) or ()
+        value, shape = np.asarray(constant), self.scope.optimistic.shape(self.output) or ()
         if value.ndim > len(shape) or not np.isfinite(value).all():
             return None
         axis = -1 if self.to_undo and self.to_undo.op == "Transpose" else self.attributes["axis"]
@@ -62,7 +62,7 @@ class NormBlock(Block):
 
     def is_per_channel(self, name: str) -> bool:
         """Whether a tensor is proven to vary by sample and channel only."""
-        shape, rank = self.scope.shape(name), len(self.shape)
+        shape, rank = self.scope.optimistic.shape(name), len(self.shape)
         if shape is None or len(shape) > rank:
             return False
         free = (0, self.attributes["axis"] % rank)
@@ -71,7 +71,7 @@ class NormBlock(Block):
 
     def is_full_size(self, value: Operand) -> bool:
         """Whether `value` is a tensor that is proven to have the shape of x."""
-        return isinstance(value, str) and self.scope.shape(value) == self.shape
+        return isinstance(value, str) and self.scope.optimistic.shape(value) == self.shape
 
     # The nodes after the statistic.
 
@@ -125,7 +125,7 @@ class NormBlock(Block):
         if not self.to_undo or (node.op, node.sources[0]) != (self.to_undo.op, self.output):
             return False
         if node.op == "Reshape":
-            return self.scope.shape(node.output) == self.shape
+            return self.scope.optimistic.shape(node.output) == self.shape
         rank = len(self.shape)
         return node.attributes.get("perm") == [0, rank - 1, *range(1, rank - 1)]
 
@@ -201,7 +201,7 @@ def _interpretations(
     found: Statistic, source: Node | None, scope: Scope
 ) -> Iterator[tuple[Node | None, dict[str, Any]]]:
     """Yields each way that the kernel can compute a statistic: a node to undo, and attributes."""
-    inner = scope.shape(found.entry) or ()
+    inner = scope.optimistic.shape(found.entry) or ()
     rank, node = len(inner), found.nodes[-1]
     by_channel, by_position = _OVER_CHANNELS.get(found.form), _OVER_POSITIONS.get(found.form)
     if node.op == "GroupNormalization":
@@ -211,7 +211,9 @@ def _interpretations(
         if source.attributes.get("perm") == [0, *range(2, rank), 1]:
             yield source, {"kind": by_channel}
     if found.axes == tuple(range(2, rank)) and by_position:
-        outer = scope.shape(source.sources[0]) if source and source.op == "Reshape" else None
+        outer = (
+            scope.optimistic.shape(source.sources[0]) if source and source.op == "Reshape" else None
+        )
         if outer and outer[0] == inner[0] and by_position == "group":
             yield source, {"kind": "group", "groups": inner[1]}
         if node.op != "LayerNormalization":
@@ -233,7 +235,7 @@ def _with_native_affine(block: NormBlock, node: Node) -> NormBlock | None:
     vectors: list[Any] = []
     for name, value in zip(names, values, strict=True):
         if value is None:
-            fits = block.scope.shape(name) == (block.channels,)
+            fits = block.scope.optimistic.shape(name) == (block.channels,)
             along = node.op in NATIVE[:2] or block.attributes["kind"] != "group"
             vectors.append(name if fits and along else None)
         elif node.op not in NATIVE[:2]:
@@ -259,13 +261,16 @@ def _with_inner_constants(block: NormBlock, found: Statistic) -> NormBlock | Non
 def blocks_of(found: Statistic, scope: Scope) -> Iterator[NormBlock]:
     """Yields a block of the statistic alone for each way to compute it, the best first."""
     last = found.nodes[-1]
-    if scope.shape(last.output) != scope.shape(found.entry) or not 0 <= found.epsilon < 1e30:
+    if (
+        scope.optimistic.shape(last.output) != scope.optimistic.shape(found.entry)
+        or not 0 <= found.epsilon < 1e30
+    ):
         return
     source, casts = _producer_before_casts(found.entry, scope)
     for to_undo, attributes in _interpretations(found, source, scope):
         attributes = {"axis": 1, "groups": 0, "epsilon": found.epsilon, **attributes}
         entry = to_undo.sources[0] if to_undo else found.entry
-        shape, groups = scope.shape(entry) or (), attributes["groups"]
+        shape, groups = scope.optimistic.shape(entry) or (), attributes["groups"]
         channels = shape[attributes["axis"]] if len(shape) in RANKS else None
         if not (isinstance(channels, int) and isinstance(groups, int)) or channels < 1:
             continue

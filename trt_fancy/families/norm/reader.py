@@ -51,7 +51,7 @@ class StatisticReader:
         self.nodes: set[Node] = set()
 
     def _shape(self, name: str) -> tuple[Length, ...]:
-        return self.scope.shape(name) or ()
+        return self.scope.optimistic.shape(name) or ()
 
     def origin(self, name: str) -> str:
         """Follows copies back from `name`, and returns the original tensor."""
@@ -137,7 +137,7 @@ class StatisticReader:
 
     def _is_count(self, name: str, total: Mean) -> bool:
         cast, count = self.scope.producer(name), self.count(total)
-        if cast and cast.op == "Cast" and self.scope.values(cast.sources[0]) == [count]:
+        if cast and cast.op == "Cast" and self.scope.optimistic.values(cast.sources[0]) == [count]:
             return True
         return self.number(name) == count
 

@@ -96,7 +96,7 @@ def _response(reader: StatisticReader, node: Node, data: str, by: str) -> Statis
     if not divisor or divisor != l2_norm:
         return None
     matches, factor = _numerator(reader, data, divisor)
-    every = list(range(len(reader.scope.shape(divisor.entry) or ())))
+    every = list(range(len(reader.scope.optimistic.shape(divisor.entry) or ())))
     if not matches or len(mean.axes) > 1 or sorted([0, *divisor.axes, *mean.axes]) != every:
         return None
     nodes = _in_order(reader, node)
@@ -133,7 +133,7 @@ def _native(node: Node, rank: int) -> Statistic:
 
 def read(node: Node, scope: Scope) -> Statistic | None:
     """Returns the normalisation whose last node is `node`, if there is one."""
-    if not (lengths := scope.shape(node.output)):
+    if not (lengths := scope.optimistic.shape(node.output)):
         return None
     if node.op in NATIVE:
         return _native(node, len(lengths))

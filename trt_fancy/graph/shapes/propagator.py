@@ -37,7 +37,9 @@ class Premises:
 
     shapes: those of some inputs, in place of the declared ones.
     values: those of some inputs, which then count as constants.
-    is_strict: use no rule that assumes a tensor is not empty, and no declaration of another tensor.
+    is_optimistic: assume that no Slice or Range is cut short to nothing, and that inputs which give
+        an axis the same name agree in its size.
+    is_strict: use only ONNX's own rules, and no declaration of an inner tensor.
         A node that cannot run then has no shape, and such a plugin node raises FancyError.
     operators: those that are evaluated, or None for all that are deterministic.
     limit: the number of elements above which a constant is treated like a run-time tensor.
@@ -45,6 +47,7 @@ class Premises:
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_optimistic: bool = False
     is_strict: bool = False
     operators: Container[str] | None = constants.FOLDABLE
     limit: int = constants.MAX_ELEMENTS
@@ -140,16 +143,21 @@ class Propagator:
             return self._facts[name]
         if not self.snapshot.defines(name):
             return self._outer._fact(name) if self._outer else _UNKNOWN
-        return fill(self._facts, name, self.snapshot.sources, self._work_out, _UNKNOWN)
+        return fill(self._facts, name, self._needs, self._work_out, _UNKNOWN)
+
+    def _needs(self, name: str) -> list[str]:
+        """A CastLike needs the type of an input whose values it does not read."""
+        node = self.snapshot.producer(name)
+        return [*node.sources, *filter(None, node.proto.input)] if node else []
 
     def _input(self, name: str, declared: TensorInfo) -> _Fact:
-        """Inputs share a length where they give the same axis the same name."""
         if self._outer:  # a loop's inputs may change shape as it goes, whatever they declare
             return self._completed(name, _Fact(declared.dtype))
         shape: list[Any] = list(self._premises.shapes.get(name, declared.shape or ()))
         for axis, dim in enumerate(shape):
             if isinstance(dim, str):
                 is_name = dim.isidentifier() and dim not in PLACEHOLDERS
+                is_name &= self._premises.is_optimistic
                 shape[axis] = self.unknown(name, axis, f"{dim}@{axis}") if is_name else None
         has_shape = name in self._premises.shapes or declared.shape is not None
         fact = _Fact(declared.dtype, tuple(shape) if has_shape else None)
@@ -221,6 +229,12 @@ class Propagator:
             pass
         except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
             _log.info("%s is malformed: %r", walk.label(node.proto), error)
+        if shape is not None and node.op in ("Range", "Slice") and not self._premises.is_optimistic:
+            before = self.shape(node.input(0)) if node.op == "Slice" else [None]
+            shape = [
+                new if new == old or (isinstance(new, int) and isinstance(old, int)) else None
+                for old, new in zip(before or (), shape, strict=True)
+            ]
         return dtype, None if shape is None else tuple(shape)
 
     def _check_plugin(self, node: Node) -> None:

@@ -166,7 +166,7 @@ def transpose_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> TensorLayout
     if not walk.plugin_nodes(graph.save()):
         return TensorLayouts()
     walk.raise_ir_version(graph.model, 4)
-    graph.assume(shapes)
+    graph.assume(shapes, ranks=True)
     *_, layouts = [_Transposer(scope).run() for scope in graph.walk()]
     graph.tidy()
     return layouts

@@ -139,7 +139,7 @@ def widen_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     if not walk.plugin_nodes(graph.save()):
         return
     walk.raise_ir_version(graph.model, 4)
-    graph.assume(shapes)
+    graph.assume(shapes, ranks=True)
     for scope in graph.walk():
         last = regions.channels_last_plugins(scope, regions.channels_last_values(scope))
         plugins = {node for node in last if scope.info(node.sources[0]).rank == RANK}

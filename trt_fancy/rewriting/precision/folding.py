@@ -37,9 +37,10 @@ def fold_batch_norms(graph: Graph, forced: dict[Node, str]) -> None:
 
     `forced` has the nodes that must stay in FP32. A Conv takes the place of its batch norm there.
     """
-    for node, scope in in_order(graph):
-        is_norm = node.op == "BatchNormalization" and is_fp32(node.output, scope)
-        if not is_norm or not (folded := batchnorm.folded(node, scope)):
+    norms = [(node, scope) for node, scope in in_order(graph) if node.op == "BatchNormalization"]
+    graph.detach_type_readers({n.input(0) for n, scope in norms if is_fp32(n.input(0), scope)})
+    for node, scope in norms:
+        if not is_fp32(node.output, scope) or not (folded := batchnorm.folded(node, scope)):
             continue
         scale, shift = folded
         if conv := _fold_into_conv(node, scope, scale, shift):
