@@ -152,6 +152,38 @@ def _group_norm(out: Decomposer, x: str, scale: str, bias: str) -> list[str]:
     return [out.emit("Reshape", y, out.emit("Shape", x))]
 
 
+def _diffusion_group_norm(out: Decomposer, x: str, gamma: str, beta: str) -> list[str]:
+    """ONNX Runtime's has channels last by default, may end in SiLU, and has FP32 parameters."""
+    groups, activation, rank = out.given["groups"], out.given["activation"], out.rank(0)
+    if groups < 1 or activation not in (0, 1):
+        raise FancyError("It needs 1 or more groups, and an activation of 0 (none) or 1 (SiLU).")
+    x, spatial = out.to_fp32(x), list(range(1, rank - 1))
+    if out.given["channels_last"]:
+        x = out.emit("Transpose", x, perm=[0, rank - 1, *spatial])
+    grouped = out.emit("Reshape", x, out.constant([0, groups, -1], int))
+    plain = out.constant([1] * groups), out.constant([0] * groups)
+    y = out.emit("InstanceNormalization", grouped, *plain, epsilon=out.given["epsilon"])
+    y = out.emit("Reshape", y, out.emit("Shape", x))
+    for op, name in (("Mul", gamma), ("Add", beta)):
+        y = out.emit(op, y, out.emit("Unsqueeze", out.cast(name, "float32"), axes=spatial))
+    if activation:
+        y = out.emit("Mul", y, out.emit("Sigmoid", y))
+    if out.given["channels_last"]:
+        y = out.emit("Transpose", y, perm=[0, *range(2, rank), 1])
+    return [out.to_type(y)]
+
+
+def _skip_group_norm(
+    out: Decomposer, x: str, gamma: str, beta: str, skip: str, bias: str = ""
+) -> list[str]:
+    if not out.given["channels_last"]:
+        raise FancyError("Its skip input is defined only for channels_last=1.")
+    if out.rank(3) == 2:
+        skip = out.emit("Unsqueeze", skip, axes=list(range(1, out.rank(0) - 1)))
+    total = out.sum(x, bias, skip)
+    return [*_diffusion_group_norm(out, total, gamma, beta), total]
+
+
 def _skip_layer_norm(
     out: Decomposer, x: str, skip: str, gamma: str, beta: str = "", bias: str = ""
 ) -> list[str]:
@@ -209,6 +241,7 @@ class Fused(NamedTuple):
 
 
 _NORM = {"axis": -1, "epsilon": 1e-5, "stash_type": 1}
+_GROUPS = {"activation": 0, "channels_last": 1, "epsilon": 1e-5, "groups": 0}
 _TRANSPOSES = dict.fromkeys(("transA", "transB", "transBatchA", "transBatchB"), 0)
 _GEMM = "alpha beta transA transB activation_alpha activation_beta activation_gamma".split()
 _CONV = "auto_pad dilations group kernel_shape pads strides".split()
@@ -220,6 +253,8 @@ _MICROSOFT = {
     "QuickGelu": Fused(_quick_gelu, {"alpha": 1.702}),
     "BiasSplitGelu": Fused(_bias_split_gelu),
     "BiasAdd": Fused(_bias_add),
+    "GroupNorm": Fused(_diffusion_group_norm, _GROUPS),
+    "SkipGroupNorm": Fused(_skip_group_norm, _GROUPS),
     "SkipLayerNormalization": Fused(_skip_layer_norm, {"epsilon": 1e-12}),
     "SkipSimplifiedLayerNormalization": Fused(_skip_rms_norm, {"epsilon": 1e-12}),
     "FusedMatMul": Fused(_fused_matmul, {"alpha": 1.0, **_TRANSPOSES}),
