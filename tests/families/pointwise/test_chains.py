@@ -159,7 +159,9 @@ def test_a_value_that_others_need_stays(extra, outputs):
         (model("y = Tanh(x)", "double[4] x", "double[4] y"), "float64"),
         (
             model(
-                "y, m, v = BatchNormalization <training_mode = 1> (x, gamma, beta, mean, var)",
+                "y, m, v, saved, s = BatchNormalization(x, gamma, beta, mean, var)",
+                outputs="T[2,4,3,5] y, T[4] saved",
+                opset=13,
                 **statistics(),
             ),
             "training",
