@@ -70,7 +70,7 @@ def test_a_node_that_the_parser_refuses_without_naming_it(tmp_path):
     body = """[sum] s = ScatterElements <axis = 1, reduction = "add"> (x, i, x);
     y = ScatterElements <axis = 1> (s, i, x)"""
     path = graphs.save(
-        graphs.model(body, "T[2,3] x, int64[2,3] i", "T[2,3] y"), tmp_path / "m.onnx"
+        graphs.model(body, "T[2,9000] x, int64[2,9000] i", "T[2,9000] y"), tmp_path / "m.onnx"
     )
     (found,) = cli_json("inspect", path)["unsupported"]
     assert (found["operator"], found["nodes"]) == ("ScatterElements", ["sum"])

@@ -1,0 +1,82 @@
+"""The short-time Fourier transform. TensorRT takes it for a real signal and stored arguments."""
+
+import numpy as np
+
+from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.constants import evaluate
+from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size, known_shape
+
+_MAX_DEPTH = 8
+
+
+def _value(name: str, scope: Scope, depth: int = _MAX_DEPTH) -> np.ndarray | None:
+    """Unlike `scope.constant`, it evaluates any operator, such as HannWindow or Pad."""
+    if (value := scope.constant(name)) is not None or not depth or not scope.is_static(name):
+        return value
+    if not (node := scope.producer(name)):
+        return _value(name, scope.parent, depth) if scope.parent else None
+    if not node.op or node.proto.output[1:] or scope.subgraphs(node) or walk.is_random(node.proto):
+        return None
+    inputs = []
+    for source in filter(None, node.proto.input):
+        if (value := _value(source, scope, depth - 1)) is None:
+            return None
+        inputs.append(value)
+    return evaluate(node.proto, inputs, scope.opset)
+
+
+def fold_mel_matrix(node: Node, scope: Scope) -> bool:
+    if not node.op:
+        return False
+    if (value := _value(node.output, scope)) is None:
+        raise Declined("its arguments are not valid constants")
+    out = Replacement(node, scope)
+    return out.finish(out.constant(value, value.dtype))
+
+
+def _computed_arguments(node: Node, scope: Scope) -> dict[int, str]:
+    inputs = enumerate(node.proto.input)
+    return {at: name for at, name in inputs if at and name and scope.stored(name) is None}
+
+
+def fold_arguments(node: Node, scope: Scope) -> bool:
+    names = _computed_arguments(node, scope) if node.op else {}
+    values = {at: v for at, name in names.items() if (v := _value(name, scope)) is not None}
+    out = Replacement(node, scope)
+    for position, value in values.items():
+        node.set_input(position, out.constant(value, value.dtype))
+    return bool(values)
+
+
+def as_frames(node: Node, scope: Scope) -> bool:
+    """Gathers the frames and applies the window. The DFT has a rule of its own."""
+    if not node.op:
+        return False
+    signal, _, window, given = map(node.input, range(4))
+    is_complex = (scope.shape(signal) or ())[2:] == (2,)
+    if not is_complex and not _computed_arguments(node, scope) and (window or given):
+        return False
+    shape, is_onesided = known_shape(signal, scope), node.attributes.get("onesided", 1)
+    if shape[2:] not in ((), (1,), (2,)):
+        raise Declined("it is not known whether its signal is real or complex")
+    if is_complex and is_onesided:
+        raise Declined("a complex signal has no one-sided spectrum")
+    if not (steps := scope.argument(node, "frame_step")):
+        raise Declined("its frame_step is not a constant")
+    implied = known_shape(window, scope) if window else shape[1:]
+    length = ((scope.values(given) or implied[: bool(window)] or [None]) if given else implied)[0]
+    if not isinstance(length, int):
+        raise Declined("the length of its frames is not a constant")
+
+    out = Replacement(node, scope)
+    samples: Size = out.sizes(signal)[1]
+    frames = out.compute("Div", out.compute("Add", samples, steps[0] - length), steps[0])
+    starts = out.emit("Mul", out.count(frames), out.vector(steps))
+    places = out.emit("Add", out.emit("Unsqueeze", starts, axes=[1]), out.count(length))
+    signal = signal if shape[2:] else out.emit("Unsqueeze", signal, axes=[2])
+    framed = out.emit("Gather", signal, places, axis=1)
+    if window:
+        framed = out.emit("Mul", framed, out.reshape(window, [length, 1]))
+    return out.finish(out.emit("DFT", framed, axis=2, onesided=is_onesided))
