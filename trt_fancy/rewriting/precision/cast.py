@@ -15,6 +15,7 @@ from trt_fancy.graph.body import Insertion
 from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.naming import keep_name
 from trt_fancy.graph.ops.categories import RECURRENT
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
@@ -58,8 +59,8 @@ class _Caster:
                 inputs = self._types[node].inputs
                 for name, dtype in zip(node.proto.input, inputs, strict=True):
                     self._read_as[name].add(dtype)
-                if node in kept.nodes and FP32 in inputs and not scope.is_static(node.output):
-                    self.report.kept_fp32.setdefault(kept.nodes[node], []).append(node.name)
+                if reason := node_types.reason_for_fp32(node, scope, self._types[node], kept):
+                    self.report.kept_fp32.setdefault(reason, []).append(node.name)
 
     def _rounded(self, name: str, scope: Scope, new_name: str) -> TensorProto | None:
         """The tensor's value in 16 bits, if it follows from weights alone."""
@@ -103,6 +104,7 @@ class _Caster:
             self._versions[name] = {dtype: name}
             if name in scope.outputs and is_fp32(name, scope) and dtype != io_type:
                 inner = scope.new_name(f"{name}.{dtype}")
+                keep_name(node, scope)
                 node.set_outputs(inner if old == name else old for old in node.proto.output)
                 scope.after(node).cast(inner, io_type, output=name)
                 self._versions[name] = {dtype: inner, io_type: name}
@@ -154,6 +156,26 @@ def _notes(graph: Graph, kept: node_types.KeptInFp32, cast_io: bool) -> Iterator
             yield f"--cast-io rounds {value.name!r}, which needs FP32 ({reason}). Leave it out."
 
 
+def _static_fp32_nodes(graph: Graph) -> set[Node]:
+    """The arithmetic on weights and shapes, which TensorRT counts among its FP32 layers."""
+    return {
+        node
+        for node, scope in in_order(graph)
+        if node.op not in ("Cast", "Constant") and scope.is_static(node.output)
+        if is_fp32(node.output, scope)
+    }
+
+
+def _static_notes(graph: Graph, static: set[Node], report: CastReport) -> Iterator[str]:
+    """Those of the `static` nodes whose result has become a 16-bit constant are gone by now."""
+    left = [n.name for n, _ in in_order(graph) if n in static and n.output not in report.narrowed]
+    if left:
+        yield (
+            f"Kept {len(left)} node(s) in FP32 (arithmetic on weights and shapes alone, which is "
+            f"rounded where it is used), such as {left[0]!r}."
+        )
+
+
 def cast_graph(
     graph: Graph,
     half: str,
@@ -178,8 +200,10 @@ def cast_graph(
     kept = node_types.find_fp32_nodes(graph, half, forced, site_tensors, cast_io)
     caster = _Caster(graph, half, kept)
     caster.report.notes.extend(_notes(graph, kept, cast_io))
+    static = _static_fp32_nodes(graph)
     caster.edit(graph, io_type=half if cast_io else FP32)
     graph.note_edit(())  # the types have changed, even if no node has
     graph.tidy()
+    caster.report.notes.extend(_static_notes(graph, static, caster.report))
     caster.library.commit()
     return caster.report

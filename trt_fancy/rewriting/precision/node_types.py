@@ -13,8 +13,10 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.inference import infer_node
 from trt_fancy.rewriting.precision.backward_rules import BackwardRules
 from trt_fancy.rewriting.precision.forward_rules import ForwardRules
+from trt_fancy.rewriting.precision.integer_sums import integer_sum_nodes
 from trt_fancy.rewriting.precision.operators import FP32, is_fp32
 from trt_fancy.rewriting.precision.quantised import keep_patterns
+from trt_fancy.rewriting.precision.reasons import LEVELS, NO_HALF
 
 
 class KeptInFp32(NamedTuple):
@@ -32,6 +34,7 @@ def find_fp32_nodes(
     root: Scope, half: str, forced: Mapping[Node, str], site_tensors: Set[str], cast_io: bool
 ) -> KeptInFp32:
     """`forced` has the nodes that stay in FP32 whatever they compute, with the reasons."""
+    forced = {**dict.fromkeys(integer_sum_nodes(root), LEVELS), **forced}
     forward = ForwardRules(root, half, forced)
     exact = BackwardRules(root, half, forward.kept, site_tensors, cast_io).exact
     weights = {name for scope in root.walk() for name in keep_patterns(scope, half, forward.kept)}
@@ -82,6 +85,17 @@ def _by_schema(node: Node, scope: Scope, half: str, before: list[str | None]) ->
 
 def is_typed(node: Node, scope: Scope) -> bool:
     return all(scope.dtype(name) for name in (*node.proto.input, *node.proto.output) if name)
+
+
+def reason_for_fp32(node: Node, scope: Scope, types: NodeTypes, kept: KeptInFp32) -> str | None:
+    """Why a node computes in FP32 at run time. None if it does not, or if a note says why."""
+    if FP32 not in types.inputs or scope.is_static(node.output):
+        return None
+    if node in kept.nodes:
+        return kept.nodes[node]
+    is_fp32_layer = is_fp32(node.output, scope) and not types.half_outputs
+    is_plain = node.op and not scope.subgraphs(node) and is_typed(node, scope)
+    return NO_HALF if is_fp32_layer and is_plain else None
 
 
 def choose_types(node: Node, scope: Scope, half: str, kept: KeptInFp32) -> NodeTypes:

@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order, producer_op, reach
+from trt_fancy.graph.naming import keep_name
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.precision.reasons import QUANTISED
@@ -48,6 +49,7 @@ def detach_biases(graph: Graph, forced: dict[Node, str]) -> None:
         if (bias := _bias_to_detach(node, scope)) is not None:
             out, result = scope.after(node), node.output
             node.set_inputs(node.proto.input[:2])
+            keep_name(node, scope)
             node.set_outputs([scope.new_name(f"{result}.product")])
             out.emit("Add", node.output, out.constant(bias, name=f"{result}.bias"), output=result)
             if node in forced:
