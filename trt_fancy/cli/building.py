@@ -86,6 +86,18 @@ def _unsupported(result: "Rewrite", options: "Options") -> "list[Unsupported] | 
         return None
 
 
+def _show_unsupported(found: "list[Unsupported]") -> None:
+    label = flavour().label
+    if not found[0].nodes:
+        say(f"{label} {found[0]}.", "yellow")
+        return
+    rows = [(len(u.nodes), u.operator, _shortened(u.nodes[0]), u.step, u.why) for u in found]
+    show_table(
+        ("nodes", "operator", "first at", "cannot", "why"), rows, f"{label} cannot take these"
+    )
+    say("Export the model without them, or with equivalents that it supports.", "yellow")
+
+
 def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None:
     """List a model's sites and the operators that TensorRT lacks. Or describe an engine."""
     from trt_fancy.graph.files.filetypes import is_engine
@@ -102,17 +114,11 @@ def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None
     if json:
         show_json(result, unsupported=unsupported)
         return
+    if unsupported:
+        _show_unsupported(unsupported)
     if result.sites:
         _show_sites(result.sites)
     _summarise(result, "to be rewritten")
-    if unsupported:
-        rows = [
-            (len(u.nodes), u.operator, _shortened(u.nodes[0]), u.step, u.reason)
-            for u in unsupported
-        ]
-        title = f"{flavour().label} cannot take these"
-        show_table(("nodes", "operator", "first at", "cannot", "why"), rows, title)
-        say("Export the model without them, or with equivalents that it supports.", "yellow")
 
 
 def rewrite(

@@ -142,7 +142,9 @@ def _compile_plugins(model: ModelProto, gpu: driver.Gpu | None) -> None:
         precompile(kernel_sources(kernels_of(model)), gpu.architecture)
 
 
-def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int) -> BaseException:
+def _failure(
+    model: ModelProto, profile: Profile, options: Options, plugins: int, is_stage: bool
+) -> BaseException:
     otherwise = ", or try --sites none" if plugins else ""
     advice = f"Check that the shapes suit the model{otherwise}."
     if options.builder.hook:
@@ -153,8 +155,8 @@ def _failure(model: ModelProto, profile: Profile, options: Options, plugins: int
     if isinstance(failure, FancyError) and _NOT_FOR_THAT_GPU.search(str(failure)):
         remedy = "Leave that GPU out of --arch, or use a precision that it has, such as --fp16."
         return FancyError(str(failure).removesuffix(advice) + remedy)
-    if isinstance(failure, FancyError) and support.lacks_kernel(str(failure)):
-        return support.refusal(support.unbuildable(model, profile)) or failure
+    if isinstance(failure, FancyError) and support.fault_of_a_node(str(failure)):
+        return support.refusal(support.unbuildable(model, profile), is_stage) or failure
     return failure
 
 
@@ -173,12 +175,15 @@ def _build(
     unname_unequal_dimensions(model, profile)
     if walk.plugin_nodes(model):
         flavour().require_plugins()
-        _compile_plugins(original, gpu)
+    is_stage = formats is not None
     try:
         network, _parser = parse(model, builder)
     except NotImported as refused:
-        raise support.refusal(support.unimportable(original, profile)) or refused from None
+        found = support.unimportable(original, profile)
+        raise support.refusal(found, is_stage) or refused from None
     plugins, layer_types = _count_layers(model, network)
+    if plugins:
+        _compile_plugins(original, gpu)
 
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
@@ -186,7 +191,7 @@ def _build(
         if formats and tensor.name in formats:
             tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
     config = builder.create_builder_config()
-    if formats is None:  # in a program, the shape that an input decides may be in another stage
+    if not is_stage:  # in a program, the shape that an input decides may be in another stage
         check_values_decide_shapes(network, profile)
     for part in profile.each:
         add_profile(builder, network, config, part)
@@ -199,7 +204,7 @@ def _build(
         if monitor.interrupted:
             raise KeyboardInterrupt
         if plan is None:
-            raise _failure(original, profile, options, plugins)
+            raise _failure(original, profile, options, plugins, is_stage)
         if error := log.take_error():  # a builder goes on past a tactic whose plugin has raised
             raise error
     infos = {

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_fancy.engine.network import NotImported, for_parser, new_builder, parse
+from trt_fancy.engine.rehearsal import rehearse
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import without_plugins
@@ -16,6 +17,7 @@ from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.folding import fold_shape_arithmetic
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.inputs.shapes import model_inputs, usual_shapes
+from trt_fancy.rewriting.lowering.table import lower
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.io.tensors import TensorInfo
@@ -38,35 +40,66 @@ _ALWAYS_BUILT = {
 """These operators need no trial build, or cannot be built apart from their neighbours."""
 
 _NO_KERNEL = re.compile("has no runners|Could not find any implementation")
+_LIMIT = re.compile(r"K exceeds the maximum value allowed \(\d+\)")
 _ASSUMED_SIZE = 8
+
+
+class Refused(FancyError):
+    """TensorRT refuses the model's own nodes, so no choice of plugins or of stages can help."""
 
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Nodes of one operator that TensorRT refuses for one reason."""
+    """Nodes of one operator that TensorRT refuses for one reason.
+
+    operator: "", with no nodes, if TensorRT names none.
+    declined: the condition that fails, if there is a rule that would have replaced the nodes.
+    """
 
     operator: str
     step: Literal["import", "build"]
     reason: str
     nodes: list[str]
+    declined: str = ""
+
+    @property
+    def why(self) -> str:
+        cure = f". It cannot be lowered, because {self.declined}" if self.declined else ""
+        return f"{self.reason}{cure}"
 
     def __str__(self) -> str:
+        if not self.nodes:
+            return f"cannot {self.step} the model: {self.why}"
         more = f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else ""
-        return f"cannot {self.step} {self.operator} node {self.nodes[0]!r}{more}: {self.reason}"
+        return f"cannot {self.step} {self.operator} node {self.nodes[0]!r}{more}: {self.why}"
 
 
-def refusal(found: Sequence[Unsupported]) -> FancyError | None:
+def refusal(found: Sequence[Unsupported], is_stage: bool = False) -> FancyError | None:
+    """What is refused in one stage of a program may still be built as a part of the whole."""
     if not found:
         return None
     listed = "".join(f"{flavour().label} {each}.\n" for each in found[:-1])
-    return FancyError(
+    return (FancyError if is_stage else Refused)(
         f"{listed}{flavour().label} {found[-1]}. Export the model without "
         f"{'them' if listed else 'it'}, or with an equivalent that TensorRT supports."
     )
 
 
-def lacks_kernel(message: str) -> bool:
-    return bool(_NO_KERNEL.search(message))
+def fault_of_a_node(message: str) -> str:
+    """The reason, if a build's error is one that a node gives whatever is around it."""
+    if limit := _LIMIT.search(message):
+        return limit[0]
+    return "it has no kernel for it" if _NO_KERNEL.search(message) else ""
+
+
+def _explained(found: list[Unsupported], model: ModelProto, profile: Profile) -> list[Unsupported]:
+    """Adds the conditions that kept the lowering rules from these nodes."""
+    declined = lower(Graph(for_parser(without_plugins(model), profile))).declined if found else {}
+    groups = defaultdict(list)
+    for index, each in enumerate(found):
+        for name in each.nodes:
+            groups[index, declined.get(name, "")].append(name)
+    return [replace(found[i], nodes=names, declined=why) for (i, why), names in groups.items()]
 
 
 def _declared(name: str, dtype: str, shape: Sequence[int | None] | None) -> ValueInfoProto:
@@ -100,7 +133,8 @@ def _cut_out(graph: Graph, names: set[str]) -> None:
 
 def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """The parser stops at the first node that it refuses, so that is cut out and it starts over."""
-    graph = Graph(model := for_parser(without_plugins(model), profile))
+    original, model = model, for_parser(without_plugins(model), profile)
+    graph = Graph(model)
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
     builder, _ = new_builder(tf32=None)
     while True:
@@ -121,7 +155,8 @@ def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
             found[every[name].op_type, reasons.get(name) or twins[_kind(every[name])]].append(name)
         _cut_out(graph, {*reasons, *same})
         log.begin()
-    return [Unsupported(op, "import", reason, names) for (op, reason), names in found.items()]
+    listed = [Unsupported(op, "import", reason, names) for (op, reason), names in found.items()]
+    return _explained(listed, original, profile)
 
 
 def _assumed_shape(info: TensorInfo) -> tuple[int, ...]:
@@ -145,23 +180,23 @@ def _alone(node: NodeProto, model: ModelProto, facts: Propagator) -> ModelProto 
     )
 
 
-def _has_no_kernel(probe: ModelProto) -> bool:
+def _why_unbuilt(probe: ModelProto) -> str:
     """Other failures do not count, since taking the node out of its model may have caused them."""
     builder, _ = new_builder(tf32=None)
     try:
         network, _parser = parse(probe, builder)
     except NotImported:
-        return False
+        return ""
     config = builder.create_builder_config()
     config.builder_optimization_level = 0
     if builder.build_serialized_network(network, config) is not None:
-        return False
-    return lacks_kernel(str(log.failure("")))
+        return ""
+    return fault_of_a_node(str(log.failure("")))
 
 
 def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """Builds one node alone for each unusual operator and combination of input types."""
-    model = for_parser(without_plugins(model), profile)
+    original, model = model, for_parser(without_plugins(model), profile)
     if _ALWAYS_BUILT.issuperset(node.op_type for node in model.graph.node):
         return []
     shapes = {n: _assumed_shape(i) for n, i in model_inputs(model).items() if i.shape is not None}
@@ -172,18 +207,22 @@ def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     for node in (node.proto for node in graph.current_nodes()):
         if node.op_type not in _ALWAYS_BUILT:
             types = (name and facts.info(name).dtype for name in node.input)
-            groups[node.op_type, node.name if walk.subgraphs(node) else "", *types].append(node)
+            k = str(facts.values(node.input[-1])) if node.op_type == "TopK" else ""
+            groups[node.op_type, node.name if walk.subgraphs(node) else k, *types].append(node)
     found = []
     for (operator, *_), nodes in groups.items():
         probe = next(filter(None, (_alone(node, model, facts) for node in nodes)), None)
-        if probe and _has_no_kernel(probe):
+        if reason := probe and _why_unbuilt(probe):
             inner = {n.op_type for g in walk.subgraphs(nodes[0]) for n in walk.all_nodes(g)}
             among = ", ".join(sorted(inner - _ALWAYS_BUILT))
-            reason = f"it has no kernel for {f'it, or for {among} inside it' if among else 'it'}"
+            reason += f", or for {among} inside it" if among else ""
             found.append(Unsupported(operator, "build", reason, [node.name for node in nodes]))
-    return found
+    return _explained(found, original, profile)
 
 
 def unsupported(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """All that TensorRT refuses. Raises MachineError if its builder cannot start."""
-    return [*unimportable(model, profile), *unbuildable(model, profile)]
+    if found := [*unimportable(model, profile), *unbuildable(model, profile)]:
+        return found
+    failure = rehearse(without_plugins(model), profile)
+    return [Unsupported("", *failure, nodes=[])] if failure else []
