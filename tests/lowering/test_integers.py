@@ -56,13 +56,15 @@ def microphone():
 
 def quantised_bias():
     body = """q = QuantizeLinear(x, s, z); d = DequantizeLinear(q, s, z); w = DequantizeLinear(k, ks, z)
-        b = DequantizeLinear <axis = 0> (whole, bs); y = Conv(d, w, b)"""
+        b = DequantizeLinear <axis = 0> (whole, bs); y = Gemm(d, w, b)"""
     constants = {
-        "k": levels("int8", 4, 4, 1, 1),
+        "k": levels("int8", 16, 4),
         "whole": np.int32([700, -90000, 3, 0]),
         "z": np.int8(0),
     }
-    return model(body, s=0.125, ks=2**-7, bs=[1e-3, 1e-5, 0.1, 1], **constants), None
+    return model(
+        body, "T[3,16] x", "T[3,4] y", s=0.125, ks=2**-7, bs=[1e-3, 1e-5, 0.1, 1], **constants
+    ), None
 
 
 def dynamic_layer(depth=64):
@@ -165,7 +167,7 @@ def test_pixels_that_tensorrt_takes_are_left_alone():
 
 def test_a_symmetric_pattern_stays_around_a_folded_bias():
     kinds = [node.op_type for node in lowered(*quantised_bias()).graph.node]
-    assert kinds == ["QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Conv"]
+    assert kinds == ["QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
 
 
 def test_an_engine_has_16_bit_ends_in_int32():
