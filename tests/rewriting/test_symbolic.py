@@ -57,7 +57,10 @@ def test_every_shape_is_the_one_that_runs(body):
     for shape in (2, 6, 9), (3, 6, 12):
         (y,) = run(proto, {"x": np.zeros(shape, np.float32)})
         scope, sizes = Graph(proto, {"x": shape}), {"N@0": shape[0], "L@2": shape[2]}
-        assert tuple(lengths.substitute(n, sizes.__getitem__) for n in scope.optimistic.shape("y")) == y.shape
+        assert (
+            tuple(lengths.substitute(n, sizes.__getitem__) for n in scope.optimistic.shape("y"))
+            == y.shape
+        )
         assert scope.info("y").shape == y.shape
         assert scope.propagator(Premises({"x": shape}, is_strict=True)).shape("y") == y.shape
 
@@ -156,7 +159,10 @@ def test_a_size_from_inside_a_branch_is_not_shared_with_another_branch():
         return f"{name} = If(c) <then_branch = t {body}, else_branch = e {body}>"
 
     scope = Graph(graph(f"y = Neg(x); {choice('a', 'x')}; {choice('b', 'y')}", c=np.bool_(True)))
-    assert scope.optimistic.shape("a")[0] == 3 and scope.optimistic.shape("a")[1] != scope.optimistic.shape("b")[1]
+    assert (
+        scope.optimistic.shape("a")[0] == 3
+        and scope.optimistic.shape("a")[1] != scope.optimistic.shape("b")[1]
+    )
 
 
 @pytest.mark.parametrize(("opset", "given"), [(11, "<axes = [1]> (x)"), (18, "(x, i1)")])
