@@ -7,7 +7,7 @@ from torch import nn
 class Vocoder(nn.Module):
     """As in Vocos, a ConvNeXt block predicts magnitudes and phases for an inverse STFT."""
 
-    def __init__(self, mels=8, width=16, n_fft=16, hop=4):
+    def __init__(self, mels=8, width=16, n_fft=12, hop=3):
         super().__init__()
         self.n_fft, self.hop = n_fft, hop
         self.embed = nn.Conv1d(mels, width, 7, padding=3)

@@ -13,6 +13,8 @@ from tests.support.graphs import ints, model, noise
 from tests.support.lowering import lowered, why_declined
 from trt_fancy import Options, rewrite
 from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
+from trt_fancy.rewriting.lowering.table import lower
 
 REFUSED = {"DFT", "Col2Im", "MelWeightMatrix"}
 REDUCTIONS = ["add", "mul", "max", "min"]
@@ -325,6 +327,8 @@ def test_a_chain_of_scatters_keeps_what_others_read(outputs):
     original = model(COUNTER + body, "T[L] x, T[F] u", outputs, **NUMBERS)
     result = checked(original, floats(x=(14,), u=(4,)))
     assert operators(result).count("ReduceSum") == 1
+    applied = lower(Graph(original)).applied
+    assert applied.total() == len(original.graph.output)
 
 
 ADD = 'y = ScatterElements <reduction = "add"> (x, at, u)'

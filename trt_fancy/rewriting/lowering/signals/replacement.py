@@ -37,8 +37,10 @@ def known_shape(name: str, scope: Scope) -> Lengths:
 class Replacement(NodeBuilder):
     """Adds nodes in front of `node`, under names that start with its name. Needs opset 15."""
 
-    def __init__(self, node: Node, scope: Scope) -> None:
+    def __init__(self, node: Node, scope: Scope, earlier: Sequence[Node] = ()) -> None:
+        """`earlier` are nodes that only lead to `node`, and are replaced with it."""
         super().__init__(scope.opset)
+        self._earlier = earlier
         self.node, self.scope, self._out = node, scope, scope.before(node)
         self._last: Node | None = None
 
@@ -63,7 +65,7 @@ class Replacement(NodeBuilder):
         if not self._last or self._last.output != result:
             self.emit("Identity", result)
         assert self._last
-        self.scope.remove(self.node)
+        self.scope.remove(*self._earlier, self.node)
         self._last.set_outputs([self.node.output])
         return True
 

@@ -74,7 +74,8 @@ def _combined(
 def _at_constant_places(
     how: Reduction, links: dict[Node, np.ndarray], scope: Scope, depth: int
 ) -> bool:
-    data, out = next(iter(links)).input(0), Replacement(list(links)[-1], scope)
+    *earlier, last = links
+    data, out = next(iter(links)).input(0), Replacement(last, scope, earlier)
     places = np.concatenate(list(links.values()))
     if not places.size:
         return out.finish(data)
@@ -107,7 +108,8 @@ def _frame_links(node: Node, scope: Scope) -> dict[Node, Frames]:
 
 
 def _add_frames(how: Reduction, links: dict[Node, Frames], scope: Scope) -> bool:
-    first, out = next(iter(links)), Replacement(list(links)[-1], scope)
+    *earlier, last = links
+    first, out = next(iter(links)), Replacement(last, scope, earlier)
     offsets = np.concatenate([found.offsets for found in links.values()])
     data, start, taps = first.input(0), int(offsets.min()), int(np.ptp(offsets)) + 1
     rest, updates = out.sizes(data)[1:], out.sizes(first.input(2))
