@@ -254,3 +254,12 @@ def test_an_input_that_gives_a_shape_does_not_cost_the_known_answer():
     )
     options = Options("fp16", shapes={"size": [(1, 1), (2, 2), (3, 3)]})
     assert checked_rewrite(original, options, ()).record.excerpts
+
+
+def test_the_reference_is_not_lowered_where_onnx_runtime_refuses_int32_indices():
+    body = 'y = ScatterND <reduction = "add"> (x, at, u)'
+    original = model(body, "T[4] x, T[2] u", "T[4] y", at=np.int32([[1], [1]]))
+    reference, runner = open_reference(original, Options().profile(original))
+    with runner:
+        got = runner.infer({"x": np.zeros(4, np.float32), "u": np.float32([1, 2])})
+    assert got["y"].tolist() == [0, 3, 0, 0] and reference.graph.node[-1].op_type == "ScatterND"

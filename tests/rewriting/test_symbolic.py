@@ -144,7 +144,7 @@ def test_edits_change_no_answer_until_the_graph_is_tidied():
 def test_a_long_chain_of_shape_arithmetic_needs_no_recursion():
     steps = (f"s{i} = Shape(r{i}); r{i + 1} = Reshape(r{i}, s{i})" for i in range(1500))
     scope = Graph(graph(f"r0 = Neg(x); {'; '.join(steps)}; y = Neg(r1500)"))
-    assert scope.values("s1499") == list(scope.optimistic.shape("x"))
+    assert scope.optimistic.values("s1499") == list(scope.optimistic.shape("x"))
 
 
 def test_a_declared_size_makes_no_constant():

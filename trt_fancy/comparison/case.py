@@ -20,9 +20,9 @@ from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import copied, index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options, with_shapes_of
-from trt_fancy.rewriting.precision.doubles import without_float64_io
+from trt_fancy.rewriting.precision.io_types import with_engine_io
 from trt_fancy.rewriting.precision.operators import HALF_TYPES
-from trt_fancy.rewriting.rewrite import Rewrite, decomposed, plain_model, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, decomposed, for_onnx_runtime, plain_model
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.interface import Feeds, Interface, without_bf16
 from trt_fancy_plugins.io.profiles import Profile
@@ -53,7 +53,7 @@ def on_cpu(model: ModelProto, profile: Profile) -> Runner:
 
 
 def in_tensorrt(model: ModelProto, profile: Profile, options: Options | None = None) -> Runner:
-    return GpuRunner(build_engine(without_float64_io(model), profile, options).plan)
+    return GpuRunner(build_engine(with_engine_io(model), profile, options).plan)
 
 
 def run_on(runner: Runner, batch: Feeds, timeout: float = 600) -> Feeds:
@@ -121,7 +121,7 @@ def open_reference(model: ModelProto, profile: Profile) -> tuple[ModelProto, Run
         return model, as_reference(model, profile)
     except FancyError as error:
         _log.info("The reference needs a rewrite. %s", error)
-    model = rewrite(model, Options(tuned=frozenset())).model
+    model = for_onnx_runtime(model)
     return model, as_reference(model, profile)
 
 

@@ -13,12 +13,13 @@ from onnx import ModelProto
 from trt_fancy.conversion.trial import TrialResult, TrialRun
 from trt_fancy.conversion.verdict import MIN_SPEEDUP, Choice, judge
 from trt_fancy.engine.build import Built, Progress, build_engine
+from trt_fancy.engine.support import Refused
 from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy.execution.staged.building import Staged, build_program
 from trt_fancy.graph.files.io import save_model
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.options import Options
-from trt_fancy.rewriting.rewrite import Rewrite, as_built, rewrite
+from trt_fancy.rewriting.rewrite import Rewrite, as_built, for_onnx_runtime, rewrite
 from trt_fancy.timing.bench import NOISE
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
@@ -134,7 +135,7 @@ class Chooser:
                 slack=_REQUIRED_SLACK if result is self._needed else 0,
             )
             # ONNX Runtime cannot run imported nodes until they have their functions.
-            save_model(rewrite(self.model, Options(tuned=frozenset())).model, trial.original)
+            save_model(for_onnx_runtime(self.model), trial.original)
             save_model(result.model, trial.candidate)
             return in_fresh_process(trial.run, self._patience)
 
@@ -165,6 +166,8 @@ class Chooser:
             return _Ways(self._as_stages(result), None, why)
         try:
             engine = self._as_one_engine(result)
+        except Refused:
+            raise
         except FancyError as error:
             try:
                 why = f"The engine with plugins failed, so they run staged. {error}"
@@ -237,6 +240,8 @@ class Chooser:
             choice = judge(ways.best, (least and least.best.speedup) or 1)
             if choice.kept:
                 return self._kept(candidate, ways, choice)
+        except Refused:
+            raise
         except FancyError as error:
             which = "The plugins that auto chose" if least else "The plugins"
             message = f"{which} failed, so the model is built without them. {error}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.graph.fused.decompose import decompose_fused
 from trt_fancy.graph.inline import without_plugins
@@ -19,7 +20,7 @@ from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
 from trt_fancy.rewriting.lowering.table import is_needed_here, lower
 from trt_fancy.rewriting.precision.cast import cast_graph
-from trt_fancy.rewriting.precision.doubles import float64_notes, without_float64_io
+from trt_fancy.rewriting.precision.io_types import io_type_notes, with_engine_io
 from trt_fancy.rewriting.precision.opsets import raise_opset
 from trt_fancy.rewriting.report import Rewrite as Rewrite
 from trt_fancy.rewriting.report import SiteReport as SiteReport
@@ -133,7 +134,7 @@ def _replace_sites(state: _State) -> None:
     root, decisions = reported.graph, reported.decisions
     state.sites = [site_report(site, decision, options) for site, decision in decisions.items()]
     state.site_tensors = {site.output: {node.output for node in site.nodes} for site in decisions}
-    state.notes += [*site_notes(state.sites, decisions, options), *float64_notes(root)]
+    state.notes += [*site_notes(state.sites, decisions, options), *io_type_notes(root)]
     state.precision, state.names = declared_precision(root), NodeNames(root.walk())
     for pattern in options.unfuse:
         floats = NodeNames(root.walk(), _gives_floats)
@@ -234,6 +235,19 @@ def rewrite_in_place(model: ModelProto, options: Options, guard: Guard | None = 
     return _result(state)
 
 
+def _widen_indices(state: _State) -> None:
+    """torch exports `istft` with INT32 indices, which ONNX does not allow."""
+    for node, scope in in_order(state.graph):
+        if node.op in ("GatherND", "ScatterND") and scope.dtype(node.input(1)) == "int32":
+            node.set_input(1, scope.before(node).cast(node.input(1), "int64"))
+
+
+def for_onnx_runtime(model: ModelProto) -> ModelProto:
+    """A copy that ONNX Runtime can load. Nothing is lowered, so it can judge the lowering rules."""
+    state = _State(Graph(walk.copy_of(model)), Options(tuned=frozenset()))
+    return _run(state, [_widen_indices if each is _lower else each for each in _PASSES]).graph.model
+
+
 def decomposed(model: ModelProto) -> Graph:
     """A copy with the nodes that a rewrite starts from."""
     state = _State(Graph(walk.copy_of(model)), Options())
@@ -255,7 +269,7 @@ def recaster(model: ModelProto, options: Options) -> Callable[[Sequence[str]], R
 
 def as_built(result: Rewrite) -> Rewrite:
     """With the inputs and outputs that its engine has, for whatever runs or describes it."""
-    return replace(result, model=without_float64_io(result.model))
+    return replace(result, model=with_engine_io(result.model))
 
 
 def plain_model(source: Source, options: Options) -> ModelProto:

@@ -1,4 +1,4 @@
-"""TensorRT has no FP64: its parser makes every such tensor FP32, inputs and outputs too."""
+"""TensorRT has neither FP64 nor 16-bit integers, so an engine has FP32 and INT32 for those."""
 
 from onnx import ModelProto
 
@@ -10,8 +10,8 @@ from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.rewriting.precision.short_integers import int16_notes, without_int16_io
 
 
-def float64_notes(root: Scope) -> list[str]:
-    """The notes on FP64, and on the other types that `without_float64_io` replaces."""
+def io_type_notes(root: Scope) -> list[str]:
+    """The notes on FP64, and on the other types that `with_engine_io` replaces."""
     return [*_notes(root), *int16_notes(root)]
 
 
@@ -28,7 +28,7 @@ def _notes(root: Scope) -> list[str]:
     return []
 
 
-def without_float64_io(model: ModelProto) -> ModelProto:
+def with_engine_io(model: ModelProto) -> ModelProto:
     """A copy whose FP64 inputs and outputs are FP32, and whose 16-bit integer ones are INT32.
 
     It is `model` itself if that has neither.
