@@ -1,0 +1,59 @@
+"""Adds nodes that are named after the node that they stand for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import helper
+
+from trt_fancy.graph.builder import NodeBuilder
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.rule import Declined
+
+
+class Derived(NodeBuilder):
+    """Adds nodes in front of `node`, or behind it."""
+
+    def __init__(self, node: Node, scope: Scope, behind: bool = False) -> None:
+        super().__init__(scope.opset)
+        self._node, self._scope = node, scope
+        self._out = scope.after(node) if behind else scope.before(node)
+
+    def _name(self, suffix: str) -> str:
+        return self._scope.new_name(f"{self._node.name}/{suffix}")
+
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
+        return self._out.constant(value, dtype, self._name("constant"))
+
+    def emit_many(
+        self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any
+    ) -> list[str]:
+        """Adds a node with several outputs, which are returned."""
+        name = self._name(op_type)
+        outputs = [self._scope.new_name(f"{name}.{index}") for index in range(count)]
+        self._out.add(helper.make_node(op_type, inputs, outputs, name, **attributes))
+        return outputs
+
+    def _add_node(
+        self, op_type: str, inputs: list[str], attributes: dict[str, Any], output: str, name: str
+    ) -> str:
+        name = name or self._name(op_type)
+        made = helper.make_node(op_type, inputs, [output or name], name, **attributes)
+        return self._out.add(made).output
+
+    def filled_like(self, tensor: str, value: int) -> str:
+        """Makes an INT64 tensor of the same shape that holds only `value`."""
+        return self.emit("Expand", self.constant(value), self.emit("Shape", tensor))
+
+
+def require_opset_11(scope: Scope) -> None:
+    if scope.opset < 11:
+        raise Declined("the replacement needs Range or CumSum, which came with opset 11")
+
+
+def home_of(name: str, scope: Scope) -> Scope:
+    """The scope in which a node makes the tensor. If none does, it is the main graph."""
+    while scope.parent and not scope.producer(name):
+        scope = scope.parent
+    return scope

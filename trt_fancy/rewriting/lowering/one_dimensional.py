@@ -1,0 +1,66 @@
+"""Layers on 1-D signals that TensorRT-RTX imports, and then fails to build."""
+
+from onnx.numpy_helper import to_array
+
+from trt_fancy.graph.dataflow import producer_op, reach
+from trt_fancy.graph.ops.categories import RECURRENT
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.derived import Derived
+
+
+def _is_zeros(name: str, scope: Scope) -> bool:
+    if not (maker := scope.producer(name)) or maker.op not in ("ConstantOfShape", "Expand"):
+        return False
+    if maker.op == "Expand":
+        value = scope.constant(maker.input(0))
+        return value is not None and not value.any()
+    return "value" not in maker.attributes or not to_array(maker.attributes["value"]).any()
+
+
+def drop_zeros(node: Node, scope: Scope) -> bool:
+    """VITS adds zeros to a Conv where it has no speaker embedding.
+
+    With a dynamic size, TensorRT-RTX takes them for a bias of the wrong rank.
+    """
+    for convolved, term in (node.sources, node.sources[::-1]):
+        if producer_op(convolved, scope) == "Conv" and _is_zeros(term, scope):
+            shape = scope.shape(convolved) or ()
+            is_fixed = all(isinstance(length, int) for length in shape)
+            if len(shape) == 3 and not is_fixed and shape == scope.shape(node.output):
+                node.set_op("Identity")
+                node.set_inputs([convolved])
+                return True
+    return False
+
+
+def _follows_recurrence(node: Node, scope: Scope) -> bool:
+    if not any(each.op in RECURRENT for each in scope.nodes):
+        return False
+    earlier = reach([node], lambda each: filter(None, map(scope.producer, each.sources)))
+    return any(each.op in RECURRENT for each in earlier)
+
+
+def resize_as_image(node: Node, scope: Scope) -> bool:
+    """Behind a recurrent layer, TensorRT-RTX builds a dynamic Resize only if it has a height."""
+    if scope.opset < 11 or not _follows_recurrence(node, scope):
+        return False
+    shape, given = scope.shape(node.input(0)) or (), node.attributes
+    if len(shape) != 3 or all(isinstance(length, int) for length in shape):
+        return False
+    crops = given.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    if crops or given.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        return False
+    out, place = Derived(node, scope), 3 if node.input(3) else 2
+    if "axes" in given:
+        node.set_attributes(axes=[(0, 1, 3)[axis] for axis in given["axes"]])
+    elif (value := scope.constant(node.input(place))) is not None:
+        node.set_input(place, out.constant([*value[:2], 1, value[2]], value.dtype))
+    else:
+        one = out.constant([1], "int64" if place == 3 else "float32")
+        longer = out.emit("Concat", node.input(place), one, axis=0)
+        node.set_input(place, out.emit("Gather", longer, out.constant([0, 1, 3, 2])))
+    node.set_input(0, out.emit("Unsqueeze", node.input(0), axes=[2]))
+    result = node.output
+    node.set_outputs([scope.new_name(f"{result}.image")])
+    Derived(node, scope, behind=True).emit("Squeeze", node.output, axes=[2], output=result)
+    return True
