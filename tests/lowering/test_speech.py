@@ -1,0 +1,70 @@
+"""The published Kokoro and Piper files, whose output lengths depend on the data."""
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_fancy
+from models import model_path
+from tests.support import graphs
+from trt_fancy import Options
+from trt_fancy.graph.scope import Graph
+from trt_fancy.rewriting.lowering.table import lower
+
+pytestmark = pytest.mark.network
+
+TEXTS = [(1, 8), (1, 64), (1, 256)]
+SHAPES = {"kokoro": {"input_ids": TEXTS}, "piper": {"input": TEXTS, "input_lengths": (1,)}}
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_hub():
+    pytest.importorskip("huggingface_hub")
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_it_converts_with_a_range_of_text_lengths(name, precision, tmp_path):
+    options = Options(precision, shapes=SHAPES[name])
+    done = trt_fancy.convert(model_path(name), tmp_path / "m.engine", options, check=False)
+    assert done.built.plan and done.manifest.precision == precision
+
+
+def outputs_when_lowered(graph, feeds, is_needed=lambda rule: True):
+    assert not lower(graph, is_needed).declined
+    assert all(node.op != "NonZero" for node in graph.nodes)
+    return graphs.run(graph.save(), feeds)
+
+
+def test_lowered_piper_says_the_same():
+    """Scales of 0 switch its random operators off."""
+    feeds = {
+        "input": np.random.default_rng(0).integers(1, 100, (2, 12)),
+        "input_lengths": np.array([12, 7]),
+        "scales": np.float32([0, 1, 0]),
+    }
+    (true,) = graphs.run(model_path("piper"), feeds)
+    (got,) = outputs_when_lowered(Graph(onnx.load(model_path("piper"))), feeds)
+    np.testing.assert_allclose(got, true, atol=1e-5, strict=True)
+
+
+def test_lowered_kokoro_says_the_same():
+    """It feeds the phases of an STFT to a layer, and rounding can move a phase by a whole turn.
+
+    A 2-D Resize rounds differently, so with that rule only the STFT is compared.
+    """
+    rng = np.random.default_rng(0)
+    feeds = {
+        "input_ids": rng.integers(40, 100, (1, 6)),
+        "style": rng.normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.ones(1, np.float32),
+    }
+    original = onnx.load(model_path("kokoro"))
+    original.graph.output.add(name="/decoder/decoder/generator/STFT_output_0")
+    wave, spectrum = graphs.run(original, feeds)
+    graph = Graph(original)
+    got, _ = outputs_when_lowered(graph, feeds, lambda rule: "Resize" not in rule.operators)
+    np.testing.assert_array_equal(got, wave, strict=True)
+    _, got = outputs_when_lowered(graph, feeds)
+    np.testing.assert_allclose(got, spectrum, atol=2e-4, strict=True)
