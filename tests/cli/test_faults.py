@@ -51,7 +51,7 @@ class Pattern:
     def search(self, message):
         if message.startswith({moment!r}):
             signal.raise_signal({int(number)})
-log._UNFIT_END = Pattern()
+log._UNFIT_SHAPES = Pattern()
 main()
 """
     done = python(script, "convert", files[0], graphs.BATCH_FLAG, "-o", files[1], code=130)
