@@ -3,7 +3,6 @@
 from onnx.numpy_helper import to_array
 
 from trt_fancy.graph.dataflow import producer_op, reach
-from trt_fancy.graph.ops.categories import RECURRENT
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.derived import Derived
 
@@ -33,16 +32,19 @@ def drop_zeros(node: Node, scope: Scope) -> bool:
     return False
 
 
-def _follows_recurrence(node: Node, scope: Scope) -> bool:
-    if not any(each.op in RECURRENT for each in scope.nodes):
+def _follows_lstm(node: Node, scope: Scope) -> bool:
+    if not any(each.op == "LSTM" for each in scope.nodes):
         return False
     earlier = reach([node], lambda each: filter(None, map(scope.producer, each.sources)))
-    return any(each.op in RECURRENT for each in earlier)
+    return any(each.op == "LSTM" for each in earlier)
 
 
 def resize_as_image(node: Node, scope: Scope) -> bool:
-    """Behind a recurrent layer, TensorRT-RTX builds a dynamic Resize only if it has a height."""
-    if scope.opset < 11 or not _follows_recurrence(node, scope):
+    """Behind an LSTM, TensorRT-RTX builds a dynamic Resize only if it has a height.
+
+    Behind a GRU its builder hangs on that form, so such a Resize is left as it is.
+    """
+    if scope.opset < 11 or not _follows_lstm(node, scope):
         return False
     shape, given = scope.shape(node.input(0)) or (), node.attributes
     if len(shape) != 3 or all(isinstance(length, int) for length in shape):
