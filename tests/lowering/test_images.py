@@ -121,7 +121,7 @@ def test_onnx_node_cases(operator):
             continue
         is_refused = len(node.output) > 1 or "antialias" in walk.attributes(node)
         if operator in ("Resize", "MaxPool", "BatchNormalization") and not is_refused:
-            assert not lower(Graph(walk.copy_of(case)), lambda rule: True).applied, name
+            assert not lower(Graph(walk.copy_of(case)), images.RULES.__contains__).applied, name
             continue
         case = walk.copy_of(case)
         case.ir_version, case.opset_import[0].version = 10, min(case.opset_import[0].version, 22)

@@ -350,7 +350,7 @@ ADD = 'y = ScatterElements <reduction = "add"> (x, at, u)'
         ("y = Col2Im(x, s, pair)", "T[1,4,1] x, int64[2] s", "image_shape"),
         (ADD, "T[N] x, int64[E] at, T[E] u", "neither their number"),
         (ADD, "T[9000] x, int64[9000] at, T[9000] u", "81,000,000 steps"),
-        (ADD, "uint8[2] x, int64[2] at, uint8[2] u", "no reductions in uint8"),
+        (ADD, "int8[2] x, int64[2] at, int8[2] u", "no reductions in int8"),
         (ADD.replace("add", "mean"), "T[2] x, int64[2] at, T[2] u", "reduction is mean"),
         (ADD.replace(" at", " pair"), "T[2] x, T[2] u", "out of range"),
     ],
