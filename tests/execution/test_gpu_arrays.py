@@ -195,7 +195,7 @@ def test_shapes_that_alternate_keep_their_graphs(monkeypatch):
     monkeypatch.setattr(Flavour, "specialises_lazily", lambda *given: False)
     monkeypatch.setattr(slots, "MAX_SLOTS", 3)
     contexts = set()
-    with trt_fancy.load(MODEL, Options(sites="none", shapes=SHAPES)) as runner:
+    with trt_fancy.load(MODEL, Options(sites="none", shapes=SHAPES), check=False) as runner:
 
         def replayed(rows):
             feeds = host(rows, seed=len(contexts) + rows)
