@@ -8,7 +8,7 @@ from trt_fancy.families.site import Replacement, Site
 from trt_fancy.graph.scope import Graph
 from trt_fancy.options import Options
 from trt_fancy.rewriting.estimate import Estimate
-from trt_fancy.rewriting.selection import matches as matches
+from trt_fancy.rewriting.selection import matches
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.tensors import PRECISIONS
 

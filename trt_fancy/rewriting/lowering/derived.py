@@ -17,21 +17,21 @@ class Derived(NodeBuilder):
 
     def __init__(self, node: Node, scope: Scope, behind: bool = False) -> None:
         super().__init__(scope.opset)
-        self._node, self._scope = node, scope
+        self.node, self.scope = node, scope
         self._out = scope.after(node) if behind else scope.before(node)
 
     def _name(self, suffix: str) -> str:
-        return self._scope.new_name(f"{self._node.name}/{suffix}")
+        return self.scope.new_name(f"{self.node.name}/{suffix}")
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
-        return self._out.constant(value, dtype, self._name("constant"))
+        return self._out.constant(value, dtype, f"{self.node.name}/constant")
 
     def emit_many(
         self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any
     ) -> list[str]:
         """Adds a node with several outputs, which are returned."""
         name = self._name(op_type)
-        outputs = [self._scope.new_name(f"{name}.{index}") for index in range(count)]
+        outputs = [self.scope.new_name(f"{name}.{index}") for index in range(count)]
         self._out.add(helper.make_node(op_type, inputs, outputs, name, **attributes))
         return outputs
 

@@ -4,10 +4,10 @@ from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering import pooling, resizing, sampling
 from trt_fancy.rewriting.lowering.rule import Declined, Rule
-from trt_fancy.rewriting.lowering.terms import Replacement, Term, is_read, rank_of
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, is_read, rank_of
 
 
-def _running(out: Replacement, name: str, current: Term) -> Term:
+def _running(out: TermBuilder, name: str, current: Term) -> Term:
     momentum = out.node.attributes.get("momentum", 0.9)
     updated = out.typed(name, out.real) * momentum + out.reshape(current, -1) * (1.0 - momentum)
     dtype = out.scope.dtype(name)
@@ -24,7 +24,7 @@ def _batch_statistics(node: Node, scope: Scope) -> bool:
         raise Declined("its saved mean or variance is read, and runtimes disagree on those")
     if not node.attributes.get("spatial", 1):
         raise Declined("it has statistics for each pixel")
-    rank, out, epsilon = rank_of(x, scope), Replacement(node, scope), batchnorm.epsilon(node)
+    rank, out, epsilon = rank_of(x, scope), TermBuilder(node, scope), batchnorm.epsilon(node)
     if 3 <= rank <= 5 and (scope.shape(x) or ())[0] == 1 and not any(needed):
         scale, bias = (out.typed(name, out.dtype) for name in (gamma, beta))
         return out.finish(out.op("InstanceNormalization", x, scale, bias, epsilon=epsilon))

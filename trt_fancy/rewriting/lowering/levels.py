@@ -5,6 +5,7 @@ import numpy as np
 from trt_fancy.graph import weights
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.derived import Derived
 from trt_fancy.rewriting.lowering.rule import Declined
 
 _OPSET = 11  # for Round
@@ -23,6 +24,7 @@ class Levels:
         if scope.opset < _OPSET:
             raise Declined(f"the model's opset is below {_OPSET}")
         self._node, self._scope, self.out = node, scope, scope.before(node)
+        self.emit = Derived(node, scope).emit
 
     def value(self, name: str) -> np.ndarray | None:
         """The value of a constant, however large."""
@@ -40,12 +42,6 @@ class Levels:
         if (dtype := self._scope.dtype(zero)) not in LEVEL_TYPES:
             raise Declined(f"its levels are {dtype or 'of no known type'}, not of 8 or 16 bits")
         return dtype
-
-    def emit(self, op_type: str, *inputs: str, **arguments: object) -> str:
-        """Adds a node that is named after the one that it replaces."""
-        name = self._scope.new_name(f"{self._node.name}/{op_type}")
-        output = self._scope.new_name(f"{self._node.output}.{op_type.lower()}")
-        return self.out.emit(op_type, *inputs, output=output, name=name, **arguments)
 
     def floats(self, name: str, trailing: int = 0) -> str:
         """The tensor in FP32. A vector gets `trailing` more axes, so that it broadcasts."""

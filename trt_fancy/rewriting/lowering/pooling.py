@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.terms import Replacement, Term, is_read
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, is_read
 
 MOST_OVERLAPS = 64
 """How many windows of a MaxUnpool may share a pixel. It takes that many copies of the output."""
@@ -21,7 +21,7 @@ def _geometry(node: Node, axis: int) -> tuple[int, int, int, int, int]:
     return given["kernel_shape"][axis], stride, dilation, before, after
 
 
-def _windows(out: Replacement, axis: int, size: Term) -> Term:
+def _windows(out: TermBuilder, axis: int, size: Term) -> Term:
     """The pixels of each window along one axis. Its nearest real pixel stands in for padding."""
     taps, stride, dilation, before, after = _geometry(out.node, axis)
     extent, padding = (taps - 1) * dilation + 1, out.term(before)
@@ -41,7 +41,7 @@ def _windows(out: Replacement, axis: int, size: Term) -> Term:
     return (starts + out.count(taps) * dilation).at_least(first).at_most(last)
 
 
-def _maxima(out: Replacement, sizes: list[Term], plane: Term) -> tuple[Term, Term]:
+def _maxima(out: TermBuilder, sizes: list[Term], plane: Term) -> tuple[Term, Term]:
     """Each window's maximum, and its first place in the plane, in row-major order.
 
     The axes are reduced one at a time. ArgMax would leave the order of ties to TensorRT.
@@ -81,7 +81,7 @@ def max_pool_indices(node: Node, scope: Scope) -> bool:
         node.set_outputs([node.output])
         node.set_attributes(storage_order=None)
         return True
-    given, x, out = node.attributes, node.input(0), Replacement(node, scope)
+    given, x, out = node.attributes, node.input(0), TermBuilder(node, scope)
     axes = [_geometry(node, axis) for axis in range(len(given["kernel_shape"]))]
     has_gaps = any(dilation > 1 or stride > taps for taps, stride, dilation, *_ in axes)
     if has_gaps and given.get("auto_pad", b"").startswith(b"SAME"):
@@ -96,17 +96,17 @@ def max_pool_indices(node: Node, scope: Scope) -> bool:
     return out.finish(values, places + (planes * plane).followed_by(len(sizes), rank=2))
 
 
-def _zeros(out: Replacement, count: Term, dtype: str) -> Term:
+def _zeros(out: TermBuilder, count: Term, dtype: str) -> Term:
     zero = numpy_helper.from_array(np.zeros(1, dtype))
     return out.op("ConstantOfShape", out.vector(count), value=zero)
 
 
-def _scattered(out: Replacement, zeros: Term, indices: Term, values: Term) -> Term:
+def _scattered(out: TermBuilder, zeros: Term, indices: Term, values: Term) -> Term:
     op = "ScatterElements" if out.scope.opset >= 11 else "Scatter"
     return out.op(op, zeros, out.reshape(indices, -1), out.reshape(values, -1))
 
 
-def _last_written(out: Replacement, sizes: list[Term], overlaps: list[int], total: Term) -> Term:
+def _last_written(out: TermBuilder, sizes: list[Term], overlaps: list[int], total: Term) -> Term:
     """The last of several values for one pixel wins, though a GPU scatters in no fixed order.
 
     Windows that overlap write their serial numbers to different copies of the output.
@@ -127,7 +127,7 @@ def _last_written(out: Replacement, sizes: list[Term], overlaps: list[int], tota
 def max_unpool(node: Node, scope: Scope) -> bool:
     if not node.op:
         return False
-    x, out = node.input(0), Replacement(node, scope)
+    x, out = node.input(0), TermBuilder(node, scope)
     axes = [_geometry(node, axis) for axis in range(len(node.attributes["kernel_shape"]))]
     overlaps = [1, 1, *(-(-taps // stride) for taps, stride, *_ in axes)]
     if (copies := math.prod(overlaps)) > MOST_OVERLAPS:

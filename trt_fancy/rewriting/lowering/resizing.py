@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.terms import Replacement, Term, rank_of
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, rank_of
 
 _RADII = {b"linear": 1, b"cubic": 2}
 
@@ -55,7 +55,7 @@ def _by_ratio(size: Term, resized: Term, old: Term, new: Term) -> _Axis:
     return _Axis(size, resized, new.real() / old.real(), (old + new - 1) // new)
 
 
-def _resized_axes(out: Replacement, axes: list[int], scales: list[float]) -> dict[int, _Axis]:
+def _resized_axes(out: TermBuilder, axes: list[int], scales: list[float]) -> dict[int, _Axis]:
     """Leaves out those that are known to stay as they are."""
     x, target = out.node.input(0), out.node.input(3)
     if scales:
@@ -80,7 +80,7 @@ def _resized_axes(out: Replacement, axes: list[int], scales: list[float]) -> dic
     return {axis: _by_ratio(n, _times(n, scale, 0.5), old, new) for axis, (n, _) in pairs.items()}
 
 
-def _filter(out: Replacement, distance: Term) -> Term:
+def _filter(out: TermBuilder, distance: Term) -> Term:
     if out.node.attributes["mode"] == b"linear":
         return (1.0 - distance).at_least(0.0)
     a = out.node.attributes.get("cubic_coeff_a", -0.75)
@@ -89,7 +89,7 @@ def _filter(out: Replacement, distance: Term) -> Term:
     return inner + a * (far - 1.0) * (far - 2.0) * (far - 2.0)
 
 
-def _taps(out: Replacement, axis: _Axis, transformation: bytes) -> tuple[Term, Term]:
+def _taps(out: TermBuilder, axis: _Axis, transformation: bytes) -> tuple[Term, Term]:
     """The pixels that each one of the output is made of, and their weights."""
     given = out.node.attributes
     radius = axis.reach * _RADII[given["mode"]]
@@ -120,7 +120,7 @@ def antialiased_resize(node: Node, scope: Scope) -> bool:
         raise Declined("it antialiases with scales that are not constant. Give it sizes instead")
     if scales and min(scales) <= 0:
         raise Declined("its scales are not all positive")
-    rank, out = rank_of(node.input(0), scope), Replacement(node, scope)
+    rank, out = rank_of(node.input(0), scope), TermBuilder(node, scope)
     axes = [axis % rank for axis in node.attributes.get("axes", range(rank))]
     y = out.term(node.input(0))
     for index, axis in sorted(_resized_axes(out, axes, scales or []).items()):

@@ -4,7 +4,7 @@ import math
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.terms import Replacement, Term, rank_of
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, rank_of
 
 
 def _grid_axes(node: Node, scope: Scope) -> int:
@@ -21,7 +21,7 @@ def affine_grid(node: Node, scope: Scope) -> bool:
     """A sum of broadcast products needs no stored grid, and is not rounded to TF32."""
     if not node.op:
         return False
-    axes, out = _grid_axes(node, scope), Replacement(node, scope)
+    axes, out = _grid_axes(node, scope), TermBuilder(node, scope)
     theta = out.typed(node.input(0), out.real)
     columns = out.op("Unsqueeze", theta, axes=[*range(1, axes + 1)])
     grid = out.op("Gather", columns, axes, axis=axes + 2)
@@ -36,7 +36,7 @@ def affine_grid(node: Node, scope: Scope) -> bool:
     return out.finish(out.narrowed(grid))
 
 
-def _deformed_grid(out: Replacement, kernel: list[int], height: Term, width: Term) -> Term:
+def _deformed_grid(out: TermBuilder, kernel: list[int], height: Term, width: Term) -> Term:
     """The coordinates, of shape [batch * offset groups, taps * height, width, 2]."""
     given, taps = out.node.attributes, math.prod(kernel)
     offsets = out.reshape(out.typed(out.node.input(2), out.real), -1, taps, 2, height, width)
@@ -62,7 +62,7 @@ def deform_conv(node: Node, scope: Scope) -> bool:
     sizes = [n for n in scope.shape(weight) or () if isinstance(n, int)]
     if len(sizes) != rank:
         raise Declined("the shape of its weights is not fixed")
-    out, (filters, depth, *kernel) = Replacement(node, scope), sizes
+    out, (filters, depth, *kernel) = TermBuilder(node, scope), sizes
     group, parts = (node.attributes.get(key, 1) for key in ("group", "offset_group"))
     channels, taps = depth * group, math.prod(kernel)
     height, width = out.size(offset, 2), out.size(offset, 3)

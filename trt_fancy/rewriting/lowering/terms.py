@@ -12,6 +12,7 @@ import numpy as np
 
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.derived import Derived
 from trt_fancy.rewriting.lowering.rule import Declined
 from trt_fancy_plugins.io.tensors import is_float, numpy_type
 
@@ -29,7 +30,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 class Term:
     """The name of a tensor, or a value. Both operands of an operator are floats, or integers."""
 
-    out: "Replacement"
+    out: "TermBuilder"
     value: str | np.ndarray
 
     def _apply(self, op: str, other: "Term | float", is_reflected: bool = False) -> "Term":
@@ -70,14 +71,14 @@ class Term:
 Operand = Term | str | float | Sequence[float]
 
 
-class Replacement:
+class TermBuilder:
     """Makes the nodes that stand for `node`, and names them after it.
 
     dtype: the type of the node's first input. real: that of the arithmetic, FP32 or wider.
     """
 
     def __init__(self, node: Node, scope: Scope) -> None:
-        self.node, self.scope, self._out = node, scope, scope.before(node)
+        self.node, self.scope, self._out = node, scope, Derived(node, scope)
         self.dtype = scope.dtype(node.input(0))
         if not is_float(self.dtype):
             raise Declined(f"its input is of type {self.dtype or 'unknown'}, and not of floats")
@@ -92,15 +93,13 @@ class Replacement:
         if isinstance(value := self.term(operand).value, str):
             return value
         dtype = numpy_type(self.real) if value.dtype.kind == "f" else value.dtype
-        return self._out.constant(value, dtype, f"{self.node.name}/constant")
+        return self._out.constant(value, dtype)
 
     def op(self, op_type: str, *operands: Operand, **arguments: Any) -> Term:
         values = [self.term(operand).value for operand in operands]
         if op_type in _FOLDS and not any(isinstance(value, str) for value in values):
             return Term(self, np.asarray(_FOLDS[op_type](*values, **arguments)))
-        name = self.scope.new_name(f"{self.node.name}/{op_type}")
-        output, inputs = self.scope.new_name(f"{name}_output"), map(self.name, operands)
-        return Term(self, self._out.emit(op_type, *inputs, output=output, name=name, **arguments))
+        return Term(self, self._out.emit(op_type, *map(self.name, operands), **arguments))
 
     def typed(self, name: str, dtype: str) -> Term:
         """One of the node's inputs, in that type."""
@@ -157,8 +156,7 @@ class Replacement:
             if last and name not in self.node.proto.input and not self.scope.readers(name):
                 last.set_outputs([output])
             else:
-                label = self.scope.new_name(f"{self.node.name}/Identity")
-                self._out.emit("Identity", name, output=output, name=label)
+                self._out.emit("Identity", name, output=output)
         return True
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size, known_shape
+from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
 
 MAX_DENSE = 1 << 21
 """A transform whose matrix would have more elements is done in two shorter steps."""
@@ -64,7 +64,7 @@ def _matrix(kind: _Kind, rows: int, length: int, parts: int) -> np.ndarray:
 
 
 def _dense(
-    out: Replacement, x: str, lead: Sequence[Size], matrix: np.ndarray, parts: int = 2
+    out: SizedBuilder, x: str, lead: Sequence[Size], matrix: np.ndarray, parts: int = 2
 ) -> str:
     rows, columns = matrix.shape
     product = out.emit("MatMul", out.reshape(x, [*lead, rows]), out.constant(matrix, out.dtype))
@@ -82,7 +82,7 @@ def _factors(kind: _Kind, length: int) -> tuple[int, int]:
 
 
 def _in_two_steps(
-    out: Replacement, x: str, lead: Sequence[Size], kind: _Kind, a: int, b: int
+    out: SizedBuilder, x: str, lead: Sequence[Size], kind: _Kind, a: int, b: int
 ) -> str:
     """Cooley and Tukey's algorithm, on a * b samples."""
 
@@ -104,7 +104,7 @@ def _in_two_steps(
 
 
 def _of_fixed_length(
-    out: Replacement, x: str, sizes: Sequence[Size], kind: _Kind, length: int
+    out: SizedBuilder, x: str, sizes: Sequence[Size], kind: _Kind, length: int
 ) -> str:
     *lead, given, _ = sizes
     rows, (a, b) = kind.counts(length)[0], _factors(kind, length)
@@ -118,7 +118,7 @@ def _of_fixed_length(
     return _in_two_steps(out, x, lead, kind, a, b)
 
 
-def _run_time_matrix(out: Replacement, kind: _Kind, rows: Size, columns: Size, length: str) -> str:
+def _run_time_matrix(out: SizedBuilder, kind: _Kind, rows: Size, columns: Size, length: str) -> str:
     """Whole turns are dropped in integers, so that no angle loses its digits."""
     emit, zero, one = out.emit, out.constant(0), out.constant(1)
     bins = emit("Unsqueeze", out.count(rows), axes=[1])
@@ -145,7 +145,7 @@ def _run_time_matrix(out: Replacement, kind: _Kind, rows: Size, columns: Size, l
     return matrix if out.dtype == np.float32 else out.cast(matrix, out.dtype.name)
 
 
-def _of_varying_length(out: Replacement, x: str, sizes: Sequence[Size], kind: _Kind) -> str:
+def _of_varying_length(out: SizedBuilder, x: str, sizes: Sequence[Size], kind: _Kind) -> str:
     *lead, given, _ = sizes
     length: Size = given
     if out.node.input(1):
@@ -211,7 +211,7 @@ def as_products(node: Node, scope: Scope) -> bool:
         raise Declined("a one-sided transform goes between a real signal and a complex spectrum")
     length = _fixed_length(node, scope, kind, axis)
 
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     sizes = out.sizes(node.input(0))
     if not length or not isinstance(sizes[axis], int):
         _forget_size_names(node.output, scope)

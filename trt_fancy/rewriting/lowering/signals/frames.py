@@ -12,7 +12,7 @@ import numpy as np
 from trt_fancy.graph.dataflow import origin
 from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement
+from trt_fancy.rewriting.lowering.signals.replacement import SizedBuilder
 
 _MAX_DEPTH = 16
 
@@ -90,7 +90,7 @@ def _column(name: str, scope: Scope) -> tuple[tuple[str, str, tuple[int, ...]], 
     return (pick.input(0), node.input(1), order), index.item()
 
 
-def stacked(out: Replacement, names: Sequence[str], rank: int) -> str:
+def stacked(out: SizedBuilder, names: Sequence[str], rank: int) -> str:
     """Stacks tensors of this rank on a new last axis. Columns of one table are picked at once."""
     columns = [column for name in names if (column := _column(name, out.scope))]
     if len(columns) < len(names) or len({source for source, _ in columns}) > 1:

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size, known_shape
+from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
 
 MAX_OVERLAP = 1024
 """The most frames that may cover one sample. The padding grows with the square of their number."""
 
 
 def overlap_add(
-    out: Replacement, x: str, lead: Sequence[Size], taps: int, frames: Size, stride: int
+    out: SizedBuilder, x: str, lead: Sequence[Size], taps: int, frames: Size, stride: int
 ) -> tuple[str, Size]:
     """Adds x[..., j, t] to sample t * stride + j. Returns the signal, which may end in zeros, and
     its length.
@@ -38,7 +38,7 @@ def overlap_add(
 
 
 def _dilated(
-    out: Replacement, x: str, lead: Sequence[Size], taps: int, frames: Size, dilation: int
+    out: SizedBuilder, x: str, lead: Sequence[Size], taps: int, frames: Size, dilation: int
 ) -> str:
     """Puts zeros after each tap."""
     if dilation == 1:
@@ -63,7 +63,7 @@ def col2im_as_sums(node: Node, scope: Scope) -> bool:
     if any(k * d > MAX_OVERLAP * s for k, d, s in zip(block, dilations, strides, strict=True)):
         raise Declined(f"a block is more than {MAX_OVERLAP} strides long")
 
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     image = [
         n if isinstance(n, int) else out.slice(image_shape, 0, axis, axis + 1)
         for axis, n in enumerate(scope.values(image_shape) or [None] * rank)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trt_fancy.graph.shapes.lengths import Length
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size
+from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder
 
 MAX_PAIRS = 1 << 26
 """The most elements in a comparison of every update with every place."""
@@ -40,7 +40,7 @@ REDUCTIONS = {
 }
 
 
-def by_table(out: Replacement, how: Reduction, rows: str, rank: int, places: np.ndarray) -> str:
+def by_table(out: SizedBuilder, how: Reduction, rows: str, rank: int, places: np.ndarray) -> str:
     """Reduces row i into row places[i] of a result that ends with the last such row.
 
     Each round gathers the rows of one place in small groups, and reduces those. So one crowded
@@ -85,7 +85,7 @@ def check_pairs(places: Length, updates: Length, others: Sequence[Length]) -> No
         )
 
 
-def from_start(out: Replacement, indices: str, lengths: Sequence[Size]) -> str:
+def from_start(out: SizedBuilder, indices: str, lengths: Sequence[Size]) -> str:
     """Makes negative indices count from the start. `lengths` is broadcast along the last axis."""
     indices = out.cast(indices, "int64")
     wrapped = out.emit("Add", indices, out.vector(lengths))
@@ -93,7 +93,7 @@ def from_start(out: Replacement, indices: str, lengths: Sequence[Size]) -> str:
 
 
 def by_comparison(
-    out: Replacement, how: Reduction, updates: str, rank: int, indices: str, axis: int, size: Size
+    out: SizedBuilder, how: Reduction, updates: str, rank: int, indices: str, axis: int, size: Size
 ) -> str:
     """Reduces along `axis` into `size` places. `indices` has the rank of `updates`."""
     places = out.reshape(out.count(size), [size, *[1] * (rank - axis)])

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import helper
 
-from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.rules import Lengths
+from trt_fancy.rewriting.lowering.derived import Derived
 from trt_fancy.rewriting.lowering.rule import Declined
 from trt_fancy_plugins.io.tensors import numpy_type
 
@@ -34,15 +33,13 @@ def known_shape(name: str, scope: Scope) -> Lengths:
     return shape
 
 
-class Replacement(NodeBuilder):
-    """Adds nodes in front of `node`, under names that start with its name. Needs opset 15."""
+class SizedBuilder(Derived):
+    """Adds the nodes that replace `node`. Needs opset 15."""
 
     def __init__(self, node: Node, scope: Scope, earlier: Sequence[Node] = ()) -> None:
         """`earlier` are nodes that only lead to `node`, and are replaced with it."""
-        super().__init__(scope.opset)
-        self._earlier = earlier
-        self.node, self.scope, self._out = node, scope, scope.before(node)
-        self._last: Node | None = None
+        super().__init__(node, scope)
+        self._earlier, self._last = earlier, ""
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,23 +47,22 @@ class Replacement(NodeBuilder):
         return numpy_type(self.scope.dtype(self.node.input(0)))
 
     def constant(self, value: Any, dtype: DTypeLike = np.float32) -> str:
-        return self._out.constant(value, dtype, f"{self.node.name}/constant")
+        return super().constant(value, dtype)
 
     def _add_node(
         self, op_type: str, inputs: list[str], attributes: dict[str, Any], output: str, name: str
     ) -> str:
-        name = name or self.scope.new_name(f"{self.node.name}/{op_type}")
-        output = output or self.scope.new_name(f"{name}.output")
-        self._last = self._out.add(helper.make_node(op_type, inputs, [output], name, **attributes))
-        return output
+        self._last = super()._add_node(op_type, inputs, attributes, output, name)
+        return self._last
 
     def finish(self, result: str) -> bool:
         """Removes the node, and gives `result` the name of its output."""
-        if not self._last or self._last.output != result:
-            self.emit("Identity", result)
-        assert self._last
+        last = self.scope.producer(
+            result if result == self._last else self.emit("Identity", result)
+        )
+        assert last
         self.scope.remove(*self._earlier, self.node)
-        self._last.set_outputs([self.node.output])
+        last.set_outputs([self.node.output])
         return True
 
     def sizes(self, name: str) -> list[Size]:

@@ -12,7 +12,7 @@ from trt_fancy.rewriting.lowering.signals import reductions
 from trt_fancy.rewriting.lowering.signals.frames import Frames, frames_of, stacked
 from trt_fancy.rewriting.lowering.signals.overlap import MAX_OVERLAP, overlap_add
 from trt_fancy.rewriting.lowering.signals.reductions import REDUCTIONS, Reduction
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size, known_shape
+from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
 from trt_fancy_plugins.io.tensors import is_float
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def _places(indices: np.ndarray | None, lengths: Sequence[Length]) -> np.ndarray
 
 
 def _combined(
-    out: Replacement, how: Reduction, data: str, rows: str, count: Size, depth: int
+    out: SizedBuilder, how: Reduction, data: str, rows: str, count: Size, depth: int
 ) -> str:
     """Applies `count` reduced rows to `data`, of which `depth` axes together index them."""
     sizes = out.sizes(data)
@@ -75,7 +75,7 @@ def _at_constant_places(
     how: Reduction, links: dict[Node, np.ndarray], scope: Scope, depth: int
 ) -> bool:
     *earlier, last = links
-    data, out = next(iter(links)).input(0), Replacement(last, scope, earlier)
+    data, out = next(iter(links)).input(0), SizedBuilder(last, scope, earlier)
     places = np.concatenate(list(links.values()))
     if not places.size:
         return out.finish(data)
@@ -109,7 +109,7 @@ def _frame_links(node: Node, scope: Scope) -> dict[Node, Frames]:
 
 def _add_frames(how: Reduction, links: dict[Node, Frames], scope: Scope) -> bool:
     *earlier, last = links
-    first, out = next(iter(links)), Replacement(last, scope, earlier)
+    first, out = next(iter(links)), SizedBuilder(last, scope, earlier)
     offsets = np.concatenate([found.offsets for found in links.values()])
     data, start, taps = first.input(0), int(offsets.min()), int(np.ptp(offsets)) + 1
     rest, updates = out.sizes(data)[1:], out.sizes(first.input(2))
@@ -149,7 +149,7 @@ def lower_nd(node: Node, scope: Scope) -> bool:
         return _at_constant_places(how, links, scope, depth)
     reductions.check_pairs(product_of(shape[:depth]), product_of(counts), shape[depth:])
 
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     sizes, count = out.sizes(data), out.product(out.sizes(indices)[:-1])
     places, rest = reductions.from_start(out, indices, sizes[:depth]), sizes[depth:]
     if depth > 1:
@@ -177,7 +177,7 @@ def lower_elements(node: Node, scope: Scope) -> bool:
         return False
     data, indices, updates = node.proto.input
     shape, given = known_shape(data, scope), known_shape(updates, scope)
-    rank, out = len(shape), Replacement(node, scope)
+    rank, out = len(shape), SizedBuilder(node, scope)
     axis = node.attributes.get("axis", 0) % rank
     size: Size
     if (line := _places(_shared_indices(indices, scope, axis), [shape[axis]])) is not None:

@@ -6,7 +6,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.constants import evaluate
 from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Replacement, Size, known_shape
+from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
 
 _MAX_DEPTH = 8
 
@@ -32,7 +32,7 @@ def fold_mel_matrix(node: Node, scope: Scope) -> bool:
         return False
     if (value := _value(node.output, scope)) is None:
         raise Declined("its arguments are not valid constants")
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     return out.finish(out.constant(value, value.dtype))
 
 
@@ -44,7 +44,7 @@ def _computed_arguments(node: Node, scope: Scope) -> dict[int, str]:
 def fold_arguments(node: Node, scope: Scope) -> bool:
     names = _computed_arguments(node, scope) if node.op else {}
     values = {at: v for at, name in names.items() if (v := _value(name, scope)) is not None}
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     for position, value in values.items():
         node.set_input(position, out.constant(value, value.dtype))
     return bool(values)
@@ -70,7 +70,7 @@ def as_frames(node: Node, scope: Scope) -> bool:
     if not isinstance(length, int):
         raise Declined("the length of its frames is not a constant")
 
-    out = Replacement(node, scope)
+    out = SizedBuilder(node, scope)
     samples: Size = out.sizes(signal)[1]
     frames = out.compute("Div", out.compute("Add", samples, steps[0] - length), steps[0])
     starts = out.emit("Mul", out.count(frames), out.vector(steps))
