@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from trt_fancy.graph import walk, weights
 from trt_fancy.graph.dtypes import onnx_type, type_name
-from trt_fancy.graph.ends import give_fp32_ends
+from trt_fancy.graph.ends import retype_ends
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.precision.operators import HALF_TYPES
@@ -108,5 +108,5 @@ def with_rounding(model: ModelProto, dtypes: Collection[str] = HALF_TYPES) -> Mo
     del graph.model.functions[:]
     for scope in graph.walk():
         _round_results(scope, dtypes)
-    give_fp32_ends(graph, "bfloat16")  # ONNX Runtime's numpy API has no BF16
+    retype_ends(graph, "bfloat16")  # ONNX Runtime's numpy API has no BF16
     return graph.save()

@@ -4,7 +4,7 @@ from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order
-from trt_fancy.graph.ends import ends_of, give_fp32_ends
+from trt_fancy.graph.ends import ends_of, retype_ends
 from trt_fancy.graph.naming import keep_names_at_outputs
 from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.rewriting.precision.short_integers import int16_notes, without_int16_io
@@ -38,5 +38,5 @@ def with_engine_io(model: ModelProto) -> ModelProto:
         return model
     model = walk.copy_of(model)
     keep_names_at_outputs(graph := Graph(model))
-    give_fp32_ends(graph, "float64")
+    retype_ends(graph, "float64")
     return model

@@ -1,9 +1,9 @@
 """TensorRT has no 16-bit integers, so an engine has such inputs and outputs in INT32."""
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from trt_fancy.graph import walk
-from trt_fancy.graph.ends import ends_of, give_fp32_ends
+from trt_fancy.graph.ends import ends_of, retype_ends
 from trt_fancy.graph.naming import keep_names_at_outputs
 from trt_fancy.graph.scope import Graph, Scope
 from trt_fancy.rewriting.lowering.narrow_integers import WIDEN
@@ -27,14 +27,8 @@ def without_int16_io(model: ModelProto) -> ModelProto:
     if not _short_ends(model.graph):
         return model
     graph = Graph(walk.copy_of(model))
-    ends = _short_ends(graph.proto)
     keep_names_at_outputs(graph)
     for dtype in _SHORT:
-        give_fp32_ends(graph, dtype)
-    for value in ends:
-        value.type.tensor_type.elem_type = TensorProto.INT32
-        if cast := graph.producer(value.name):
-            cast.set_attributes(to=TensorProto.INT32)
-    graph.tidy()
+        retype_ends(graph, dtype, "int32")
     lower(graph, lambda rule: rule is WIDEN)
     return graph.save()
