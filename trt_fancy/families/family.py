@@ -58,6 +58,10 @@ class Family(ABC, Generic[OpT]):
     def worth(self, site: Site, dtype: str) -> Worth:
         """Whether a plugin beats TensorRT at `site`, when that runs in `dtype`."""
 
+    def reads(self, op: OpT) -> int:
+        """How often the kernels read large inputs, when those do not stay in a cache."""
+        return 1
+
     @abstractmethod
     def emit_body(self, op: OpT, out: Emitter, rank: int | None) -> str:
         """Writes `op` in standard FP32 operators, and names the result. `rank` is that of x."""

@@ -31,9 +31,13 @@ class NativeLayers:
     """Replaces a site with standard operators.
 
     emit: adds them, and returns the tensors that take the place of the site's outputs.
+    form: what they are, for reports, such as "phases". The forms of one site differ in it.
+    does_less_work: they are faster on any GPU, so they can be chosen with no timing.
     """
 
     emit: Callable[[NodeBuilder], Sequence[str]]
+    form: str = ""
+    does_less_work: bool = False
     needs_python = False
 
 
@@ -49,6 +53,8 @@ class Site:
     block: what the site is besides an activation, for reports.
     native: the replacements that need no plugin.
     more_outputs: the tensors besides the last node's output that other nodes read.
+    is_region: its plugin is generated from its nodes. Smaller sites may lie inside it, and the two
+        cannot both be replaced.
     """
 
     scope: Scope
@@ -64,6 +70,12 @@ class Site:
     reshapes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     native: Sequence[NativeLayers] = ()
     more_outputs: Sequence[str] = ()
+    is_region: bool = False
+
+    @property
+    def key(self) -> str:
+        """Names the site in a tuning file. A region may end where a site inside it ends."""
+        return f"region:{self.output}" if self.is_region else self.output
 
     @property
     def output(self) -> str:
