@@ -57,7 +57,7 @@ class Options:
 
     Args:
         precision: "fp32", "fp16" or "bf16".
-        sites: Which sites become plugins: "auto" (those that gain), "all" or "none".
+        sites: Which sites are replaced: "auto" (those that gain), "all" or "none".
         shapes: For each dynamic input, one shape or (min, opt, max). Other inputs take the sizes
             of the dimensions that they share by name. For an input whose values decide a shape,
             give those values.
@@ -67,7 +67,7 @@ class Options:
             `compare` also takes "auto"; for the other steps, call `find_keep_fp32` first.
         cast_io: Float inputs and outputs take the chosen precision too.
         tf32: Allow TF32 in FP32 layers.
-        tuned: The outputs of the sites to rewrite, from `tune`. It takes the place of `sites`.
+        tuned: The replacements to make, from `tune`. It takes the place of `sites`.
         dims: For a dimension's name, one size or (min, opt, max), in every input that has it.
         profiles: For several optimisation profiles, what each adds to `shapes` and `dims`, by
             the names of inputs and of dimensions.
@@ -76,6 +76,8 @@ class Options:
             those results, up to the norms that follow. It keeps large values within FP16.
         unfuse: Patterns over node and output names, for results that TensorRT must not fuse with
             the nodes that read them.
+        no_python: Use only standard operators, so that trtexec and C++ programs can load the
+            result. Nodes that would need a plugin are decomposed.
     """
 
     precision: Precision = "fp32"
@@ -92,6 +94,7 @@ class Options:
     builder: Builder = Builder()
     rescale: Mapping[str, int] = field(default_factory=dict)
     unfuse: Sequence[str] = ()
+    no_python: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

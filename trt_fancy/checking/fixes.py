@@ -185,9 +185,10 @@ class Fixes:
             yield Fix(_keeping(options, every), cause, "they stay in FP32")
 
     def _without_plugins(self, attempt: Attempt) -> Iterator[Fix]:
-        if attempt.rewrite.plugin_nodes:
+        if attempt.rewrite.plugin_nodes or attempt.rewrite.replaced:
             options = replace(attempt.options, sites="none", include=(), tuned=None)
-            yield Fix(options, "The plugins may be at fault", "they are left out")
+            which = "plugins" if attempt.rewrite.plugin_nodes else "respelled layers"
+            yield Fix(options, f"The {which} may be at fault", "they are left out")
 
     def _for_the_gpu(self, attempt: Attempt) -> Iterator[Fix]:
         may_be_rounding = attempt.verdict.error_ratio < _MAX_ROUNDING

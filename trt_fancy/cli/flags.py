@@ -69,8 +69,11 @@ class ModelFlags:
     fp16: Annotated[bool, _flag("--fp16", "The same as --precision fp16, as in trtexec.")] = False
     sites: Annotated[
         Literal["auto", "all", "none", "tuned"],
-        _flag("--sites", "Which sites become plugins. Default: auto."),
+        _flag("--sites", "Which sites are replaced. Default: auto."),
     ] = "auto"
+    no_python: Annotated[
+        bool, _flag("--no-python", "Use no plugins, so that trtexec and C++ load the result.")
+    ] = False
     tuning: Annotated[
         Path | None, _flag("--tuning", "Where --sites tuned saves its choice, or finds it.", "FILE")
     ] = None
@@ -152,6 +155,7 @@ class ModelFlags:
             profiles=tuple(parse_shapes([text]) for text in self.profile or ()),
             rescale=dict(map(_factor, self.rescale or ())),
             unfuse=tuple(self.unfuse or ()),
+            no_python=self.no_python,
         )
 
     def files(self) -> list[Path]:

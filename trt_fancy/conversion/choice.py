@@ -19,6 +19,7 @@ from trt_fancy.execution.staged.building import Staged, build_program
 from trt_fancy.graph.files.io import save_model
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.options import Options
+from trt_fancy.rewriting.policy import tuned_name
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, for_onnx_runtime, rewrite
 from trt_fancy.timing.bench import NOISE
 from trt_fancy_plugins.errors import FancyError
@@ -60,7 +61,7 @@ def _reported(baseline: Rewrite, candidate: Rewrite, choice: Choice) -> Rewrite:
     reason = "timed as no faster" if slow else "its plugin could not be used"
     sites = [
         replace(site, rewritten=False, reason=reason, optional=True)
-        if site.rewritten and (site.scope, site.output) not in taken
+        if site.rewritten and (site.scope, tuned_name(site.key, site.form)) not in taken
         else site
         for site in candidate.sites
     ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from trt_fancy.families.site import Site
 from trt_fancy.graph.ops.categories import LINEAR_LAYERS
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.propagator import Premises
@@ -33,6 +34,12 @@ class Estimate:
 
     def count(self, name: str) -> int | None:
         return self._info(name).count
+
+    def largest(self, site: Site) -> str:
+        """The tensor in whose copies a site's saving is given: a region's largest, or the output."""
+        inputs = [name for name in site.inputs if isinstance(name, str)]
+        names = [*site.outputs, *inputs] if site.is_region else [site.output]
+        return max(names, key=lambda name: self.count(name) or 0)
 
     def copy_us(self, name: str) -> float:
         return 2 * (self.count(name) or 0) / _ELEMENTS_PER_US

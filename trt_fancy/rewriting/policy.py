@@ -1,11 +1,13 @@
 """Chooses which sites are replaced. docs/performance.md has the measurements behind `auto`."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from trt_fancy.families.catalogue import family_of
-from trt_fancy.families.site import Replacement, Site
-from trt_fancy.graph.scope import Graph
+from trt_fancy.families.site import NativeLayers, Replacement, Site
+from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.options import Options
 from trt_fancy.rewriting.estimate import Estimate
 from trt_fancy.rewriting.selection import matches
@@ -25,6 +27,9 @@ MIN_EXPECTED_GAIN = 0.05
 """Of the whole model's time. Less is not worth an engine that needs Python."""
 
 
+_EXCLUDED, _INCLUDED, _REQUIRED = "--exclude", "--include", "TensorRT cannot import this node"
+
+
 @dataclass(frozen=True)
 class Decision:
     replacement: Replacement | None
@@ -33,11 +38,23 @@ class Decision:
     optional: bool = False
     """It was left for speed, and `--sites all` would take it."""
     saves: float | None = None
-    """What `auto` expects it to gain, in copies of its output."""
+    """What `auto` expects its plugin to gain, in copies of its largest tensor."""
+    part_of: str = ""
+    """The key of the site that overlaps it, and is replaced instead."""
 
 
 def site_names(site: Site) -> list[str]:
-    return [site.activation, site.op_type, site.output, *(node.name for node in site.nodes)]
+    names = (site.activation, site.op_type, site.output, site.key)
+    return [*filter(None, names), *(node.name for node in site.nodes)]
+
+
+def tuned_name(key: str, form: str | None) -> str:
+    """Names a replacement in `Options.tuned`. With no native `form`, it is the site's plugin."""
+    return key if form is None else f"native:{form}:{key}"
+
+
+def form_of(replacement: Replacement | None) -> str | None:
+    return replacement.form if isinstance(replacement, NativeLayers) else None
 
 
 def running_type(site: Site, options: Options) -> str:
@@ -45,68 +62,118 @@ def running_type(site: Site, options: Options) -> str:
     return PRECISIONS[options.precision] if dtype == "float32" else dtype
 
 
+def _without_plugin(site: Site, why: str) -> Decision:
+    """With no timing, only a native form that does less work is sure to be faster."""
+    if sure := next((layers for layers in site.native if layers.does_less_work), None):
+        return Decision(sure, "other layers do the same with less work")
+    return Decision(None, why, optional=True)
+
+
 def _auto(site: Site, options: Options) -> Decision:
+    if not site.op or options.no_python:
+        return _without_plugin(site, "only timing on a GPU tells whether other layers are faster")
     if site.scope.parent:
-        reason = "a plugin would split a loop or branch that TensorRT compiles whole"
-        return Decision(None, reason, optional=True)
+        why = "a plugin would split a loop or branch that TensorRT compiles whole"
+        return _without_plugin(site, why)
     taken, reason, saves = family_of(site.op).worth(site, running_type(site, options))
-    return Decision(
-        site.replacements[0] if taken else None, reason, optional=not taken, saves=saves
-    )
+    if not taken:
+        return _without_plugin(site, reason)
+    return Decision(site.replacements[0], reason, saves=saves)
 
 
 def _decide(site: Site, options: Options) -> Decision:
     if site.refusal:
         return Decision(None, site.refusal)
-    best = site.replacements[0]
+    allowed = [r for r in site.replacements if not (options.no_python and r.needs_python)]
     if options.exclude and matches(options.exclude, site_names(site)):
-        return Decision(None, "--exclude")
+        return Decision(None, _EXCLUDED)
+    if site.required and not allowed:
+        return Decision(site.replacements[0], f"{_REQUIRED}, so it is decomposed")
+    if not allowed:
+        return Decision(None, "--no-python")
     if options.include and matches(options.include, site_names(site)):
-        return Decision(best, "--include")
+        return Decision(allowed[0], _INCLUDED)
     if options.sites == "none" and options.tuned is None:
         return Decision(None, "--sites none")
     if site.required:
-        return Decision(best, "TensorRT cannot import this node")
+        return Decision(allowed[0], _REQUIRED)
     if options.tuned is not None:
-        chosen = site.output in options.tuned
-        return Decision(
-            best if chosen else None,
-            f"timed as {'faster' if chosen else 'no faster'}",
-            optional=not chosen,
-        )
-    return Decision(best, "--sites all") if options.sites == "all" else _auto(site, options)
+        named = [r for r in allowed if tuned_name(site.key, form_of(r)) in options.tuned]
+        if named:
+            return Decision(named[0], "timed as faster")
+        return Decision(None, "timed as no faster", optional=True)
+    return Decision(allowed[0], "--sites all") if options.sites == "all" else _auto(site, options)
 
 
-def _weighed(
-    chosen: Mapping[Site, float], estimate: Estimate, others_need_python: bool
-) -> dict[Site, str]:
-    """Of the sites that `auto` would take, with what each saves, those to leave after all."""
-    left = {
-        site: "the tensor is too small to repay a plugin"
-        for site in chosen
-        if (count := estimate.count(site.output)) is not None and count < MIN_ELEMENTS
+def _overlaps(sites: Iterable[Site]) -> dict[Site, list[Site]]:
+    """Finds, for each site, the others with which it shares a node."""
+    holders = defaultdict[Node, list[Site]](list)
+    for site in (sites := list(sites)):
+        for node in site.nodes:
+            holders[node].append(site)
+    return {
+        site: list(dict.fromkeys(o for node in site.nodes for o in holders[node] if o is not site))
+        for site in sites
     }
-    large = [site for site in chosen if site not in left]
-    if others_need_python or any(estimate.count(site.output) is None for site in large):
-        return left
-    gain = sum(chosen[site] * estimate.copy_us(site.output) for site in large)
-    total = estimate.layers_us() + gain + sum(estimate.copy_us(site.output) for site in chosen)
-    if gain < MIN_EXPECTED_GAIN * total:
-        left |= dict.fromkeys(large, "the model would gain too little to be worth needing Python")
-    return left
+
+
+def _without_overlaps(
+    decisions: dict[Site, Decision], saving: Callable[[Site], float] | None
+) -> dict[Site, Decision]:
+    """Of a region and the sites that it overlaps, keeps whichever has the greater `saving`, or with
+    none the region. A site that was asked for, excluded or is required keeps the region away."""
+    overlaps = _overlaps(site for site in decisions if not site.refusal)
+    taken = {site for site in overlaps if decisions[site].replacement and not site.is_region}
+    changed = {}
+    for region in (site for site in overlaps if site.is_region and decisions[site].replacement):
+        rivals = [site for site in overlaps[region] if site in taken]
+        if any(decisions[site].reason == _EXCLUDED for site in overlaps[region]):
+            changed[region] = Decision(None, _EXCLUDED)
+        elif not any(site.required or decisions[site].reason == _INCLUDED for site in rivals):
+            is_free = not (saving and rivals) or decisions[region].reason == _INCLUDED
+            if is_free or (saving and saving(region) > sum(map(saving, rivals))):
+                taken.difference_update(rivals)
+                taken.add(region)
+    for site in (site for site in overlaps if site not in taken and site not in changed):
+        if other := next((other for other in overlaps[site] if other in taken), None):
+            which = "a larger block that holds it" if other.is_region else "a site inside it"
+            changed[site] = Decision(None, f"{which} is replaced instead", part_of=other.key)
+    return decisions | changed
+
+
+def _weighed(decisions: dict[Site, Decision], estimate: Estimate) -> dict[Site, Decision]:
+    """Leaves the plugins of `auto` that are too small, that overlap better ones, or that together
+    gain too little."""
+    largest = {site: estimate.largest(site) for site, d in decisions.items() if d.saves}
+    small = [s for s, name in largest.items() if (estimate.count(name) or math.inf) < MIN_ELEMENTS]
+    why = "the tensor is too small to repay a plugin"
+    decisions = decisions | {site: _without_plugin(site, why) for site in small}
+
+    def saving(site: Site) -> float:
+        saves = decisions[site].saves
+        return saves * estimate.copy_us(largest[site]) if saves else math.inf
+
+    apart = _without_overlaps(decisions, saving)
+    plugins = [site for site, d in apart.items() if d.replacement and d.replacement.needs_python]
+    if any(not apart[site].saves or estimate.count(largest[site]) is None for site in plugins):
+        return apart
+    gain = sum(map(saving, plugins))
+    passes = sum(estimate.copy_us(largest[site]) for site in (*plugins, *small))
+    if gain >= MIN_EXPECTED_GAIN * (estimate.layers_us() + gain + passes):
+        return apart
+    why = "the model would gain too little to be worth needing Python"
+    left = {site: _without_plugin(site, why) for site, d in decisions.items() if d.saves}
+    return _without_overlaps(decisions | left, None)
 
 
 def decide(
     graph: Graph, sites: Iterable[Site], options: Options, shapes: Mapping[str, Shape]
 ) -> dict[Site, Decision]:
-    """`shapes` are the usual ones of the model's inputs, as far as they are known."""
+    """No two of the sites that are replaced share a node.
+
+    `shapes` are the usual ones of the model's inputs, as far as they are known.
+    """
     decisions = {site: _decide(site, options) for site in sites}
-    chosen = {site: d.saves for site, d in decisions.items() if d.replacement and d.saves}
-    if chosen:
-        others = any(
-            d.replacement and d.replacement.needs_python and site not in chosen
-            for site, d in decisions.items()
-        )
-        left = _weighed(chosen, Estimate(graph, shapes), others)
-        decisions |= {site: Decision(None, why, optional=True) for site, why in left.items()}
-    return decisions
+    if any(decision.saves for decision in decisions.values()):
+        return _weighed(decisions, Estimate(graph, shapes))
+    return _without_overlaps(decisions, None)

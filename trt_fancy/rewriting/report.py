@@ -16,23 +16,28 @@ from trt_fancy_plugins.io.tensors import Precision
 
 @dataclass(frozen=True)
 class SiteReport:
-    """A place where a plugin could stand, and what became of it.
+    """Nodes that a plugin or other layers could replace, and what became of them.
 
     Args:
         name: The name of its main node.
         output: The tensor that it makes.
         scope: The path of the subgraph that holds it, or "" for the main graph.
         activation: The name of its activation.
-        plugin: The plugin that takes its place, or would.
+        plugin: The plugin that takes its place, or would. "" if it has none.
         terms: What it fuses besides the activation.
         nodes: The names of the nodes that it covers.
         producer: The operator whose result it reads.
         shape: That of its output, as far as it is known.
-        rewritten: Whether a plugin took its place.
+        rewritten: Whether it was replaced.
         reason: Why, or why not.
         optional: It was left for speed, and `sites="all"` would take it.
         inexact: It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off.
         block: What it is besides an activation, such as "batch norm".
+        key: Its name in `Options.tuned`.
+        form: The form in TensorRT's own layers that replaced it, or None if none did.
+        forms: Those that it has, the most promising first.
+        part_of: The key of the site that overlaps it and was replaced instead, if any.
+        reads: How often its plugin reads large inputs.
     """
 
     name: str
@@ -49,6 +54,16 @@ class SiteReport:
     optional: bool
     inexact: bool
     block: str = ""
+    key: str = ""
+    form: str | None = None
+    forms: list[str] = field(default_factory=list)
+    part_of: str = ""
+    reads: int = 1
+
+    @property
+    def is_region(self) -> bool:
+        """Whether its plugin is generated from its nodes."""
+        return self.key != self.output
 
 
 @dataclass(frozen=True)
@@ -75,12 +90,14 @@ class Rewrite:
 
     @property
     def replaced(self) -> set[tuple[str, str]]:
-        """The scope and the output of each site that was rewritten."""
-        return {(site.scope, site.output) for site in self.sites if site.rewritten}
+        """The scope of each site that was rewritten, and the name of its replacement."""
+        taken = (site for site in self.sites if site.rewritten)
+        return {(site.scope, policy.tuned_name(site.key, site.form)) for site in taken}
 
 
 def site_report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
     half = policy.running_type(site, options) == "float16"
+    is_avoidable = decision.optional and bool(site.op) and not options.no_python
     return SiteReport(
         name=site.anchor.name,
         output=site.output,
@@ -94,8 +111,13 @@ def site_report(site: Site, decision: policy.Decision, options: Options) -> Site
         rewritten=bool(decision.replacement),
         reason=decision.reason,
         optional=decision.optional,
-        inexact=decision.optional and half and site.activation in policy.INEXACT_IN_TENSORRT,
+        inexact=is_avoidable and half and site.activation in policy.INEXACT_IN_TENSORRT,
         block=site.block,
+        key=site.key,
+        form=policy.form_of(decision.replacement),
+        forms=[layers.form for layers in site.native],
+        part_of=decision.part_of,
+        reads=family_of(site.op).reads(site.op) if site.op else 1,
     )
 
 
@@ -106,7 +128,8 @@ def site_notes(sites: list[SiteReport], found: Iterable[Site], options: Options)
         notes.append(
             f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
         )
-    if gone := set(options.tuned or ()) - {site.output for site in sites}:
+    known = {policy.tuned_name(site.key, form) for site in sites for form in (None, *site.forms)}
+    if gone := set(options.tuned or ()) - known:
         notes.append(
             f"{len(gone)} of the tuned sites, such as {min(gone)!r}, are sites no longer. Any "
             "larger block that has taken them in was never timed. Tune again."
