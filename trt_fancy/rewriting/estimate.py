@@ -36,7 +36,7 @@ class Estimate:
         return self._info(name).count
 
     def largest(self, site: Site) -> str:
-        """The tensor in whose copies a site's saving is given: a region's largest, or the output."""
+        """A site's saving is given in copies of this: a region's largest tensor, or the output."""
         inputs = [name for name in site.inputs if isinstance(name, str)]
         names = [*site.outputs, *inputs] if site.is_region else [site.output]
         return max(names, key=lambda name: self.count(name) or 0)

@@ -1,4 +1,4 @@
-"""Chooses which sites are replaced. docs/performance.md has the measurements behind `auto`."""
+"""Chooses which sites are replaced. docs/choosing.md explains `auto`."""
 
 import math
 from collections import defaultdict
