@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from trt_fancy.families.convolutions.runs import join_runs as join_runs
+from trt_fancy.families.convolutions.sites import find_convolutions
 from trt_fancy.families.family import Family
 from trt_fancy.families.filtered.family import Filtered
 from trt_fancy.families.norm.family import Normalisation
@@ -25,5 +27,6 @@ def find_sites(root: Scope) -> list[Site]:
     for family in FAMILIES:
         sites += family.find_sites(root, claimed)
         claimed.update(node for site in sites if not site.refusal for node in site.nodes)
+    sites += find_convolutions(root, claimed)
     order = {scope: index for index, scope in enumerate(root.walk())}
     return sorted(sites, key=lambda site: (order[site.scope], site.nodes[-1].index))

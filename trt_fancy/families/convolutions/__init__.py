@@ -1,0 +1,1 @@
+"""Exact forms, in standard operators, of the convolutions that TensorRT runs badly."""

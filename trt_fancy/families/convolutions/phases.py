@@ -1,0 +1,102 @@
+"""Moves the phases of a tensor's positions into its channels, and back.
+
+TensorRT keeps the tensors around a convolution as N x ... x C. In that order, folding the last axis
+alone is a Reshape, so it moves no data.
+"""
+
+from collections.abc import Sequence
+
+from trt_fancy.graph.builder import NodeBuilder
+from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.lengths import Length
+from trt_fancy_plugins.trt.order import channels_from_end, channels_to_end
+
+RAGGED_FROM_OPSET = 11
+"""From here on, Pad takes amounts that are computed at run time."""
+
+
+def pad(out: NodeBuilder, x: str, amounts: Sequence[int], multiples: Sequence[int]) -> str:
+    """Adds zeros at the end of each axis: as many of `amounts` as leave one of `multiples`."""
+    before = [0] * len(amounts)
+    if max(multiples) == 1:
+        return out.emit("Pad", x, pads=[*before, *amounts]) if any(amounts) else x
+    shape, step = out.emit("Shape", x), out.constant(multiples, "int64")
+    steps = out.emit("Div", out.emit("Add", shape, out.constant(amounts, "int64")), step)
+    after = out.emit("Sub", out.emit("Mul", steps, step), shape)
+    return out.emit("Pad", x, out.emit("Concat", out.constant(before, "int64"), after, axis=0))
+
+
+def _reshape(out: NodeBuilder, x: str, sizes: Sequence[int | str]) -> str:
+    """Keeps the batch. A size that is a name is a tensor of one element."""
+    numbers = [size for size in sizes if isinstance(size, int)]
+    if len(numbers) == len(sizes):
+        return out.emit("Reshape", x, shape=[0, *numbers])
+    parts = [n if isinstance(n, str) else out.constant([n], "int64") for n in (0, *sizes)]
+    return out.emit("Reshape", x, out.emit("Concat", *parts, axis=0))
+
+
+def _sizes(
+    out: NodeBuilder, x: str, lengths: Sequence[Length], op_type: str, folds: Sequence[int]
+) -> list[int | str]:
+    """`lengths` for a Reshape. An unknown one is `op_type` of that of `x` and of its fold."""
+    if sum(not isinstance(length, int) for length in lengths) < 2:
+        return [length if isinstance(length, int) else -1 for length in lengths]
+    shape = out.emit(op_type, out.emit("Shape", x), out.constant([1, 1, *folds], "int64"))
+    return [
+        length if isinstance(length, int) else out.emit("Gather", shape, indices=[axis])
+        for axis, length in enumerate(lengths, 2)
+    ]
+
+
+def regroup(
+    out: NodeBuilder, x: str, rank: int, channels: int, length: Length, output: str = ""
+) -> str:
+    """Folds or unfolds the last axis alone. `channels` and `length` are those of the result."""
+    x = out.emit("Transpose", x, perm=channels_to_end(range(rank)))
+    x = _reshape(out, x, [*[0] * (rank - 3), length if isinstance(length, int) else -1, channels])
+    return out.emit("Transpose", x, output=output, perm=channels_from_end(range(rank)))
+
+
+def fold(
+    out: NodeBuilder, x: str, channels: int, folds: Sequence[int], lengths: Sequence[Length]
+) -> str:
+    """`channels` and `lengths` are those of the result."""
+    count = len(folds)
+    if max(folds[:-1], default=1) == 1:
+        return x if folds[-1] == 1 else regroup(out, x, count + 2, channels, lengths[-1])
+    sizes = _sizes(out, x, lengths, "Div", folds)
+    x = _reshape(out, x, [0, *(size for pair in zip(sizes, folds, strict=True) for size in pair)])
+    positions, phases = range(2, 2 * count + 2, 2), range(3, 2 * count + 2, 2)
+    x = out.emit("Transpose", x, perm=[0, *positions, *phases, 1])
+    x = _reshape(out, x, [*[0] * count, channels])
+    return out.emit("Transpose", x, perm=channels_from_end(range(count + 2)))
+
+
+def unfold(
+    out: NodeBuilder, x: str, channels: int, folds: Sequence[int], lengths: Sequence[Length]
+) -> str:
+    """`channels` are those of the result, and `lengths` those of `x`."""
+    count, whole = len(folds), [length * by for length, by in zip(lengths, folds, strict=True)]
+    if max(folds[:-1], default=1) == 1:
+        return x if folds[-1] == 1 else regroup(out, x, count + 2, channels, whole[-1])
+    sizes = _sizes(out, x, whole, "Mul", folds)
+    y = out.emit("Transpose", x, perm=channels_to_end(range(count + 2)))
+    y = _reshape(out, y, [*[0] * count, *folds, channels])
+    pairs = [axis for first in range(1, count + 1) for axis in (first, first + count)]
+    y = out.emit("Transpose", y, perm=[0, *pairs, 2 * count + 1])
+    y = _reshape(out, y, [*sizes, channels])
+    return out.emit("Transpose", y, perm=channels_from_end(range(count + 2)))
+
+
+def regrouped_from(node: Node, scope: Scope) -> str:
+    """The input of `regroup`, if `node` is the last of the nodes that it makes. Otherwise ""."""
+    perm = node.attributes.get("perm", []) if node.op == "Transpose" else []
+    reshape = scope.producer(node.input(0)) if len(perm) > 2 else None
+    if not reshape or reshape.op != "Reshape" or reshape.attributes.get("allowzero"):
+        return ""
+    first, axes = scope.producer(reshape.input(0)), range(len(perm))
+    if not first or first.op != "Transpose" or perm != channels_from_end(axes):
+        return ""
+    keeps_the_rest = (scope.values(reshape.input(1)) or [])[:-2] == [0] * (len(perm) - 2)
+    is_last = first.attributes.get("perm") == channels_to_end(axes)
+    return first.input(0) if keeps_the_rest and is_last else ""
