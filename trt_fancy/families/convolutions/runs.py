@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 
 from trt_fancy.families.convolutions import phases
+from trt_fancy.families.convolutions.convolution import shape_of
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import batchnorm, elementwise
 from trt_fancy.graph.scope import Graph, Node, Scope
@@ -27,7 +28,7 @@ def _channel_axes(node: Node, scope: Scope, shape: Lengths) -> dict[str, int] | 
         return None
     axes = {}
     for name in node.sources:
-        if (own := scope.shape(name)) == shape:
+        if (own := shape_of(name, scope)) == shape:
             continue
         if own is None or (own != shape[1:2] if is_norm else own[-1:] not in ((), (1,))):
             return None
@@ -64,7 +65,7 @@ class _Joiner:
     def _regrouped(self, node: Node, source: str) -> None:
         """Notes a tensor that `node` unfolds, or takes the one that it folds from a folded form."""
         scope = self._scope
-        before, after = scope.shape(source), scope.shape(node.output)
+        before, after = shape_of(source, scope), shape_of(node.output, scope)
         if not before or not after or not all(isinstance(n[1], int) for n in (before, after)):
             return
         if isinstance(fold := exact_quotient(before[1], after[1]), int) and fold > 1:
@@ -80,7 +81,7 @@ class _Joiner:
     def _follow(self, node: Node, shape: Lengths) -> None:
         """Folds a node like the last of its operands to be made, into whose kernel it may fuse."""
         scope, name, channels = self._scope, node.output, shape[1]
-        whole = [source for source in node.sources if scope.shape(source) == shape]
+        whole = [source for source in node.sources if shape_of(source, scope) == shape]
         last = max(whole, key=lambda source: self._places.get(source, -1), default="")
         if last not in self._made_with or (axes := _channel_axes(node, scope, shape)) is None:
             return
@@ -100,7 +101,7 @@ class _Joiner:
             if source := phases.regrouped_from(node, scope):
                 self._regrouped(node, source)
             elif any(name in self._made_with for name in node.sources):
-                shape = scope.shape(node.output)
+                shape = shape_of(node.output, scope)
                 if shape and len(shape) > 2:
                     self._follow(node, shape)
 
