@@ -1,13 +1,9 @@
-"""Moves the phases of a tensor's positions into its channels, and back.
-
-TensorRT keeps the tensors around a convolution as N x ... x C. In that order, folding the last axis
-alone is a Reshape, so it moves no data.
-"""
+"""Moves the phases of a tensor's positions into its channels, and back."""
 
 from collections.abc import Sequence
 
 from trt_fancy.graph.builder import NodeBuilder
-from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.ops.regrouping import regroup
 from trt_fancy.graph.shapes.lengths import Length
 from trt_fancy_plugins.trt.order import channels_from_end, channels_to_end
 
@@ -48,15 +44,6 @@ def _sizes(
     ]
 
 
-def regroup(
-    out: NodeBuilder, x: str, rank: int, channels: int, length: Length, output: str = ""
-) -> str:
-    """Folds or unfolds the last axis alone. `channels` and `length` are those of the result."""
-    x = out.emit("Transpose", x, perm=channels_to_end(range(rank)))
-    x = _reshape(out, x, [*[0] * (rank - 3), length if isinstance(length, int) else -1, channels])
-    return out.emit("Transpose", x, output=output, perm=channels_from_end(range(rank)))
-
-
 def fold(
     out: NodeBuilder, x: str, channels: int, folds: Sequence[int], lengths: Sequence[Length]
 ) -> str:
@@ -86,17 +73,3 @@ def unfold(
     y = out.emit("Transpose", y, perm=[0, *pairs, 2 * count + 1])
     y = _reshape(out, y, [*sizes, channels])
     return out.emit("Transpose", y, perm=channels_from_end(range(count + 2)))
-
-
-def regrouped_from(node: Node, scope: Scope) -> str:
-    """The input of `regroup`, if `node` is the last of the nodes that it makes. Otherwise ""."""
-    perm = node.attributes.get("perm", []) if node.op == "Transpose" else []
-    reshape = scope.producer(node.input(0)) if len(perm) > 2 else None
-    if not reshape or reshape.op != "Reshape" or reshape.attributes.get("allowzero"):
-        return ""
-    first, axes = scope.producer(reshape.input(0)), range(len(perm))
-    if not first or first.op != "Transpose" or perm != channels_from_end(axes):
-        return ""
-    keeps_the_rest = (scope.values(reshape.input(1)) or [])[:-2] == [0] * (len(perm) - 2)
-    is_last = first.attributes.get("perm") == channels_to_end(axes)
-    return first.input(0) if keeps_the_rest and is_last else ""

@@ -9,10 +9,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from trt_fancy.families.convolutions import phases
 from trt_fancy.families.convolutions.convolution import shape_of
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import batchnorm, elementwise
+from trt_fancy.graph.ops.regrouping import regroup, regrouping
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient
 from trt_fancy.graph.shapes.rules import Lengths
@@ -54,7 +54,7 @@ class _Joiner:
         if fold not in forms:
             assert isinstance(channels, int)
             source = forms[self._made_with[name]] if name in self._made_with else name
-            forms[fold] = phases.regroup(out, source, len(shape), channels, shape[-1] // fold)
+            forms[fold] = regroup(out, source, len(shape), channels, shape[-1] // fold)
         return forms[fold]
 
     def _repeated(self, name: str, axis: int, fold: int, out: NodeBuilder) -> str:
@@ -73,8 +73,8 @@ class _Joiner:
         elif isinstance(fold := exact_quotient(after[1], before[1]), int) and fold > 1:
             if source in self._made_with or fold in self._forms[source]:
                 folded = self._folded(source, before, fold, scope.before(node))
-                scope.remove(node)
-                scope.before(node).emit("Identity", folded, output=node.output)
+                for reader in list(scope.readers(node.output)):
+                    reader.set_inputs(folded if n == node.output else n for n in reader.proto.input)
             else:
                 self._forms[source][fold] = node.output
 
@@ -91,15 +91,15 @@ class _Joiner:
         new |= {source: self._repeated(source, axis, fold, out) for source, axis in axes.items()}
         node.set_inputs(new.get(source, source) for source in node.proto.input)
         node.set_outputs([scope.new_name(f"{name}.folded")])
-        phases.regroup(scope.after(node), node.output, len(shape), channels, shape[-1], name)
+        regroup(scope.after(node), node.output, len(shape), channels, shape[-1], name)
         self._made_with[name], self._forms[name][fold] = fold, node.output
 
     def run(self) -> None:
         scope = self._scope
         for node in scope.nodes:
             self._places.update(dict.fromkeys(node.proto.output, node.index))
-            if source := phases.regrouped_from(node, scope):
-                self._regrouped(node, source)
+            if steps := regrouping(node, scope):
+                self._regrouped(node, steps[0].input(0))
             elif any(name in self._made_with for name in node.sources):
                 shape = shape_of(node.output, scope)
                 if shape and len(shape) > 2:
