@@ -27,9 +27,9 @@ def regrouping(node: Node, scope: Scope) -> list[Node]:
     if not reshape or reshape.op != "Reshape" or reshape.attributes.get("allowzero"):
         return []
     first, axes = scope.producer(reshape.input(0)), range(len(perm))
-    if not first or first.op != "Transpose" or perm != channels_from_end(axes):
+    if not first or first.op != "Transpose":
+        return []
+    if (first.attributes.get("perm"), perm) != (channels_to_end(axes), channels_from_end(axes)):
         return []
     target = scope.values(reshape.input(1)) if scope.stored(reshape.input(1)) else None
-    keeps_the_rest = (target or [])[:-2] == [0] * (len(perm) - 2)
-    is_last = first.attributes.get("perm") == channels_to_end(axes)
-    return [first, reshape, node] if keeps_the_rest and is_last else []
+    return [first, reshape, node] if (target or [])[:-2] == [0] * (len(perm) - 2) else []
