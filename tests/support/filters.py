@@ -5,6 +5,7 @@ from onnx import helper
 
 from models.common import Net
 from tests.support import graphs
+from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 
 END = 2**63 - 1
@@ -50,6 +51,25 @@ class Signal(Net):
             value.type.CopyFrom(helper.make_tensor_type_proto(1, [None] * (2 + self.axes)))
         proto.opset_import[0].version = opset
         return proto
+
+
+def random_fir(rng, axes):
+    sizes = rng.integers(1, 7, axes)
+    full = axes == 2 and bool(rng.integers(2))
+    taps = rng.normal(size=sizes) if full else [rng.normal(size=size) for size in sizes]
+    pads = [rng.integers(-2, size, 2) for size in sizes]
+    return Fir(taps, rng.integers(1, 5, axes), pads, str(rng.choice(["zero", "edge"])), full)
+
+
+def anti_aliased(net, activate, x="x", crop=15):
+    x = net.filter(net.pad(x, 5, 5, mode="edge"), 12, op="ConvTranspose", strides=[2])
+    x = activate(net.slice(net.op("Mul", x, net.constant(2)), 2, crop, -crop))
+    return net.filter(net.pad(x, 5, 6, mode="edge"), 12, strides=[2])
+
+
+def snake(net, x):
+    wave = net.op("Sin", net.op("Mul", x, net.op("Exp", net.per_channel())))
+    return net.op("Add", x, net.op("Div", net.op("Mul", wave, wave), net.per_channel()))
 
 
 def filtered_ops(result):

@@ -9,22 +9,9 @@ import pytest
 
 from tests.support import graphs
 from tests.support.commands import ROOT, cli
-from tests.support.filters import Signal, filtered_ops, only_plugin
+from tests.support.filters import Signal, anti_aliased, filtered_ops, only_plugin, random_fir, snake
 from trt_fancy import Options, rewrite
-from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
-
-
-def anti_aliased(net, activate, x="x", crop=15):
-    x = net.filter(net.pad(x, 5, 5, mode="edge"), 12, op="ConvTranspose", strides=[2])
-    x = activate(net.slice(net.op("Mul", x, net.constant(2)), 2, crop, -crop))
-    return net.filter(net.pad(x, 5, 6, mode="edge"), 12, strides=[2])
-
-
-def snake(net, x):
-    wave = net.op("Sin", net.op("Mul", x, net.op("Exp", net.per_channel())))
-    return net.op("Add", x, net.op("Div", net.op("Mul", wave, wave), net.per_channel()))
-
 
 ACTIVATIONS = {
     "snake": snake,
@@ -223,20 +210,12 @@ def test_given_shapes_prove_nothing():
     graphs.assert_same(original, result.model, graphs.random_inputs(original, size=9))
 
 
-def _random_fir(rng, axes):
-    sizes = rng.integers(1, 7, axes)
-    full = axes == 2 and bool(rng.integers(2))
-    taps = rng.normal(size=sizes) if full else [rng.normal(size=size) for size in sizes]
-    pads = [rng.integers(-2, size, 2) for size in sizes]
-    return Fir(taps, rng.integers(1, 5, axes), pads, str(rng.choice(["zero", "edge"])), full)
-
-
 @pytest.mark.parametrize("opset", [8, 10, 13, 21])
 def test_the_body_is_the_reference(opset):
     rng = np.random.default_rng(opset)
     for case in range(12):
         axes = 1 + case % 2
-        up, down = (_random_fir(rng, axes) if case % 3 != skip else None for skip in (1, 2))
+        up, down = (random_fir(rng, axes) if case % 3 != skip else None for skip in (1, 2))
         op = FilteredOp(
             "snake",
             operands=("pre_bias", "post_scale"),

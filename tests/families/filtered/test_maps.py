@@ -1,5 +1,7 @@
 """A chain is recognised by the map that it computes, and never wrongly."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -7,7 +9,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tests.support import graphs
 from tests.support.filters import END, Signal, filtered_ops, only_plugin
-from trt_fancy import rewrite
+from trt_fancy import Options, rewrite
 from trt_fancy.graph import walk
 
 # Ways to put a zero after each value of a [N, 3, L] tensor.
@@ -260,8 +262,8 @@ def _random_step(net, x):
     return net.pad(x, *draw(-2, 2, 2 * axes))
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_chains_keep_their_values(seed):
+@pytest.mark.parametrize(("seed", "no_python"), [*product(range(6), [False]), (6, True), (7, True)])
+def test_random_chains_keep_their_values(seed, no_python):
     """Whatever is taken is right, at every length at which the original runs."""
     absorbed = 0
     for case in range(40):
@@ -273,8 +275,9 @@ def test_random_chains_keep_their_values(seed):
         every = walk.copy_of(original)
         del every.graph.output[:]
         every.graph.output.extend(map(helper.make_empty_tensor_value_info, values[1:]))
-        result = rewrite(original, graphs.ALL)
-        for size in (0, 1, 2, 3, 12, 13) if filtered_ops(result) else ():
+        result = rewrite(original, Options(sites="all", no_python=no_python))
+        is_taken = any(site.rewritten and site.block == "filter" for site in result.sites)
+        for size in (0, 1, 2, 3, 12, 13) if is_taken else ():
             feeds = {"x": graphs.noise(2, 2, *(size, size + 1)[: net.axes]).astype(np.float32)}
             try:
                 runs = bool(graphs.run(every, feeds))
@@ -283,7 +286,7 @@ def test_random_chains_keep_their_values(seed):
             if runs and _no_window_overhangs(every, feeds):
                 graphs.assert_same(original, result.model, feeds, tolerance=1e-4)
                 absorbed += 1
-    assert absorbed > 40
+    assert absorbed > (25 if no_python else 40)  # fewer sites have a native form
 
 
 EMPTY_INSIDE = {

@@ -62,12 +62,24 @@ def test_it_builds_as_one_engine(name):
     assert "cp" not in kinds and "pc" not in kinds, "no copy next to a plugin"
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_without_python_it_keeps_its_values_and_its_fp32_nodes(name):
+    original = NETWORKS[name][0]()
+    result = rewrite(original, Options(sites="all", no_python=True))
+    assert any(site.form for site in result.sites) and not result.plugin_nodes
+    graphs.assert_same(original, result.model, graphs.random_inputs(original, 1), 1e-4)
+    plain, native = (rewrite(original, Options("fp16", s, no_python=True)) for s in ("none", "all"))
+    assert sum(map(len, native.kept_fp32.values())) == sum(map(len, plain.kept_fp32.values()))
+
+
 @pytest.mark.runs_engines
+@pytest.mark.parametrize("no_python", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", NETWORKS)
-def test_it_agrees_on_the_gpu(name, precision):
+def test_it_agrees_on_the_gpu(name, precision, no_python):
     build, shapes, _ = NETWORKS[name]
-    assert compare(build(), Options(precision, shapes=shapes), batches=1).passed
+    options = Options(precision, "all" if no_python else "auto", shapes, no_python=no_python)
+    assert compare(build(), options, batches=1).passed
 
 
 def _exported(forward, example, dynamo, path):

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from trt_fancy.families.block import Block
+from trt_fancy.families.filtered.native import native_forms
 from trt_fancy.families.filtered.resamplers import Resampler
 from trt_fancy.families.pointwise.neighbours import Fusion
 from trt_fancy.families.refusals import plugin_site
@@ -120,11 +121,14 @@ class FilterBlock(Block):
         renamed = {{"gate": "post_scale", "offset": "residual"}[r]: v for r, v in terms.items()}
         return self.with_nodes(*fusion.nodes, output=fusion.output).with_operands(**renamed)
 
+    def _terms(self, op: FilteredOp) -> list[Operand]:
+        """Returns the inputs of `op`, in the shapes that they have in the graph."""
+        operands = (self.operands[role] for role in op.operands)
+        return [self.entry, *operands, *self.tensor_params.values()]
+
     def _inputs(self, op: FilteredOp) -> tuple[list[Operand], dict[int, tuple[int, ...]]]:
         """Returns the site's inputs and reshapes. Per-channel operands lose their trailing 1s."""
-        operands = (self.operands[role] for role in op.operands)
-        inputs = [self.entry, *operands, *self.tensor_params.values()]
-        reshapes = {}
+        inputs, reshapes = self._terms(op), {}
         if channels := self.resamplers[0].channels:
             reshapes[0] = (-1, channels, *[0] * self._axes)
         for position, value in enumerate(inputs):
@@ -154,4 +158,5 @@ class FilterBlock(Block):
         except FancyError as error:
             return replace(site, refusal=f"it is past the kernel's limits. {error}".rstrip("."))
         inputs, reshapes = self._inputs(op)
-        return plugin_site(scope, nodes, site.anchor, op, inputs, reshapes=reshapes, block="filter")
+        site = plugin_site(scope, nodes, site.anchor, op, inputs, reshapes=reshapes, block="filter")
+        return site if site.refusal else replace(site, native=native_forms(site, self._terms(op)))

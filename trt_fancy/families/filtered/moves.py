@@ -1,0 +1,107 @@
+"""Pads, crops and reshapes tensors whose lengths may be known only at run time."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from trt_fancy.graph.builder import NodeBuilder
+from trt_fancy.graph.shapes.lengths import Length, fold, unknown
+from trt_fancy_plugins.ops.filtered.fir import Mode
+
+_OPERATORS = {"+": "Add", "*": "Mul", "//": "Div"}
+_END = 2**31 - 1
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: Sequence[Length]
+
+
+class Moves:
+    """Adds nodes to `out`. Every length is in terms of those of `entry`, the tensor `name`.
+
+    Of `shape`, only the numbers count. The other lengths are read from the tensor when needed.
+    """
+
+    def __init__(self, out: NodeBuilder, name: str, shape: Sequence[object]) -> None:
+        lengths = [n if isinstance(n, int) else unknown(str(axis)) for axis, n in enumerate(shape)]
+        self.out, self.entry = out, Tensor(name, lengths)
+
+    def _leaf(self, leaf: str | int) -> str:
+        if isinstance(leaf, int):
+            return self.vector([leaf])
+        shape = self.out.emit("Shape", self.entry.name)
+        return self.out.emit("Gather", shape, self.vector([int(leaf)]))
+
+    def vector(self, lengths: Sequence[Length]) -> str:
+        """Returns the INT64 tensor that holds `lengths`."""
+        out, parts = self.out, []
+        for are_numbers, run in groupby(lengths, lambda n: isinstance(n, int)):
+            if are_numbers:
+                parts.append(out.constant(list(run), np.int64))
+            else:
+                parts += [
+                    fold(n, self._leaf, lambda op, a, b: out.emit(_OPERATORS[op], a, b))
+                    for n in run
+                ]
+        return parts[0] if len(parts) == 1 else out.emit("Concat", *parts, axis=0)
+
+    def reshape(self, x: Tensor, *shape: Length) -> Tensor:
+        """Only the first length may be 0, since Reshape takes a 0 for "as before"."""
+        if list(shape) == list(x.shape):
+            return x
+        return Tensor(self.out.emit("Reshape", x.name, self.vector(shape)), shape)
+
+    def permute(self, x: Tensor, split: Sequence[Length], order: Sequence[int]) -> Tensor:
+        """Views `x` with the shape `split`, and puts its axes in `order`. Axes of 1 are dropped."""
+        kept = [axis for axis, n in enumerate(split) if n != 1 or axis == 0]
+        perm = [kept.index(axis) for axis in order if axis in kept]
+        if perm == sorted(perm):
+            return x
+        x = self.reshape(x, *(split[axis] for axis in kept))
+        return Tensor(self.out.emit("Transpose", x.name, perm=perm), [x.shape[i] for i in perm])
+
+    def _repeat_ends(self, x: Tensor, before: Length, after: Length) -> Tensor:
+        """For an edge Pad after a 1-D convolution, TensorRT-RTX transposes the tensor twice."""
+
+        def repeated(start: int, end: int, count: Length) -> list[str]:
+            if count == 0:
+                return []
+            sample = self.out.emit("Slice", x.name, starts=[start], ends=[end], axes=[2])
+            return [self.out.emit("Expand", sample, self.vector([1, 1, count]))]
+
+        parts = [*repeated(0, 1, before), x.name, *repeated(-1, _END, after)]
+        shape = [*x.shape[:2], x.shape[2] + before + after]
+        return Tensor(self.out.emit("Concat", *parts, axis=2), shape)
+
+    def pad(self, x: Tensor, pads: Sequence[tuple[Length, Length]], mode: Mode) -> Tensor:
+        """Pads the axes after the channels. A count that is not a number needs opset 11."""
+        flat = [count for end in (0, 1) for count in (0, 0, *(pair[end] for pair in pads))]
+        if all(count == 0 for count in flat):
+            return x
+        if mode == "edge" and len(pads) == 1 and self.out.opset >= 8:
+            return self._repeat_ends(x, *pads[0])
+        named = "edge" if mode == "edge" else "constant"
+        if all(isinstance(count, int) for count in flat):
+            name = self.out.emit("Pad", x.name, pads=flat, mode=named)
+        else:
+            name = self.out.emit("Pad", x.name, self.vector(flat), mode=named)
+        lengths = (n + before + after for n, (before, after) in zip(x.shape[2:], pads, strict=True))
+        return Tensor(name, [*x.shape[:2], *lengths])
+
+    def crop(self, x: Tensor, starts: Sequence[int], lengths: Sequence[Length]) -> Tensor:
+        """Keeps `lengths` samples of the axes after the channels, from `starts` on."""
+        if list(lengths) == list(x.shape[2:]):
+            return x
+        ends: list[Length] = []
+        for start, length, whole in zip(starts, lengths, x.shape[2:], strict=True):
+            from_end = start + length - whole
+            ends.append((from_end or _END) if isinstance(from_end, int) else start + length)
+        axes = list(range(2, len(x.shape)))
+        if all(isinstance(end, int) for end in ends):
+            name = self.out.emit("Slice", x.name, starts=list(starts), ends=ends, axes=axes)
+        else:
+            name = self.out.emit("Slice", x.name, *map(self.vector, (starts, ends, axes)))
+        return Tensor(name, [*x.shape[:2], *lengths])
