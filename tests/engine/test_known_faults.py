@@ -35,6 +35,11 @@ def mish_between_convolutions():
     return model(body, "T[2,32,16,16] x", "T[2,32,16,16] y", w=noise(32, 32, 3, 3))
 
 
+def narrow_convolutions():
+    body = "a = Conv <pads = [1, 1]> (x, w); r = LeakyRelu(a); y = Conv <pads = [1, 1]> (r, w)"
+    return model(body, "T[8,32,65536] x", "T[8,32,65536] y", w=noise(32, 32, 3))
+
+
 def parsed(proto, profile):
     return network.parse(network.for_parser(proto, profile), network.new_builder(None)[0])
 
@@ -100,6 +105,11 @@ CASES = {
         test_loops.model_of("an input"),
         test_loops.OPTIONS,
         starts_from_an_input,
+    ),
+    "fuse nothing across a fold": (
+        narrow_convolutions(),
+        Options("fp16", "all", no_python=True),
+        has_kernel(lambda name: "Resh" in name and "Max" in name),
     ),
     "copy around a plugin": (mish_between_convolutions(), Options("fp16", "all"), copies_inside),
     "fuse a wrong kernel": (

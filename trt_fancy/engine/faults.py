@@ -10,6 +10,7 @@ from trt_fancy.engine import forms
 from trt_fancy.engine.biases import shield_biases
 from trt_fancy.engine.fusions import shield_fusions
 from trt_fancy.engine.settings import BuildTarget
+from trt_fancy.families.catalogue import join_runs
 from trt_fancy.graph.scope import Graph
 
 RTX, FULL, FILE = "TensorRT-RTX", "full TensorRT", "the rewritten file"
@@ -36,6 +37,9 @@ FAULTS = [
     KnownFault("rename an input", "RTX 1.7", forms.copy_loop_conditions, {RTX, FULL, FILE}),
     KnownFault("fail on a second Elu", "RTX 1.7", forms.express_elu_as_selu, {RTX}),
     KnownFault("forget a loop's state", "RTX 1.6", forms.shield_initial_states, {RTX, FILE}),
+    KnownFault(
+        "fuse nothing across a fold", "RTX 1.6, 1.7", lambda g, _: join_runs(g), {RTX, FULL, FILE}
+    ),
     KnownFault("copy around a plugin", "RTX 1.7", forms.lay_out_plugins, {RTX, FULL}),
     KnownFault("fuse a wrong kernel", "RTX 1.6, 1.7", shield_fusions, {RTX, FILE}),
     KnownFault("drop a bias", "RTX 1.6, 1.7", shield_biases, {RTX, FILE}),

@@ -47,6 +47,8 @@ class _State:
     sites: list[SiteReport] = field(default_factory=list)
     site_tensors: dict[str, set[str]] = field(default_factory=dict)
     """The outputs of each site's nodes, by the site's own output."""
+    layer_tensors: dict[str, set[str]] = field(default_factory=dict)
+    """The same, for the native layers that replaced a site."""
     names: NodeNames = field(default_factory=lambda: NodeNames(()))
     """The nodes as they were before any site was replaced."""
     unfused: set[str] = field(default_factory=set)
@@ -140,7 +142,7 @@ def _replace_sites(state: _State) -> None:
         floats = NodeNames(root.walk(), _gives_floats)
         state.unfused.update(floats.select(pattern, "--unfuse", "node that gives floats"))
     state.graph = edited.graph
-    splice(state.graph, edited.chosen)
+    state.layer_tensors = splice(state.graph, edited.chosen)
     state.notes += check_conflicts(state.graph.model, profile, named)
 
 
@@ -152,7 +154,8 @@ def _asked_fp32(state: _State) -> set[str]:
             "and give its result's `keep` as keep_fp32."
         )
     kept = {name for p in state.options.keep_fp32 for name in state.names.select(p, "--keep-fp32")}
-    return kept | {site for site, tensors in state.site_tensors.items() if tensors & kept}
+    sites = {site for site, tensors in state.site_tensors.items() if tensors & kept}
+    return kept.union(sites, *(state.layer_tensors.get(site, ()) for site in sites))
 
 
 def _cast(state: _State) -> None:

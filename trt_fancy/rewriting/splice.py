@@ -31,10 +31,19 @@ def _add_plugin(site: Site, call: PluginCall, x: TensorInfo, library: FunctionLi
     out.add(node)
 
 
-def _add_layers(site: Site, layers: NativeLayers) -> None:
-    out = site.scope.before(site.nodes[-1])
-    for result, name in zip(layers.emit(out), site.outputs, strict=True):
-        out.emit("Identity", result, output=name)
+def _add_layers(site: Site, layers: NativeLayers) -> set[str]:
+    """Returns the first outputs of the new nodes."""
+    scope, count = site.scope, len(site.scope.proto.node)
+    results = list(layers.emit(out := scope.before(site.nodes[-1])))
+    added = scope.proto.node[count:]
+    fresh = {node.output[0] for node in added if len(node.output) == 1}
+    for result, name in zip(results, site.outputs, strict=True):
+        is_free = result in fresh and results.count(result) == 1 and not scope.readers(result)
+        if is_free and (maker := scope.producer(result)):
+            maker.set_outputs([name])  # beside an Identity, TensorRT-RTX picks another kernel
+        else:
+            out.emit("Identity", result, output=name)
+    return {node.output[0] for node in scope.proto.node[count:]}
 
 
 def _complete(node: Node, scope: Scope, library: FunctionLibrary) -> None:
@@ -47,8 +56,10 @@ def _complete(node: Node, scope: Scope, library: FunctionLibrary) -> None:
     library.attach(node.proto, op, infos[0].dtype, infos[0].rank)
 
 
-def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> None:
+def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> dict[str, set[str]]:
+    """Returns the tensors of the native layers that it adds, by their site's output."""
     scope: Scope
+    added = {}
     library = FunctionLibrary(graph.model)
     hidden = {node.output for site in chosen for node in site.nodes}
     hidden -= {name for site in chosen for name in site.outputs}
@@ -65,8 +76,9 @@ def splice(graph: Graph, chosen: Mapping[Site, Replacement]) -> None:
         if isinstance(replacement, PluginCall):
             _add_plugin(site, replacement, infos[site], library)
         else:
-            _add_layers(site, replacement)
+            added[site.output] = _add_layers(site, replacement)
     for scope in {site.scope for site in chosen if site.more_outputs}:
         scope.sort()
     if graph.tidy():
         library.commit()
+    return added

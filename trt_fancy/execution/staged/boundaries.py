@@ -30,7 +30,7 @@ class Boundaries:
     """The layouts of the tensors that may cross a cut.
 
     formats: TensorRT's name for the format of each tensor that is channels-last at a cut.
-    twins: by their outputs, the Transposes that only give such memory a second name.
+    twins: by their outputs, the Transposes and Reshapes that only give such memory a second name.
     """
 
     def __init__(
@@ -48,12 +48,25 @@ class Boundaries:
             if (last := dense_format(info, half_hwc))
         }
         pairs = {frozenset(pair) for pair in layout.transposed.items() if pair[0] in self.formats}
+        regrouped = {
+            name
+            for names in layout.regrouped
+            if [name in self.formats for name in names] == [True, False, False, True]
+            and not any(name in linear for name in names)
+            for name in names[1:]
+        }
         self.twins = {
             node.output[0]: node
             for node in nodes
-            if node.op_type == "Transpose" and frozenset((*node.input, *node.output)) in pairs
+            if node.output[0] in regrouped
+            or (node.op_type == "Transpose" and frozenset((*node.input, *node.output)) in pairs)
         }
 
+    def renamings(self, name: str) -> list[NodeProto]:
+        """The twins that lead to `name` from the tensor that owns its memory."""
+        twin = self.twins.get(name)
+        return [*self.renamings(twin.input[0]), twin] if twin else []
+
     def memory_of(self, name: str) -> str:
-        """The tensor that owns the memory of `name`: a twin's input, or else `name` itself."""
-        return self.twins[name].input[0] if name in self.twins else name
+        """The tensor that owns the memory of `name`, which is itself unless a twin makes it."""
+        return self.renamings(name)[0].input[0] if name in self.twins else name

@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from trt_fancy.execution.staged import measuring
 from trt_fancy.execution.staged.boundaries import Boundaries
 from trt_fancy.execution.staged.extents import Extents
+from trt_fancy.families.catalogue import join_runs
 from trt_fancy.graph import nodes, walk, weights
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph
@@ -68,6 +69,7 @@ class _Cutter:
 
     def __init__(self, graph: Graph, profile: Profile, half_hwc: bool) -> None:
         self._graph, self._profile = graph, profile
+        join_runs(graph)
         self._layout = transpose_plugins(graph, usual_shapes(profile))
         self._extents = Extents(graph, profile)
         self._stored = {tensor.name: tensor for tensor in graph.proto.initializer}
@@ -191,8 +193,9 @@ class _Cutter:
         for node in self._with_statics(members):
             for name in dict.fromkeys(walk.reads(node)):
                 if name not in made and self._boundaries.memory_of(name) in made:
-                    body.append(self._boundaries.twins[name])
-                    made.add(name)
+                    twins = [t for t in self._boundaries.renamings(name) if t.output[0] not in made]
+                    body += twins
+                    made.update(twin.output[0] for twin in twins)
             body.append(node)
             made.update(filter(None, node.output))
         body = _needed(body, outputs)

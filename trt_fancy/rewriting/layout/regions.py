@@ -9,6 +9,7 @@ from collections import defaultdict
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops import categories as ops
+from trt_fancy.graph.ops.regrouping import regrouping
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
@@ -46,6 +47,8 @@ def channels_last_values(scope: Scope) -> set[str]:
     for node in scope.nodes:
         if node.op in _CHANNELS_LAST:
             seeds += [node.sources[0], node.output]
+        elif steps := regrouping(node, scope):
+            seeds += [steps[0].input(0), node.output]
         elif node.op not in _FIX_THE_ORDER:
             made = [name for name in node.proto.output if has_layout(name, scope)]
             for name in (tensors := [*made, *data_of(node, scope)]):

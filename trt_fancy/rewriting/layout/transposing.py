@@ -12,6 +12,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
+from trt_fancy.graph.ops.regrouping import regrouping
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import AXIS_UPDATES, Move
@@ -30,11 +31,13 @@ class TensorLayouts:
     channels_last: those that TensorRT keeps in that layout.
     transposed: the name of each one's N x ... x C form, if it has one.
     padded: the real number of channels of each that has gained some.
+    regrouped: the input and the three results of each regrouping of positions into channels.
     """
 
     channels_last: set[str] = field(default_factory=set)
     transposed: dict[str, str] = field(default_factory=dict)
     padded: dict[str, int] = field(default_factory=dict)
+    regrouped: list[list[str]] = field(default_factory=list)
 
 
 class _Transposer:
@@ -147,6 +150,8 @@ class _Transposer:
         scope = self._scope
         if not self._plugins:
             return TensorLayouts(self._region)
+        found = filter(None, (regrouping(node, scope) for node in scope.nodes))
+        regrouped = [[steps[0].input(0), *(node.output for node in steps)] for steps in found]
         for node in scope.nodes:
             rank = scope.info(node.output).rank or 0
             if node in self._plugins:
@@ -155,7 +160,7 @@ class _Transposer:
                 self._keep(node, rank)
         walk.drop_named(scope.proto.value_info, self._padded)
         padded = {name: scope.info(name).sizes[1] for name in self._padded}
-        return TensorLayouts(self._region, self._last, padded)
+        return TensorLayouts(self._region, self._last, padded, regrouped)
 
 
 def transpose_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> TensorLayouts:
