@@ -1,0 +1,86 @@
+"""Padding the channels between convolutions changes no result."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import assert_same, ints, model, noise, statistics
+from trt_fancy.families.convolutions.channels import pad_channels
+from trt_fancy.graph import walk
+from trt_fancy.graph.scope import Graph
+
+HALVES = {
+    "Split": "p, q = Split <axis = 1, num_outputs = 2> (d)",
+    "Slice": """s = Shape(d); c = Gather(s, one); h = Div(c, two)
+        p = Slice(d, zero, h, one); q = Slice(d, h, c, one)""",
+}
+MIDDLES = {
+    "gate": "g = Erf(p); m = Mul(g, q)",
+    "infinite at zero": "g = Abs(p); l = Log(g); r = Div(q, q); m = Mul(l, r)",
+    "constants": "n = BatchNormalization(p, gamma, beta, mean, var); g = PRelu(n, each); m = Sub(g, q)",
+    "excitation": """g = GlobalAveragePool(p); e = Conv(g, square); t = Sigmoid(e); u = Mul(q, t)
+        m = MaxPool <kernel_shape = [2, 2]> (u)""",
+    "shape": "z = Shape(q); g = Expand(half, z); t = ReduceSum <keepdims = 0> (g); m = Mul(p, t)",
+}
+
+
+def block(middle, count, halves="Split", last="y = Conv(m, out)", outputs="T[?,?,?,?] y"):
+    return model(
+        f"""a = Conv(x, wide, bias); d = Conv <group = {2 * count}, pads = [1, 1, 1, 1]> (a, taps, bias)
+        {HALVES[halves]}; {middle}; {last}""",
+        "T[N,5,H,W] x",
+        outputs,
+        wide=noise(2 * count, 5, 1, 1),
+        bias=noise(2 * count),
+        taps=noise(2 * count, 1, 3, 3),
+        square=noise(count, count, 1, 1) / 8,
+        out=noise(5, count, 1, 1) / 8,
+        up=noise(3 * count, 5, 2, 2) / 8,
+        each=noise(count, 1, 1),
+        half=0.01,
+        zero=ints(0),
+        one=ints(1),
+        two=ints(2),
+        **statistics(count),
+    )
+
+
+def padded(original):
+    graph = Graph(walk.copy_of(original))
+    return pad_channels(graph), graph
+
+
+def assert_padded(original, count):
+    blocks, graph = padded(original)
+    whole = count + -count % 8
+    assert blocks and [graph.shape(name)[1] for name in "dpq"] == [2 * whole, whole, whole]
+    assert_same(original, graph.model, {"x": noise(2, 5, 3, 4).astype(np.float32)}, 1e-4)
+    assert padded(graph.model)[0] == 0
+
+
+@pytest.mark.parametrize("halves", HALVES)
+@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.parametrize("count", [29, 36, 127])
+def test_each_half_is_padded(middle, halves, count):
+    assert_padded(block(MIDDLES[middle], count, halves), count)
+
+
+def test_parts_that_are_joined_again():
+    last = "y = ConvTranspose <strides = [2, 2]> (m, up)"
+    assert_padded(block("m = Concat <axis = -3> (q, d)", 31, last=last), 31)
+
+
+@pytest.mark.parametrize(
+    ("middle", "count", "outputs"),
+    [
+        (MIDDLES["gate"], 32, ""),
+        (MIDDLES["gate"], 9, ""),
+        (MIDDLES["gate"], 31, ", T[?,?,?,?] g"),
+        ("g = Softmax <axis = 1> (p); m = Mul(g, q)", 31, ""),
+        ("g = ReduceMean(p, one); m = Mul(g, q)", 31, ""),
+        ("i = QuantizeLinear(p, half); g = DequantizeLinear(i, half); m = Mul(g, q)", 31, ""),
+    ],
+)
+def test_what_is_left_alone(middle, count, outputs):
+    original = block(middle, count, outputs=f"T[?,?,?,?] y{outputs}")
+    blocks, graph = padded(original)
+    assert not blocks and graph.model == original
