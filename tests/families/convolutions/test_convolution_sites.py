@@ -1,0 +1,70 @@
+"""Which convolutions are sites, and what a rewrite makes of them."""
+
+import pytest
+
+from tests.support.graphs import model, noise, op_types, random_inputs, rewritten
+from trt_fancy import Options, rewrite
+from trt_fancy.graph import weights
+from trt_fancy.graph.scope import Graph
+
+NATIVE = Options(sites="all", no_python=True)
+STEM = "Conv <strides = [2, 2], pads = [3, 3, 3, 3]>", (8, 3, 7, 7)
+NARROW = "Conv <pads = [3, 3]>", (32, 32, 7)
+UPSAMPLING = "ConvTranspose <strides = [2], pads = [1, 1]>", (16, 8, 4)
+
+
+def single(node, shape, sizes, opset=18):
+    outputs = f"T[{','.join('?' * len(shape))}] y"
+    return model(f"y = {node} (x, w)", f"T[{sizes}] x", outputs, opset, w=noise(*shape) / 8)
+
+
+@pytest.mark.parametrize(
+    ("node", "sizes", "opset", "form"),
+    [
+        (STEM, "N,3,H,W", 18, "space-to-depth"),
+        (STEM, "N,3,9,12", 9, "space-to-depth"),
+        (NARROW, "N,32,6", 18, "folded"),
+        (UPSAMPLING, "N,16,L", 13, "phases"),
+    ],
+)
+def test_each_kind(node, sizes, opset, form):
+    original = single(*node, sizes, opset)
+    for size in (1, 4, 7):
+        result = rewritten(original, NATIVE, random_inputs(original, 1, size), 1e-4)
+    assert [site.form for site in result.sites] == [form]
+    assert "ConvTranspose" not in op_types(result)
+
+
+@pytest.mark.parametrize(
+    ("node", "sizes"),
+    [
+        (STEM, "1,3,32,32"),
+        (NARROW, "N,32,L"),
+        (NARROW, "N,32,7"),
+        (("Conv <pads = [3, 3]>", (128, 128, 7)), "N,128,8"),
+    ],
+)
+def test_no_site(node, sizes):
+    assert not rewrite(single(*node, sizes), NATIVE).sites
+
+
+def test_a_quantised_convolution_is_left_alone():
+    body = f"q = QuantizeLinear(x, step); d = DequantizeLinear(q, step); y = {STEM[0]} (d, w)"
+    original = model(body, "T[N,3,H,W] x", "T[?,?,?,?] y", step=0.1, w=noise(*STEM[1]))
+    assert not rewrite(original, NATIVE).sites
+
+
+@pytest.mark.parametrize("sites", ["auto", "none"])
+def test_a_site_that_is_left_loads_no_weights(sites, monkeypatch):
+    original = single(UPSAMPLING[0], (64, 32, 4), "N,64,L")
+    monkeypatch.setattr(weights, "to_array", None)
+    result = rewrite(original, Options(sites=sites))
+    assert len(result.sites) == 1 and op_types(result) == ["ConvTranspose"]
+
+
+def test_keep_fp32_holds_for_the_folded_convolution():
+    body = f"a = {NARROW[0]} (x, w); y = {NARROW[0]} (a, w)"
+    original = model(body, "T[N,32,8] x", "T[N,32,8] y", w=noise(*NARROW[1]) / 16)
+    graph = Graph(rewrite(original, Options("fp16", "all", keep_fp32="a", no_python=True)).model)
+    types = [graph.dtype(node.input(1)) for node in graph.nodes if node.op == "Conv"]
+    assert types == ["float32", "float16"]
