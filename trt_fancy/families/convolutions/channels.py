@@ -1,7 +1,7 @@
-"""Pads the channels between convolutions to a multiple of 8, so that kernels access 16 bytes at once.
+"""Pads the channels between convolutions to a multiple of 8, for accesses of 16 bytes.
 
 The convolutions before a block get more filters, and those after it get weights of zero for them.
-Each extra channel repeats a real one, so it is finite wherever that is, whatever the block computes.
+Each extra channel repeats a real one, so whatever the block computes, it is finite if that one is.
 A tensor that is split or concatenated is padded after each of its parts.
 """
 
@@ -80,8 +80,9 @@ def _pieces(node: Node, scope: Scope) -> _Step | None:
         arguments = (scope.argument(node, key) for key in ("starts", "ends", "axes", "steps"))
         bounds = slices(scope.call(node)) if _channels(x, scope) and None not in arguments else {}
         start, _, stride = (bounds.get(1) if len(bounds) == 1 else None) or (0, 0, 0)
-        is_plain = stride == 1 and isinstance(start, int)
-        return _Step([_Link(node.output, x, start)]) if is_plain else None
+        if stride != 1 or not isinstance(start, int):
+            return None
+        return _Step([_Link(node.output, x, start)])
     if node.attributes.get("axis", 0) not in (1, 1 - rank):
         return None
     parts, whole = (node.proto.output, x) if node.op == "Split" else (node.sources, node.output)
@@ -102,7 +103,9 @@ def _step(node: Node, scope: Scope) -> _Step | None:
         is_depthwise = found and found.groups == found.inputs == found.outputs
         return step if found and is_depthwise and found.has_constant_weights() else None
     is_known = node.op in (*_POOLS, *_NORMS) and not batchnorm.is_training(node)
-    return step if is_known and all(scope.constant(n) is not None for n in node.sources[1:]) else None
+    return (
+        step if is_known and all(scope.constant(n) is not None for n in node.sources[1:]) else None
+    )
 
 
 def _dense(node: Node, scope: Scope) -> Convolution | None:
