@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,25 +28,37 @@ class Moves:
     def __init__(self, out: NodeBuilder, name: str, shape: Sequence[object]) -> None:
         lengths = [n if isinstance(n, int) else unknown(str(axis)) for axis, n in enumerate(shape)]
         self.out, self.entry = out, Tensor(name, lengths)
+        self._made: dict[tuple[object, ...], str] = {}
+
+    def _once(self, op_type: str, *inputs: str) -> str:
+        """TensorRT's build slows with every node that computes a length."""
+        if (key := (op_type, *inputs)) not in self._made:
+            along: dict[str, Any] = {"axis": 0} if op_type == "Concat" else {}
+            self._made[key] = self.out.emit(op_type, *inputs, **along)
+        return self._made[key]
+
+    def _numbers(self, *numbers: Length) -> str:
+        if numbers not in self._made:
+            self._made[numbers] = self.out.constant(numbers, np.int64)
+        return self._made[numbers]
 
     def _leaf(self, leaf: str | int) -> str:
         if isinstance(leaf, int):
-            return self.vector([leaf])
-        shape = self.out.emit("Shape", self.entry.name)
-        return self.out.emit("Gather", shape, self.vector([int(leaf)]))
+            return self._numbers(leaf)
+        return self._once("Gather", self._once("Shape", self.entry.name), self._numbers(int(leaf)))
+
+    def _combine(self, operation: str, a: str, b: str) -> str:
+        return self._once(_OPERATORS[operation], a, b)
 
     def vector(self, lengths: Sequence[Length]) -> str:
         """Returns the INT64 tensor that holds `lengths`."""
-        out, parts = self.out, []
+        parts = []
         for are_numbers, run in groupby(lengths, lambda n: isinstance(n, int)):
             if are_numbers:
-                parts.append(out.constant(list(run), np.int64))
+                parts.append(self._numbers(*run))
             else:
-                parts += [
-                    fold(n, self._leaf, lambda op, a, b: out.emit(_OPERATORS[op], a, b))
-                    for n in run
-                ]
-        return parts[0] if len(parts) == 1 else out.emit("Concat", *parts, axis=0)
+                parts += [fold(n, self._leaf, self._combine) for n in run]
+        return parts[0] if len(parts) == 1 else self._once("Concat", *parts)
 
     def reshape(self, x: Tensor, *shape: Length) -> Tensor:
         """Only the first length may be 0, since Reshape takes a 0 for "as before"."""
