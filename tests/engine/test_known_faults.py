@@ -1,5 +1,6 @@
 """Each entry of the table of TensorRT's faults has a model that shows it."""
 
+import numpy as np
 import pytest
 
 from tests.engine import test_biases, test_fusions, test_guarding, test_loops
@@ -26,6 +27,12 @@ def loop_on_an_input():
 def elus_after_an_lstm():
     body = "h = LSTM <hidden_size = 4> (x, w, w); a = Elu(h); b = MatMul(a, k); y = Elu(b)"
     return model(body, "T[5,2,4] x", "T[5,1,2,4] y", w=noise(1, 16, 4), k=noise(4, 4))
+
+
+def lstm_with_lengths():
+    body = "m = MatMul(x, k); y = LSTM <hidden_size = 2> (m, w, w, , n)"
+    constants = {"k": noise(2, 2), "w": noise(1, 8, 2), "n": np.int32([2])}
+    return model(body, "T[3,1,2] x", "T[3,1,1,2] y", **constants)
 
 
 def mish_between_convolutions():
@@ -101,6 +108,7 @@ CASES = {
     "assume wrong defaults": (model("y = Trilu(x)"), PLAIN, keeps_the_lower_triangle),
     "rename an input": (loop_on_an_input(), PLAIN, lacks_an_input),
     "fail on a second Elu": (elus_after_an_lstm(), PLAIN, does_not_build),
+    "fail on a recurrent layer": (lstm_with_lengths(), HALF, does_not_build),
     "forget a loop's state": (
         test_loops.model_of("an input"),
         test_loops.OPTIONS,

@@ -6,18 +6,19 @@ In any precision, it fuses such a product with its bias and its ReLU or GELU, an
 that leaves b out. Two negations after the bias change no value, and keep the three apart.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
 
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
-from trt_fancy.graph.calls import Definition, FunctionId, callee, check_expansion, is_own_call
+from trt_fancy.graph.calls import Definition, is_own_call
+from trt_fancy.graph.dataflow import ForwardAnalysis
+from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.ops.categories import CASTS, MATRIX_PRODUCTS, SHAPE_READERS, VIEWS
-from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shields import shield_definitions
 
 _SUMS = ("Add", "Sub", "Sum")
@@ -47,14 +48,11 @@ class _Path:
     """Up to two multiplications on the way. The activation's main node resets them."""
 
 
-_Paths = defaultdict[str, set[_Path]]
-
-
-def _after(node: NodeProto, made: str, place: int, inputs: list[set[_Path]]) -> set[_Path]:
-    """The paths of the node's output `made`, given those of its inputs."""
-    op = walk.standard_op(node)
-    if op in MATRIX_PRODUCTS and len(node.input) > 1:
-        return {_Path(place, made if op == "Gemm" and any(node.input[2:]) else "")}
+def _after(node: Node, place: int, inputs: list[set[_Path]]) -> set[_Path]:
+    """The paths of the node's outputs, given those of its inputs."""
+    op, made = node.op, node.output
+    if op in MATRIX_PRODUCTS and node.input(1):
+        return {_Path(place, made if op == "Gemm" and node.input(2) else "")}
     if op in _STOPS:
         return set()
     before = sorted(set().union(*inputs[: 1 if op == "CastLike" else None]))[-_NEAREST:]
@@ -72,51 +70,41 @@ def _after(node: NodeProto, made: str, place: int, inputs: list[set[_Path]]) -> 
     return after
 
 
-def _at_risk(model: ModelProto, enters: Callable[[NodeProto], bool]) -> set[Definition]:
-    """The biased products whose activation is multiplied. It follows the calls that it `enters`."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    definitions: dict[str, Definition] = {}
-    found, places = set[str](), count()
+class _Products(ForwardAnalysis[set[_Path]]):
+    """`at_risk` has the biased products whose activation is multiplied."""
 
-    def follow(
-        nodes: Iterable[NodeProto], paths: _Paths, home: FunctionId | None, call: str
-    ) -> None:
-        for node in nodes:
-            if functions and callee(node) in functions and enters(node):
-                body = functions[callee(node)]
-                inner = _Paths(
-                    set, zip(body.input, map(paths.__getitem__, node.input), strict=False)
-                )
-                follow(
-                    body.node, inner, callee(node), f"{call}{walk.node_name(node)}#{next(places)}/"
-                )
-                paths.update(zip(node.output, map(inner.__getitem__, body.output), strict=False))
-                continue
-            op, inputs = walk.standard_op(node), [paths[name] for name in node.input if name]
-            if op not in _SAFE_READERS:
-                for path in set().union(*inputs[2 if op == "Gemm" else 0 :]):  # C times beta
-                    if path.activation and len(path.factors) >= _ACTIVATIONS[path.activation]:
-                        found.add(path.biased)
-            bodies = []
-            for graph in walk.subgraphs(node):
-                follow(graph.node, paths, home, call)
-                bodies.append([paths[output.name] for output in graph.output])
-            for back, name in enumerate(reversed(node.output), 1):
-                given = [body[-back] for body in bodies if back <= len(body)]
-                paths[name] = _after(node, call + node.output[0], next(places), given or inputs)
-            if home and op in (*_SUMS, "Gemm"):
-                definitions[call + node.output[0]] = home, node.output[0]
-            paths.pop("", None)
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.at_risk, self._places = set[str](), count()
+        self.run(graph)
 
-    check_expansion(model, enters)
-    follow(model.graph.node, _Paths(set), None, "")
-    return {definitions.get(name, (None, name)) for name in found}
+    def join(self, earlier: set[_Path] | None, result: set[_Path] | None) -> set[_Path]:
+        return (earlier or set()) | (result or set())
+
+    def visit(self, node: Node, scope: Scope) -> None:
+        inputs = [self.facts.get(name, set()) for name in node.proto.input if name]
+        if node.op not in _SAFE_READERS:
+            for path in set().union(*inputs[2 if node.op == "Gemm" else 0 :]):  # C times beta
+                if path.activation and len(path.factors) >= _ACTIVATIONS[path.activation]:
+                    self.at_risk.add(path.biased)
+        paths = set() if scope.subgraphs(node) else _after(node, next(self._places), inputs)
+        self.facts.update(dict.fromkeys(node.proto.output, paths))
+
+
+def _at_risk(model: ModelProto, opened: Callable[[NodeProto], bool]) -> set[Definition]:
+    """Looks at a copy without weights, in which the `opened` calls are inlined."""
+    body = GraphProto(node=model.graph.node, output=model.graph.output)
+    graph = Graph(ModelProto(graph=body, functions=model.functions))
+    definitions = Inliner(graph, opened).definitions
+    return {definitions.get(name, (None, name)) for name in _Products(graph).at_risk}
 
 
 def shield_biases(graph: Graph, target: BuildTarget | None) -> int:
-    """Returns the number of shields."""
-    at_risk = _at_risk(graph.model, is_own_call)
-    if not target and walk.plugin_nodes(graph.model):
-        # A parser that cannot find a plugin inlines the plugin node's function too.
-        at_risk |= _at_risk(graph.model, lambda node: True)
+    """Returns the number of shields. For a build, local functions have been inlined already."""
+    if not any(node.op_type in MATRIX_PRODUCTS for node in walk.model_nodes(graph.model)):
+        return 0
+    if target or not graph.model.functions:
+        return shield_definitions(graph, {(None, name) for name in _Products(graph).at_risk})
+    # A parser that cannot find a plugin inlines the plugin node's function too.
+    at_risk = _at_risk(graph.model, is_own_call) | _at_risk(graph.model, lambda node: True)
     return shield_definitions(graph, at_risk)

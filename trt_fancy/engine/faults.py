@@ -1,6 +1,7 @@
 """The table of TensorRT's known faults, each with the graph pass that avoids it.
 
-tests/engine/test_known_faults.py has a model that shows each one.
+tests/engine/test_known_faults.py has a model that shows each one. What TensorRT refuses outright
+is in `rewriting/lowering/table.py`.
 """
 
 from collections.abc import Callable, Set
@@ -36,6 +37,7 @@ FAULTS = [
     KnownFault("assume wrong defaults", "RTX 1.7", forms.state_defaults, {RTX, FULL, FILE}),
     KnownFault("rename an input", "RTX 1.7", forms.copy_loop_conditions, {RTX, FULL, FILE}),
     KnownFault("fail on a second Elu", "RTX 1.7", forms.express_elu_as_selu, {RTX}),
+    KnownFault("fail on a recurrent layer", "RTX 1.7", forms.shield_recurrent_inputs, {RTX, FILE}),
     KnownFault("forget a loop's state", "RTX 1.6", forms.shield_initial_states, {RTX, FILE}),
     KnownFault(
         "fuse nothing across a fold", "RTX 1.6, 1.7", lambda g, _: join_runs(g), {RTX, FULL, FILE}

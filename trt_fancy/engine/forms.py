@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph.dataflow import origin, producer_op
+from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.ops.categories import RECURRENT, VIEWS
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import info_of
@@ -13,6 +14,7 @@ from trt_fancy.inputs.shapes import model_inputs, usual_shapes
 from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy.rewriting.layout.widening import widen_plugins
 
+_FP32 = onnx_type("float32")
 _LOOPS = RECURRENT | {"Loop", "Scan"}
 _ONNX_DEFAULTS = {"RoiAlign": {"sampling_ratio": 0}, "Trilu": {"upper": 1}}
 _NEGATABLE = ("bfloat16", "float16", "float32", "float64", "int32", "int64")
@@ -42,6 +44,14 @@ def express_elu_as_selu(graph: Graph, target: BuildTarget | None) -> None:
     for _, node in _nodes_of(graph, "Elu") if any(_nodes_of(graph, *_LOOPS)) else ():
         node.set_op("Selu")
         node.set_attributes(alpha=node.attributes.get("alpha", 1.0), gamma=1.0)
+
+
+def shield_recurrent_inputs(graph: Graph, target: BuildTarget | None) -> int:
+    """TensorRT-RTX fails to build a recurrent layer right after a Cast to FP32."""
+    casts = (scope.producer(node.input(0)) for scope, node in _nodes_of(graph, *RECURRENT))
+    names = {n.output for n in casts if n and n.op == "Cast" and n.attributes["to"] == _FP32}
+    add_shields(graph, names)
+    return len(names)
 
 
 def _initial_states(node: Node) -> range:

@@ -62,12 +62,17 @@ def unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
     unname(model, {*PLACEHOLDERS, *misleading_names(model, profile)})
 
 
-def for_parser(model: ModelProto, profile: Profile, gpu: driver.Gpu | None = None) -> ModelProto:
+def for_parser(
+    model: ModelProto, profile: Profile, gpu: driver.Gpu | None = None, plugins: bool = True
+) -> ModelProto:
     """A copy that avoids the faults of the TensorRT in use. Its local functions are inlined and
-    its nodes have distinct names, so that its plugin layers can be counted."""
+    its nodes have distinct names, so that its plugin layers can be counted.
+
+    Without `plugins`, standard operators stand in for the plugin nodes.
+    """
     graph = Graph(walk.copy_of(model))
     strip_shields(graph)
-    Inliner(graph)
+    Inliner(graph, lambda node: not (plugins and walk.is_plugin(node)))
     seen: set[str] = set()
     for node in (node for scope in reversed(list(graph.walk())) for node in scope.nodes):
         node.proto.name = graph.new_name(node.name) if node.name in seen else node.name

@@ -42,7 +42,7 @@ def _canceller() -> Any:
 def rehearse(model: ModelProto, profile: Profile) -> tuple[Literal["import", "build"], str] | None:
     """The step that fails, and why. Without the shapes of all the inputs, it is only parsed."""
     builder, gpu = new_builder(tf32=None)
-    model = for_parser(model, profile, gpu)
+    model = for_parser(model, profile, gpu, plugins=False)
     unname_unequal_dimensions(model, profile)
     try:
         network, _parser = parse(model, builder)

@@ -12,7 +12,6 @@ from trt_fancy.engine.network import NotImported, for_parser, new_builder, parse
 from trt_fancy.engine.rehearsal import rehearse
 from trt_fancy.graph import walk
 from trt_fancy.graph.dtypes import onnx_type
-from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.folding import fold_shape_arithmetic
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
@@ -94,7 +93,7 @@ def fault_of_a_node(message: str) -> str:
 
 def _explained(found: list[Unsupported], model: ModelProto, profile: Profile) -> list[Unsupported]:
     """Adds the conditions that kept the lowering rules from these nodes."""
-    declined = lower(Graph(for_parser(without_plugins(model), profile))).declined if found else {}
+    declined = lower(Graph(for_parser(model, profile, plugins=False))).declined if found else {}
     groups = defaultdict(list)
     for index, each in enumerate(found):
         for name in each.nodes:
@@ -133,7 +132,7 @@ def _cut_out(graph: Graph, names: set[str]) -> None:
 
 def unimportable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """The parser stops at the first node that it refuses, so that is cut out and it starts over."""
-    original, model = model, for_parser(without_plugins(model), profile)
+    original, model = model, for_parser(model, profile, plugins=False)
     graph = Graph(model)
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
     builder, _ = new_builder(tf32=None)
@@ -196,7 +195,7 @@ def _why_unbuilt(probe: ModelProto) -> str:
 
 def unbuildable(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """Builds one node alone for each unusual operator and combination of input types."""
-    original, model = model, for_parser(without_plugins(model), profile)
+    original, model = model, for_parser(model, profile, plugins=False)
     if _ALWAYS_BUILT.issuperset(node.op_type for node in model.graph.node):
         return []
     shapes = {n: _assumed_shape(i) for n, i in model_inputs(model).items() if i.shape is not None}
@@ -224,5 +223,5 @@ def unsupported(model: ModelProto, profile: Profile) -> list[Unsupported]:
     """All that TensorRT refuses. Raises MachineError if its builder cannot start."""
     if found := [*unimportable(model, profile), *unbuildable(model, profile)]:
         return found
-    failure = rehearse(without_plugins(model), profile)
+    failure = rehearse(model, profile)
     return [Unsupported("", *failure, nodes=[])] if failure else []

@@ -7,8 +7,3 @@ def keep_name(node: Node, body: Body) -> None:
     """An unnamed node goes by its first output. Call this before that output is renamed."""
     if not node.proto.name and all(other.proto.name != node.name for other in body.nodes):
         node.proto.name = node.name
-
-
-def keep_names_at_outputs(body: Body) -> None:
-    for node in filter(None, map(body.producer, body.outputs)):
-        keep_name(node, body)

@@ -45,6 +45,12 @@ class Scope(Body):
         assert self.parent
         return self.parent.optimistic.inner(self)
 
+    @cached_property
+    def declared_types(self) -> dict[str, int]:
+        """The element types of the scope's inputs and initializers, which take no inference."""
+        inputs = {value.name: value.type.tensor_type.elem_type for value in self.proto.input}
+        return inputs | {tensor.name: tensor.data_type for tensor in self.proto.initializer}
+
     def _trusts_ranks(self) -> bool:
         assert self.parent
         return self.parent._trusts_ranks()
@@ -162,7 +168,7 @@ class Scope(Body):
         tensors can be removed."""
         for scope in self.walk():
             for node in scope.nodes:
-                if node.op == "CastLike" and node.input(1) in names:
+                if node.op == "CastLike" and node.input(1) in names and scope.dtype(node.input(1)):
                     node.set_attributes(to=onnx_type(scope.dtype(node.input(1))))
                     node.set_op("Cast")
                     node.set_inputs(node.sources[:1])
@@ -180,6 +186,13 @@ class Graph(Scope):
     """
 
     def __init__(self, model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None):
+        self.reload(model, shapes)
+
+    def reload(
+        self, model: ModelProto, shapes: Mapping[str, tuple[int, ...]] | None = None
+    ) -> None:
+        """Starts again from `model`. The nodes and scopes from before are no longer valid."""
+        self.__dict__.clear()
         self.model, self._shapes, self._has_typical_ranks = model, shapes, False
         super().__init__(model.graph, walk.opset_of(model), lambda wish: self._namer(wish))
 
@@ -210,8 +223,8 @@ class Graph(Scope):
         """
         self._shapes, self._has_typical_ranks = shapes, ranks
         for scope in self.walk():
-            scope.__dict__.pop("_facts", None)
-            scope.__dict__.pop("optimistic", None)
+            for cached in ("_facts", "optimistic", "declared_types"):
+                scope.__dict__.pop(cached, None)
 
     def assume_fp32(self, dtypes: Container[str]) -> None:
         """Reports the tensors of these types as FP32, until the next `assume` or `tidy`."""
@@ -220,6 +233,8 @@ class Graph(Scope):
             infos |= {n: replace(i, dtype="float32") for n, i in infos.items() if i.dtype in dtypes}
 
     def tidy(self) -> bool:
+        if any(scope._touched is not None for scope in self.walk()):
+            walk.raise_ir_version(self.model, 4)  # IR 3 lists every initializer as an input
         if was_edited := super().tidy():
             self.assume(self._shapes)
         return was_edited

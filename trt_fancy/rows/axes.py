@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from trt_fancy.graph.ops import batchnorm
+from trt_fancy.graph.ops.categories import POINTWISE
 from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node
-from trt_fancy.graph.shapes.rules import argument
+from trt_fancy.graph.shapes.rules import NotKnownError, argument
 from trt_fancy.rows.values import SHARED, Value
 
 Labels = list[Hashable | None]
@@ -22,10 +23,6 @@ class Axes:
     """The labels of each operand, by its position. An operand that is not here has none."""
     outputs: list[Labels]
     """The labels of each output. An output beyond this list has none."""
-
-
-class Unknown(Exception):
-    """An operand that decides the axes is not a constant."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Use:
         def shared(name: str) -> list[float]:
             value = self.operands[list(self.node.proto.input).index(name)]
             if not value or value.kind is not SHARED or (array := value.array()) is None:
-                raise Unknown
+                raise NotKnownError
             return array.ravel().tolist()
 
         return argument(self.node, key, self.opset, shared) or list(default)
@@ -88,14 +85,8 @@ def _first(rank: int) -> Labels:
     return [None if axis else 0 for axis in range(rank)]
 
 
-@_rule(
-    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Bernoulli BitShift BitwiseAnd BitwiseNot
-    BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Expand
-    Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu RandomNormalLike
-    RandomUniformLike Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
-    Sub Sum Swish Tan Tanh ThresholdedRelu Tile Where Xor"""
-)
+@_rule(" ".join(POINTWISE))
+@_rule("Bernoulli Dropout Expand RandomNormalLike RandomUniformLike Tile")
 def _elementwise(use: Use) -> Axes:
     inputs = {position: use.without((), position) for position in range(len(use.operands))}
     return Axes(inputs, [list(range(-use.result_rank, 0))] * len(use.node.proto.output))
@@ -278,7 +269,7 @@ def _scatter_nd(use: Use) -> Axes:
 def _scatter_elements(use: Use) -> Axes:
     """An index that comes from the data could lie outside its row, and be written there."""
     if not use.operands[1] or use.operands[1].is_live:
-        raise Unknown
+        raise NotKnownError
     labels = use.without(use.axes("axis", [0]))
     return Axes(dict.fromkeys(range(3), labels), [labels])
 

@@ -8,7 +8,8 @@ import numpy as np
 from trt_fancy.graph.builder import input_position
 from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.shapes import constants
-from trt_fancy.rows.axes import RULES, SIZES, Unknown, Use
+from trt_fancy.graph.shapes.rules import NotKnownError
+from trt_fancy.rows.axes import RULES, SIZES, Use
 from trt_fancy.rows.values import SHARED, Kind, Rows, Tangled, Value, layouts, stacked
 
 _CARRIED = {
@@ -47,7 +48,7 @@ def _along_axes(
         rows = {at: value.kind for at, value in data.items() if isinstance(value.kind, Rows)}
         (label,) = {axes.inputs[at][value.axis] for at, value in rows.items()}
         axis = axes.outputs[index].index(label)
-    except (LookupError, Unknown, ValueError):
+    except (LookupError, NotKnownError, ValueError):
         return None
     strides = {value.stride for value in rows.values()} - {0}
     if label is None or len(strides) > 1 or result.growing_axis(counts) != axis:

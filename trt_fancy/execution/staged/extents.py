@@ -8,7 +8,6 @@ from contextlib import suppress
 from trt_fancy.engine.network import unname_unequal_dimensions
 from trt_fancy.execution.staged.probing import Bounds, Probes, size_at
 from trt_fancy.graph import walk
-from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes import lengths
 from trt_fancy.graph.shapes.folding import fold_shape_arithmetic
@@ -63,12 +62,9 @@ class Extents:
         self.facts = graph.propagator(Premises(is_optimistic=True), guide=self._probes[0].opt)
         self._shapes: dict[str, Lengths | None] = {}
         self._labels: dict[str, str] = {}
-        for node in graph.nodes:  # a size must not wait for a tensor that only gives it a type
-            if node.op == "CastLike" and graph.is_static(node.output):
-                if dtype := self.facts.info(node.output).dtype:
-                    node.set_op("Cast")
-                    node.set_inputs([node.input(0)])
-                    node.set_attributes(to=onnx_type(dtype))
+        # A size must not wait for a tensor that only gives it a type.
+        casts = (n for n in graph.nodes if n.op == "CastLike" and graph.is_static(n.output))
+        graph.detach_type_readers({node.input(1) for node in casts})
         fold_shape_arithmetic(graph, graph.propagator(Premises(is_strict=True)))
 
     def _value(self, length: Length, point: Propagator | None) -> int:

@@ -35,6 +35,14 @@ SUMS = MEANS | {"AveragePool", "ReduceSum"}
 TOTALS = _operators("CumSum ReduceL1 ReduceSum")
 """These sums are not divided by the number of their terms."""
 
+POINTWISE = _operators(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor Cast CastLike Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater
+    GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
+    Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
+    Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"""
+)
+"""Each element of their result is a function of the inputs' elements at the same place."""
 ARITHMETIC = _operators("Abs Add Clip Div Max Min Mul Neg Relu Sub Sum Where")
 ROUNDINGS = _operators("Ceil Floor Mod Round")
 PERIODIC = _operators("Cos Sin Tan")

@@ -6,8 +6,6 @@ Each widened node is followed by a Cast back to its narrow type, of values that 
 readers come later and go round that Cast, so only those that make an output are left.
 """
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from trt_fancy.graph import weights
@@ -28,7 +26,6 @@ _OTHER_RESULT = ops.SHAPE_READERS | {
 _OPERATORS = (
     ops.SELECTIONS | _CAN_OVERFLOW | _FOR_FLOATS | _OTHER_RESULT | {"Clip", "Max", "Min", "Mod"}
 )
-_declared: WeakKeyDictionary[Scope, dict[str, int]] = WeakKeyDictionary()
 
 
 def _element_type(name: str, scope: Scope) -> int:
@@ -39,10 +36,8 @@ def _element_type(name: str, scope: Scope) -> int:
         if node.op == "Constant":
             return int(getattr(node.attributes.get("value"), "data_type", 0))
         return int(node.attributes["to"]) if node.op == "Cast" else 0
-    if scope not in _declared:
-        _declared[scope] = {v.name: v.type.tensor_type.elem_type for v in scope.proto.input}
-        _declared[scope] |= {tensor.name: tensor.data_type for tensor in scope.proto.initializer}
-    return _declared[scope].get(name) or (_element_type(name, scope.parent) if scope.parent else 0)
+    declared = scope.declared_types.get(name, 0)
+    return declared or (_element_type(name, scope.parent) if scope.parent else 0)
 
 
 def _narrow_type(name: str, scope: Scope) -> str:

@@ -16,13 +16,6 @@ from trt_fancy.graph.shapes.lengths import Length, Polynomial, product_of, unkno
 from trt_fancy.graph.shapes.rules import Lengths, NotKnownError, paddings
 from trt_fancy.rewriting.lowering.rule import Declined
 
-_POINTWISE = set(
-    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh Div Elu
-    Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN
-    LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu
-    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh
-    ThresholdedRelu Where Xor""".split()
-)
 _TOLD_BY_SHAPE = ops.REDUCTIONS | set(
     """ArgMax ArgMin Gather MatMul ReduceL1 ReduceLogSumExp ReduceProd ReduceSumSquare Squeeze
     Transpose Unsqueeze""".split()
@@ -132,7 +125,7 @@ class SelectedRows:
         op, call, rank = node.op, self._scope.call(node), len(result.shape)
         given = [self.rows.get(name) for name in node.sources]
         first, *others = given
-        if op in _POINTWISE:
+        if op in ops.POINTWISE:
             is_whole = "int" in self._scope.dtype(node.output)
             self.fallible += [node] if op in ("Div", "Mod") and is_whole and others[0] else []
             return all(rows.axes_behind == result.axes_behind for rows in filter(None, given))

@@ -8,6 +8,7 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.lowering import images, indexing, integers, signals
+from trt_fancy.rewriting.lowering.narrow_integers import WIDEN as WIDEN
 from trt_fancy.rewriting.lowering.rule import Declined, Rule
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.fields import NAMESPACE
@@ -42,8 +43,6 @@ def _apply(rule: Rule, graph: Graph, result: Lowered) -> None:
                         result.applied[rule.name] += 1
                 except Declined as reason:
                     result.declined[node.name] = str(reason)
-    if rule.name in result.applied:
-        walk.raise_ir_version(graph.model, 4)
     graph.tidy()
 
 
@@ -62,9 +61,9 @@ def _lower(graph: Graph, is_needed: Callable[[Rule], bool]) -> Lowered:
 
 def lower(graph: Graph, is_needed: Callable[[Rule], bool] = is_needed_here) -> Lowered:
     """Local functions are inlined only if a rule applies once they are."""
-    if any(function.domain != NAMESPACE for function in graph.model.functions):
-        Inliner(inlined := Graph(walk.copy_of(graph.model)))
-        if not (trial := _lower(inlined, is_needed)).applied:
-            return trial
-        Inliner(graph)
-    return _lower(graph, is_needed)
+    if all(function.domain == NAMESPACE for function in graph.model.functions):
+        return _lower(graph, is_needed)
+    Inliner(inlined := Graph(walk.copy_of(graph.model)))
+    if (result := _lower(inlined, is_needed)).applied:
+        graph.reload(inlined.model)
+    return result

@@ -16,7 +16,6 @@ from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.naming import keep_name
-from trt_fancy.graph.ops.categories import RECURRENT
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.precision import node_types
@@ -35,11 +34,6 @@ class CastReport:
     kept_fp32: dict[str, list[str]]
     """The names of the nodes kept in FP32, by reason."""
     notes: list[str]
-
-
-def separate_from_cast(out: Insertion, name: str) -> str:
-    """Adds zero, since TensorRT-RTX fails to build a recurrent layer right after a Cast to FP32."""
-    return out.emit("Add", name, out.constant(0))
 
 
 class _Caster:
@@ -94,8 +88,6 @@ class _Caster:
                 half_outputs = [node.output]
         out, inputs = scope.before(node), zip(node.proto.input, wanted, strict=True)
         node.set_inputs(self._version(name, dtype, scope, out) for name, dtype in inputs)
-        if node.op in RECURRENT and not half_outputs and node.input(0) != first:
-            node.set_input(0, separate_from_cast(out, node.input(0)))
         if half_outputs and walk.is_plugin(node.proto):
             self.library.attach(node.proto, nodes.op_of(node.proto), half, scope.info(first).rank)
         self.report.narrowed.update(dict.fromkeys(half_outputs, str(node.name)))
@@ -190,7 +182,6 @@ def cast_graph(
     """
     graph.tidy()
     Inliner(graph)  # one function may be called both in FP32 and in 16 bits
-    walk.raise_ir_version(graph.model, 4)
     graph.assume(None)  # the types must suit every shape that the file allows
     forced = {node: ASKED for node, _ in in_order(graph) if node.output in keep_fp32}
     fold_batch_norms(graph, forced)

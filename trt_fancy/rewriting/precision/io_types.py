@@ -1,31 +1,36 @@
 """TensorRT has neither FP64 nor 16-bit integers, so an engine has FP32 and INT32 for those."""
 
+from collections.abc import Iterator
+
 from onnx import ModelProto
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.ends import ends_of, retype_ends
-from trt_fancy.graph.naming import keep_names_at_outputs
+from trt_fancy.graph.naming import keep_name
 from trt_fancy.graph.scope import Graph, Scope
-from trt_fancy.rewriting.precision.short_integers import int16_notes, without_int16_io
+from trt_fancy.rewriting.lowering.table import WIDEN, lower
+
+_IN_ENGINE = {"float64": "float32", "int16": "int32", "uint16": "int32"}
 
 
-def io_type_notes(root: Scope) -> list[str]:
+def _listed(root: Scope, *dtypes: str) -> str:
+    names = (repr(value.name) for dtype in dtypes for value in ends_of(root.proto, dtype))
+    return ", ".join(dict.fromkeys(names))
+
+
+def io_type_notes(root: Scope) -> Iterator[str]:
     """The notes on FP64, and on the other types that `with_engine_io` replaces."""
-    return [*_notes(root), *int16_notes(root)]
-
-
-def _notes(root: Scope) -> list[str]:
-    if names := dict.fromkeys(repr(value.name) for value in ends_of(root.proto, "float64")):
-        return [f"TensorRT has no FP64, so an engine or a server has {', '.join(names)} in FP32."]
-    inner = [
+    if names := _listed(root, "float64"):
+        yield f"TensorRT has no FP64, so an engine or a server has {names} in FP32."
+    elif inner := [
         node.name
         for node, scope in in_order(root)
         if scope.dtype(node.output) == "float64" and not scope.is_static(node.output)
-    ]
-    if inner:
-        return [f"TensorRT has no FP64: {len(inner)} node(s), such as {inner[0]!r}, run in FP32."]
-    return []
+    ]:
+        yield f"TensorRT has no FP64: {len(inner)} node(s), such as {inner[0]!r}, run in FP32."
+    if names := _listed(root, "int16", "uint16"):
+        yield f"TensorRT has no 16-bit integers, so an engine or a server has {names} in INT32."
 
 
 def with_engine_io(model: ModelProto) -> ModelProto:
@@ -33,10 +38,13 @@ def with_engine_io(model: ModelProto) -> ModelProto:
 
     It is `model` itself if that has neither.
     """
-    model = without_int16_io(model)
-    if not ends_of(model.graph, "float64"):
+    if not (dtypes := [dtype for dtype in _IN_ENGINE if ends_of(model.graph, dtype)]):
         return model
-    model = walk.copy_of(model)
-    keep_names_at_outputs(graph := Graph(model))
-    retype_ends(graph, "float64")
-    return model
+    graph = Graph(walk.copy_of(model))
+    for node in filter(None, map(graph.producer, graph.outputs)):
+        keep_name(node, graph)
+    for dtype in dtypes:
+        retype_ends(graph, dtype, _IN_ENGINE[dtype])
+    if dtypes != ["float64"]:
+        lower(graph, lambda rule: rule is WIDEN)
+    return graph.save()
