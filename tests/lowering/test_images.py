@@ -12,8 +12,7 @@ from tests.support.lowering import lowered, why_declined
 from trt_fancy import Options, rewrite
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
-from trt_fancy.rewriting.lowering import images
-from trt_fancy.rewriting.lowering.table import lower
+from trt_fancy.rewriting.lowering.table import WIDEN, lower
 from trt_fancy.rows.proof import why_not_batched
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
 
@@ -112,7 +111,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("operator", sorted({op for r in images.RULES for op in r.operators}))
+OPERATORS = "AffineGrid BatchNormalization DeformConv MaxPool MaxUnpool Resize"
+
+
+@pytest.mark.parametrize("operator", OPERATORS.split())
 def test_onnx_node_cases(operator):
     checked = 0
     for name, (case, inputs, outputs) in all_cases().items():
@@ -121,7 +123,7 @@ def test_onnx_node_cases(operator):
             continue
         is_refused = len(node.output) > 1 or "antialias" in walk.attributes(node)
         if operator in ("Resize", "MaxPool", "BatchNormalization") and not is_refused:
-            assert not lower(Graph(walk.copy_of(case)), images.RULES.__contains__).applied, name
+            assert not lower(Graph(walk.copy_of(case)), lambda r: r is not WIDEN).applied, name
             continue
         case = walk.copy_of(case)
         case.ir_version, case.opset_import[0].version = 10, min(case.opset_import[0].version, 22)

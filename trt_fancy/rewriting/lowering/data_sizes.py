@@ -69,7 +69,7 @@ def _through_cumsum(out: Derived, tensor: str, output: str = "") -> str:
     return out.emit("Squeeze", summed, axes=[0], output=output)
 
 
-def compute_on_device(node: Node, scope: Scope) -> bool:
+def on_device(node: Node, scope: Scope) -> bool:
     given = filter(None, map(node.input, SIZE_INPUTS[node.op]))
     sizes = [size for size in given if _is_refused(size, scope) and not scope.is_static(size)]
     entries = {name for size in sizes for name in _first_integers(size, scope)}

@@ -1,4 +1,4 @@
-"""Adds nodes that are named after the node that they stand for."""
+"""What every rule needs: nodes that are named after the one they stand for, and conditions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,14 @@ from onnx import helper
 
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.graph.shapes.rules import Lengths
+
+
+class Declined(Exception):
+    """TensorRT may refuse the node, but a condition of the rule fails.
+
+    The message completes "It cannot be lowered, because ...". A rule raises it before any edit.
+    """
 
 
 class Derived(NodeBuilder):
@@ -19,6 +26,7 @@ class Derived(NodeBuilder):
         super().__init__(scope.opset)
         self.node, self.scope = node, scope
         self._out = scope.after(node) if behind else scope.before(node)
+        self._made: set[str] = set()
 
     def _name(self, suffix: str) -> str:
         return self.scope.new_name(f"{self.node.name}/{suffix}")
@@ -40,7 +48,21 @@ class Derived(NodeBuilder):
     ) -> str:
         name = name or self._name(op_type)
         made = helper.make_node(op_type, inputs, [output or name], name, **attributes)
+        self._made.update(made.output)
         return self._out.add(made).output
+
+    def replace(self, *results: str) -> bool:
+        """Removes the node, and gives the names of its outputs to the results that are not ""."""
+        self.scope.remove(self.node)
+        for output, result in zip(self.node.proto.output, results, strict=False):
+            if not (output and result):
+                continue
+            last = self.scope.producer(result)
+            if last and result in self._made and not self.scope.readers(result):
+                last.set_outputs([output])
+            else:
+                self.emit("Identity", result, output=output)
+        return True
 
     def filled_like(self, tensor: str, value: int) -> str:
         """Makes an INT64 tensor of the same shape that holds only `value`."""
@@ -50,6 +72,12 @@ class Derived(NodeBuilder):
 def require_opset_11(scope: Scope) -> None:
     if scope.opset < 11:
         raise Declined("the replacement needs Range or CumSum, which came with opset 11")
+
+
+def known_shape(name: str, scope: Scope) -> Lengths:
+    if (shape := scope.shape(name)) is None or not scope.dtype(name):
+        raise Declined(f"the rank or the type of {name!r} is not known")
+    return shape
 
 
 def home_of(name: str, scope: Scope) -> Scope:

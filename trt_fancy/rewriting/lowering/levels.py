@@ -5,16 +5,10 @@ import numpy as np
 from trt_fancy.graph import weights
 from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.derived import Derived
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined, Derived
 
 _OPSET = 11  # for Round
 LEVEL_TYPES = ("int8", "uint8", "int16", "uint16")
-
-
-def is_known(node: Node) -> bool:
-    """Whether the node is ONNX's own, or ONNX Runtime's."""
-    return bool(node.op) or node.proto.domain == "com.microsoft"
 
 
 class Levels:

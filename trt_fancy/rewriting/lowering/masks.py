@@ -10,8 +10,7 @@ from trt_fancy.graph.dataflow import origin
 from trt_fancy.graph.ops.elementwise import COMPARISONS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.rules import Lengths
-from trt_fancy.rewriting.lowering.derived import Derived, require_opset_11
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined, Derived, require_opset_11
 from trt_fancy.rewriting.lowering.selected_rows import SelectedRows
 
 _log = logging.getLogger(__name__)
@@ -48,10 +47,8 @@ def share_nonzero(node: Node, scope: Scope) -> bool:
 def fold_nonzero(node: Node, scope: Scope) -> bool:
     if (value := scope.constant(node.input(0))) is None or not value.ndim:
         return False
-    scope.remove(node)
     out = Derived(node, scope)
-    out.emit("Identity", out.constant(np.nonzero(value)), output=node.output)
-    return True
+    return out.replace(out.constant(np.nonzero(value)))
 
 
 def _mask_shape(node: Node, scope: Scope) -> Lengths:
@@ -69,7 +66,7 @@ def _positions(out: Derived, tensor: str) -> str:
     return out.emit("Range", out.constant(0), out.emit("Size", tensor), out.constant(1))
 
 
-def _unravel(out: Derived, positions: str, tensor: str, rank: int, output: str) -> None:
+def _unravel(out: Derived, positions: str, tensor: str, rank: int) -> str:
     """Turns positions in the flattened tensor into one row of coordinates for each axis."""
     rest, rows = out.emit("Unsqueeze", positions, axes=[0]), []
     for axis in range(rank - 1, 0, -1):
@@ -78,7 +75,7 @@ def _unravel(out: Derived, positions: str, tensor: str, rank: int, output: str) 
         whole = out.emit("Div", rest, out.emit("Add", length, is_empty))
         rows.append(out.emit("Sub", rest, out.emit("Mul", whole, length)))
         rest = whole
-    out.emit("Concat", rest, *rows[::-1], axis=0, output=output)
+    return out.emit("Concat", rest, *rows[::-1], axis=0)
 
 
 class _EveryRow:
@@ -97,9 +94,8 @@ class _EveryRow:
             is_plain = node.attributes.get("reduction", b"none") == b"none"
             (self._select if is_plain and self._covers_data(node) else self._divert)(node)
         walk.drop_named(scope.proto.value_info, set(found.rows))
-        scope.remove(nonzero)
         out = Derived(nonzero, scope)
-        _unravel(out, _positions(out, self._mask), self._mask, len(self._shape), nonzero.output)
+        out.replace(_unravel(out, _positions(out, self._mask), self._mask, len(self._shape)))
 
     def _covers_data(self, node: Node) -> bool:
         """Whether the indices are the NonZero's own, and the data's first axes are the mask's."""
@@ -121,12 +117,11 @@ class _EveryRow:
     def _flatten(self, gather: Node) -> None:
         out, data, rank = Derived(gather, self._scope), gather.input(0), len(self._shape)
         full = len(self._scope.shape(data) or ())
-        self._scope.remove(gather)
         sizes = out.constant([-1])
         if full > rank:
             inner = out.emit("Slice", out.emit("Shape", data), starts=[rank], ends=[full])
             sizes = out.emit("Concat", sizes, inner, axis=0)
-        out.emit("Reshape", data, sizes, output=gather.output)
+        out.replace(out.emit("Reshape", data, sizes))
 
     def _guard(self, node: Node) -> None:
         """A row that is not selected reads at index 0, or divides by 1."""
@@ -137,16 +132,15 @@ class _EveryRow:
     def _select(self, scatter: Node) -> None:
         out, (data, _, updates) = Derived(scatter, self._scope), scatter.proto.input
         mask, added = self._mask, range(len(self._shape), len(self._scope.shape(data) or ()))
-        self._scope.remove(scatter)
         if added:
             mask = out.emit("Unsqueeze", mask, axes=list(added))
         everywhere = out.emit("Reshape", updates, out.emit("Shape", data))
-        out.emit("Where", mask, everywhere, data, output=scatter.output)
+        out.replace(out.emit("Where", mask, everywhere, data))
 
     def _divert(self, scatter: Node) -> None:
         """The rows that are not selected go to a spare slice behind the data, which is cut off."""
         out, (data, at, updates) = Derived(scatter, self._scope), scatter.proto.input
-        width, result = self._found.rows[at].shape[-1], scatter.output
+        width = self._found.rows[at].shape[-1]
         assert isinstance(width, int)
         sizes = out.emit("Slice", out.emit("Shape", data), starts=[0], ends=[width])
         spare = out.emit("Mul", sizes, out.constant([1] + [0] * (width - 1)))
@@ -155,9 +149,8 @@ class _EveryRow:
         places = out.emit("Where", self._is_selected(out, at), from_start, spare)
         first = out.emit("Slice", data, starts=[0], ends=[1], axes=[0])
         longer = out.emit("Concat", data, first, axis=0)
-        self._scope.remove(scatter)
         written = out.emit("ScatterND", longer, places, updates, **scatter.attributes)
-        out.emit("Slice", written, starts=[0], ends=[-1], axes=[0], output=result)
+        out.replace(out.emit("Slice", written, starts=[0], ends=[-1], axes=[0]))
 
 
 def compute_every_row(node: Node, scope: Scope) -> bool:
@@ -186,6 +179,4 @@ def count_nonzero(node: Node, scope: Scope) -> bool:
     """The size of the result still depends on the data."""
     out, rank = Derived(node, scope), len(_mask_shape(node, scope))
     mask = _as_mask(out, node.input(0), scope)
-    scope.remove(node)
-    _unravel(out, _true_positions(out, mask), mask, rank, node.output)
-    return True
+    return out.replace(_unravel(out, _true_positions(out, mask), mask, rank))

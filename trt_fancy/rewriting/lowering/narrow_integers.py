@@ -14,7 +14,7 @@ from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.naming import keep_name
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.rule import Declined, Rule
+from trt_fancy.rewriting.lowering.derived import Declined
 
 _OPSET = 10  # for Mod
 _NARROW = {onnx_type(name): name for name in ("int16", "uint16", "uint8")}
@@ -23,7 +23,7 @@ _FOR_FLOATS = {"MaxPool", "Resize"}
 _OTHER_RESULT = ops.SHAPE_READERS | {
     *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 }
-_OPERATORS = (
+OPERATORS = (
     ops.SELECTIONS | _CAN_OVERFLOW | _FOR_FLOATS | _OTHER_RESULT | {"Clip", "Max", "Min", "Mod"}
 )
 
@@ -71,14 +71,10 @@ def _is_clipped(name: str, narrow: str, scope: Scope) -> bool:
     return bool(low and high and info.min <= low[0] <= high[0] <= info.max)
 
 
-def _is_widened(node: Node) -> bool:
-    return node.op in _OPERATORS
-
-
 def _widen_cast(node: Node, scope: Scope) -> bool:
     source, out = node.input(0), scope.before(node)
     before, after = _narrow_type(source, scope), _narrow_type(node.output, scope)
-    is_read = bool(after) and any(map(_is_widened, scope.readers(node.output)))
+    is_read = bool(after) and any(each.op in OPERATORS for each in scope.readers(node.output))
     if not is_read:
         made_by = scope.producer(source) if before else None
         is_inner = made_by and made_by.op == "Cast"
@@ -99,9 +95,7 @@ def _widen_cast(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _widen(node: Node, scope: Scope) -> bool:
-    if not _is_widened(node):
-        return False
+def widen(node: Node, scope: Scope) -> bool:
     if scope.opset < _OPSET and any(_narrow_type(n, scope) for n in (*node.sources, node.output)):
         raise Declined(f"the model's opset is below {_OPSET}")
     if node.op in ops.CASTS:
@@ -135,10 +129,10 @@ def _widen(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _widen_table(node: Node, scope: Scope) -> bool:
+def widen_table(node: Node, scope: Scope) -> bool:
     """TensorRT takes an INT8 constant to be a quantised weight, which only a DQ may read."""
     table, out = node.input(0), scope.before(node)
-    if not node.op or _element_type(table, scope) != onnx_type("int8") or not scope.stored(table):
+    if _element_type(table, scope) != onnx_type("int8") or not scope.stored(table):
         return False
     if node.op == "Cast":
         node.set_input(0, _widened(table, scope, out))
@@ -149,7 +143,3 @@ def _widen_table(node: Node, scope: Scope) -> bool:
     scope.remove(node)
     out.cast(rows, "int8", output=node.output)
     return True
-
-
-WIDEN = Rule("UINT8 and 16-bit integers as INT32", _OPERATORS, _widen)
-RULES = [Rule("INT8 constants as INT32", {"Cast", "Gather"}, _widen_table), WIDEN]

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined
 from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, is_read
 
 MOST_OVERLAPS = 64
@@ -75,7 +75,7 @@ def _column_major(places: Term, sizes: list[Term]) -> Term:
 
 
 def max_pool_indices(node: Node, scope: Scope) -> bool:
-    if not node.op or len(node.proto.output) < 2:
+    if len(node.proto.output) < 2:
         return False
     if not is_read(node.proto.output[1], scope):
         node.set_outputs([node.output])
@@ -125,8 +125,6 @@ def _last_written(out: TermBuilder, sizes: list[Term], overlaps: list[int], tota
 
 
 def max_unpool(node: Node, scope: Scope) -> bool:
-    if not node.op:
-        return False
     x, out = node.input(0), TermBuilder(node, scope)
     axes = [_geometry(node, axis) for axis in range(len(node.attributes["kernel_shape"]))]
     overlaps = [1, 1, *(-(-taps // stride) for taps, stride, *_ in axes)]

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import helper
 
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.levels import Levels, is_known
-from trt_fancy.rewriting.lowering.rule import Declined, Rule
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
+from trt_fancy.rewriting.lowering.levels import Levels
 from trt_fancy_plugins.io.tensors import is_float
 
 _EXACT_TERMS = 2**24 // 255**2
@@ -22,14 +22,16 @@ _UNARY = {
     "QLinearSigmoid",
     "QLinearSoftmax",
 }
-_QUANTISED = ("levels", "scale", "zero_point")
+_PARTS = ("levels", "scale", "zero_point")
 _BINARY = {"QLinearAdd", "QLinearMul"}
+QLINEAR = {*_UNARY, *_BINARY, "QLinearConcat"}
+FUSED = {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+QUANTISED = {"QLinearConv", "QLinearMatMul"}
+INTEGER = {"ConvInteger", "MatMulInteger"}
 
 
 def _spatial_rank(kernel: str, scope: Scope) -> int:
-    if (shape := scope.shape(kernel)) is None:
-        raise Declined("the rank of its weights is not known")
-    return len(shape) - 2
+    return len(known_shape(kernel, scope)) - 2
 
 
 def _sums(node: Node, scope: Scope, levels: Levels, x: tuple[str, str], w: tuple[str, str]) -> str:
@@ -61,9 +63,7 @@ def _becomes_float(name: str, scope: Scope) -> bool:
     )
 
 
-def _integer_product(node: Node, scope: Scope) -> bool:
-    if not node.op:
-        return False
+def integer_product(node: Node, scope: Scope) -> bool:
     if not (_becomes_float(node.output, scope) or _is_exact(node, scope)):
         raise Declined(
             f"its sums are used as integers, and FP32 holds those of only {_EXACT_TERMS} terms"
@@ -73,9 +73,7 @@ def _integer_product(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _quantised_product(node: Node, scope: Scope) -> bool:
-    if not node.op:
-        return False
+def quantised_product(node: Node, scope: Scope) -> bool:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = map(node.input, range(9))
     levels = Levels(node, scope)
     dtype, is_convolution = levels.type_of(zero), node.op == "QLinearConv"
@@ -89,14 +87,8 @@ def _quantised_product(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _requantise(levels: Levels, tensor: str, scale: str, zero: str, dtype: str) -> None:
-    levels.finish(levels.emit("Div", tensor, levels.floats(scale)), levels.floats(zero), dtype)
-
-
-def _between_quantisers(node: Node, scope: Scope) -> bool:
+def between_quantisers(node: Node, scope: Scope) -> bool:
     """These operators are defined as a standard one between DQ nodes and a Q node."""
-    if node.op or not is_known(node):
-        return False
     levels, kind, attributes = Levels(node, scope), node.proto.op_type, dict(node.attributes)
     if attributes.pop("channels_last", 0):
         raise Declined("its channels come last")
@@ -112,14 +104,12 @@ def _between_quantisers(node: Node, scope: Scope) -> bool:
     dtype = levels.type_of(zero or node.input(starts[0]))
     operands = [levels.dequantised(*map(node.input, range(n, n + 3))) for n in starts]
     tensor = levels.emit(kind.removeprefix("QLinear"), *operands, **attributes)
-    _requantise(levels, tensor, scale, zero, dtype)
+    levels.finish(levels.emit("Div", tensor, levels.floats(scale)), levels.floats(zero), dtype)
     return True
 
 
-def _gemm(node: Node, scope: Scope) -> bool:
+def gemm(node: Node, scope: Scope) -> bool:
     """Its bias is in the unit of the sums, and without an output scale its result is a float."""
-    if node.op or not is_known(node):
-        return False
     x, x_scale, x_zero, w, w_scale, w_zero, bias, scale, zero = map(node.input, range(9))
     levels, given = Levels(node, scope), node.attributes
     dtype = levels.type_of(zero or x) if scale else "float32"
@@ -138,14 +128,12 @@ def _gemm(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _fused_product(node: Node, scope: Scope) -> bool:
+def fused_product(node: Node, scope: Scope) -> bool:
     """ONNX Runtime's optimiser makes these of a MatMulInteger and the nodes around it."""
-    if node.op or not is_known(node):
-        return False
     levels = Levels(node, scope)
     if node.proto.op_type == "DynamicQuantizeMatMul":
         w, w_scale, w_zero, bias = map(node.input, range(1, 5))
-        x, x_scale, x_zero = made = [scope.new_name(f"{node.output}.{n}") for n in _QUANTISED]
+        x, x_scale, x_zero = made = [scope.new_name(f"{node.output}.{n}") for n in _PARTS]
         name = scope.new_name(f"{node.name}/DynamicQuantizeLinear")
         levels.out.add(helper.make_node("DynamicQuantizeLinear", [node.input(0)], made, name))
     else:
@@ -156,22 +144,3 @@ def _fused_product(node: Node, scope: Scope) -> bool:
     result = levels.emit("Add", result, levels.floats(bias)) if bias else result
     levels.replace(result, scope.dtype(w_scale))
     return True
-
-
-RULES = [
-    Rule(
-        "fused integer products in FP32, not INT8",
-        {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"},
-        _fused_product,
-    ),
-    Rule(
-        "ONNX Runtime's QLinear operators in floats",
-        {*_UNARY, *_BINARY, "QLinearConcat"},
-        _between_quantisers,
-    ),
-    Rule("QGemm in FP32, not INT8", {"QGemm"}, _gemm),
-    Rule(
-        "QLinear products in FP32, not INT8", {"QLinearConv", "QLinearMatMul"}, _quantised_product
-    ),
-    Rule("integer products in FP32, not INT8", {"ConvInteger", "MatMulInteger"}, _integer_product),
-]

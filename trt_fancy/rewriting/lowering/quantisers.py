@@ -9,8 +9,8 @@ from trt_fancy.graph.dataflow import origin, producer_op
 from trt_fancy.graph.dtypes import type_name
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.levels import LEVEL_TYPES, Levels, is_known
-from trt_fancy.rewriting.lowering.rule import Declined, Rule
+from trt_fancy.rewriting.lowering.derived import Declined
+from trt_fancy.rewriting.lowering.levels import LEVEL_TYPES, Levels
 from trt_fancy_plugins.io.tensors import numpy_type
 
 _INTEGERS = (*LEVEL_TYPES, "int32", "int4", "uint4")
@@ -23,14 +23,6 @@ def _is_symmetric(node: Node, dtype: str, scope: Scope) -> bool:
         return False
     zero = scope.constant(node.input(2)) if node.input(2) else np.zeros(())
     return zero is not None and not zero.astype(np.int8).any()
-
-
-def _is_bare_pair(quantise: Node | None, scope: Scope) -> bool:
-    """Whether a Q with no zero point only feeds DQs, which TensorRT takes as a pattern."""
-    if not quantise or quantise.op != "QuantizeLinear" or quantise.input(2):
-        return False
-    readers = {reader.op for reader in scope.readers(quantise.output)}
-    return readers == {"DequantizeLinear"} and quantise.output not in scope.outputs
 
 
 def _parameters(node: Node, scope: Scope, levels: Levels) -> list[np.ndarray | str]:
@@ -61,9 +53,7 @@ def _tensors(parameters: list[np.ndarray | str], levels: Levels) -> tuple[str, s
     return scale, "".join(zero)
 
 
-def _quantise(node: Node, scope: Scope) -> bool:
-    if not is_known(node) or _is_bare_pair(node, scope):
-        return False
+def quantise(node: Node, scope: Scope) -> bool:
     asked = type_name(node.attributes.get("output_dtype", 0)) or "uint8"
     dtype = scope.dtype(node.input(2)) if node.input(2) else asked
     is_cast = any(reader.op == "Cast" for reader in scope.readers(node.output))
@@ -89,10 +79,10 @@ def _has_quantised_source(name: str, scope: Scope) -> bool:
     return producer_op(source, scope) != "Cast"
 
 
-def _dequantise(node: Node, scope: Scope) -> bool:
+def dequantise(node: Node, scope: Scope) -> bool:
     source = node.input(0)
     dtype = scope.dtype(node.input(2) or source)
-    if not is_known(node) or dtype not in _INTEGERS or _is_bare_pair(scope.producer(source), scope):
+    if dtype not in _INTEGERS:
         return False
     if _is_symmetric(node, dtype, scope) and _has_quantised_source(source, scope):
         return False
@@ -120,10 +110,8 @@ def _dequantise(node: Node, scope: Scope) -> bool:
     return True
 
 
-def _quantise_dynamically(node: Node, scope: Scope) -> bool:
+def by_range(node: Node, scope: Scope) -> bool:
     """An input of zeros gets the scale 1, as in ONNX Runtime. ONNX's formula gives 0 / 0."""
-    if not node.op:
-        return False
     levels, x = Levels(node, scope), node.input(0)
     emit, out = levels.emit, levels.out
     nothing, one, steps = (out.constant(number) for number in (0, 1, 255))
@@ -136,10 +124,3 @@ def _quantise_dynamically(node: Node, scope: Scope) -> bool:
     out.emit("Identity", scale, output=scale_name)
     out.cast(zero, "uint8", output=zero_name)
     return True
-
-
-RULES = [
-    Rule("DynamicQuantizeLinear in floats", {"DynamicQuantizeLinear"}, _quantise_dynamically),
-    Rule("unsigned or asymmetric QuantizeLinear in floats", {"QuantizeLinear"}, _quantise),
-    Rule("DequantizeLinear in floats", {"DequantizeLinear"}, _dequantise),
-]

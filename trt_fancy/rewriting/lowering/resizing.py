@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, rank_of
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder
 
 _RADII = {b"linear": 1, b"cubic": 2}
 
@@ -107,7 +107,7 @@ def _taps(out: TermBuilder, axis: _Axis, transformation: bytes) -> tuple[Term, T
 
 
 def antialiased_resize(node: Node, scope: Scope) -> bool:
-    if not (node.op and node.attributes.get("antialias")):
+    if not node.attributes.get("antialias"):
         return False
     if node.attributes.get("mode") not in _RADII:  # the nearest pixel is never filtered
         node.set_attributes(antialias=None)
@@ -120,7 +120,7 @@ def antialiased_resize(node: Node, scope: Scope) -> bool:
         raise Declined("it antialiases with scales that are not constant. Give it sizes instead")
     if scales and min(scales) <= 0:
         raise Declined("its scales are not all positive")
-    rank, out = rank_of(node.input(0), scope), TermBuilder(node, scope)
+    rank, out = len(known_shape(node.input(0), scope)), TermBuilder(node, scope)
     axes = [axis % rank for axis in node.attributes.get("axes", range(rank))]
     y = out.term(node.input(0))
     for index, axis in sorted(_resized_axes(out, axes, scales or []).items()):

@@ -3,8 +3,8 @@
 import math
 
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, rank_of
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder
 
 
 def _grid_axes(node: Node, scope: Scope) -> int:
@@ -19,8 +19,6 @@ def _grid_axes(node: Node, scope: Scope) -> int:
 
 def affine_grid(node: Node, scope: Scope) -> bool:
     """A sum of broadcast products needs no stored grid, and is not rounded to TF32."""
-    if not node.op:
-        return False
     axes, out = _grid_axes(node, scope), TermBuilder(node, scope)
     theta = out.typed(node.input(0), out.real)
     columns = out.op("Unsqueeze", theta, axes=[*range(1, axes + 1)])
@@ -54,10 +52,8 @@ def _deformed_grid(out: TermBuilder, kernel: list[int], height: Term, width: Ter
 
 def deform_conv(node: Node, scope: Scope) -> bool:
     """GridSample gives each tap a channel, and a 1x1 convolution weighs those."""
-    if not node.op:
-        return False
     x, weight, offset, bias, mask = map(node.input, range(5))
-    if (rank := rank_of(weight, scope)) != 4:
+    if (rank := len(known_shape(weight, scope))) != 4:
         raise Declined(f"it has {rank - 2} spatial axes, and TensorRT samples only in two")
     sizes = [n for n in scope.shape(weight) or () if isinstance(n, int)]
     if len(sizes) != rank:
@@ -83,5 +79,5 @@ def deform_conv(node: Node, scope: Scope) -> bool:
 
 def unevenly_padded_deform_conv(node: Node, scope: Scope) -> bool:
     """Full TensorRT's plugin needs the same padding at both ends of an axis."""
-    pads = node.attributes.get("pads", []) if node.op else []
+    pads = node.attributes.get("pads", [])
     return pads[: len(pads) // 2] != pads[len(pads) // 2 :] and deform_conv(node, scope)

@@ -14,7 +14,7 @@ from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length, Polynomial, product_of, unknowns
 from trt_fancy.graph.shapes.rules import Lengths, NotKnownError, paddings
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined
 
 _TOLD_BY_SHAPE = ops.REDUCTIONS | set(
     """ArgMax ArgMin Gather MatMul ReduceL1 ReduceLogSumExp ReduceProd ReduceSumSquare Squeeze

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.derived import Derived, home_of
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined, Derived, home_of
 
 MAX_PIECES = 4096
 _EDITS = ("Identity", "SequenceErase", "SequenceInsert")
@@ -131,19 +130,13 @@ def _is_even_split(node: Node, scope: Scope) -> bool:
     return node.op == "SplitToSequence" and not _lists_sizes(node, scope)
 
 
-def _replace(node: Node, scope: Scope, tensor: str) -> bool:
-    scope.remove(node)
-    Derived(node, scope).emit("Identity", tensor, output=node.output)
-    return True
-
-
 def measure_sequence(node: Node, scope: Scope) -> bool:
     out, maker = Derived(node, scope), _maker(node.input(0), scope)
     if not _is_even_split(maker, scope):
-        return _replace(node, scope, out.constant(len(_elements(node.input(0), scope))))
+        return out.replace(out.constant(len(_elements(node.input(0), scope))))
     count = _count(maker, scope)
     length = _length_of(out, maker, scope) if count is None else out.constant(count)
-    return _replace(node, scope, length)
+    return out.replace(length)
 
 
 def take_element(node: Node, scope: Scope) -> bool:
@@ -151,15 +144,15 @@ def take_element(node: Node, scope: Scope) -> bool:
     position = _number(node.input(1), scope)
     if _is_even_split(maker, scope) and (position is None or _count(maker, scope) is None):
         at = node.input(1) if position is None else position
-        return _replace(node, scope, _cut(out, maker, at, scope))
+        return out.replace(_cut(out, maker, at, scope))
     elements = _elements(node.input(0), scope)
     shapes = {scope.shape(each) if isinstance(each, str) else None for each in elements}
     if position is None and len(shapes) == 1 and None not in shapes:
         stack = out.emit("Concat", *_stacked(out, elements, 0, scope), axis=0)
         at = out.emit("Reshape", node.input(1), shape=[])
-        return _replace(node, scope, out.emit("Gather", stack, at))
+        return out.replace(out.emit("Gather", stack, at))
     position = _position(node, 1, scope, len(elements), len(elements) - 1)
-    return _replace(node, scope, _tensor(out, elements[position], scope))
+    return out.replace(_tensor(out, elements[position], scope))
 
 
 def join_elements(node: Node, scope: Scope) -> bool:
@@ -170,6 +163,4 @@ def join_elements(node: Node, scope: Scope) -> bool:
         tensors = _stacked(out, elements, axis, scope)
     else:
         tensors = [_tensor(out, each, scope) for each in elements]
-    scope.remove(node)
-    out.emit("Concat", *tensors, axis=axis, output=node.output)
-    return True
+    return out.replace(out.emit("Concat", *tensors, axis=axis))

@@ -1,8 +1,7 @@
 """TopK for more elements than TensorRT takes."""
 
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.derived import Derived, require_opset_11
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined, Derived, require_opset_11
 
 MAX_K = 3840
 MAX_ROUNDS = 64
@@ -29,7 +28,6 @@ def take_in_rounds(node: Node, scope: Scope) -> bool:
     if count > MAX_K * MAX_ROUNDS:
         raise Declined(f"K is {count:,}, and the limit is {MAX_K * MAX_ROUNDS:,}")
     out, values, axis = Derived(node, scope), node.input(0), node.attributes.get("axis", -1)
-    scope.remove(node)
     counted = out.emit("CumSum", out.filled_like(values, 1), out.constant(axis))
     indices, parts = out.emit("Sub", counted, out.constant(1)), []
     for left in range(count, 0, -MAX_K):
@@ -38,6 +36,5 @@ def take_in_rounds(node: Node, scope: Scope) -> bool:
         parts.append((best, out.emit("GatherElements", indices, taken, axis=axis)))
         if left > MAX_K:
             values, indices = _without(out, [values, indices], taken, axis)
-    for output, pieces in zip(node.proto.output, zip(*parts, strict=True), strict=True):
-        out.emit("Concat", *pieces, axis=axis, output=output)
-    return True
+    pieces = zip(*parts, strict=True)
+    return out.replace(*(out.emit("Concat", *each, axis=axis) for each in pieces))

@@ -7,19 +7,21 @@ The two axes are merged, so that one real product does the complex one.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length
-from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
+from trt_fancy.rewriting.lowering.terms import Size, Term, TermBuilder
 
 MAX_DENSE = 1 << 21
 """A transform whose matrix would have more elements is done in two shorter steps."""
 MAX_FACTOR = 2048
 """The greatest length of one of those steps."""
 _MAX_AUDIO_CHANNELS = 2
+S = TypeVar("S", int, Term)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class _Kind:
     def result_parts(self) -> int:
         return 1 if self.gives_real else 2
 
-    def counts(self, length: int) -> tuple[int, int]:
+    def counts(self, length: S) -> tuple[S, S]:
         """How many samples it reads, and how many it gives."""
         half = length // 2 + 1 if self.is_onesided else length
         return (half, length) if self.is_inverse else (length, half)
@@ -64,11 +66,11 @@ def _matrix(kind: _Kind, rows: int, length: int, parts: int) -> np.ndarray:
 
 
 def _dense(
-    out: SizedBuilder, x: str, lead: Sequence[Size], matrix: np.ndarray, parts: int = 2
-) -> str:
+    out: TermBuilder, x: Term, lead: Sequence[Size], matrix: np.ndarray, parts: int = 2
+) -> Term:
     rows, columns = matrix.shape
-    product = out.emit("MatMul", out.reshape(x, [*lead, rows]), out.constant(matrix, out.dtype))
-    return out.reshape(product, [*lead, columns // parts, parts])
+    product = out.op("MatMul", out.reshape(x, *lead, rows), out.like_input(matrix))
+    return out.reshape(product, *lead, columns // parts, parts)
 
 
 def _factors(kind: _Kind, length: int) -> tuple[int, int]:
@@ -82,30 +84,29 @@ def _factors(kind: _Kind, length: int) -> tuple[int, int]:
 
 
 def _in_two_steps(
-    out: SizedBuilder, x: str, lead: Sequence[Size], kind: _Kind, a: int, b: int
-) -> str:
+    out: TermBuilder, x: Term, lead: Sequence[Size], kind: _Kind, a: int, b: int
+) -> Term:
     """Cooley and Tukey's algorithm, on a * b samples."""
 
-    def swap(name: str) -> str:
-        return out.move_axis(name, len(lead) + 3, len(lead), len(lead) + 1)
+    def swap(data: Term) -> Term:
+        return out.move_axis(data, len(lead) + 3, len(lead), len(lead) + 1)
 
     length, is_inverse, parts = a * b, kind.is_inverse, kind.result_parts
     if kind.gives_real:
-        x = out.emit("Mul", x, out.constant(_multiplicities(length, length), out.dtype))
-    x = swap(out.reshape(x, [*lead, a, b, kind.parts]))
+        x = x * out.like_input(_multiplicities(length, length))
+    x = swap(out.reshape(x, *lead, a, b, kind.parts))
     x = _dense(out, x, [*lead, b], _matrix(_Kind(kind.parts, is_inverse), a, a, 2))
     twiddles = _roots(b, a, length, is_inverse)[..., None]
-    crossed = out.emit("Gather", x, out.vector([1, 0]), axis=-1)
-    crossed = out.emit("Mul", crossed, out.constant(twiddles.imag * [-1, 1], out.dtype))
-    x = out.emit("Add", out.emit("Mul", x, out.constant(twiddles.real, out.dtype)), crossed)
+    crossed = out.op("Gather", x, [1, 0], axis=-1) * out.like_input(twiddles.imag * [-1, 1])
+    x = x * out.like_input(twiddles.real) + crossed
     x = _dense(out, swap(x), [*lead, a], _matrix(_Kind(2, is_inverse), b, b, parts), parts)
-    x = out.reshape(swap(x), [*lead, length, parts])
+    x = out.reshape(swap(x), *lead, length, parts)
     return out.fit(x, [*lead, length, parts], len(lead), kind.counts(length)[1])
 
 
 def _of_fixed_length(
-    out: SizedBuilder, x: str, sizes: Sequence[Size], kind: _Kind, length: int
-) -> str:
+    out: TermBuilder, x: Term, sizes: Sequence[Size], kind: _Kind, length: int
+) -> Term:
     *lead, given, _ = sizes
     rows, (a, b) = kind.counts(length)[0], _factors(kind, length)
     if a == 1 and isinstance(given, int):
@@ -118,46 +119,37 @@ def _of_fixed_length(
     return _in_two_steps(out, x, lead, kind, a, b)
 
 
-def _run_time_matrix(out: SizedBuilder, kind: _Kind, rows: Size, columns: Size, length: str) -> str:
+def _run_time_matrix(
+    out: TermBuilder, kind: _Kind, rows: Size, columns: Size, length: Term
+) -> Term:
     """Whole turns are dropped in integers, so that no angle loses its digits."""
-    emit, zero, one = out.emit, out.constant(0), out.constant(1)
-    bins = emit("Unsqueeze", out.count(rows), axes=[1])
-    steps = emit("Mod", emit("Mul", bins, out.count(columns)), length)
-    whole = out.cast(length, "float32")
-    turn = out.constant(math.tau if kind.is_inverse else -math.tau)
-    angles = emit("Mul", emit("Div", out.cast(steps, "float32"), whole), turn)
-    is_half_turn = emit("Equal", emit("Add", steps, steps), length)
-    cos, sin = emit("Cos", angles), emit("Where", is_half_turn, zero, emit("Sin", angles))
+    bins, whole = out.count(rows).followed_by(1), length.real()
+    steps = out.op("Mod", bins * out.count(columns), length)
+    angles = steps.real() / whole * (math.tau if kind.is_inverse else -math.tau)
+    is_half_turn = out.op("Equal", steps * 2, length)
+    cos, sin = out.op("Cos", angles), out.op("Where", is_half_turn, 0.0, out.op("Sin", angles))
     if kind.is_inverse:
-        share = one
+        share = out.term(1.0)
         if kind.gives_real:
-            is_single = emit("Equal", emit("Mod", emit("Add", bins, bins), length), out.vector([0]))
-            share = emit("Where", is_single, one, out.constant(2))
-        share = emit("Div", share, whole)
-        cos, sin = emit("Mul", cos, share), emit("Mul", sin, share)
-    cos, sin = (out.reshape(part, [rows, 1, columns, 1]) for part in (cos, sin))
-    images = [[cos, sin], [emit("Neg", sin), cos]] if kind.parts == 2 else [[cos, sin]]
-    matrix = emit(
-        "Concat", *(emit("Concat", *row[: kind.result_parts], axis=3) for row in images), axis=1
-    )
-    sides = [out.compute("Mul", rows, kind.parts), out.compute("Mul", columns, kind.result_parts)]
-    matrix = out.reshape(matrix, sides)
-    return matrix if out.dtype == np.float32 else out.cast(matrix, out.dtype.name)
+            share = out.op("Where", out.op("Equal", out.op("Mod", bins * 2, length), 0), 1.0, 2.0)
+        cos, sin = cos * (share / whole), sin * (share / whole)
+    cos, sin = (out.reshape(part, rows, 1, columns, 1) for part in (cos, sin))
+    images = [[cos, sin], [out.op("Neg", sin), cos]] if kind.parts == 2 else [[cos, sin]]
+    parts = (out.op("Concat", *row[: kind.result_parts], axis=3) for row in images)
+    sides = rows * kind.parts, columns * kind.result_parts
+    return out.narrowed(out.reshape(out.op("Concat", *parts, axis=1), *sides))
 
 
-def _of_varying_length(out: SizedBuilder, x: str, sizes: Sequence[Size], kind: _Kind) -> str:
+def _of_varying_length(out: TermBuilder, x: Term, sizes: Sequence[Size], kind: _Kind) -> Term:
     *lead, given, _ = sizes
-    length: Size = given
     if out.node.input(1):
-        length = out.cast(out.reshape(out.node.input(1), [1]), "int64")
-    elif kind.gives_real:
-        length = out.compute("Mul", out.compute("Sub", given, 1), 2)
-    half = out.compute("Add", out.compute("Div", length, 2), 1) if kind.is_onesided else length
-    rows, columns = (half, length) if kind.is_inverse else (length, half)
-    x = out.fit(x, sizes, len(lead), rows)
-    x = out.reshape(x, [*lead, out.compute("Mul", rows, kind.parts)])
-    x = out.emit("MatMul", x, _run_time_matrix(out, kind, rows, columns, out.vector([length])))
-    return out.reshape(x, [*lead, columns, kind.result_parts])
+        length = out.op("Reshape", out.node.input(1), shape=[]).cast("int64")
+    else:
+        length = out.term((given - 1) * 2 if kind.gives_real else given)
+    rows, columns = kind.counts(length)
+    x = out.reshape(out.fit(x, sizes, len(lead), rows), *lead, rows * kind.parts)
+    x = out.op("MatMul", x, _run_time_matrix(out, kind, rows, columns, length))
+    return out.reshape(x, *lead, columns, kind.result_parts)
 
 
 def _fixed_length(node: Node, scope: Scope, kind: _Kind, axis: int) -> int | None:
@@ -196,8 +188,6 @@ def _forget_size_names(name: str, scope: Scope) -> None:
 
 
 def as_products(node: Node, scope: Scope) -> bool:
-    if not node.op:
-        return False
     shape, given = known_shape(node.input(0), scope), node.attributes
     rank = len(shape)
     if not (axes := scope.argument(node, "axis", [1 if scope.opset < 20 else -2])):
@@ -211,7 +201,7 @@ def as_products(node: Node, scope: Scope) -> bool:
         raise Declined("a one-sided transform goes between a real signal and a complex spectrum")
     length = _fixed_length(node, scope, kind, axis)
 
-    out = SizedBuilder(node, scope)
+    out = TermBuilder(node, scope)
     sizes = out.sizes(node.input(0))
     if not length or not isinstance(sizes[axis], int):
         _forget_size_names(node.output, scope)

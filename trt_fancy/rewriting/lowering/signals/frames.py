@@ -12,7 +12,7 @@ import numpy as np
 from trt_fancy.graph.dataflow import origin
 from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering.signals.replacement import SizedBuilder
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder
 
 _MAX_DEPTH = 16
 
@@ -90,12 +90,12 @@ def _column(name: str, scope: Scope) -> tuple[tuple[str, str, tuple[int, ...]], 
     return (pick.input(0), node.input(1), order), index.item()
 
 
-def stacked(out: SizedBuilder, names: Sequence[str], rank: int) -> str:
+def stacked(out: TermBuilder, names: Sequence[str], rank: int) -> Term:
     """Stacks tensors of this rank on a new last axis. Columns of one table are picked at once."""
     columns = [column for name in names if (column := _column(name, out.scope))]
     if len(columns) < len(names) or len({source for source, _ in columns}) > 1:
-        return out.emit("Concat", *(out.emit("Unsqueeze", n, axes=[rank]) for n in names), axis=-1)
+        return out.op("Concat", *(out.op("Unsqueeze", n, axes=[rank]) for n in names), axis=-1)
     table, shape, order = columns[0][0]
-    picked = out.emit("Gather", table, out.vector([index for _, index in columns]), axis=-1)
-    picked = out.emit("Expand", picked, out.emit("Concat", shape, out.vector([1]), axis=0))
-    return out.transpose(picked, [*order, len(order)])
+    picked = out.op("Gather", table, [index for _, index in columns], axis=-1)
+    picked = out.op("Expand", picked, out.op("Concat", shape, [1], axis=0))
+    return out.transpose(picked, *order, len(order))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trt_fancy.graph.shapes.lengths import Length
-from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder
+from trt_fancy.rewriting.lowering.derived import Declined
+from trt_fancy.rewriting.lowering.terms import Size, Term, TermBuilder
 
 MAX_PAIRS = 1 << 26
 """The most elements in a comparison of every update with every place."""
@@ -23,11 +23,11 @@ class Reduction:
     along_axis: str
     function: np.ufunc
 
-    def neutral(self, dtype: np.dtype) -> float:
+    def neutral(self, dtype: str) -> float:
         """The value that changes nothing."""
         if self.function.identity is not None:
             return int(self.function.identity)
-        if dtype.kind != "i":
+        if "int" not in dtype:
             return -np.inf if self.binary == "Max" else np.inf
         return np.iinfo(dtype).min if self.binary == "Max" else np.iinfo(dtype).max
 
@@ -40,18 +40,18 @@ REDUCTIONS = {
 }
 
 
-def by_table(out: SizedBuilder, how: Reduction, rows: str, rank: int, places: np.ndarray) -> str:
+def by_table(out: TermBuilder, how: Reduction, rows: Term, rank: int, places: np.ndarray) -> Term:
     """Reduces row i into row places[i] of a result that ends with the last such row.
 
     Each round gathers the rows of one place in small groups, and reduces those. So one crowded
     place adds rounds, and does not widen the table for all the others.
     """
 
-    def gather(table: np.ndarray) -> str:
+    def gather(table: np.ndarray) -> Term:
         padded = rows
         if (table == len(places)).any():
             padded = out.pad(rows, [1, *[0] * (rank - 1)], fill=how.neutral(out.dtype))
-        return out.emit("Gather", padded, out.constant(table, np.int32), axis=0)
+        return out.op("Gather", padded, out.constant(table, np.int32), axis=0)
 
     while (counts := np.bincount(places)).max() > 1:
         width, order = min(counts.max(), _GROUP), np.argsort(places, kind="stable")
@@ -59,7 +59,7 @@ def by_table(out: SizedBuilder, how: Reduction, rows: str, rank: int, places: np
         turn = np.arange(len(places)) - (counts.cumsum() - counts)[ordered]
         table = np.full(groups.sum() * width, len(places))
         table[(groups.cumsum() - groups)[ordered] * width + turn] = order
-        rows = out.emit(how.along_axis, gather(table.reshape(-1, width)), axes=[1], keepdims=0)
+        rows = out.op(how.along_axis, gather(table.reshape(-1, width)), axes=[1], keepdims=0)
         places = np.repeat(np.arange(len(counts)), groups)
     table = np.full(len(counts), len(places))
     table[places] = np.arange(len(places))
@@ -85,19 +85,18 @@ def check_pairs(places: Length, updates: Length, others: Sequence[Length]) -> No
         )
 
 
-def from_start(out: SizedBuilder, indices: str, lengths: Sequence[Size]) -> str:
+def from_start(out: TermBuilder, indices: str, lengths: Sequence[Size]) -> Term:
     """Makes negative indices count from the start. `lengths` is broadcast along the last axis."""
-    indices = out.cast(indices, "int64")
-    wrapped = out.emit("Add", indices, out.vector(lengths))
-    return out.emit("Where", out.emit("Less", indices, out.vector([0])), wrapped, indices)
+    wide = out.typed(indices, "int64")
+    return out.op("Where", wide < 0, wide + out.vector(*lengths), wide)
 
 
 def by_comparison(
-    out: SizedBuilder, how: Reduction, updates: str, rank: int, indices: str, axis: int, size: Size
-) -> str:
+    out: TermBuilder, how: Reduction, updates: Term, rank: int, indices: Term, axis: int, size: Size
+) -> Term:
     """Reduces along `axis` into `size` places. `indices` has the rank of `updates`."""
-    places = out.reshape(out.count(size), [size, *[1] * (rank - axis)])
-    is_hit = out.emit("Equal", out.emit("Unsqueeze", indices, axes=[axis]), places)
-    neutral = out.constant(how.neutral(out.dtype), out.dtype)
-    spread = out.emit("Where", is_hit, out.emit("Unsqueeze", updates, axes=[axis]), neutral)
-    return out.emit(how.along_axis, spread, axes=[axis + 1], keepdims=0)
+    places = out.count(out.term(size).in_graph()).followed_by(rank - axis)
+    is_hit = out.op("Equal", out.op("Unsqueeze", indices, axes=[axis]), places)
+    neutral = out.like_input(how.neutral(out.dtype))
+    spread = out.op("Where", is_hit, out.op("Unsqueeze", updates, axes=[axis]), neutral)
+    return out.op(how.along_axis, spread, axes=[axis + 1], keepdims=0)

@@ -1,5 +1,6 @@
 """ScatterND and ScatterElements with a reduction, as gathers and reductions."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -7,19 +8,19 @@ import numpy as np
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length, product_of
-from trt_fancy.rewriting.lowering.rule import Declined
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
 from trt_fancy.rewriting.lowering.signals import reductions
 from trt_fancy.rewriting.lowering.signals.frames import Frames, frames_of, stacked
 from trt_fancy.rewriting.lowering.signals.overlap import MAX_OVERLAP, overlap_add
 from trt_fancy.rewriting.lowering.signals.reductions import REDUCTIONS, Reduction
-from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
+from trt_fancy.rewriting.lowering.terms import Size, Term, TermBuilder
 from trt_fancy_plugins.io.tensors import is_float
 
 T = TypeVar("T")
 
 
 def _reduction(node: Node, scope: Scope) -> Reduction | None:
-    if not node.op or (reduction := node.attributes.get("reduction", b"none")) == b"none":
+    if (reduction := node.attributes.get("reduction", b"none")) == b"none":
         return None
     if reduction not in REDUCTIONS:
         raise Declined(f"its reduction is {reduction.decode()}, and not add, mul, max or min")
@@ -62,20 +63,21 @@ def _places(indices: np.ndarray | None, lengths: Sequence[Length]) -> np.ndarray
 
 
 def _combined(
-    out: SizedBuilder, how: Reduction, data: str, rows: str, count: Size, depth: int
-) -> str:
+    out: TermBuilder, how: Reduction, data: str, rows: Term, count: Size, depth: int
+) -> Term:
     """Applies `count` reduced rows to `data`, of which `depth` axes together index them."""
     sizes = out.sizes(data)
-    neutral, total = how.neutral(out.dtype), out.product(sizes[:depth])
+    neutral, total = how.neutral(out.dtype), math.prod(sizes[:depth])
     rows = out.fit(rows, [count, *sizes[depth:]], 0, total, neutral)
-    return out.emit(how.binary, data, rows if depth == 1 else out.reshape(rows, sizes))
+    return out.op(how.binary, data, rows if depth == 1 else out.reshape(rows, *sizes))
 
 
 def _at_constant_places(
     how: Reduction, links: dict[Node, np.ndarray], scope: Scope, depth: int
 ) -> bool:
     *earlier, last = links
-    data, out = next(iter(links)).input(0), SizedBuilder(last, scope, earlier)
+    data, out = next(iter(links)).input(0), TermBuilder(last, scope, needs_floats=False)
+    scope.remove(*earlier)
     places = np.concatenate(list(links.values()))
     if not places.size:
         return out.finish(data)
@@ -86,8 +88,8 @@ def _at_constant_places(
         how.function.at(result, places, updates)
         return out.finish(out.constant(result.reshape(start.shape), start.dtype))
     rest = out.sizes(data)[depth:]
-    parts = [out.reshape(link.input(2), [len(at), *rest]) for link, at in links.items()]
-    rows = out.emit("Concat", *parts, axis=0) if parts[1:] else parts[0]
+    parts = [out.reshape(link.input(2), len(at), *rest) for link, at in links.items()]
+    rows = out.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
     rows = reductions.by_table(out, how, rows, 1 + len(rest), places)
     return out.finish(_combined(out, how, data, rows, int(places.max()) + 1, depth))
 
@@ -109,24 +111,22 @@ def _frame_links(node: Node, scope: Scope) -> dict[Node, Frames]:
 
 def _add_frames(how: Reduction, links: dict[Node, Frames], scope: Scope) -> bool:
     *earlier, last = links
-    first, out = next(iter(links)), SizedBuilder(last, scope, earlier)
+    first, out = next(iter(links)), TermBuilder(last, scope, needs_floats=False)
+    scope.remove(*earlier)
     offsets = np.concatenate([found.offsets for found in links.values()])
     data, start, taps = first.input(0), int(offsets.min()), int(np.ptp(offsets)) + 1
     rest, updates = out.sizes(data)[1:], out.sizes(first.input(2))
-    count, width = out.product(updates[: len(updates) - len(rest)]), out.product(rest)
+    count, width = math.prod(updates[: len(updates) - len(rest)]), math.prod(rest)
     if len(links) == 1:
-        frames = out.compute("Div", count, len(offsets))
-        x = out.transpose(out.reshape(first.input(2), [frames, len(offsets), width]), [1, 0, 2])
+        frames = count // len(offsets)
+        x = out.transpose(out.reshape(first.input(2), frames, len(offsets), width), 1, 0, 2)
     else:
         frames, x = count, stacked(out, [link.input(2) for link in links], len(updates))
-        x = out.transpose(out.reshape(x, [frames, width, len(offsets)]), [2, 0, 1])
-    x = out.transpose(reductions.by_table(out, how, x, 3, offsets - start), [2, 0, 1])
+        x = out.transpose(out.reshape(x, frames, width, len(offsets)), 2, 0, 1)
+    x = out.transpose(reductions.by_table(out, how, x, 3, offsets - start), 2, 0, 1)
     x, length = overlap_add(out, x, [width], taps, frames, links[first].stride)
-    x, length = (
-        out.pad(out.transpose(x, [1, 0]), [0, 0], [start]),
-        out.compute("Add", length, start),
-    )
-    return out.finish(_combined(out, how, data, out.reshape(x, [length, *rest]), length, 1))
+    x, length = out.pad(out.transpose(x, 1, 0), [0, 0], [start]), length + start
+    return out.finish(_combined(out, how, data, out.reshape(x, length, *rest), length, 1))
 
 
 def lower_nd(node: Node, scope: Scope) -> bool:
@@ -149,16 +149,16 @@ def lower_nd(node: Node, scope: Scope) -> bool:
         return _at_constant_places(how, links, scope, depth)
     reductions.check_pairs(product_of(shape[:depth]), product_of(counts), shape[depth:])
 
-    out = SizedBuilder(node, scope)
-    sizes, count = out.sizes(data), out.product(out.sizes(indices)[:-1])
+    out = TermBuilder(node, scope, needs_floats=False)
+    sizes, count = out.sizes(data), math.prod(out.sizes(indices)[:-1])
     places, rest = reductions.from_start(out, indices, sizes[:depth]), sizes[depth:]
     if depth > 1:
-        strides = out.vector([out.product(sizes[axis + 1 : depth]) for axis in range(depth)])
-        places = out.emit("ReduceSum", out.emit("Mul", places, strides), axes=[-1])
-    places, total = out.reshape(places, [count, *[1] * len(rest)]), out.product(sizes[:depth])
-    rows = out.reshape(updates, [count, *rest])
+        strides = out.vector(*(math.prod(sizes[axis + 1 : depth]) for axis in range(depth)))
+        places = out.op("ReduceSum", places * strides, axes=[-1])
+    places, total = out.reshape(places, count, *[1] * len(rest)), math.prod(sizes[:depth])
+    rows = out.reshape(updates, count, *rest)
     rows = reductions.by_comparison(out, how, rows, 1 + len(rest), places, 0, total)
-    return out.finish(out.emit(how.binary, data, out.reshape(rows, sizes)))
+    return out.finish(out.op(how.binary, data, out.reshape(rows, *sizes)))
 
 
 def _shared_indices(indices: str, scope: Scope, axis: int) -> np.ndarray | None:
@@ -177,7 +177,7 @@ def lower_elements(node: Node, scope: Scope) -> bool:
         return False
     data, indices, updates = node.proto.input
     shape, given = known_shape(data, scope), known_shape(updates, scope)
-    rank, out = len(shape), SizedBuilder(node, scope)
+    rank, out = len(shape), TermBuilder(node, scope, needs_floats=False)
     axis = node.attributes.get("axis", 0) % rank
     size: Size
     if (line := _places(_shared_indices(indices, scope, axis), [shape[axis]])) is not None:
@@ -191,11 +191,11 @@ def lower_elements(node: Node, scope: Scope) -> bool:
                 return _at_constant_places(how, {node: places}, scope, rank)
         reductions.check_pairs(shape[axis], given[axis], given[:axis] + given[axis + 1 :])
         size = out.sizes(data)[axis]
-        indices = reductions.from_start(out, indices, [size])
-        reduced = reductions.by_comparison(out, how, updates, rank, indices, axis, size)
+        at_start = reductions.from_start(out, indices, [size])
+        reduced = reductions.by_comparison(out, how, out.term(updates), rank, at_start, axis, size)
     wanted, sizes = out.sizes(data), out.sizes(updates)
     for at in range(rank):  # the updates may be smaller than the data along any axis
         if at == axis or shape[at] != given[at]:
             sizes[at] = size if at == axis else sizes[at]
             reduced = out.fit(reduced, sizes, at, wanted[at], how.neutral(out.dtype))
-    return out.finish(out.emit(how.binary, data, reduced))
+    return out.finish(out.op(how.binary, data, reduced))

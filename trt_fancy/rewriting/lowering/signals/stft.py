@@ -5,8 +5,8 @@ import numpy as np
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.constants import evaluate
-from trt_fancy.rewriting.lowering.rule import Declined
-from trt_fancy.rewriting.lowering.signals.replacement import Size, SizedBuilder, known_shape
+from trt_fancy.rewriting.lowering.derived import Declined, Derived, known_shape
+from trt_fancy.rewriting.lowering.terms import TermBuilder
 
 _MAX_DEPTH = 8
 
@@ -28,12 +28,10 @@ def _value(name: str, scope: Scope, depth: int = _MAX_DEPTH) -> np.ndarray | Non
 
 
 def fold_mel_matrix(node: Node, scope: Scope) -> bool:
-    if not node.op:
-        return False
     if (value := _value(node.output, scope)) is None:
         raise Declined("its arguments are not valid constants")
-    out = SizedBuilder(node, scope)
-    return out.finish(out.constant(value, value.dtype))
+    out = Derived(node, scope)
+    return out.replace(out.constant(value, value.dtype))
 
 
 def _computed_arguments(node: Node, scope: Scope) -> dict[int, str]:
@@ -42,9 +40,9 @@ def _computed_arguments(node: Node, scope: Scope) -> dict[int, str]:
 
 
 def fold_arguments(node: Node, scope: Scope) -> bool:
-    names = _computed_arguments(node, scope) if node.op else {}
+    names = _computed_arguments(node, scope)
     values = {at: v for at, name in names.items() if (v := _value(name, scope)) is not None}
-    out = SizedBuilder(node, scope)
+    out = Derived(node, scope)
     for position, value in values.items():
         node.set_input(position, out.constant(value, value.dtype))
     return bool(values)
@@ -52,8 +50,6 @@ def fold_arguments(node: Node, scope: Scope) -> bool:
 
 def as_frames(node: Node, scope: Scope) -> bool:
     """Gathers the frames and applies the window. The DFT has a rule of its own."""
-    if not node.op:
-        return False
     signal, _, window, given = map(node.input, range(4))
     is_complex = (scope.shape(signal) or ())[2:] == (2,)
     if not is_complex and not _computed_arguments(node, scope) and (window or given):
@@ -70,13 +66,9 @@ def as_frames(node: Node, scope: Scope) -> bool:
     if not isinstance(length, int):
         raise Declined("the length of its frames is not a constant")
 
-    out = SizedBuilder(node, scope)
-    samples: Size = out.sizes(signal)[1]
-    frames = out.compute("Div", out.compute("Add", samples, steps[0] - length), steps[0])
-    starts = out.emit("Mul", out.count(frames), out.vector(steps))
-    places = out.emit("Add", out.emit("Unsqueeze", starts, axes=[1]), out.count(length))
-    signal = signal if shape[2:] else out.emit("Unsqueeze", signal, axes=[2])
-    framed = out.emit("Gather", signal, places, axis=1)
-    if window:
-        framed = out.emit("Mul", framed, out.reshape(window, [length, 1]))
-    return out.finish(out.emit("DFT", framed, axis=2, onesided=is_onesided))
+    out = TermBuilder(node, scope)
+    frames = (out.size(signal, 1) + (steps[0] - length)) // steps[0]
+    places = (out.count(frames) * steps[0]).followed_by(1).in_graph() + out.count(length)
+    framed = out.op("Gather", out.term(signal).followed_by(3 - len(shape), rank=2), places, axis=1)
+    framed = framed * out.reshape(window, length, 1) if window else framed
+    return out.finish(out.op("DFT", framed, axis=2, onesided=is_onesided))

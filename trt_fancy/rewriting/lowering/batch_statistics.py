@@ -1,10 +1,9 @@
-"""Sampling, pooling and normalisation of images."""
+"""BatchNormalization in training mode."""
 
 from trt_fancy.graph.ops import batchnorm
 from trt_fancy.graph.scope import Node, Scope
-from trt_fancy.rewriting.lowering import pooling, resizing, sampling
-from trt_fancy.rewriting.lowering.rule import Declined, Rule
-from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, is_read, rank_of
+from trt_fancy.rewriting.lowering.derived import Declined, known_shape
+from trt_fancy.rewriting.lowering.terms import Term, TermBuilder, is_read
 
 
 def _running(out: TermBuilder, name: str, current: Term) -> Term:
@@ -14,9 +13,9 @@ def _running(out: TermBuilder, name: str, current: Term) -> Term:
     return updated if dtype == out.real else updated.cast(dtype)
 
 
-def _batch_statistics(node: Node, scope: Scope) -> bool:
+def as_moments(node: Node, scope: Scope) -> bool:
     """A batch norm in training mode takes its mean and variance from the batch."""
-    if not (node.op and batchnorm.is_training(node)):
+    if not batchnorm.is_training(node):
         return False
     x, gamma, beta, *stored = node.proto.input
     needed = [is_read(name, scope) for name in node.proto.output[1:]]
@@ -24,7 +23,11 @@ def _batch_statistics(node: Node, scope: Scope) -> bool:
         raise Declined("its saved mean or variance is read, and runtimes disagree on those")
     if not node.attributes.get("spatial", 1):
         raise Declined("it has statistics for each pixel")
-    rank, out, epsilon = rank_of(x, scope), TermBuilder(node, scope), batchnorm.epsilon(node)
+    rank, out, epsilon = (
+        len(known_shape(x, scope)),
+        TermBuilder(node, scope),
+        batchnorm.epsilon(node),
+    )
     if 3 <= rank <= 5 and (scope.shape(x) or ())[0] == 1 and not any(needed):
         scale, bias = (out.typed(name, out.dtype) for name in (gamma, beta))
         return out.finish(out.op("InstanceNormalization", x, scale, bias, epsilon=epsilon))
@@ -36,15 +39,3 @@ def _batch_statistics(node: Node, scope: Scope) -> bool:
     y = out.narrowed(centred / out.op("Sqrt", variance + epsilon) * scale + bias)
     updates = zip(needed, stored, (mean, variance), strict=False)
     return out.finish(y, *(_running(out, a, b) if wanted else None for wanted, a, b in updates))
-
-
-_DEFORMED = "DeformConv as GridSample and Conv"
-RULES = [
-    Rule("AffineGrid as products and sums", {"AffineGrid"}, sampling.affine_grid),
-    Rule(_DEFORMED, {"DeformConv"}, sampling.deform_conv, is_for_rtx_only=True),
-    Rule(_DEFORMED, {"DeformConv"}, sampling.unevenly_padded_deform_conv),
-    Rule("antialiased Resize as weighted sums", {"Resize"}, resizing.antialiased_resize),
-    Rule("MaxPool's indices as comparisons", {"MaxPool"}, pooling.max_pool_indices),
-    Rule("MaxUnpool as a scatter", {"MaxUnpool"}, pooling.max_unpool),
-    Rule("batch norm in training mode as its moments", {"BatchNormalization"}, _batch_statistics),
-]
