@@ -18,6 +18,7 @@ CONSTANTS = {
     "gamma": noise(4),
     "taps": np.tile(noise(3, 3), (4, 1, 1, 1)),
     "k": 0.1,
+    "z8": np.int8(0),
     "same": graphs.ints(0, 0, 0, 0),
 }
 INPUTS = "T[2,4,3,5] x, T[2,4,3,5] skip"
@@ -56,9 +57,9 @@ def test_a_relu_after_the_activation_is_a_blocks_clamp(plugin):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("q = QuantizeLinear(x, k); i = DequantizeLinear(q, k)", "y = Tanh(m)"),
-        ("i = Identity(x)", "t = Tanh(m); q = QuantizeLinear(t, k); y = DequantizeLinear(q, k)"),
-        ("i = Identity(x); q = QuantizeLinear(skip, k); d = DequantizeLinear(q, k)", "t = Tanh(m); y = Add(t, d)"),
+        ("q = QuantizeLinear(x, k, z8); i = DequantizeLinear(q, k, z8)", "y = Tanh(m)"),
+        ("i = Identity(x)", "t = Tanh(m); q = QuantizeLinear(t, k, z8); y = DequantizeLinear(q, k, z8)"),
+        ("i = Identity(x); q = QuantizeLinear(skip, k, z8); d = DequantizeLinear(q, k, z8)", "t = Tanh(m); y = Add(t, d)"),
     ],
     ids=["input", "output", "residual"],
 )  # fmt: skip

@@ -436,3 +436,32 @@ def test_it_builds(kind, tmp_path):
 )
 def test_what_tensorrt_takes_is_left_alone(original):
     assert rewrite(original, Options(sites="none")).model.graph == original.graph
+
+
+@pytest.mark.parametrize("axis", ["", "<axis = 0>", "<axis = -1>"])
+@pytest.mark.parametrize("kept", [[1, 0, 1], [0, 0, 0], [0, 1]])
+def test_compress(axis, kept):
+    output = "T[?,?] y" if axis else "T[?] y"
+    original = model(f"y = Compress {axis} (x, c)", "T[3,4] x, bool[N] c", output)
+    result = lowered(original, {"x": noise(3, 4).astype("f"), "c": np.array(kept, bool)})
+    assert {node.op_type for node in result.graph.node}.isdisjoint({"Compress", "NonZero"})
+
+
+@pytest.mark.rtx
+def test_compress_converts(tmp_path):
+    body = (
+        "m = ReduceMax <keepdims = 0> (x, last); c = Greater(m, k); y = Compress <axis = 0> (x, c)"
+    )
+    original = model(body, "T[30,4] x", "T[?,4] y", last=ints(1), k=1)
+    assert trt_fancy.convert(original, tmp_path / "m.engine").check.outputs
+
+
+def test_a_custom_operator_is_not_taken_for_its_standard_namesake():
+    original = graphs.model("y = local.NonZero(x)", outputs="int64[?,?] y")
+    assert not lower(Graph(original), lambda rule: True).applied
+
+
+@pytest.mark.parametrize("op", ["GreaterOrEqual", "LessOrEqual"])
+def test_a_mask_has_its_shape_at_opset_15(op):
+    graph = Graph(model(f"m = {op}(x, k); y = Not(m)", "T[N,3] x", "bool[?,?] y", opset=15, k=0))
+    assert graph.shape("m") == graph.shape("x")

@@ -10,7 +10,7 @@ from tests.rewriting.test_conformance import all_cases, as_array
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise
 from tests.support.lowering import lowered, why_declined
-from trt_fancy import Options, convert, rewrite
+from trt_fancy import FancyError, Options, convert, rewrite
 from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
@@ -168,6 +168,27 @@ def test_pixels_that_tensorrt_takes_are_left_alone():
 def test_a_symmetric_pattern_stays_around_a_folded_bias():
     kinds = [node.op_type for node in lowered(*quantised_bias()).graph.node]
     assert kinds == ["QuantizeLinear", "DequantizeLinear", "DequantizeLinear", "Gemm"]
+
+
+BARE_PAIR = "q = QuantizeLinear(x, s); y = DequantizeLinear(q, s)"
+
+
+def test_levels_with_no_zero_point_are_unsigned():
+    kinds = {node.op_type for node in lowered(model(BARE_PAIR, s=0.02), tolerance=0).graph.node}
+    assert kinds.isdisjoint({"QuantizeLinear", "DequantizeLinear"})
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize("body", [BARE_PAIR, BARE_PAIR.replace(", s)", ", s, z)")])
+def test_unsigned_levels_that_cannot_be_lowered_are_refused(body, tmp_path):
+    original = model(body, opset=10, s=0.02, z=np.uint8(0))
+    with pytest.raises(FancyError, match=r"node 'q'.*UINT8 levels for INT8.*opset is below 11"):
+        convert(original, tmp_path / "m.engine")
+
+
+def test_folded_weights_can_still_give_their_type():
+    body = "w = DequantizeLinear(k, s, z); a = CastLike(x, w); y = Mul(a, w)"
+    lowered(model(body, k=levels("uint8", 5), s=0.1, z=np.uint8(3)))
 
 
 def test_an_engine_has_16_bit_ends_in_int32():

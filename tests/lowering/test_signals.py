@@ -12,8 +12,10 @@ from tests.support import graphs
 from tests.support.graphs import ints, model, noise
 from tests.support.lowering import lowered, why_declined
 from trt_fancy import Options, rewrite
+from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
+from trt_fancy.graph.shapes.propagator import Premises
 from trt_fancy.rewriting.lowering.table import lower
 
 REFUSED = {"DFT", "Col2Im", "MelWeightMatrix"}
@@ -215,6 +217,44 @@ def test_a_window_that_is_an_input(signal, opset):
     frames = np.lib.stride_tricks.sliding_window_view(feeds["x"].reshape(2, 23), 7, 1)[:, ::3]
     expected = [numpy_dft((frames * feeds["w"])[..., None], None, 2, 0, 1)]
     assert "STFT" not in operators(checked(original, feeds, expected=expected))
+
+
+@pytest.mark.parametrize("call", ["(x, hop, w)", "<onesided = 0> (x, hop, , n)"])
+@pytest.mark.parametrize("signal", ["B,L", "B,L,1"])
+def test_the_shape_of_an_stft_follows_from_that_of_its_signal(call, signal):
+    original = model(
+        f"y = STFT {call}", f"T[{signal}] x", any_shape(4), hop=i64(3), w=noise(8), n=i64(8)
+    )
+    graph, feeds = Graph(original), floats(x=(2, 24, 1)[: len(signal.split(","))])
+    batch, samples, *_ = graph.shape("x")
+    assert graph.shape("y")[:2] == (batch, (samples - 5) // 3)
+    fixed = graph.propagator(Premises({"x": feeds["x"].shape}, is_strict=True))
+    assert fixed.shape("y") == graphs.run(original, feeds)[0].shape
+
+
+def in_fp16(original, x):
+    half = with_rounding(rewrite(original, Options("fp16", "none")).model)
+    return graphs.run(half, {"x": x.astype("f")})[0]
+
+
+@pytest.mark.parametrize("rows", [16, "N"])
+def test_a_spectrum_does_not_overflow_in_fp16(rows):
+    body = """m = MatMul(x, one); f = DFT <axis = 2> (m); g = DFT <axis = 1> (f)
+    h = DFT <axis = 1, inverse = 1> (g); y = DFT <axis = 2, inverse = 1> (h)"""
+    original = model(body, f"T[1,{rows},256,1] x", any_shape(4), one=np.ones((1, 1)))
+    x = 20 + noise(1, 16, 256, 1)
+    np.testing.assert_allclose(in_fp16(original, x)[..., :1], x, rtol=4e-3)
+
+
+def test_the_phases_of_quiet_bins_survive_fp16():
+    body = """p = Pad(x, pads); s = STFT(p, hop, w); re = Gather <axis = 3> (s, zero)
+    im = Gather <axis = 3> (s, one); d = Div(im, re); y = Atan(d)"""
+    window = np.hanning(21)[:20]
+    original = model(
+        body, "T[1,200,1] x", any_shape(3), pads=ints(0, 2, 0, 0, 2, 0), w=window, **NUMBERS
+    )
+    x = (np.sin(np.arange(200) / 20) / 20).reshape(1, 200, 1).astype("f")
+    np.testing.assert_allclose(in_fp16(original, x), graphs.run(original, {"x": x})[0], atol=2e-3)
 
 
 def test_mel_filters_are_those_of_onnx_runtime():

@@ -162,19 +162,24 @@ def test_a_quantised_layer_stays_in_fp32_as_a_whole(fine, kept):
 
 @pytest.mark.parametrize(("operand", "is_narrow"), [("d", False), ("r", False), ("t", True)])
 def test_sums_that_are_scaled_by_channel_stay_in_fp32(operand, is_narrow):
-    body = f"""t = Tanh(x); q = QuantizeLinear(t, s); d = DequantizeLinear(q, s); r = Reshape(d, same)
+    body = f"""t = Tanh(x); q = QuantizeLinear(t, s, z8); d = DequantizeLinear(q, s, z8); r = Reshape(d, same)
         w = DequantizeLinear(k, fine); m = MatMul({operand}, w); y = Add(m, r)"""
-    constants = {"s": 0.125, "fine": np.arange(1, 6) / 8, "same": ints(2, 4, 3, 5)}
+    constants = {
+        "z8": np.int8(0),
+        "s": 0.125,
+        "fine": np.arange(1, 6) / 8,
+        "same": ints(2, 4, 3, 5),
+    }
     result = rewrite(model(body, k=np.eye(5, dtype=np.int8), **constants), Options("fp16"))
     assert "t" in result.narrowed
     assert all((name in result.narrowed) == is_narrow for name in ("d", "w", "m", operand))
 
 
 def test_a_quantised_layer_keeps_its_bias_when_onnx_runtime_optimises():
-    body = """q = QuantizeLinear(x, fine); d = DequantizeLinear(q, fine); w = DequantizeLinear(k, fine)
-        c = Conv(d, w, b); r = Relu(c); p = QuantizeLinear(r, s); y = DequantizeLinear(p, s)"""
+    body = """q = QuantizeLinear(x, fine, z8); d = DequantizeLinear(q, fine, z8); w = DequantizeLinear(k, fine)
+        c = Conv(d, w, b); r = Relu(c); p = QuantizeLinear(r, s, z8); y = DequantizeLinear(p, s, z8)"""
     kernel = np.ones((4, 4, 1, 1), np.int8)
-    original = model(body, fine=2**-10, s=0.125, k=kernel, b=[1, 2, 3, 4])
+    original = model(body, fine=2**-10, s=0.125, z8=np.int8(0), k=kernel, b=[1, 2, 3, 4])
     feeds = graphs.random_inputs(original)
     session = onnxruntime.InferenceSession(cast(original).model.SerializeToString())
     np.testing.assert_array_equal(session.run(None, feeds), graphs.run(original, feeds))

@@ -77,6 +77,18 @@ def test_operators_that_only_onnx_runtimes_gpu_build_has(opset):
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_convolution_with_its_channels_last():
+    attributes, kernel = "<group = 2, pads = [1, 0, 0, 2], strides = [2, 1]>", noise(4, 3, 2, 3)
+    plain = model(
+        f"y = Conv {attributes} (x, f, b)", "T[2,6,5,7] x", "T[?,?,?,?] y", f=kernel, b=WEIGHTS["b"]
+    )
+    body = f"y = ms.NhwcConv {attributes} (x, f, b)"
+    last = foreign(body, "T[2,5,7,6] x", "T[?,?,?,?] y", f=np.moveaxis(kernel, 1, -1))
+    x = graphs.random_inputs(plain)["x"]
+    (got,) = graphs.run(rewrite(last).model, {"x": np.moveaxis(x, 1, -1)})
+    np.testing.assert_array_equal(np.moveaxis(got, -1, 1), graphs.run(plain, {"x": x})[0])
+
+
 def test_a_file_from_onnx_runtimes_optimiser(tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

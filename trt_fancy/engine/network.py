@@ -11,8 +11,10 @@ from onnx import ModelProto
 from trt_fancy.engine.faults import avoid_faults
 from trt_fancy.engine.settings import BuildTarget
 from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.files.io import handed_over
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.ops.categories import QUANTISATION
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.inference import PLACEHOLDERS
 from trt_fancy.graph.shields import strip_shields
@@ -36,6 +38,15 @@ class NotImported(FancyError):
 
     nodes: Mapping[str, str] = {}
 
+    @classmethod
+    def of(cls, reasons: Mapping[str, str]) -> "NotImported":
+        failure = cls(
+            f"{flavour().label} cannot import the model: {next(iter(reasons.values()))}. "
+            "Export it again without what that names."
+        )
+        failure.nodes = reasons
+        return failure
+
 
 def _parse_failure(parser: Any) -> BaseException:
     if cause := log.take_error():
@@ -49,12 +60,7 @@ def _parse_failure(parser: Any) -> BaseException:
         is_unknown = _NO_SUCH_OPERATOR.search(reason)
         node = error.node_name() or log.node_being_parsed()
         reasons.setdefault(node, "it has no such operator" if is_unknown else reason)
-    failure = NotImported(
-        f"{flavour().label} cannot import the model: {next(iter(reasons.values()))}. "
-        "Export it again without what that names."
-    )
-    failure.nodes = reasons
-    return failure
+    return NotImported.of(reasons)
 
 
 def unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
@@ -117,8 +123,18 @@ def add_profile(builder: Any, network: Any, config: Any, profile: Profile) -> No
     config.add_optimization_profile(ranges)
 
 
+def _refuse_unsigned_levels(model: ModelProto) -> None:
+    """The parser takes the UINT8 levels of a Q or DQ node for INT8 ones, and does not say so."""
+    if not any(node.op_type in QUANTISATION for node in walk.all_nodes(model.graph)):
+        return
+    for node, scope in in_order(Graph(model)):
+        if node.op in QUANTISATION and "uint8" in map(scope.dtype, (node.input(0), node.output)):
+            raise NotImported.of({node.name: "it would take its UINT8 levels for INT8"})
+
+
 def parse(model: ModelProto, builder: Any) -> tuple[Any, Any]:
     """Returns the network and its parser, which owns the weights and so must outlive the build."""
+    _refuse_unsigned_levels(model)
     network = flavour().new_network(builder)
     with handed_over(model) as handle, registry_lock, signals.deferred():
         parser = flavour().module.OnnxParser(network, log.logger())

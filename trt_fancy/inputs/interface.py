@@ -10,8 +10,9 @@ from trt_fancy_plugins.io.tensors import TensorInfo
 
 
 def interface_of(model: ModelProto, profile: Profile) -> Interface:
-    extremes = [{name: span[point] for name, span in profile.items()} for point in (0, 2)]
-    at_min, at_max = (tensor_infos(infer(model, shapes)) for shapes in extremes)
+    least, most = ({name: span[point] for name, span in profile.items()} for point in (0, 2))
+    at_min = tensor_infos(infer(model, least))
+    at_max = at_min if most == least else tensor_infos(infer(model, most))
     outputs = {}
     for value in model.graph.output:
         declared = info_of(value.type)

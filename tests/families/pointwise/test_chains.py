@@ -166,8 +166,22 @@ def test_a_value_that_others_need_stays(extra, outputs):
             ),
             "training",
         ),
-        (model("q = QuantizeLinear(x, k); d = DequantizeLinear(q, k); y = Relu(d)", k=0.1), "Q/DQ"),
-        (model("r = Relu(x); q = QuantizeLinear(r, k); y = DequantizeLinear(q, k)", k=0.1), "Q/DQ"),
+        (
+            model(
+                "q = QuantizeLinear(x, k, z8); d = DequantizeLinear(q, k, z8); y = Relu(d)",
+                k=0.1,
+                z8=np.int8(0),
+            ),
+            "Q/DQ",
+        ),
+        (
+            model(
+                "r = Relu(x); q = QuantizeLinear(r, k, z8); y = DequantizeLinear(q, k, z8)",
+                k=0.1,
+                z8=np.int8(0),
+            ),
+            "Q/DQ",
+        ),
     ],
 )
 def test_declined(original, reason):

@@ -229,6 +229,16 @@ def _fused_conv(
     return [out.epilogue(y, dict(zip(names, out.given["activation_params"], strict=False)))]
 
 
+def _nhwc_conv(out: Decomposer, x: str, weight: str, bias: str = "") -> list[str]:
+    """Its weights have their channels last too."""
+    rank = out.rank(1)
+    inputs = (
+        out.emit("Transpose", n, perm=[0, rank - 1, *range(1, rank - 1)]) for n in (x, weight)
+    )
+    y = out.emit("Conv", *inputs, *filter(None, [bias]), **out.given)
+    return [out.emit("Transpose", y, perm=[0, *range(2, rank), 1])]
+
+
 class Fused(NamedTuple):
     """decompose: gives the outputs. defaults: every attribute that the operator has.
 
@@ -259,6 +269,7 @@ _MICROSOFT = {
     "SkipSimplifiedLayerNormalization": Fused(_skip_rms_norm, {"epsilon": 1e-12}),
     "FusedMatMul": Fused(_fused_matmul, {"alpha": 1.0, **_TRANSPOSES}),
     "FusedGemm": Fused(_fused_gemm, {"activation": b"", **dict.fromkeys(_GEMM)}),
+    "NhwcConv": Fused(_nhwc_conv, dict.fromkeys(_CONV)),
     "FusedConv": Fused(
         _fused_conv, {"activation": b"", "activation_params": (), **dict.fromkeys(_CONV)}
     ),

@@ -73,6 +73,8 @@ def _stand_in(node: NodeProto) -> NodeProto:
         return helper.make_node("Identity", node.input[:1], node.output[:1])
     if walk.standard_op(node) in _NORMS_WITHOUT_INFERENCE:
         return helper.make_node("Identity", node.input[:1], node.output)
+    if walk.standard_op(node) in ("GreaterOrEqual", "LessOrEqual"):  # no inference below opset 16
+        return helper.make_node("Less", node.input, node.output)
     if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
         return helper.make_node("Constant", [], node.output, value=_strip(node.attribute[0].t))
     return node

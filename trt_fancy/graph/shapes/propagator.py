@@ -218,9 +218,10 @@ class Propagator:
         if isinstance(tensor, TensorProto):
             return type_name(tensor.data_type), tuple(tensor.dims)
         rule = plugin_shape if is_plugin else RULES.get(node.op)
-        if not rule or name != node.output or (self._premises.is_strict and not is_plugin):
+        is_left_to_onnx = self._premises.is_strict and not is_plugin and node.op != "STFT"
+        if not rule or name != node.output or is_left_to_onnx:
             return "", None
-        if self._premises.is_strict:
+        if self._premises.is_strict and is_plugin:
             self._check_plugin(node)
         shape, dtype = None, "" if node.op == "ConstantOfShape" else self._fact(node.input(0)).dtype
         try:

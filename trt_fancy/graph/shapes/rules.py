@@ -228,6 +228,14 @@ def _resized(call: Call) -> _Result:
     return [n * int(s) if s % 1 == 0 else None for n, s in zip(call.shape(), scales, strict=True)]
 
 
+def _framed(call: Call) -> _Result:
+    """ONNX's inference lacks an STFT's number of frames, and all of it for a signal of rank 2."""
+    (batch, samples, *_), (step,) = call.shape(), call.numbers("frame_step")
+    (length,) = call.argument("frame_length", ()) or call.shape(2)
+    bins = length // 2 + 1 if call.node.attributes.get("onesided", 1) else length
+    return [batch, (samples - length) // step + 1, bins, 2]
+
+
 class _LengthSize(Size):
     """Lets an operator work out its output's shape on lengths."""
 
@@ -268,6 +276,7 @@ RULES: dict[str, Callable[[Call], _Result]] = {
     "Reshape": _reshaped,
     "Resize": _resized,
     "Slice": _sliced,
+    "STFT": _framed,
     "Tile": lambda call: [
         n * k for n, k in zip(call.shape(), call.argument("repeats"), strict=True)
     ],

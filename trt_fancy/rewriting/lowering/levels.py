@@ -28,7 +28,6 @@ class Levels:
     def weight(self, value: np.ndarray, source: str, name: str) -> str:
         """Adds a constant, which is kept outside the model if its `source` is."""
         is_external = bool((stored := self._scope.stored(source)) and weights.is_external(stored))
-        name = self._scope.new_name(name)
         return self.out.initializer(weights.from_array(np.asarray(value), name, is_external))
 
     def type_of(self, zero: str) -> str:
@@ -55,7 +54,7 @@ class Levels:
         offset = self.value(zero) if zero else np.zeros(())
         if offset is not None and (value := self.value(name)) is not None:
             centred = value.astype(np.float32) - _aligned(offset, trailing)
-            return self.weight(centred, name, f"{name}.centred")
+            return self.weight(centred, name, self._scope.new_name(f"{name}.centred"))
         if offset is not None and not _aligned(offset, 0).any():
             return self.floats(name)
         return self.emit("Sub", self.floats(name), self.floats(zero, trailing))

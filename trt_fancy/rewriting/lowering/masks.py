@@ -1,4 +1,4 @@
-"""NonZero, which selects as many elements as the data says."""
+"""NonZero and Compress, which select as many elements as the data says."""
 
 import logging
 from collections.abc import Hashable
@@ -31,6 +31,14 @@ def _formula(name: str, scope: Scope, depth: int = _MAX_DEPTH) -> Hashable:
         if before == after and after[1] is not None:
             return _formula(node.input(0), scope, depth)
     return name
+
+
+def compress_by_indices(node: Node, scope: Scope) -> bool:
+    out, (data, condition) = Derived(node, scope), node.proto.input
+    if "axis" not in node.attributes:
+        data = out.emit("Reshape", data, shape=[-1])
+    places = out.emit("Gather", out.emit("NonZero", condition), out.constant(0))
+    return out.replace(out.emit("Gather", data, places, axis=node.attributes.get("axis", 0)))
 
 
 def share_nonzero(node: Node, scope: Scope) -> bool:

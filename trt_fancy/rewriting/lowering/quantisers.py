@@ -93,17 +93,10 @@ def dequantise(node: Node, scope: Scope) -> bool:
         raise Declined("its 4-bit levels are not constant")
     parameters = _parameters(node, scope, levels)
     known = [p.astype(np.float32) for p in parameters if not isinstance(p, str)]
-    if value is not None and len(known) == len(parameters):
+    if value is not None and len(known) == len(parameters) and node.output not in scope.outputs:
         folded = (value.astype(np.float32) - sum(known[1:])) * known[0]
-        name = levels.weight(
-            folded.astype(numpy_type(result)), source, f"{node.output}.dequantised"
-        )
-        if node.output in scope.outputs or any(map(scope.subgraphs, scope.readers(node.output))):
-            levels.replace(name, result)
-            return True
-        for reader in list(scope.readers(node.output)):
-            reader.set_inputs([name if n == node.output else n for n in reader.proto.input])
         scope.remove(node)
+        levels.weight(folded.astype(numpy_type(result)), source, node.output)
         return True
     scale, zero = _tensors(parameters, levels)
     levels.replace(levels.emit("Mul", levels.centred(source, zero), scale), result)

@@ -64,6 +64,7 @@ RULES = [
     Rule("SequenceLength as a size", {"SequenceLength"}, sequences.measure_sequence),
     Rule("SequenceAt as the tensor itself", {"SequenceAt"}, sequences.take_element),
     Rule("ConcatFromSequence as Concat", {"ConcatFromSequence"}, sequences.join_elements),
+    Rule("Compress as NonZero and Gather", {"Compress"}, masks.compress_by_indices),
     Rule("NonZero of a constant, folded", {"NonZero"}, masks.fold_nonzero, _RTX),
     Rule("repeated NonZero, shared", {"NonZero"}, masks.share_nonzero, _RTX),
     Rule("masked assignment as Where", {"NonZero"}, masks.compute_every_row, _RTX),

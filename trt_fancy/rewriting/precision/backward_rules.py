@@ -14,6 +14,7 @@ from trt_fancy.graph.dataflow import BackwardSearch, in_order, origin, producer_
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.signals.dft import gives_spectrum
 from trt_fancy.rewriting.precision import io_arithmetic, reasons
 from trt_fancy.rewriting.precision.estimates import (
     LARGE,
@@ -58,6 +59,7 @@ _PHASES = _Rule(reasons.PHASES, _POSITIONS.keeps)
 _DIFFERENCES = _Rule(reasons.DIFFERENCES, lambda _, e: e.is_raw)
 _EXPONENTIALS = _Rule(reasons.EXPONENTIALS, lambda _, e: e.exp != Exp.NONE)
 _MOMENTS = _Rule(reasons.SQUARES, lambda _, e: e.is_raw or e.moment > 0)
+_SIGNALS = _Rule(reasons.SPECTRA, _DIFFERENCES.keeps)
 _SUMS = _Rule(reasons.SUMS, lambda _, e: e.is_long_sum)
 _INPUTS = _Rule(reasons.INPUTS, _DIFFERENCES.keeps)
 _OVERFLOWING_OUTPUTS = _Rule(reasons.OUTPUTS, lambda _, e: e.exp == Exp.OVERFLOWS)
@@ -175,6 +177,8 @@ class BackwardRules:
         op, names = main_op(node), operands(node, scope)
         if self._standardises_input(node, scope):
             return _DIFFERENCES
+        if gives_spectrum(node):
+            return _SIGNALS
         if node in self._estimates.layers:
             return _MOMENTS if self._combines_moments(node, scope) else None
         if not any(is_fp32(name, scope) for name in names):

@@ -1,6 +1,6 @@
 """Keeps in FP32 the nodes downstream of a value that does not fit in 16 bits.
 
-Such a value starts at an out-of-range constant, at a sum of squares, or at a count.
+Such a value starts at an out-of-range constant, a sum of squares, a spectrum or a count.
 """
 
 from collections import deque
@@ -17,8 +17,16 @@ from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.ops.einsum import equation_of
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.rewriting.lowering.signals.dft import gives_spectrum
 from trt_fancy.rewriting.precision.operators import INTEGERS, is_fp32, main_op, power, traits
-from trt_fancy.rewriting.precision.reasons import COUNTS, RANGE, SQUARES, STATISTICS, UNSUPPORTED
+from trt_fancy.rewriting.precision.reasons import (
+    COUNTS,
+    RANGE,
+    SPECTRA,
+    SQUARES,
+    STATISTICS,
+    UNSUPPORTED,
+)
 from trt_fancy_plugins.io.tensors import is_float
 
 _NO_FP16 = {"Celu", "MeanVarianceNormalization"}
@@ -166,6 +174,8 @@ class ForwardRules(ForwardAnalysis[_Need]):
             return None, None
         if node.op == "ReduceL2" or _sums_squares(node, scope):
             return SQUARES, _Need(SQUARES, is_norm=node.op == "ReduceL2")
+        if gives_spectrum(node):
+            return SPECTRA, _Need(SPECTRA)
         sources = node.sources
         if walk.is_plugin(node.proto):  # it can apply an FP32 norm to a 16-bit x
             norms = [n for n in sources[1:] if n in self.facts and self.facts[n].is_norm]

@@ -13,6 +13,7 @@ OUTPUTS = "output that can be very large, very small, or far from zero beside it
 PHASES = "phase of a sine or cosine that can be large"
 QUANTISED = "Q/DQ pattern"
 RANGE = "constant outside the 16-bit range, such as a mask or an epsilon"
+SPECTRA = "spectrum, whose bins can be far larger or smaller than the signal"
 SQUARES = "sum of squares, as in normalisation, demodulation or a spectrum"
 STATISTICS = "batch norm whose statistics cannot be folded into 16 bits"
 SUMS = "long sum that can leave the 16-bit range, or what divides it"

@@ -22,6 +22,20 @@ MAX_FACTOR = 2048
 """The greatest length of one of those steps."""
 _MAX_AUDIO_CHANNELS = 2
 S = TypeVar("S", int, Term)
+_MARK = "trt_fancy.spectrum"
+"""The doc_string of a forward transform's products, by which the cast knows them."""
+
+
+def gives_spectrum(node: Node) -> bool:
+    """Whether the node is an STFT, or one of the products that a forward DFT has become."""
+    return node.op == "STFT" or node.proto.doc_string == _MARK
+
+
+def _product(out: TermBuilder, x: Term, matrix: Term) -> Term:
+    result = out.op("MatMul", x, matrix)
+    if (node := out.scope.producer(out.name(result))) and not out.node.attributes.get("inverse"):
+        node.proto.doc_string = _MARK
+    return result
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,7 @@ def _dense(
     out: TermBuilder, x: Term, lead: Sequence[Size], matrix: np.ndarray, parts: int = 2
 ) -> Term:
     rows, columns = matrix.shape
-    product = out.op("MatMul", out.reshape(x, *lead, rows), out.like_input(matrix))
+    product = _product(out, out.reshape(x, *lead, rows), out.like_input(matrix))
     return out.reshape(product, *lead, columns // parts, parts)
 
 
@@ -148,7 +162,7 @@ def _of_varying_length(out: TermBuilder, x: Term, sizes: Sequence[Size], kind: _
         length = out.term((given - 1) * 2 if kind.gives_real else given)
     rows, columns = kind.counts(length)
     x = out.reshape(out.fit(x, sizes, len(lead), rows), *lead, rows * kind.parts)
-    x = out.op("MatMul", x, _run_time_matrix(out, kind, rows, columns, length))
+    x = _product(out, x, _run_time_matrix(out, kind, rows, columns, length))
     return out.reshape(x, *lead, columns, kind.result_parts)
 
 
