@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trt_fancy.conversion.convert import convert as convert
     from trt_fancy.conversion.describe import inspect_engine as inspect_engine
     from trt_fancy.conversion.load import load as load
+    from trt_fancy.conversion.tuning import tune as tune
     from trt_fancy.engine.guarding import rewrite as rewrite
     from trt_fancy.graph.files.io import save_model as save_model
     from trt_fancy.graph.nodes import make_node as make_node
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from trt_fancy.serving.server import Server as Server
     from trt_fancy.timing.bench import bench as bench
     from trt_fancy.timing.bench import bench_engine as bench_engine
-    from trt_fancy.timing.tuning import tune as tune
     from trt_fancy_plugins import Activation as Activation
     from trt_fancy_plugins import FancyError as FancyError
     from trt_fancy_plugins import Formula as Formula

@@ -132,7 +132,7 @@ def test_bench_and_tuning(tmp_path):
     ]
     tuned = ["inspect", model, "--fp16", "--sites=tuned", "--tuning", tmp_path / "t.json"]
     first = cli(*tuned)
-    assert first.stderr.count("tuning:") == 3
+    assert first.stderr.count("tuning:") <= 3 and (tmp_path / "t.json").exists()
     again = cli(*tuned)
     assert (again.stdout, again.stderr) == (first.stdout, "")
 

@@ -13,7 +13,7 @@ from tests.support import graphs
 from tests.support.commands import cli, cli_json
 from tests.support.graphs import noise
 from trt_fancy import FancyError, MachineError, Options
-from trt_fancy.conversion import choice, trial, verdict
+from trt_fancy.conversion import candidates, trial, verdict
 from trt_fancy.engine.build import Built
 from trt_fancy.execution.isolation import in_fresh_process
 from trt_fancy.execution.portable import PortableRunner
@@ -40,7 +40,13 @@ def activations_in(done):
 
 @pytest.fixture
 def trial_gives(monkeypatch):
-    """Stands in for the run on the GPU, so that what follows from its outcome is tested anywhere."""
+    """Stands in for the run on the GPU, so that what follows from its outcome is tested anywhere.
+
+    No profile can be made, so the cost model chooses.
+    """
+
+    def no_profile(_):
+        raise MachineError("There is no profiler.")
 
     def give(engine, staged=None):
         def run(chooser, result, work):
@@ -48,10 +54,11 @@ def trial_gives(monkeypatch):
             given = given(result) if callable(given) else given
             if isinstance(given, Exception):
                 raise given
-            return trial.TrialResult(work or chooser._build(result), given)
+            return trial.TrialResult(work or chooser.build(result), given)
 
-        monkeypatch.setattr(choice.Chooser, "_try", run)
-        monkeypatch.setattr(choice, "driver", type("Present", (), {"why_no_gpu": lambda: None}))
+        monkeypatch.setattr(candidates.Candidates, "_try", run)
+        monkeypatch.setattr(candidates.Candidates, "profile_plain", no_profile)
+        monkeypatch.setattr(candidates, "driver", type("Present", (), {"why_no_gpu": lambda: None}))
 
     return give
 
@@ -91,7 +98,7 @@ FAILURE = MachineError("The cause.")
     [
         (1.5, 1.5, "auto", True, False),
         (1.5, FAILURE, "auto", True, False),
-        (1.5, 2, "auto", True, True),
+        (1.5, 2, "auto", False, True),
         (0.9, 2, "auto", False, True),
         (FAILURE, 2, "auto", False, True),
         (1.5, 2, "engine", True, False),
@@ -149,15 +156,15 @@ def checked(tmp_path, ours, plain):
         return graphs.model("m = Mish(x); y = Add(m, offset)", "T[64] x", "T[64] y", offset=offset)
 
     original, profile = graphs.save(model([]), tmp_path / "m.onnx"), FP16.profile(model([]))
-    run = trial.TrialRun(original, original, b"", profile, "fp16", FP16)
+    run = trial.TrialRun(original, b"", profile, "fp16", FP16, original)
     runners = [PortableRunner(model(places), profile) for places in (ours, plain)]
     return run.check(*runners, graphs.random_inputs(model([]), 1))
 
 
 def test_the_original_decides_between_engines_that_disagree(tmp_path):
     assert checked(tmp_path, [1], [1]) == ""
-    assert "wrong in 0 of 64 values, and without the plugins in 1" in checked(tmp_path, [], [1])
-    with pytest.raises(FancyError, match="wrong in 3 of 64 values, and without the plugins in 1"):
+    assert "wrong in 0 of 64 values, and in the plain engine in 1" in checked(tmp_path, [], [1])
+    with pytest.raises(FancyError, match="wrong in 3 of 64 values, and in the plain engine in 1"):
         checked(tmp_path, [1, 2, 3], [1])
 
 
@@ -176,12 +183,12 @@ def test_the_trial_checks_a_replay_on_new_data(tmp_path):
     model = graphs.model("y = Mish(x)")
     original, profile = graphs.save(model, tmp_path / "m.onnx"), FP16.profile(model)
     run, plain = (
-        trial.TrialRun(original, original, b"", profile, "fp16", FP16),
+        trial.TrialRun(original, b"", profile, "fp16", FP16, original),
         PortableRunner(model, profile),
     )
-    assert run.check_at("opt", PortableRunner(model, profile), plain, {}) == ""
+    assert run.check_at("opt", PortableRunner(model, profile), plain) == ""
     with pytest.raises(FancyError, match="is wrong in"):
-        run.check_at("opt", Stale(model, profile), plain, {})
+        run.check_at("opt", Stale(model, profile), plain)
 
 
 def test_values_that_differ_are_not_called_the_same(tmp_path):
@@ -254,9 +261,8 @@ def test_a_bad_kernel_is_left_out(tmp_path, fault):
         "one = Constant <value = float {1}> (); q = Mul(a, a); p = Add(q, one); m = Log(p)"
     )
     source, engine = graphs.save(model, tmp_path / "m.onnx"), tmp_path / "m.engine"
-    report = cli_json(
-        "convert", source, "-o", engine, "--fp16", "--activations", tmp_path / "own.py"
-    )
+    flags = ["--fp16", "--activations", tmp_path / "own.py", "--exclude", "region:*"]
+    report = cli_json("convert", source, "-o", engine, *flags)
     assert words in report["choice"]["message"] and report["choice"]["failed"] == (fault != "slow")
     assert not report["needs_python"] and not report["program"]
     assert_runs(engine, model)
@@ -265,7 +271,7 @@ def test_a_bad_kernel_is_left_out(tmp_path, fault):
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize("sites", ["auto", "all"])
 def test_a_model_that_builds_only_with_its_plugins(tmp_path, trial_gives, monkeypatch, sites):
-    refused, build = [], choice.Chooser._build
+    refused, build = [], candidates.Candidates.build
 
     def only_with_plugins(chooser, result):
         if not walk.plugin_nodes(result.model):
@@ -274,7 +280,7 @@ def test_a_model_that_builds_only_with_its_plugins(tmp_path, trial_gives, monkey
         return build(chooser, result)
 
     trial_gives(FAILURE)
-    monkeypatch.setattr(choice.Chooser, "_build", only_with_plugins)
+    monkeypatch.setattr(candidates.Candidates, "build", only_with_plugins)
     done = trt_fancy.convert(network(), tmp_path / "m.engine", Options("fp16", sites))
     assert done.built.plugin_layers and len(refused) == 1
     assert done.choice.message.endswith("cannot be built without them. The cause.")

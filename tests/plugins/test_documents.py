@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 from tests.support.commands import ROOT
+from trt_fancy.conversion.tuning import Tuning
 from trt_fancy.serving.settings import Settings
-from trt_fancy.timing.tuning import Tuning
 from trt_fancy_plugins import FancyError
 from trt_fancy_plugins.saved.manifest import BATCHING_PROOF, Manifest
 from trt_fancy_plugins.saved.reading import read_saved

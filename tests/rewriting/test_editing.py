@@ -75,5 +75,5 @@ def test_a_site_with_two_outputs_can_become_standard_layers(monkeypatch):
     original = model("d = Mul(x, two); t = Tanh(d); a = Abs(d); y = Sub(t, a)", two=2.0)
     result = rewrite(original, Options(sites="all"))
     graphs.assert_same(original, result.model, None, 1e-6)
-    assert result.replaced == {("", "a")} and not result.plugin_nodes
+    assert result.replaced == {("", "native::a")} and not result.plugin_nodes
     assert "Mul" not in op_types(result) and not result.model.graph.initializer

@@ -8,9 +8,9 @@ from onnx import helper, numpy_helper
 from tests.support import graphs
 from tests.support.graphs import ALL, ints, model, noise, op_types, ops, rewritten, statistics
 from trt_fancy import FancyError, Options, rewrite
+from trt_fancy.conversion import tuning
 from trt_fancy.engine.guarding import rewrite_file
 from trt_fancy.graph import walk
-from trt_fancy.timing import tuning
 
 
 @pytest.mark.parametrize(

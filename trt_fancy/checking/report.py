@@ -90,6 +90,7 @@ class Check:
         repair: What was done, if it was wrong at first.
         warnings: What could not be checked, and why.
         left_out: Which of the "min" and "max" shapes would have taken too long.
+        seconds: What the check and any repair added to the time of making the result.
     """
 
     gpu: str = ""
@@ -99,6 +100,7 @@ class Check:
     repair: Repair | None = None
     warnings: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    seconds: float = field(default=0, compare=False)
 
     def __str__(self) -> str:
         if not self.outputs:

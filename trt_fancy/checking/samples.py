@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
@@ -116,16 +116,17 @@ class Sampler:
             return first.seconds
         return min(self._run(first.feeds).seconds for _ in range(3))
 
-    def add_random(self, seconds: float) -> None:
-        """Draws at the opt shapes of each profile, and at the min and max shapes if they should
-        take less than `seconds`. Raises FancyError if the original runs on none of them."""
+    def add_random(self, affords: Callable[[float], bool]) -> None:
+        """Draws at the opt shapes of each profile, and at the min and max shapes if the check
+        `affords` their seconds. Raises FancyError if the original runs on none of them."""
         profile, warm_seconds = self.profile, cache(self._warm_seconds)
         ranges = (*profile.values(), *profile.contents.values())
         places = [("opt", index) for index in range(len(profile.each))]
         places += [(at, 0) for at in ("min", "max") if any(getattr(r, at) != r.opt for r in ranges)]
         drawn, failure = list[Sample](), None
         for seed, (end, index) in enumerate(places):
-            if drawn and end != "opt" and warm_seconds(drawn[0]) * _growth(profile, end) > seconds:
+            is_extra = drawn and end != "opt"
+            if is_extra and not affords(warm_seconds(drawn[0]) * _growth(profile, end)):
                 self.left_out.append(end)
                 continue
             try:

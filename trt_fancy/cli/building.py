@@ -1,12 +1,12 @@
 """The commands inspect, rewrite and convert."""
 
-from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from trt_fancy.cli import engines
+from trt_fancy.cli import engines, sites
 from trt_fancy.cli.builder import BuildFlags
 from trt_fancy.cli.flags import (
     InputsFlag,
@@ -17,48 +17,14 @@ from trt_fancy.cli.flags import (
     NoCheck,
     PathFlag,
 )
-from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json, show_table
-from trt_fancy_plugins import flavour
+from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json
 from trt_fancy_plugins.errors import MachineError
 from trt_fancy_plugins.saved.manifest import files_of
 
 if TYPE_CHECKING:
     from trt_fancy.engine.support import Unsupported
     from trt_fancy.options import Options
-    from trt_fancy.rewriting.rewrite import Rewrite, SiteReport
-
-_MAX_ROWS = 16
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 36 else f"...{name[-33:]}"
-
-
-def _show_sites(sites: "list[SiteReport]") -> None:
-    groups = defaultdict(list)
-    for site in sites:
-        found = " + ".join([site.activation, *site.terms])
-        found = f"{site.block}, {found}" if site.block else found
-        # Reasons differ in the tensors that they quote, so group by the words before those.
-        groups[not site.rewritten, found, site.producer, site.reason.split("'")[0]].append(site)
-    ordered = sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1])))
-    rows = [
-        (
-            len(group),
-            found,
-            producer or "-",
-            _shortened(group[0].scope + group[0].name),
-            "left" if left else "rewritten",
-            group[0].reason,
-        )
-        for (left, found, producer, _), group in ordered[:_MAX_ROWS]
-    ]
-    show_table(("sites", "found", "after", "first at", "action", "why"), rows)
-    if rest := sum(len(group) for _, group in ordered[_MAX_ROWS:]):
-        say(
-            f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). "
-            "--json lists them all."
-        )
+    from trt_fancy.rewriting.rewrite import Rewrite
 
 
 def _summarise(result: "Rewrite", verb: str) -> None:
@@ -86,20 +52,8 @@ def _unsupported(result: "Rewrite", options: "Options") -> "list[Unsupported] | 
         return None
 
 
-def _show_unsupported(found: "list[Unsupported]") -> None:
-    label = flavour().label
-    if not found[0].nodes:
-        say(f"{label} {found[0]}.", "yellow")
-        return
-    rows = [(len(u.nodes), u.operator, _shortened(u.nodes[0]), u.step, u.why) for u in found]
-    show_table(
-        ("nodes", "operator", "first at", "cannot", "why"), rows, f"{label} cannot take these"
-    )
-    say("Export the model without them, or with equivalents that it supports.", "yellow")
-
-
 def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None:
-    """List a model's sites and the operators that TensorRT lacks. Or describe an engine."""
+    """Say whether a model builds, what it may gain, and where. Or describe an engine."""
     from trt_fancy.graph.files.filetypes import is_engine
     from trt_fancy.rewriting.rewrite import rewrite
 
@@ -112,12 +66,11 @@ def inspect(model: ModelOrEngine, flags: ModelFlags, json: Json = False) -> None
     result = rewrite(model, options)
     unsupported = _unsupported(result, options)
     if json:
-        show_json(result, unsupported=unsupported)
+        show_json(result, unsupported=unsupported, expected_speedup=result.expected_speedup)
         return
-    if unsupported:
-        _show_unsupported(unsupported)
-    if result.sites:
-        _show_sites(result.sites)
+    sites.show_support(unsupported)
+    sites.say_gain(result, options)
+    sites.show_sites(result.sites)
     _summarise(result, "to be rewritten")
 
 
@@ -165,7 +118,7 @@ def convert(
     no_check: NoCheck = False,
     no_timing: Annotated[
         bool,
-        Option("--no-timing", help="Keep the plugins without timing them beside plain TensorRT."),
+        Option("--no-timing", help="Choose sites by the cost model, and time nothing."),
     ] = False,
     path: PathFlag = "auto",
     json: Json = False,
@@ -173,11 +126,18 @@ def convert(
     """Rewrite a model and build its TensorRT engine, and a staged program where that is better."""
     from trt_fancy.conversion.convert import convert
     from trt_fancy.conversion.describe import inspect_engine
+    from trt_fancy.conversion.tuning import tuning_of
     from trt_fancy.doctor import check_one_engine_once
     from trt_fancy.graph.files.filetypes import refuse_overwriting
+    from trt_fancy.graph.files.io import load_model
+    from trt_fancy_plugins.gpu import driver
 
     for file in files_of(output):
         refuse_overwriting(file, flags.files())
+    # `auto` makes the same choice as a tuning would, so the engines are built and timed only once.
+    is_saved, tuning = flags.tuning and flags.tuning.exists(), flags.tuning
+    if measures := flags.sites == "tuned" and not (is_saved or no_timing or driver.why_no_gpu()):
+        flags = replace(flags, sites="auto", tuning=None)
     options, given = flags.with_inputs(model)
     with progress_bar("Building") as progress:
         done = convert(
@@ -190,6 +150,8 @@ def convert(
             inputs=given,
             check=not no_check,
         )
+    if measures and tuning:
+        tuning_of(load_model(model), options, done.choice).save(tuning)
     built, choice, report = done.built, done.choice, inspect_engine(output)
     has_run = choice and choice.speedup
     notes = list(
@@ -223,6 +185,8 @@ def convert(
     say_notes(notes)
     types = ", ".join(f"{count} in {dtype}" for dtype, count in built.layer_types.items()) or "none"
     say(f"{done.manifest.tensorrt}: {built.plugin_layers} plugin layer(s). Float layers: {types}.")
+    if choice and choice.figures:
+        say(choice.figures, "bold")
     if choice:
         say(
             f"warning: {choice.message}" if choice.failed else choice.message,

@@ -196,12 +196,13 @@ class ModelFlags:
     def tuned(self, model: Path, options: "Options") -> "Options":
         if self.sites != "tuned":
             return options
-        from trt_fancy.timing.tuning import TuningTrial, read_tuning, tune
+        from trt_fancy.conversion.tuning import read_tuning, tune
+        from trt_fancy.conversion.verdict import TuningTrial
 
         def report(trial: TuningTrial) -> None:
             verdict = "kept" if trial.kept else "dropped"
             say(
-                f"tuning: {trial.sites} x {trial.group}: speed x{trial.speedup:.3f}, {verdict}",
+                f"tuning: {trial.sites} site(s) {trial.group}: {trial.speedup:.3f}x, {verdict}",
                 "dim",
                 stderr=True,
             )

@@ -47,21 +47,29 @@ def _show_sites(sites: "list[SiteTiming]") -> None:
         show_table(("site", "activation", "shape", "format", "us", "GB/s"), rows, title)
 
 
+def _listed(names: list[str]) -> str:
+    """The first and the last of them, by the ends of their names."""
+    first, *others = [name if len(name) <= 40 else f"...{name[-37:]}" for name in names or [""]]
+    between = [f"({len(others) - 1} more)"] if len(others) > 1 else []
+    return " ".join([first, *between, *others[-1:]])
+
+
 def _show_layers(whose: str, layers: "list[LayerTiming]") -> None:
     if slowest := sorted(layers, key=lambda layer: -layer.microseconds)[:_MAX_ROWS]:
         total = sum(layer.microseconds for layer in layers)
         rows = [
             (
-                layer.name[-48:],
+                _listed([layer.name]),
                 layer.kind,
                 f"{layer.microseconds:.1f}",
                 f"{layer.microseconds / total:.1%}",
-                " ".join(layer.nodes)[-48:],
+                f"{layer.over_copy:.1f}" if layer.over_copy else "-",
+                _listed(layer.nodes),
             )
             for layer in slowest
         ]
-        title = f"{whose}: the slowest {len(slowest)} of {len(layers)} layers, each timed alone"
-        show_table(("layer", "kind", "us", "share", "nodes"), rows, title)
+        title = f"{whose}: the slowest {len(slowest)} of {len(layers)} layers"
+        show_table(("layer", "kind", "us", "share", "x copy", "nodes"), rows, title)
 
 
 def _bench_engine(

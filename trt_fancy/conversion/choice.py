@@ -1,254 +1,294 @@
-"""Decides whether a model keeps its plugins, and whether they run in one engine or staged."""
+"""Decides which replacements a model keeps. docs/choosing.md tells the whole story."""
 
 import logging
+import math
 import tempfile
-import time
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from trt_fancy.conversion.trial import TrialResult, TrialRun
-from trt_fancy.conversion.verdict import MIN_SPEEDUP, Choice, judge
-from trt_fancy.engine.build import Built, Progress, build_engine
+from trt_fancy.conversion.attribution import attributed, stand_ins
+from trt_fancy.conversion.candidates import Candidates, Tried
+from trt_fancy.conversion.forecast import Forecast, offers_of
+from trt_fancy.conversion.search import Search
+from trt_fancy.conversion.verdict import Choice, TuningTrial, judge, of_native_forms
+from trt_fancy.engine.build import Built, Progress
 from trt_fancy.engine.support import Refused
-from trt_fancy.execution.isolation import in_fresh_process
-from trt_fancy.execution.staged.building import Staged, build_program
-from trt_fancy.graph.files.io import save_model
-from trt_fancy.graph.inline import without_plugins
+from trt_fancy.execution.staged.building import Staged
+from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
-from trt_fancy.rewriting.policy import tuned_name
-from trt_fancy.rewriting.rewrite import Rewrite, as_built, for_onnx_runtime, rewrite
+from trt_fancy.rewriting.report import with_reasons
+from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy.timing.bench import NOISE
+from trt_fancy.timing.layers import LayerTiming, beside_copies
+from trt_fancy.timing.traffic import Traffic
 from trt_fancy_plugins.errors import FancyError
-from trt_fancy_plugins.gpu import driver
-from trt_fancy_plugins.gpu.compiler import describe_compiler
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.saved.reading import ExecutionPath
 from trt_fancy_plugins.trt.flavour import flavour
 
 _log = logging.getLogger(__name__)
-_PATIENCE_SECONDS, _PATIENCE_BUILDS = 900, 20
-"""A trial hangs if it outlasts the two together, the latter in builds of the plain engine."""
-
-_REQUIRED_SLACK = 0.001
-"""Plugins that must stay are not refused for a few values at the edge of the tolerance."""
 
 
 class Chosen(NamedTuple):
     rewrite: Rewrite
     """The model that `load` will run."""
     built: Built
-    """The best single engine. Beside a program, it may have no plugins."""
-    staged: Staged | None
-    choice: Choice | None
+    """Its engine or, beside a program, the best engine that needs no Python."""
+    staged: Staged | None = None
+    choice: Choice | None = None
+    plain: Built | None = None
+    no_python: Built | None = None
+    """The plain engine and the best that needs no Python, if `auto` timed them."""
 
 
-class _Ways(NamedTuple):
-    """The faster path for a model's plugins. If that is staged, `engine` may work too."""
-
-    best: TrialResult
-    engine: TrialResult | None = None
-    why_staged: str = ""
+def _speed(tried: Tried) -> float:
+    return tried.result.speedup or math.inf
 
 
-def _reported(baseline: Rewrite, candidate: Rewrite, choice: Choice) -> Rewrite:
-    """The baseline, with `auto`'s own reasons for the sites that it left."""
-    taken = baseline.replaced
-    slow = choice.speedup is not None and choice.speedup < MIN_SPEEDUP
-    reason = "timed as no faster" if slow else "its plugin could not be used"
-    sites = [
-        replace(site, rewritten=False, reason=reason, optional=True)
-        if site.rewritten and (site.scope, tuned_name(site.key, site.form)) not in taken
-        else site
-        for site in candidate.sites
-    ]
-    return replace(baseline, sites=sites, notes=candidate.notes)
+def _names(result: Rewrite) -> set[str]:
+    return {name for _, name in result.replaced}
 
 
-@dataclass
-class Chooser:
-    model: ModelProto
-    options: Options
-    profile: Profile
-    progress: Progress | None
-    path: ExecutionPath = "auto"
-    timed: bool = True
-    _needed: Rewrite | None = field(default=None, init=False)
-    _patience: float = field(default=_PATIENCE_SECONDS, init=False)
+class _Chooser:
+    """`_least` is what the model gets in any case, unless that is the plain engine."""
 
-    def _build(self, result: Rewrite) -> Built:
-        return build_engine(result.model, self.profile, self.options, progress=self.progress)
+    def __init__(self, candidates: Candidates, given: Rewrite) -> None:
+        self._candidates, self._given = candidates, given
+        self._options, self._needed = candidates.options, given
+        self._least: Tried | None = None
+        self._native: list[Tried] = []
+        self._plugins: list[Tried] = []
+        self._errors: dict[bool, FancyError] = {}
+        """The first failure of a candidate with plugins, under True, and of one without."""
+        self._has_sought_native = False
+        self._reasons: Mapping[str, str] | None = None
+        self._plain_layers: list[LayerTiming] = []
+        self._can_host = candidates.path != "engine" or flavour().hosts_plugins
 
-    def _rewritten(self, **changes: object) -> Rewrite:
-        return as_built(rewrite(self.model, replace(self.options, **changes)))  # type: ignore[arg-type]
-
-    @cached_property
-    def _bare(self) -> Rewrite:
-        """The rewrite with no plugins but those for nodes that TensorRT cannot import."""
-        return self._rewritten(tuned=frozenset(), include=())
-
-    @cached_property
-    def _plain_or_error(self) -> Built | FancyError:
-        """The engine without any plugin: even those of `_bare` run as their ONNX functions."""
-        start, bare = time.monotonic(), self._bare
-        if bare.plugin_nodes:
-            bare = replace(bare, model=without_plugins(bare.model))
+    def _attempt(self, result: Rewrite | None = None, **changes: Any) -> Tried | None:
+        """Tries `result`, or the rewrite with those changes to the options, and records it."""
+        candidates, has_plugins = self._candidates, not changes.get("no_python")
         try:
-            built = self._build(bare)
+            result = result or candidates.rewritten(**changes)
+            has_plugins = bool(result.plugin_nodes)
+            tried = candidates.tried(result, self._plugins[-1] if self._plugins else None)
         except FancyError as error:
-            return error
-        self._patience += _PATIENCE_BUILDS * (time.monotonic() - start)
-        return built
+            if isinstance(error, Refused):
+                candidates.plain  # noqa: B018  (if the model itself is at fault, this says why)
+            self._errors.setdefault(has_plugins, error)
+            _log.info("The candidate failed: %s", error)
+            return None
+        (self._plugins if has_plugins else self._native).append(tried)
+        return tried
 
-    @property
-    def _plain(self) -> Built:
-        if isinstance(built := self._plain_or_error, FancyError):
-            raise built
-        return built
+    def _measure(self) -> None:
+        """Raises FancyError if the plain engine cannot be profiled."""
+        candidates, given = self._candidates, self._given
+        profile = candidates.profile_plain()
+        traffic = Traffic(candidates.bare.model, usual_shapes(candidates.profile))
+        self._plain_layers = beside_copies(profile.layers, traffic, profile.speed)
+        kernels = attributed(profile.layers, traffic)
+        if not any(kernel.nodes for kernel in kernels):
+            raise FancyError("TensorRT's profile names none of the model's nodes.")
+        _log.info("A copy moves %.0f GB/s.", profile.speed.bytes_per_us / 1000)
+        trusted = {
+            site.replacement for site in given.sites if site.rewritten and not site.is_region
+        }
+        offers = offers_of(self._needed.sites, traffic)
+        forecast = Forecast(traffic, profile.speed, kernels, offers, trusted)
+        may_use_python = self._can_host and not self._options.no_python
+        search = Search(forecast, trusted, may_use_python, bool(self._needed.plugin_nodes))
+        candidates.profiles = True
+        for proposal in search:
+            if tried := self._attempt(tuned=proposal.names, no_python=not proposal.with_python):
+                taken = (site for site in tried.rewrite.sites if site.replacement in proposal.names)
+                new = stand_ins(tried.rewrite.model, taken, traffic)
+                search.learn(attributed(tried.result.layers, traffic, new))
+            else:
+                search.failed()
+        self._reasons = search.why_left()
 
-    @cached_property
-    def _obstacle(self) -> str:
-        """Why nothing can be timed."""
-        if not self.timed:
-            return "timing was switched off."
-        if driver.why_no_gpu():
-            return "there is no GPU."
-        if isinstance(error := self._plain_or_error, FancyError):
-            return f"the model cannot be built without them. {error}"
-        return ""
+    def _follow(self, **changes: Any) -> None:
+        """Tries what the cost model chooses, or what the options name after those changes."""
+        candidates, needed = self._candidates, self._needed
+        chosen = candidates.rewritten(**changes) if changes else self._given
+        if chosen.plugin_nodes and not candidates.obstacle and any(s.forms for s in chosen.sites):
+            native = candidates.rewritten(no_python=True, **changes)
+            if any(site.form is not None for site in native.sites):
+                self._attempt(native)
+        if chosen.replaced != needed.replaced and (self._can_host or not chosen.plugin_nodes):
+            self._attempt(chosen)
+        self._given = chosen
 
-    def _try(self, result: Rewrite, work: Built | Staged | None) -> TrialResult:
-        """Runs the trial in another process, since a fault in a plugin can take this one down."""
-        with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
-            trial = TrialRun(
-                original=Path(folder, "original.onnx"),
-                candidate=Path(folder, "candidate.onnx"),
-                baseline=self._plain.plan,
-                profile=self.profile,
-                precision=result.precision,
-                options=Options(
-                    tf32=self.options.tf32, builder=replace(self.options.builder, hook=None)
-                ),
-                work=work,
-                slack=_REQUIRED_SLACK if result is self._needed else 0,
-            )
-            # ONNX Runtime cannot run imported nodes until they have their functions.
-            save_model(for_onnx_runtime(self.model), trial.original)
-            save_model(result.model, trial.candidate)
-            return in_fresh_process(trial.run, self._patience)
-
-    def _as_one_engine(self, result: Rewrite) -> TrialResult:
-        if self._obstacle:
-            return TrialResult(self._build(result), obstacle=self._obstacle)
-        # The builder of full TensorRT runs the plugins, but a hook cannot be sent to the trial.
-        builds_here = self.options.builder.hook or not flavour().caches_at_build
-        return self._try(result, self._build(result) if builds_here else None)
-
-    def _as_stages(self, result: Rewrite) -> TrialResult:
-        staged = build_program(result.model, self.profile, self.options, self.progress)
-        return (
-            TrialResult(staged, obstacle=self._obstacle)
-            if self._obstacle
-            else self._try(result, staged)
-        )
-
-    def _ways(self, result: Rewrite) -> _Ways:
-        """Raises FancyError if the plugins work in no way that `path` allows."""
-        describe_compiler()
-        if self.path == "engine":
-            return _Ways(self._as_one_engine(result))
-        if self.path == "staged":
-            return _Ways(self._as_stages(result))
-        if not flavour().hosts_plugins:
-            why = f"{flavour().label} cannot put plugins in an engine, so they run staged."
-            return _Ways(self._as_stages(result), None, why)
-        try:
-            engine = self._as_one_engine(result)
-        except Refused:
-            raise
-        except FancyError as error:
+    def _seek(self, earlier: Choice | None) -> None:
+        candidates = self._candidates
+        is_bare = not self._options.include
+        self._needed = candidates.bare if is_bare else candidates.rewritten(tuned=frozenset())
+        if self._needed.plugin_nodes or self._needed.replaced != candidates.bare.replaced:
+            self._least = candidates.required(self._needed)
+        self._has_sought_native = not candidates.obstacle
+        if earlier and earlier.plain_layers:
+            self._follow(tuned=frozenset(earlier.sites))
+            return
+        if not candidates.obstacle and any(site.optional for site in self._needed.sites):
             try:
-                why = f"The engine with plugins failed, so they run staged. {error}"
-                return _Ways(self._as_stages(result), None, why)
-            except FancyError as also:
-                _log.info("The staged path failed too: %s", also)
-                raise error from None
-        try:
-            staged = self._as_stages(result) if engine.speedup else engine
-        except FancyError as error:
-            _log.info("The staged path failed, and the engine with plugins did not: %s", error)
-            staged = engine
-        if staged.speedup and engine.speedup and staged.speedup > (1 + NOISE) * engine.speedup:
-            ratio = staged.speedup / engine.speedup
-            why = f"The plugins run staged, which is {ratio:.2f} times as fast as in one engine."
-            return _Ways(staged, engine, why)
-        return _Ways(engine)
+                self._measure()
+            except FancyError as error:
+                _log.info("The profile failed, so the cost model chooses: %s", error)
+            else:
+                return
+        self._follow()
 
-    def _kept(self, result: Rewrite, ways: _Ways, choice: Choice | None) -> Chosen:
-        if choice and ways.why_staged:
-            choice = replace(choice, message=f"{choice.message} {ways.why_staged}")
-        if isinstance(work := ways.best.work, Built):
-            return Chosen(result, work, None, choice)
-        other = (
-            ways.engine.work if ways.engine and (ways.engine.speedup or 0) >= MIN_SPEEDUP else None
-        )
-        built = other if isinstance(other, Built) else self._plain
-        return Chosen(replace(result, notes=[*result.notes, *work.notes]), built, work, choice)
+    def _without_python(self) -> Tried | None:
+        """The best candidate that needs no Python, or None if that is the plain engine."""
+        asked = [self._least] if self._least and not self._least.rewrite.plugin_nodes else []
+        gaining = [tried for tried in self._native if _speed(tried) > 1 + NOISE]
+        return max([*asked, *gaining], key=_speed, default=None)
 
-    def _required(self, result: Rewrite) -> _Ways:
-        """For plugins that were asked for, or that stand for nodes which TensorRT cannot import."""
-        self._needed = result
-        describe_compiler()
-        if self.path == "engine":
-            flavour().require_plugins()
-        try:
-            return self._ways(result)
-        except FancyError as error:
-            self._plain  # noqa: B018  (if the model itself is at fault, this says why)
-            if self._obstacle:
-                raise
-            raise type(error)(
-                "The plugins that were asked for, or that TensorRT needs for this model, failed, "
-                f"so nothing was written. {error} trt-fancy compare --per-site checks each one, "
-                "and convert --no-timing --no-check keeps them without running them."
-            ) from error
+    def _beside_a_program(self, native: Tried | None) -> Built:
+        if native and isinstance(native.result.work, Built):
+            return native.result.work
+        candidates = self._candidates
+        if not self._has_sought_native and any(site.forms for site in self._given.sites):
+            sites = "auto" if self._options.sites == "all" else self._options.sites
+            result = candidates.rewritten(no_python=True, sites=sites)
+            try:
+                if any(site.form is not None for site in result.sites):
+                    return candidates.build(result)
+            except FancyError as error:
+                _log.info("The engine beside the program is the plain one: %s", error)
+        return candidates.plain
 
-    def choose(self) -> Chosen:
-        """Sites that TensorRT cannot run, or that were asked for, stay whatever the timing."""
-        options = self.options
-        candidate = needed = self._rewritten()
-        if not candidate.plugin_nodes:
-            return Chosen(candidate, self._build(candidate), None, None)
-        if options.sites == "auto" and options.tuned is None:
-            needed = self._rewritten(tuned=frozenset()) if options.include else self._bare
-        least = self._required(needed) if needed.plugin_nodes else None
-        if least and needed.replaced == candidate.replaced:
-            could_run = self.timed and not driver.why_no_gpu()
-            is_news = could_run or least.why_staged
-            return self._kept(candidate, least, judge(least.best, None) if is_news else None)
-        if self.path == "engine" and not flavour().hosts_plugins:
-            message = (
-                f"{flavour().label} cannot put plugins in an engine, so this one is built without "
-                "those that auto chose. Leave out --path engine to run them staged."
-            )
-            choice = Choice(False, message)
-            return Chosen(_reported(needed, candidate, choice), self._plain, None, choice)
-        try:
-            ways = self._ways(candidate)
-            choice = judge(ways.best, (least and least.best.speedup) or 1)
-            if choice.kept:
-                return self._kept(candidate, ways, choice)
-        except Refused:
-            raise
-        except FancyError as error:
-            which = "The plugins that auto chose" if least else "The plugins"
+    def _verdict(self, base: Tried | None, best: Tried | None) -> Choice | None:
+        """`base` is what the model gets unless the plugins of `best` beat it."""
+        has_plugins = bool(base and base.rewrite.plugin_nodes)
+        choice, rest, errors = None, "", dict(self._errors)
+        if best:
+            choice = judge(best.result, (base and base.result.speedup) or 1)
+            base = best if choice.kept else base
+        elif error := errors.pop(True, None):
+            which = "The plugins that auto chose" if has_plugins else "The plugins"
             message = f"{which} failed, so the model is built without them. {error}"
             choice = Choice(False, message, failed=True)
-        result = _reported(needed, candidate, choice)
-        if not least:
-            return Chosen(result, self._plain, None, choice)
-        rest = f"The other {needed.plugin_nodes} plugin(s) stay. {least.best.difference}".strip()
-        return self._kept(result, least, replace(choice, message=f"{choice.message} {rest}"))
+        elif not self._can_host and self._given.plugin_nodes:
+            choice = Choice(
+                False,
+                f"{flavour().label} cannot put plugins in an engine, so this one is built without "
+                "those that auto chose. Leave out --path engine to run them staged.",
+            )
+        if base and base is best:
+            rest = ""
+        elif base and has_plugins and choice:
+            rest = f"The other {base.rewrite.plugin_nodes} plugin(s) stay. {base.result.difference}"
+        elif base and has_plugins and (base.why_staged or self._candidates.could_run):
+            choice = judge(base.result, None)
+        elif base and not has_plugins:
+            choice, rest = choice or Choice(False, ""), of_native_forms(base.result)
+        elif not choice and (self._plain_layers or self._native or errors):
+            choice = Choice(
+                False, "No replacement was found to gain, so the engine is plain TensorRT's."
+            )
+        if not choice:
+            return None
+        parts = (choice.message, rest.strip(), base.why_staged if base else "")
+        dropped = (f"A candidate failed, and was dropped. {error}" for error in errors.values())
+        message = " ".join(filter(None, (*parts, *dropped)))
+        return replace(choice, message=message, failed=choice.failed or bool(errors and not base))
+
+    def _with_figures(
+        self, choice: Choice, winner: Tried | None, native: Tried | None, best: Tried | None
+    ) -> Choice:
+        timed = [t for t in (self._least, *self._native, *self._plugins) if t and t.result.speedup]
+        profiled = sum(layer.microseconds for layer in self._plain_layers) / 1000
+        plain_ms = next((t.result.plain_ms for t in timed if t.result.plain_ms), profiled) or None
+
+        def ms(tried: Tried | None) -> float | None:
+            speedup = tried.result.speedup if tried else 1
+            return plain_ms / speedup if plain_ms and speedup else None
+
+        trials = [
+            TuningTrial(
+                "with plugins" if tried.rewrite.plugin_nodes else "without Python",
+                len(tried.rewrite.replaced),
+                _speed(tried),
+                tried is winner or tried is native,
+            )
+            for tried in timed
+        ]
+        sites = _names(winner.rewrite) if winner else set()
+        if winner and native:  # for the engine beside a program, and for --no-python
+            plugins = {s.key for s in winner.rewrite.sites if s.rewritten and s.form is None}
+            sites |= {
+                s.replacement for s in native.rewrite.sites if s.rewritten and s.key in plugins
+            }
+        return replace(
+            choice,
+            plain_ms=plain_ms,
+            no_python_ms=ms(native) if self._has_sought_native else None,
+            plugins_ms=ms(best) if best else None,
+            sites=sorted(sites),
+            trials=trials,
+            plain_layers=self._plain_layers,
+            layers=winner.result.layers if winner else [],
+        )
+
+    def _reported(self, result: Rewrite) -> Rewrite:
+        """With the true reasons for the sites that were left."""
+        if result is self._given and self._reasons is None:
+            return result
+        lost = "timing showed too little gain" if self._plugins or self._native else ""
+        reasons = {
+            site.key: (lost or "its plugin could not be used") if site.rewritten else site.reason
+            for site in self._given.sites
+            if site.optional or (site.rewritten and self._reasons is None)
+        }
+        return with_reasons(result, {**reasons, **(self._reasons or {})})
+
+    def choose(self, earlier: Choice | None) -> Chosen:
+        candidates, given = self._candidates, self._given
+        is_auto = self._options.sites == "auto" and self._options.tuned is None
+        may_gain = candidates.could_run and any(site.optional for site in given.sites)
+        if not given.plugin_nodes and not (is_auto and (given.replaced or may_gain)):
+            return Chosen(given, candidates.build(given))
+        if is_auto:
+            self._seek(earlier)
+        else:
+            self._least = candidates.required(given)
+        native, least = self._without_python(), self._least
+        base = least if least and least.rewrite.plugin_nodes else native
+        best = max(self._plugins, key=_speed, default=None)
+        choice = self._verdict(base, best)
+        winner = best if best and choice and choice.kept else base
+        with_plugins = best or (base if base is not native else None)
+        choice = choice and self._with_figures(choice, winner, native, with_plugins)
+        result = self._reported(winner.rewrite if winner else self._needed)
+        work = winner.result.work if winner else candidates.plain
+        timed = (
+            (candidates.plain, self._beside_a_program(native)) if self._has_sought_native else ()
+        )
+        if isinstance(work, Built):
+            return Chosen(result, work, None, choice, *timed)
+        result = replace(result, notes=[*result.notes, *work.notes])
+        return Chosen(result, self._beside_a_program(native), work, choice, *timed)
+
+
+def choose(
+    model: ModelProto,
+    options: Options,
+    profile: Profile,
+    progress: Progress | None = None,
+    path: ExecutionPath = "auto",
+    timed: bool = True,
+    earlier: Choice | None = None,
+) -> Chosen:
+    """Sites that TensorRT cannot run, or that were asked for, stay whatever the timing.
+
+    `earlier` is the choice for nearly the same options. Its sites are timed with no new search.
+    """
+    with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
+        candidates = Candidates(model, options, profile, Path(folder), progress, path, timed)
+        return _Chooser(candidates, candidates.rewritten()).choose(earlier)

@@ -1,7 +1,7 @@
 """ONNX file in, engine file out."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from trt_fancy.checking.checked import checked
 from trt_fancy.checking.checker import Candidate, CheckingGpu
 from trt_fancy.checking.report import Check
 from trt_fancy.comparison.case import Batches
-from trt_fancy.conversion.choice import Chooser
+from trt_fancy.conversion.choice import choose
 from trt_fancy.conversion.verdict import Choice
 from trt_fancy.engine import settings
 from trt_fancy.engine.build import Built, Progress, build_notes
@@ -26,6 +26,7 @@ from trt_fancy.rows.proof import why_not_batched
 from trt_fancy_plugins import files
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import compile_for
+from trt_fancy_plugins.io.tensors import Precision
 from trt_fancy_plugins.runtime.loading import on_gpu
 from trt_fancy_plugins.saved.answer import Checked
 from trt_fancy_plugins.saved.manifest import (
@@ -48,14 +49,18 @@ class Conversion:
 
     rewrite: Rewrite
     built: Built
-    """The engine. Beside a program, it may lack the plugins that `rewrite` has."""
+    """The engine. Beside a program, it is the best that needs no Python."""
     manifest: Manifest
     choice: Choice | None = None
-    """None if there are no plugins, or nothing was decided about them."""
+    """None if nothing was timed or decided."""
     program: Path | None = None
     """The staged program, if one was written. `load` then runs that."""
     check: Check | None = None
     """How it fared beside the original. None if the check was switched off."""
+    plain: Built | None = field(default=None, repr=False)
+    """Plain TensorRT's engine, if `auto` timed it."""
+    no_python: Built | None = field(default=None, repr=False)
+    """The fastest engine that needs no Python, if `auto` timed the candidates."""
 
 
 Made = tuple[Conversion, Runnable, Runnable | None]
@@ -69,10 +74,18 @@ def _with_kernels(work: Program | bytes, manifest: Manifest, options: Options) -
 
 
 def _made(
-    model: ModelProto, options: Options, progress: Progress | None, timed: bool, path: ExecutionPath
+    model: ModelProto,
+    options: Options,
+    progress: Progress | None,
+    timed: bool,
+    path: ExecutionPath,
+    choices: dict[Precision, Choice | None],
 ) -> Candidate[Made]:
+    """`choices` keeps the first for each precision, so that a repair does not search again."""
     profile = options.profile(model)
-    result, built, staged, choice = Chooser(model, options, profile, progress, path, timed).choose()
+    chosen = choose(model, options, profile, progress, path, timed, choices.get(options.precision))
+    result, built, staged = chosen.rewrite, chosen.built, chosen.staged
+    choices.setdefault(options.precision, chosen.choice)
     result = replace(result, notes=[*result.notes, *build_notes(result, built)])
     interface = replace(interface_of(result.model, profile), outputs=built.outputs)
     kernels = kernels_of(result.model)
@@ -96,9 +109,10 @@ def _made(
         program = _with_kernels(replace(staged.program, interface=interface), described, options)
     engine = _with_kernels(built.plan, manifest, options)
     runners = [partial(on_gpu, saved) for saved in (engine, program) if saved]
-    return Candidate(
-        (Conversion(result, built, manifest, choice), engine, program), result, runners
+    done = Conversion(
+        result, built, manifest, chosen.choice, plain=chosen.plain, no_python=chosen.no_python
     )
+    return Candidate((done, engine, program), result, runners)
 
 
 def _recorded(saved: Runnable, record: Checked | None) -> Runnable:
@@ -116,7 +130,7 @@ def converted(
     check: bool = True,
 ) -> Made:
     check_path(path)
-    make = partial(_made, model, progress=progress, timed=timed, path=path)
+    make = partial(_made, model, progress=progress, timed=timed, path=path, choices={})
     if not check:
         return make(with_shapes_of(options, model, copied(inputs))).product
     outcome = checked(model, options, inputs, make, CheckingGpu.current(options))
@@ -145,8 +159,8 @@ def convert(
         output: The engine's path.
         options: How to rewrite and build it.
         progress: Called during a build with a phase's name, the steps done and the steps in all.
-        timed: Where the machine can, run the plugins beside the engine without them. Those that
-            `auto` chose stay only if the values agree and they are at least 3% faster.
+        timed: Where the machine can, choose the sites of `auto` from a profile of the plain engine,
+            and time the candidates. Plugins stay only if they are at least 3% faster.
         path: Whether plugins run in one "engine" or "staged". "auto" writes a staged program
             where this TensorRT cannot host plugins, or their engine fails its trial or is slower.
         inputs: Batches of real data for the check, as arrays by input name. By default, random.

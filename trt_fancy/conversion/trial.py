@@ -1,21 +1,23 @@
-"""Runs the model with its plugins, in one engine or staged, beside the engine that lacks them."""
+"""Runs a candidate, in one engine or staged, beside the plain engine. This is the child's side."""
 
-import logging
-import statistics
+import pickle
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trt_fancy.comparison import metrics
+from trt_fancy.comparison.case import open_reference
 from trt_fancy.engine.build import Built, build_engine
-from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.staged.building import Staged
 from trt_fancy.graph.files.io import load_model
-from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options
-from trt_fancy.timing.bench import time_together
+from trt_fancy.timing.bench import median_times
+from trt_fancy.timing.layers import LayerTiming, copy_speed, time_layers
+from trt_fancy.timing.traffic import CopySpeed
+from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.io.interface import Feeds
@@ -25,37 +27,66 @@ from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.runner import Runner
 from trt_fancy_plugins.trt.flavour import flavour
 
-_log = logging.getLogger(__name__)
-_REPEATS = 100
+
+@dataclass(frozen=True)
+class PlainProfile:
+    layers: list[LayerTiming]
+    speed: CopySpeed
+
+
+def _pin_tf32(options: Options) -> None:
+    flavour().pin_tf32(driver.current_gpu().architecture, override=not options.tf32)
+
+
+def profile_plain(plan: bytes, options: Options, limits: Mapping[str, int]) -> PlainProfile:
+    """Times each kernel of the plain engine at the opt shapes, and a copy."""
+    _pin_tf32(options)
+    with GpuRunner(plan, lineage=files.digest(plan)) as plain:
+        layers = time_layers(plain, random_feeds(plain.interface, limits=limits))
+    return PlainProfile(layers, copy_speed())
 
 
 @dataclass(frozen=True)
 class TrialResult:
     work: Built | Staged
-    """The engine with the plugins, or the staged program."""
+    """The candidate's engine, or its staged program."""
     speedup: float | None = None
     obstacle: str = ""
     """Why nothing was timed."""
     difference: str = ""
-    """How the two sides' values differ, if they do and the plugins are not clearly the worse."""
+    """How the two sides' values differ, if they do and the candidate is not clearly the worse."""
+    plain_ms: float | None = None
+    layers: list[LayerTiming] = field(default_factory=list)
+    """The candidate's profile, if one was asked for and could be made."""
+    remarks: list[str] = field(default_factory=list)
+    """Lines for the log."""
 
 
 @dataclass(frozen=True)
 class TrialRun:
-    """original, candidate: ONNX files, as the user gave it and with the plugins.
+    """One candidate against the plain engine.
 
-    baseline: the plan to beat. work: what to try. Without it, the trial builds one engine.
+    Args:
+        original: The model as the user gave it. Its answers are kept beside it, for later trials.
+        baseline: The plan to beat.
+        profile: The ranges of the inputs.
+        precision: The candidate's.
+        options: Of these, only `tf32` and `builder` are read.
+        work: What to try, or the ONNX file of which the trial builds one engine.
+        limits: The number of rows in the table that each integer input looks up.
+        slack: The share of an output's values that may be off before the candidate counts as wrong.
+        profiles: Also time each of the candidate's kernels.
     """
 
     original: Path
-    candidate: Path
     baseline: bytes
     profile: Profile
     precision: Precision
     options: Options
-    work: Built | Staged | None = None
+    work: Built | Staged | Path
+    limits: Mapping[str, int] = field(default_factory=dict)
     slack: float = 0
-    """The share of an output's values that may be off before the plugins count as wrong."""
+    profiles: bool = False
 
     def _misses(self, got: Feeds, true: Feeds) -> dict[str, int]:
         def count(name: str) -> int:
@@ -63,6 +94,15 @@ class TrialRun:
             return metrics.measure([got[name]], [true[name]], tolerance).mismatched
 
         return {name: count(name) for name in true}
+
+    def _true(self, feeds: Feeds) -> Feeds:
+        parts = (part for array in feeds.values() for part in (str(array.shape), array.tobytes()))
+        kept = self.original.with_name(f"{files.digest(*parts)}.answer")
+        if not kept.exists():
+            with open_reference(load_model(self.original), self.profile)[1] as original:
+                true = original.infer(original.interface.conform(feeds)[0])
+            files.write_file(kept, pickle.dumps(true))
+        return dict(pickle.loads(kept.read_bytes()))
 
     def check(self, ours: Runner, plain: Runner, feeds: Feeds) -> str:
         """Where the two differ, either may be the less exact one, so the original decides.
@@ -73,8 +113,7 @@ class TrialRun:
         apart = self._misses(got, theirs)
         if not any(apart.values()):
             return ""
-        with PortableRunner(load_model(self.original), self.profile) as original:
-            true = original.infer(original.interface.conform(feeds)[0])
+        true = self._true(feeds)
         counts, allowed = self._misses(got, true), self._misses(theirs, true)
         worse = [
             name for name in true if counts[name] > 2 * allowed[name] + self.slack * true[name].size
@@ -82,43 +121,62 @@ class TrialRun:
         name = worse[0] if worse else max(apart, key=apart.__getitem__)
         finding = (
             f"Output {name!r} is wrong in {counts[name]:,} of {true[name].size:,} values, and "
-            f"without the plugins in {allowed[name]:,}."
+            f"in the plain engine in {allowed[name]:,}."
         )
         if worse:
             raise FancyError(finding)
         return finding if counts[name] or allowed[name] else ""
 
-    def check_at(self, end: str, ours: Runner, plain: Runner, limits: Mapping[str, int]) -> str:
+    def check_at(self, end: str, ours: Runner, plain: Runner) -> str:
         """The first run at a shape is direct. Later ones replay a graph, so that gets new data."""
-        first, later = (random_feeds(plain.interface, seed, limits, end) for seed in (0, 1))
+        first, later = (random_feeds(plain.interface, seed, self.limits, end) for seed in (0, 1))
         direct = self.check(ours, plain, first)
         ours.prepare(first)
         return self.check(ours, plain, later) or direct
 
+    def _check_ends(self, ours: Runner, plain: Runner, remarks: list[str]) -> str:
+        ranges, difference = (*self.profile.values(), *self.profile.contents.values()), ""
+        for end in ("min", "max") if any(shapes.min != shapes.max for shapes in ranges) else ():
+            try:
+                plain.infer(random_feeds(plain.interface, 0, self.limits, end))
+            except FancyError as error:
+                remarks.append(f"The model itself cannot run at its {end} shapes: {error}")
+            else:
+                difference = self.check_at(end, ours, plain) or difference
+        return difference
+
     def run(self) -> TrialResult:
-        """Raises FancyError if the plugins fail, or give wrong values."""
-        model = load_model(self.candidate)
-        flavour().pin_tf32(driver.current_gpu().architecture, override=not self.options.tf32)
-        work = self.work or build_engine(model, self.profile, self.options)
+        """Raises FancyError if the candidate fails, or gives wrong values."""
+        _pin_tf32(self.options)
+        if isinstance(work := self.work, Path):
+            work = build_engine(load_model(work), self.profile, self.options)
+        lineage, remarks, clock = files.digest(self.baseline), list[str](), [time.monotonic()]
+
+        def lap(what: str) -> None:
+            clock.append(time.monotonic())
+            remarks.append(f"{what} took {clock[-1] - clock[-2]:.1f} s.")
+
         with ExitStack() as stack:
             try:
-                plain = stack.enter_context(GpuRunner(self.baseline))
-                limits = index_limits(model)
-                feeds = random_feeds(plain.interface, limits=limits)
-                plain.infer(feeds)
+                plain = stack.enter_context(GpuRunner(self.baseline, lineage=lineage))
+                plain.infer(feeds := random_feeds(plain.interface, limits=self.limits))
             except FancyError as error:
                 return TrialResult(work, obstacle=str(error))
-            ours = stack.enter_context(
-                GpuRunner(work.plan if isinstance(work, Built) else work.program)
-            )
-            difference = self.check_at("opt", ours, plain, limits)
-            theirs, our_ms = map(statistics.median, time_together([plain, ours], feeds, _REPEATS))
-            ranges = (*self.profile.values(), *self.profile.contents.values())
-            for end in ("min", "max") if any(shapes.min != shapes.max for shapes in ranges) else ():
-                try:
-                    plain.infer(random_feeds(plain.interface, 0, limits, end))
-                except FancyError as error:
-                    _log.info("The model itself cannot run at its %s shapes: %s", end, error)
-                else:
-                    difference = self.check_at(end, ours, plain, limits) or difference
-        return TrialResult(work, theirs / our_ms, difference=difference)
+            lap("Loading and running the plain engine")
+            program = work.plan if isinstance(work, Built) else work.program
+            ours = stack.enter_context(GpuRunner(program, lineage=lineage))
+            lap("Loading the candidate")
+            difference = self.check_at("opt", ours, plain)
+            lap("Running and checking it")
+            plain_ms, our_ms = median_times([plain, ours], feeds)
+            lap("Timing both")
+            difference = self._check_ends(ours, plain, remarks) or difference
+            try:
+                layers = time_layers(ours, feeds) if self.profiles else []
+            except FancyError as error:
+                if ours.lasting_fault():
+                    raise
+                layers = []
+                remarks.append(f"It could not be profiled: {error}")
+            lap("Its other shapes and its profile")
+        return TrialResult(work, plain_ms / our_ms, "", difference, plain_ms, layers, remarks)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from trt_fancy.families.site import Site
-from trt_fancy.graph.ops.categories import LINEAR_LAYERS
+from trt_fancy.graph.ops.categories import CONVOLUTIONS, LINEAR_LAYERS
 from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.propagator import Premises
 from trt_fancy.inputs.shapes import model_inputs
@@ -15,6 +15,8 @@ _LAUNCH_US = 4.0
 _ELEMENTS_PER_US = 1.5e6
 """How many 16-bit elements are read or written in a microsecond."""
 _PRODUCTS_PER_US = 2e8
+_FILTER_COPIES = 6.0
+"""TensorRT's time for a depthwise filter with its padding, in copies of the filter's result."""
 
 
 class Estimate:
@@ -35,6 +37,12 @@ class Estimate:
     def count(self, name: str) -> int | None:
         return self._info(name).count
 
+    def nbytes(self, name: str) -> int:
+        """0 if the size or the type is not known."""
+        info = self._info(name)
+        bits = "".join(filter(str.isdigit, info.dtype.partition("_")[0]))
+        return (info.count or 0) * int(bits or 8) // 8 if info.dtype else 0
+
     def largest(self, site: Site) -> str:
         """A site's saving is given in copies of this: a region's largest tensor, or the output."""
         inputs = [name for name in site.inputs if isinstance(name, str)]
@@ -43,6 +51,11 @@ class Estimate:
 
     def copy_us(self, name: str) -> float:
         return 2 * (self.count(name) or 0) / _ELEMENTS_PER_US
+
+    def filters_us(self, site: Site) -> float:
+        """What TensorRT takes for the site's depthwise filters."""
+        filters = (node for node in site.nodes if node.op in CONVOLUTIONS)
+        return sum(_LAUNCH_US + _FILTER_COPIES * self.copy_us(node.output) for node in filters)
 
     def layers_us(self) -> float:
         """The time of the convolutions and matrix products, each bound by memory or arithmetic."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trt_fancy.families.catalogue import family_of
 from trt_fancy.families.site import NativeLayers, Replacement, Site
@@ -41,6 +41,8 @@ class Decision:
     """What `auto` expects its plugin to gain, in copies of its largest tensor."""
     part_of: str = ""
     """The key of the site that overlaps it, and is replaced instead."""
+    gain: float | None = None
+    """The share of the plain model's time that the cost model expects `auto`'s plugin to save."""
 
 
 def site_names(site: Site) -> list[str]:
@@ -100,8 +102,8 @@ def _decide(site: Site, options: Options) -> Decision:
     if options.tuned is not None:
         named = [r for r in allowed if tuned_name(site.key, form_of(r)) in options.tuned]
         if named:
-            return Decision(named[0], "timed as faster")
-        return Decision(None, "timed as no faster", optional=True)
+            return Decision(named[0], "chosen by timing")
+        return Decision(None, "timing did not choose it", optional=True)
     return Decision(allowed[0], "--sites all") if options.sites == "all" else _auto(site, options)
 
 
@@ -125,11 +127,12 @@ def _without_overlaps(
     overlaps = _overlaps(site for site in decisions if not site.refusal)
     taken = {site for site in overlaps if decisions[site].replacement and not site.is_region}
     changed = {}
-    for region in (site for site in overlaps if site.is_region and decisions[site].replacement):
+    for region in (site for site in overlaps if site.is_region):
         rivals = [site for site in overlaps[region] if site in taken]
+        must_stay = any(site.required or decisions[site].reason == _INCLUDED for site in rivals)
         if any(decisions[site].reason == _EXCLUDED for site in overlaps[region]):
             changed[region] = Decision(None, _EXCLUDED)
-        elif not any(site.required or decisions[site].reason == _INCLUDED for site in rivals):
+        elif decisions[region].replacement and not must_stay:
             is_free = not (saving and rivals) or decisions[region].reason == _INCLUDED
             if is_free or (saving and saving(region) > sum(map(saving, rivals))):
                 taken.difference_update(rivals)
@@ -141,11 +144,18 @@ def _without_overlaps(
     return decisions | changed
 
 
+def _is_guess(decision: Decision) -> bool:
+    """Whether it takes a plugin that was neither asked for nor is required."""
+    is_plugin = decision.replacement and decision.replacement.needs_python
+    return bool(is_plugin) and not decision.reason.startswith((_INCLUDED, _REQUIRED))
+
+
 def _weighed(decisions: dict[Site, Decision], estimate: Estimate) -> dict[Site, Decision]:
     """Leaves the plugins of `auto` that are too small, that overlap better ones, or that together
     gain too little."""
-    largest = {site: estimate.largest(site) for site, d in decisions.items() if d.saves}
-    small = [s for s, name in largest.items() if (estimate.count(name) or math.inf) < MIN_ELEMENTS]
+    largest = {site: estimate.largest(site) for site, d in decisions.items() if _is_guess(d)}
+    rated = [site for site in largest if decisions[site].saves]
+    small = [site for site in rated if (estimate.count(largest[site]) or math.inf) < MIN_ELEMENTS]
     why = "the tensor is too small to repay a plugin"
     decisions = decisions | {site: _without_plugin(site, why) for site in small}
 
@@ -155,12 +165,18 @@ def _weighed(decisions: dict[Site, Decision], estimate: Estimate) -> dict[Site, 
 
     apart = _without_overlaps(decisions, saving)
     plugins = [site for site, d in apart.items() if d.replacement and d.replacement.needs_python]
-    if any(not apart[site].saves or estimate.count(largest[site]) is None for site in plugins):
+    saved = {
+        site: saving(site) if apart[site].saves else estimate.filters_us(site)
+        for site in plugins
+        if site in largest
+    }
+    passes = sum(estimate.copy_us(largest[site]) for site in (*saved, *small))
+    total = estimate.layers_us() + sum(saved.values()) + passes
+    if any(site not in largest or estimate.count(largest[site]) is None for site in plugins):
         return apart
-    gain = sum(map(saving, plugins))
-    passes = sum(estimate.copy_us(largest[site]) for site in (*plugins, *small))
-    if gain >= MIN_EXPECTED_GAIN * (estimate.layers_us() + gain + passes):
-        return apart
+    is_sure = not all(apart[site].saves for site in plugins)
+    if is_sure or sum(saved.values()) >= MIN_EXPECTED_GAIN * total:
+        return apart | {s: replace(apart[s], gain=us / (total or 1)) for s, us in saved.items()}
     why = "the model would gain too little to be worth needing Python"
     left = {site: _without_plugin(site, why) for site, d in decisions.items() if d.saves}
     return _without_overlaps(decisions | left, None)
@@ -174,6 +190,10 @@ def decide(
     `shapes` are the usual ones of the model's inputs, as far as they are known.
     """
     decisions = {site: _decide(site, options) for site in sites}
-    if any(decision.saves for decision in decisions.values()):
+    if (
+        options.sites == "auto"
+        and options.tuned is None
+        and any(map(_is_guess, decisions.values()))
+    ):
         return _weighed(decisions, Estimate(graph, shapes))
     return _without_overlaps(decisions, None)

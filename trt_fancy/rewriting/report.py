@@ -1,8 +1,8 @@
 """What a rewrite tells the user."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
@@ -38,6 +38,7 @@ class SiteReport:
         forms: Those that it has, the most promising first.
         part_of: The key of the site that overlaps it and was replaced instead, if any.
         reads: How often its plugin reads large inputs.
+        gain: The share of the model's time that the cost model expects its plugin to save.
     """
 
     name: str
@@ -59,11 +60,17 @@ class SiteReport:
     forms: list[str] = field(default_factory=list)
     part_of: str = ""
     reads: int = 1
+    gain: float | None = None
 
     @property
     def is_region(self) -> bool:
         """Whether its plugin is generated from its nodes."""
         return self.key != self.output
+
+    @property
+    def replacement(self) -> str:
+        """The name in `Options.tuned` of what replaced it, or "" if it was left."""
+        return policy.tuned_name(self.key, self.form) if self.rewritten else ""
 
 
 @dataclass(frozen=True)
@@ -91,8 +98,13 @@ class Rewrite:
     @property
     def replaced(self) -> set[tuple[str, str]]:
         """The scope of each site that was rewritten, and the name of its replacement."""
-        taken = (site for site in self.sites if site.rewritten)
-        return {(site.scope, policy.tuned_name(site.key, site.form)) for site in taken}
+        return {(site.scope, site.replacement) for site in self.sites if site.rewritten}
+
+    @property
+    def expected_speedup(self) -> float | None:
+        """The cost model's figure for the plugins of `auto`, over plain TensorRT, if it has one."""
+        gains = [site.gain for site in self.sites if site.gain is not None]
+        return 1 / max(1 - sum(gains), 0.01) if gains else None
 
 
 def site_report(site: Site, decision: policy.Decision, options: Options) -> SiteReport:
@@ -118,16 +130,29 @@ def site_report(site: Site, decision: policy.Decision, options: Options) -> Site
         forms=[layers.form for layers in site.native],
         part_of=decision.part_of,
         reads=family_of(site.op).reads(site.op) if site.op else 1,
+        gain=decision.gain,
     )
 
 
+def _notes_on_left(sites: list[SiteReport]) -> list[str]:
+    if not (left := Counter(site.reason for site in sites if site.optional)):
+        return []
+    reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
+    return [f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."]
+
+
+def with_reasons(result: Rewrite, reasons: Mapping[str, str]) -> Rewrite:
+    """Gives other reasons, by their keys, to the sites that were left for speed."""
+    sites = [
+        replace(site, reason=reasons.get(site.key, site.reason)) if site.optional else site
+        for site in result.sites
+    ]
+    renewed = dict(zip(_notes_on_left(result.sites), _notes_on_left(sites), strict=True))
+    return replace(result, sites=sites, notes=[renewed.get(note, note) for note in result.notes])
+
+
 def site_notes(sites: list[SiteReport], found: Iterable[Site], options: Options) -> list[str]:
-    notes = []
-    if left := Counter(site.reason for site in sites if site.optional):
-        reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
-        notes.append(
-            f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."
-        )
+    notes = _notes_on_left(sites)
     known = {policy.tuned_name(site.key, form) for site in sites for form in (None, *site.forms)}
     if gone := set(options.tuned or ()) - known:
         notes.append(

@@ -248,6 +248,9 @@ def from_onnx(
     except MachineError as error:
         advice = "deploy builds the engine here. You can also convert elsewhere, and deploy that."
         raise MachineError(f"{str(error).rstrip('.')}. {advice}") from error
-    notes += [*done.rewrite.notes, *([done.choice.message] if done.choice else [])]
+    notes += [
+        *done.rewrite.notes,
+        *(filter(None, (done.choice.figures, done.choice.message)) if done.choice else []),
+    ]
     notes += done.check.lines if done.check else []
     return _from_saved(program or engine, backend, architectures, notes)

@@ -5,30 +5,35 @@ import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
+from onnx import ModelProto
 
 from trt_fancy.engine.build import build_engine
 from trt_fancy.execution.load import load_rewritten, load_staged
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
-from trt_fancy.inputs.shapes import Shapes, checked_range, without_wildcards
+from trt_fancy.inputs.shapes import Shapes, checked_range, usual_shapes, without_wildcards
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import plain_model, rewrite
-from trt_fancy.timing.layers import LayerTiming, time_alone, time_layers
+from trt_fancy.timing.layers import LayerTiming, beside_copies, copy_speed, time_alone, time_layers
+from trt_fancy.timing.traffic import Traffic
+from trt_fancy.timing.turns import quiet_gpu
 from trt_fancy_plugins import load
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.io.interface import Feeds, Interface
+from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.io.tensors import TensorInfo
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.steps import PluginStep
 from trt_fancy_plugins.saved.reading import ExecutionPath
 from trt_fancy_plugins.trt.flavour import flavour
 
-_ROUNDS = 5
+_ROUNDS, _BRIEF_MS = 5, 500
 NOISE = 0.01
 """Differences in speed below this fraction are not told apart."""
 
@@ -97,10 +102,29 @@ class EngineBenchmark:
 def time_together(runners: Sequence[GpuRunner], feeds: Feeds, repeats: int) -> list[list[float]]:
     """Times the runners in turns, so that a drift in clock speed affects them all alike."""
     times: list[list[float]] = [[] for _ in runners]
-    for _ in range(_ROUNDS):
-        for runner, samples in zip(runners, times, strict=True):
-            samples += runner.time(feeds, -(-repeats // _ROUNDS))
+    for runner in runners:
+        runner.prepare(feeds)
+    with quiet_gpu():
+        for _ in range(_ROUNDS):
+            for runner, samples in zip(runners, times, strict=True):
+                samples += runner.time(feeds, -(-repeats // _ROUNDS))
     return times
+
+
+def median_times(runners: Sequence[GpuRunner], feeds: Feeds) -> list[float]:
+    """The milliseconds of each runner, from as many turns as take about half a second."""
+
+    def turn(runner: GpuRunner, runs: int) -> list[float]:
+        with runner.on_device():
+            return runner.stream.time(runner.binding.launch, runs, warm_up=int(runs > 1))
+
+    for runner in runners:
+        runner.prepare(feeds)
+    with quiet_gpu():
+        affordable = int(_BRIEF_MS / max(sum(turn(runner, 1)[0] for runner in runners), 1e-3))
+        rounds, runs = min(max(affordable, 2), _ROUNDS), min(max(affordable // _ROUNDS, 1), 20)
+        turns = [[turn(runner, runs) for runner in runners] for _ in range(rounds)]
+    return [statistics.median(chain(*side)) for side in zip(*turns, strict=True)]
 
 
 def format_name(view: View, is_channels_last: bool) -> str:
@@ -131,8 +155,15 @@ def _time_sites(runner: GpuRunner, feeds: Feeds) -> list[SiteTiming]:
     return timings
 
 
-def _verdict(speedup: float, plugins: int) -> str:
-    if not plugins:
+def _per_layer(
+    runner: GpuRunner, feeds: Feeds, model: ModelProto, profile: Profile
+) -> list[LayerTiming]:
+    traffic = Traffic(model, usual_shapes(profile))
+    return beside_copies(time_layers(runner, feeds), traffic, copy_speed())
+
+
+def _verdict(speedup: float, is_rewritten: bool) -> str:
+    if not is_rewritten:
         return "No site was rewritten, so both are plain TensorRT."
     if speedup < 1 - NOISE:
         return (
@@ -168,12 +199,10 @@ def bench(
     """
     options, model = options or Options(), load_model(source)
     profile = options.profile(model)
-    result = rewrite(model, options)
+    result, bare = rewrite(model, options), plain_model(model, options)
     with ExitStack() as stack:
         ours = stack.enter_context(load_rewritten(result, profile, options, path))
-        plain = stack.enter_context(
-            GpuRunner(build_engine(plain_model(model, options), profile, options).plan)
-        )
+        plain = stack.enter_context(GpuRunner(build_engine(bare, profile, options).plan))
         feeds = random_feeds(ours.interface, limits=index_limits(model))
         times = time_together([plain, ours], feeds, repeats)
         plain_timing, our_timing = (Timing.of(side, _batch_size(feeds)) for side in times)
@@ -191,11 +220,11 @@ def bench(
             plain=plain_timing,
             ours=our_timing,
             speedup=speedup,
-            verdict=_verdict(speedup, result.plugin_nodes),
+            verdict=_verdict(speedup, bool(result.plugin_nodes or result.replaced)),
             notes=ours.notes,
             sites=sites,
-            layers=time_layers(ours, feeds) if per_layer else [],
-            plain_layers=time_layers(plain, feeds) if per_layer else [],
+            layers=_per_layer(ours, feeds, result.model, profile) if per_layer else [],
+            plain_layers=_per_layer(plain, feeds, bare, profile) if per_layer else [],
         )
 
 

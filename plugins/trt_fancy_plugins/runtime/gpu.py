@@ -27,9 +27,16 @@ class GpuRunner(Runner):
     """A model on a GPU, from `load`. Close it, or use it in a `with`, to free its memory."""
 
     def __init__(
-        self, program: Program | bytes, device: int | None = None, keep_all: bool = False
+        self,
+        program: Program | bytes,
+        device: int | None = None,
+        keep_all: bool = False,
+        lineage: str = "",
     ) -> None:
-        """`program` may be one serialized engine. `keep_all` lets plugins' tensors be read."""
+        """`program` may be one serialized engine. `keep_all` lets plugins' tensors be read.
+
+        Variants of one model that are given one `lineage` reuse each other's compiled kernels.
+        """
         super().__init__()
         self.path = "one engine" if isinstance(program, bytes) else "staged"
         self._device = driver.current_gpu().index if device is None else device
@@ -37,7 +44,7 @@ class GpuRunner(Runner):
         with self.on_device(), ExitStack() as unless_loaded, signals.deferred():
             self.stream = Stream(self._resources)
             unless_loaded.callback(self.close)
-            self._program = LoadedProgram(program, self.stream, self._resources, keep_all)
+            self._program = LoadedProgram(program, self.stream, self._resources, keep_all, lineage)
             self.interface = self._program.interface
             self._slots = Slots(self._program, self.stream, self._resources)
             unless_loaded.pop_all()

@@ -33,7 +33,12 @@ class LoadedProgram:
     """
 
     def __init__(
-        self, program: Program | bytes, stream: Stream, resources: ExitStack, keep_all: bool
+        self,
+        program: Program | bytes,
+        stream: Stream,
+        resources: ExitStack,
+        keep_all: bool,
+        lineage: str,
     ) -> None:
         self._stream, self._keep_all = stream, keep_all
         plans = [program] if isinstance(program, bytes) else program.plans
@@ -50,7 +55,7 @@ class LoadedProgram:
         ]
         self._planners: dict[str, Planner] = {}
         precompile(program.sources, driver.current_gpu().architecture)
-        self.groups = EngineGroups(program, self.engines, resources)
+        self.groups = EngineGroups(program, self.engines, resources, lineage)
         scratch = max((engine.handle.device_memory_size_v2 for engine in self.engines), default=0)
         self._scratch, self._between = Buffer(resources, scratch), Buffer(resources)
         self._inputs, self._outputs = (

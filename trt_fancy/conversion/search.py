@@ -1,0 +1,148 @@
+"""Proposes the few sets of replacements that are worth building, one after another."""
+
+import logging
+from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
+
+from trt_fancy.conversion.attribution import Kernel
+from trt_fancy.conversion.forecast import Forecast, Offer, Plan
+from trt_fancy.timing.bench import NOISE
+
+_log = logging.getLogger(__name__)
+MAX_BUILDS = 3
+_WORTH_A_BUILD = 1.02
+"""Plugins are built if the forecast has them this many times as fast as the best without."""
+
+
+class Proposal(NamedTuple):
+    plan: Plan
+    with_python: bool
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(offer.name for offer in self.plan)
+
+
+class Search:
+    """First the native forms, then the plugins, and then whichever the profiles of those improve
+    the most. Report each proposal's outcome with `learn` or `failed` before taking the next.
+
+    Args:
+        forecast: It is corrected as the search goes on.
+        trusted: The names of the replacements that are known to gain, which are always tried.
+        may_use_python: Whether plugins may be proposed.
+        needs_python: The model has plugins in any case.
+    """
+
+    def __init__(
+        self, forecast: Forecast, trusted: Set[str], may_use_python: bool, needs_python: bool
+    ) -> None:
+        self._forecast, self._trusted = forecast, trusted
+        self._may_use_python, self._needs_python = may_use_python, needs_python
+        self._tried: list[Proposal] = []
+        self._failed: list[Proposal] = []
+        self._banned: set[Offer] = set()
+
+    def _best(self, with_python: bool, explores: bool) -> Proposal:
+        """Unless it `explores`, it has no native form whose gain is a mere hope."""
+
+        def is_allowed(offer: Offer) -> bool:
+            if offer.is_plugin:
+                return with_python
+            return explores or offer in self._forecast.measured or offer.name in self._trusted
+
+        offers = (offer for offer in self._forecast.costs if offer not in self._banned)
+        return Proposal(self._forecast.best(filter(is_allowed, offers)), with_python)
+
+    def _to_beat(self, with_python: bool) -> float:
+        worked = (one for one in self._tried if one not in self._failed)
+        plans = [one.plan for one in worked if one.with_python == with_python]
+        return min(map(self._forecast.microseconds, [frozenset(), *plans]))
+
+    def _promise(self, proposal: Proposal) -> float:
+        """The share of time that it may save, over the best of its kind. 0 if it is not worth a
+        build."""
+        plan, with_python = proposal
+        has_plugins = self._needs_python or any(offer.is_plugin for offer in plan)
+        if not plan or proposal in self._tried or (with_python and not has_plugins):
+            return 0
+        time = max(self._forecast.microseconds(plan), 1)
+        gain = self._to_beat(with_python) / time - 1
+        untested = (
+            offer for offer in plan - self._forecast.measured if offer.name in self._trusted
+        )
+        if any(offer.is_plugin == with_python for offer in untested):
+            return max(gain, NOISE)
+        if with_python and not self._needs_python and _WORTH_A_BUILD * time > self._to_beat(False):
+            return 0
+        return gain if gain >= NOISE else 0
+
+    def _next(self, builds_left: int) -> Proposal | None:
+        kinds = {one.with_python for one in self._tried}
+        native = self._best(False, explores=builds_left > 1 or not kinds)
+        if not kinds and self._promise(native):
+            return native
+        proposals = [native]
+        if self._may_use_python:
+            plugins = self._best(True, explores=False)
+            # What `load` will run matters more than the engine beside it.
+            leads = self._forecast.microseconds(plugins.plan) * _WORTH_A_BUILD
+            if True not in kinds or leads < self._forecast.microseconds(native.plan):
+                proposals.insert(0, plugins)
+            else:
+                proposals.append(plugins)
+        return next(filter(self._promise, [*proposals, self._best(False, explores=True)]), None)
+
+    def __iter__(self) -> Iterator[Proposal]:
+        self._log_offers("estimated", self._forecast.costs.keys())
+        while len(self._tried) < MAX_BUILDS:
+            if not (proposal := self._next(MAX_BUILDS - len(self._tried))):
+                break
+            times = map(self._forecast.microseconds, (proposal.plan, frozenset[Offer]()))
+            _log.info("Forecast: %.0f us, from %.0f, with %s", *times, sorted(proposal.names))
+            self._tried.append(proposal)
+            yield proposal
+
+    def _log_offers(self, how: str, offers: Set[Offer]) -> None:
+        for offer in (offer for offer in self._forecast.costs if offer in offers):
+            freed, cost = self._forecast.freed(offer), self._forecast.costs[offer]
+            _log.info("%s frees %.1f us, and costs %.1f (%s)", offer.name, freed, cost, how)
+
+    def learn(self, kernels: Sequence[Kernel]) -> None:
+        """Takes the profile of the latest proposal. With none, the estimates stand."""
+        plan = self._tried[-1].plan
+        if kernels:
+            self._forecast.learn(plan, kernels)
+            self._log_offers("measured", plan)
+        self._forecast.measured |= plan
+
+    def failed(self) -> None:
+        """The latest proposal did not build or run, or was wrong. Generated kernels are the first
+        suspects, so that a fault in one does not cost the gain of the other plugins."""
+        self._failed.append(proposal := self._tried[-1])
+        untested = proposal.plan - self._forecast.measured
+        offers = self._forecast.costs.keys() - self._forecast.measured
+        if any(offer.is_region for offer in untested):
+            self._banned |= {offer for offer in offers if offer.is_region}
+        elif proposal.with_python:
+            self._banned |= {offer for offer in offers if offer.is_plugin}
+        else:
+            self._banned |= untested
+
+    def why_left(self) -> dict[str, str]:
+        """For the key of each site, the reason to give if it is left."""
+        reasons, forecast = dict[str, str](), self._forecast
+        for offer in forecast.costs:
+            if offer.is_plugin and not self._may_use_python:
+                continue
+            if offer in forecast.measured:
+                reasons[offer.key] = "timing showed too little gain"
+            elif any(offer in one.plan for one in self._failed):
+                reasons[offer.key] = "its replacement could not be used"
+            elif forecast.is_fused(offer):
+                reasons.setdefault(offer.key, "TensorRT fuses it into a convolution or product")
+            elif offer in self._banned:
+                reasons.setdefault(offer.key, "it was not tried, since others of its kind failed")
+            else:
+                reasons.setdefault(offer.key, "the profile shows too little to gain")
+        return reasons
