@@ -26,13 +26,18 @@ class Kernels:
     def __init__(self, *bodies):
         self.bodies = bodies
 
-    def output_shape(self, shapes):
-        return shapes[0]
+    output_count = 1
+
+    def output_shapes(self, shapes):
+        return shapes
+
+    def output_types(self, dtypes):
+        return dtypes
 
     def workspace(self, shapes):
         return X.nbytes
 
-    def plan(self, inputs, output, aligned=True):
+    def plan_for(self, inputs, outputs, aligned):
         texts = [
             "struct Params { const float* x; float *y, *workspace; };\n"
             "template <int N> __device__ float* tile() { __shared__ float at[N]; return at; }\n"
@@ -46,7 +51,7 @@ class Kernels:
         return Plan(tuple(Launch(source, len(X), THREADS, params) for source in sources), (4, 4, 4))
 
     def launcher(self, inputs, output):
-        return Launcher(self.plan(inputs, output), self.plan(inputs, output))
+        return Launcher(*[self.plan_for(inputs, [output], True)] * 2)
 
 
 def test_a_workspace_passes_between_launches(backend):

@@ -9,6 +9,7 @@ from tests.support.hosted import CHANNELS, FAMILIES
 from trt_fancy_plugins import FancyError, Op, flavour, register
 from trt_fancy_plugins.ops.catalogue import OPERATORS, PLUGINS
 from trt_fancy_plugins.ops.filtered.fir import Fir
+from trt_fancy_plugins.ops.region.op import Region
 from trt_fancy_plugins.trt.log import take_error
 from trt_fancy_plugins.trt.negotiation import format_in, tactic_for
 from trt_fancy_plugins.trt.order import Order
@@ -57,7 +58,7 @@ def announce(plugin, op, kinds, x):
 
 
 def test_these_tests_cover_every_family():
-    assert {type(op) for op in FAMILIES.values()} == set(OPERATORS)
+    assert {type(op) for op in FAMILIES.values()} == set(OPERATORS) - {Region}  # it has its own
 
 
 def test_register_is_idempotent():

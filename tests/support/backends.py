@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from trt_fancy_plugins import files
-from trt_fancy_plugins.gpu.view import View
+from trt_fancy_plugins.gpu.view import ITEMSIZE, View
+from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.runtime.memory import Buffer, Stream
 
 HOST_HEADER = Path(__file__).with_name("host.h")
@@ -61,32 +62,46 @@ def _fenced(block):
 
 class Backend:
     def execute(self, op, *inputs):
+        return self.execute_all(op, *inputs)[0]
+
+    def execute_all(self, op, *inputs, offset=0):
+        """Returns every output. Each tensor starts `offset` elements into its memory."""
         views = [View.linear(array.dtype.name, array.shape) for array in inputs]
-        output = View.linear(views[0].dtype, op.output_shape([view.shape for view in views]))
+        dtypes = op.output_types([view.dtype for view in views])
+        outputs = list(map(View.linear, dtypes, op.output_shapes([view.shape for view in views])))
+        offsets = [offset * ITEMSIZE[view.dtype] for view in (*views, *outputs)]
         memory = [np.frombuffer(array.tobytes(), np.uint8) for array in inputs]
-        memory.append(np.full(output.nbytes, POISON, np.uint8))
-        result = self.launch(op, [*views, output], memory, [0] * len(memory))
-        return result.view(inputs[0].dtype).reshape(output.shape)
+        memory += [np.full(view.nbytes, POISON, np.uint8) for view in outputs]
+        memory = [np.pad(block, (at, 0)) for block, at in zip(memory, offsets, strict=True)]
+        results = self.launch_all(op, [*views, *outputs], memory, offsets)
+        return [
+            block.view(numpy_type(view.dtype))[offset:].reshape(view.shape)
+            for block, view in zip(results, outputs, strict=True)
+        ]
 
     def launch(self, op, views, memory, offsets):
-        """Each view starts `offset` bytes into its memory. Returns the output's memory."""
-        size = op.workspace([view.shape for view in views[:-1]])
+        return self.launch_all(op, views, memory, offsets)[0]
+
+    def launch_all(self, op, views, memory, offsets):
+        """Each view starts `offset` bytes into its memory. Returns each output's memory."""
+        count = len(views) - op.output_count
+        size = op.workspace([view.shape for view in views[:count]])
         workspace = np.full(size + GUARD, POISON, np.uint8)
-        output, workspace = self.run(op, views, [*memory, workspace], [*offsets, 0])
+        *outputs, workspace = self.run(op, count, views, [*memory, workspace], [*offsets, 0])
         assert (workspace[size:] == POISON).all(), "wrote past the workspace"
-        return output
+        return outputs
 
 
 class Host(Backend):
     stride = 40009
 
-    def run(self, op, views, memory, offsets):
-        plan = op.plan(views[:-1], views[-1])
+    def run(self, op, count, views, memory, offsets):
+        plan = op.plan_for(views[:count], views[count:], True)
         aligned = [_fenced(block) for block in memory]
         addresses = [a.ctypes.data + offset for a, offset in zip(aligned, offsets, strict=True)]
         addresses = plan.addresses(addresses)
         if any(a % b for a, b in zip(addresses, plan.alignments, strict=True)):
-            plan = op.plan(views[:-1], views[-1], aligned=False)
+            plan = op.plan_for(views[:count], views[count:], False)
         for launch in plan.launches:
             assert launch.blocks > 0 and 0 < launch.threads <= 1024, "the driver would refuse it"
             params = ctypes.create_string_buffer(launch.params, len(launch.params))
@@ -94,19 +109,22 @@ class Host(Backend):
             size = _host_kernel(launch.source).run_grid(params, launch.blocks, launch.threads)
             assert size, "the threads of a block wait for each other for ever"
             assert size == len(launch.params), "the kernel's argument is not of the plan's size"
-        return aligned[-2:]
+        return aligned[count:]
 
 
 class Gpu(Backend):
     stride = 2039
 
-    def run(self, op, views, memory, offsets):
+    def run(self, op, count, views, memory, offsets):
         with ExitStack() as resources:
             stream = Stream(resources)
             buffers = [Buffer(resources, len(block)) for block in memory]
             for buffer, block in zip(buffers, memory, strict=True):
                 buffer.write(block)
             addresses = [b.address + offset for b, offset in zip(buffers, offsets, strict=True)]
-            op.launcher(views[:-1], views[-1])(addresses, stream.handle)
+            op.launcher(views[:count], *views[count:])(addresses, stream.handle)
             stream.synchronize()
-            return [buffers[i].read(np.dtype(np.uint8), memory[i].shape) for i in (-2, -1)]
+            return [
+                buffers[i].read(np.dtype(np.uint8), memory[i].shape)
+                for i in range(count, len(memory))
+            ]

@@ -10,7 +10,7 @@ from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.ops.filtered.fir import Fir
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 from trt_fancy_plugins.ops.norm.op import Norm
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.runtime.memory import Buffer, Stream
 from trt_fancy_plugins.trt.formats import DTYPES, view_of
 
@@ -89,7 +89,7 @@ class OnHost:
 
     def __init__(self, monkeypatch):
         self.plans = 0
-        monkeypatch.setattr(Operator, "launcher", lambda *given: self._launcher(*given))
+        monkeypatch.setattr(BaseOperator, "launcher", lambda *given: self._launcher(*given))
 
     def _launcher(self, op, inputs, output):
         def launch(addresses, stream):

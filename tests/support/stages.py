@@ -11,6 +11,7 @@ from trt_fancy.execution.staged.widening import with_formats
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.gpu.view import View
 from trt_fancy_plugins.io.tensors import numpy_type
+from trt_fancy_plugins.ops.region.op import Region
 from trt_fancy_plugins.runtime import arena
 from trt_fancy_plugins.saved.sizes import ProgramSizes
 
@@ -22,8 +23,11 @@ def cut_for(model, shapes, half_hwc=True):
     return partition(model, Options(shapes=shapes).profile(model), half_hwc)
 
 
-def run_stages(cut, feeds):
-    """The model's outputs. Pieces run in ONNX Runtime, and plugins as their references."""
+def run_stages(cut, feeds, backend=None):
+    """The model's outputs. Pieces run in ONNX Runtime, and plugins as their references.
+
+    With a `backend`, regions run their kernels.
+    """
     tensors, sizes, given = cut.tensors, ProgramSizes(cut.tensors), {**cut.constants, **feeds}
     homes = {name: tensor.memory for name, tensor in tensors.items()}
     uses = [[homes.get(n, n) for n in (*s.inputs, *s.outputs)] for s in cut.stages]
@@ -56,9 +60,15 @@ def run_stages(cut, feeds):
                 if name in tensors:
                     window(name)[...] = results[name]
         else:
-            *views, made = stage.views(tensors, shapes)
-            value = stage.op.reference(*map(window, stage.inputs, views))
-            sizes.settle(name := stage.outputs[0], stage.order.output_shape(stage.op, shapes))
-            window(name)[...] = 0
-            window(name, made)[...] = value
+            views, count = stage.views(tensors, shapes), len(shapes)
+            inputs = list(map(window, stage.inputs, views))
+            if backend and isinstance(stage.op, Region):
+                values = backend.execute_all(stage.op, *inputs)
+            else:
+                values = [value for value, _ in stage.op.expected(inputs)]
+            made = zip(stage.outputs, stage.order.output_shapes(stage.op, shapes), strict=True)
+            for (name, shape), view, value in zip(made, views[count:], values, strict=True):
+                sizes.settle(name, shape)
+                window(name)[...] = 0
+                window(name, view)[...] = value
     return {name: window(name) if name in tensors else results[name] for name in cut.results}

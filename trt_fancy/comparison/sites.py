@@ -16,7 +16,7 @@ from trt_fancy.graph.dtypes import float_info
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import PRECISIONS, Precision
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator, GeneratedOperator
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.steps import PluginStep
 
@@ -39,14 +39,20 @@ class SiteError:
         return self.kernel_error is not None and self.kernel_error > 1
 
 
-def kernel_error(op: Operator, inputs: Sequence[np.ndarray], got: np.ndarray) -> float:
+def kernel_error(op: BaseOperator, inputs: Sequence[np.ndarray], *outputs: np.ndarray) -> float:
+    worst = 0.0
     with np.errstate(all="ignore"):
-        expected = op.reference(*inputs)
-        allowed = op.error_bound(inputs, expected)
-        judged = (np.abs(expected) < float(float_info(got.dtype.name).max)) & np.isfinite(allowed)
-        error = np.abs(got.astype(np.float64) - expected)
-        ratio = np.where(error == 0, 0, error / allowed)[judged]
-    return float(np.nan_to_num(ratio, nan=np.inf, posinf=np.inf).max(initial=0))
+        for got, (expected, allowed) in zip(outputs, op.expected(inputs), strict=True):
+            fits = np.abs(expected) < float(float_info(got.dtype.name).max)
+            error = np.abs(got.astype(np.float64) - expected)
+            ratio = np.where(error == 0, 0, error / allowed)[fits & np.isfinite(allowed)]
+            worst = np.nan_to_num(ratio, nan=np.inf, posinf=np.inf).max(initial=worst)
+    return float(worst)
+
+
+def _step_error(step: PluginStep, arrays: Sequence[np.ndarray]) -> float:
+    count = len(step.inputs)
+    return kernel_error(step.stage.op, arrays[:count], *arrays[count:])
 
 
 def drift(got: np.ndarray, true: np.ndarray | None) -> tuple[float, int]:
@@ -69,7 +75,7 @@ def _launched(runner: GpuRunner, batch: Feeds) -> dict[str, PluginStep]:
 
 
 def _arrays(step: PluginStep) -> list[np.ndarray]:
-    """Reads the step's inputs and then its output, in the layout that its operator takes."""
+    """Reads the step's inputs and then its outputs, in the layout that its operator takes."""
     return [tensor.read(view) for tensor, view in zip(step.tensors, step.views, strict=True)]
 
 
@@ -84,8 +90,7 @@ def worst_kernel_error(runner: GpuRunner, batch: Feeds) -> float:
         kind = repr((op := step.stage.op, step.views))
         if kind not in seen and worst <= 1:
             seen.add(kind)
-            *inputs, got = op.excerpt(_arrays(step))
-            worst = max(worst, kernel_error(op, inputs, got))
+            worst = max(worst, _step_error(step, op.excerpt(_arrays(step))))
     return worst
 
 
@@ -94,6 +99,15 @@ def original_name(node: NodeProto, result: Rewrite) -> str:
     readers = (other for other in result.model.graph.node if other.input[:1] == node.output[:1])
     casts = (r.output[0] for r in readers if r.op_type == "Cast" and r.output[0] in result.narrowed)
     return node.output[0] if node.output[0] in result.narrowed else next(casts, node.output[0])
+
+
+def _in_order_of(op: GeneratedOperator, step: PluginStep, got: np.ndarray) -> np.ndarray:
+    """Undoes the Transpose that the layout may have given the first output of a region."""
+    assert isinstance(step.stage.op, GeneratedOperator)
+    wanted, written = (each.dimensions[len(step.inputs)] for each in (op, step.stage.op))
+    long = got.squeeze(tuple(at for at, dim in enumerate(written) if not dim))
+    order = [[dim for dim in written if dim].index(dim) for dim in wanted if dim]
+    return np.expand_dims(long.transpose(order), [at for at, dim in enumerate(wanted) if not dim])
 
 
 def _measured(
@@ -107,8 +121,10 @@ def _measured(
         if emulated:
             got = emulated.get(name)
         elif name in steps:
-            *inputs, got = _arrays(steps[name])
-            error = kernel_error(steps[name].stage.op, inputs, got)
+            step, arrays = steps[name], _arrays(steps[name])
+            got, error = arrays[len(step.inputs)], _step_error(step, arrays)
+            if walk.is_region(node):
+                got = _in_order_of(nodes.generated_op(node), step, got)
         if got is not None:
             yield name, (error, *drift(got, truth.get(original_name(node, result))))
 

@@ -17,7 +17,7 @@ from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import shape_text
 from trt_fancy_plugins.ops.catalogue import samples
 from trt_fancy_plugins.ops.fields import NAMESPACE
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.runtime.steps import PluginStep
 from trt_fancy_plugins.saved.reading import ExecutionPath
 
@@ -35,7 +35,7 @@ OPTIONS = Options(sites="none", shapes=dict.fromkeys(_TYPES, (_SMALL, _LARGE, _L
 class Branch:
     """One plugin, on the input named for its type. Its convolutions only rotate the channels."""
 
-    op: Operator
+    op: BaseOperator
     dtype: str
     convolved: bool
 
@@ -46,7 +46,7 @@ class Branch:
 
     def _operands(self, x: T, vector: T) -> list[T]:
         positions = range(len(self.op.input_names))
-        return [x if self.op.may_be_full_size(i) else vector for i in positions]
+        return [x if not i or self.op.may_be_full_size(i) else vector for i in positions]
 
     def nodes(self) -> Iterator[NodeProto]:
         x, y = self.dtype, self.name
@@ -63,8 +63,7 @@ class Branch:
         if self.convolved:
             x, got = np.roll(x, 1, axis=1), np.roll(got, -1, axis=1)
         inputs = self._operands(x, _VECTOR)
-        expected = self.op.reference(*inputs)
-        allowed = self.op.error_bound(inputs, expected)
+        ((expected, allowed),) = self.op.expected(inputs)
         if self.convolved:  # a convolution may flush subnormal numbers
             allowed = allowed + np.finfo(self.dtype).smallest_normal
         if got.shape != expected.shape or not (np.abs(got - expected) <= allowed).all():
@@ -75,7 +74,7 @@ class Branch:
 
 
 def branches() -> list[Branch]:
-    return [Branch(op, dtype, dtype == "float16") for op in samples() for dtype in _TYPES]
+    return [Branch(op, dtype, dtype == "float16") for dtype in _TYPES for op in samples(dtype)]
 
 
 def model(included: Sequence[Branch]) -> ModelProto:

@@ -17,6 +17,7 @@ from onnx import (
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.ops.catalogue import PLUGINS
 from trt_fancy_plugins.ops.fields import NAMESPACE
+from trt_fancy_plugins.ops.operator import GeneratedOperator
 
 _KINDS = {int: "int", float: "float", bytes: "string"}
 
@@ -110,6 +111,11 @@ def has_loop(model: ModelProto) -> bool:
 
 def is_plugin(node: NodeProto) -> bool:
     return node.domain == NAMESPACE and node.op_type in PLUGINS
+
+
+def is_region(node: NodeProto) -> bool:
+    """Whether it is a plugin node whose kernel is generated."""
+    return is_plugin(node) and issubclass(PLUGINS[node.op_type], GeneratedOperator)
 
 
 def plugin_nodes(model: ModelProto) -> list[NodeProto]:

@@ -13,7 +13,7 @@ from trt_fancy_plugins.gpu.interop import Borrowed, borrow, stream_handle, wait
 from trt_fancy_plugins.gpu.launch import Launcher
 from trt_fancy_plugins.gpu.libraries import Allocator, library_of
 from trt_fancy_plugins.gpu.view import Shape, View
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator, Operator
 
 _MAX_CACHED = 256
 """How many prepared launches an operator caches."""
@@ -56,7 +56,9 @@ class Launches:
     none of that call's checks but the one for overlap.
     """
 
-    def __init__(self, op: Operator) -> None:
+    def __init__(self, op: BaseOperator) -> None:
+        if not isinstance(op, Operator):
+            raise FancyError(f"{op.plugin_name} runs only in a model. Pass another operator.")
         self.op = op
         self._prepared: dict[Any, _Prepared] = {}
 

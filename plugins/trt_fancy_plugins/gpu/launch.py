@@ -38,7 +38,7 @@ class Plan:
     """The launches that compute an operator at one set of shapes, in order.
 
     alignments: what each address must be a multiple of, in bytes. The addresses are the inputs',
-        the output's and, if the operator needs one, the workspace's.
+        the outputs' and, if the operator needs one, the workspace's.
     borrowed: pairs of indices into those addresses. An empty tensor, the first, is given the
         second's address, because a kernel may load from it before it masks the result.
     """

@@ -9,7 +9,7 @@ import numpy as np
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.formulas import embedded, registry
 from trt_fancy_plugins.ops.catalogue import PLUGINS
-from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.operator import BaseOperator, Value
 
 NAMESPACE = "trt_fancy"
 PLUGIN_VERSION = "1"
@@ -25,7 +25,7 @@ def field_kinds(plugin: str) -> dict[str, type]:
     return {"format": int, OWN_ACTIVATIONS: str, **PLUGINS[plugin].field_kinds()}
 
 
-def encode(op: Operator) -> dict[str, Value]:
+def encode(op: BaseOperator) -> dict[str, Value]:
     values, table = {"format": FORMAT, **op.to_fields()}, registry.activations()
     named = [table[value] for value in values.values() if isinstance(value, str) and value in table]
     if custom := [activation for activation in named if not registry.is_built_in(activation)]:
@@ -76,7 +76,7 @@ def _convert(name: str, kind: type, raw: Any) -> Any:
     raise FancyError(f"Field {name!r} must be {_DESCRIPTIONS[kind]}.")
 
 
-def decode(plugin: str, fields: Mapping[str, Any]) -> Operator:
+def decode(plugin: str, fields: Mapping[str, Any]) -> BaseOperator:
     version = _convert("format", int, fields.get("format", FORMAT))
     if version != FORMAT:
         raise FancyError(

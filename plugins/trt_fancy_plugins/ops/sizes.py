@@ -22,6 +22,10 @@ class Size:
     def __init__(self, value: int | None) -> None:
         self.value = value
 
+    def constant(self, value: int) -> "Size":
+        """A known size of the same kind as this one."""
+        return type(self)(value)
+
     def combine(self, operation: str, other: "Size | int") -> "Size":
         """`operation` is the name of one of TensorRT's DimensionOperations."""
         number = other if isinstance(other, int) else other.value

@@ -9,8 +9,8 @@ from trt_fancy_plugins.runtime.context import Context
 from trt_fancy_plugins.runtime.tensor import Tensor
 from trt_fancy_plugins.saved.program import Boundary, PluginStage
 
-Planner = Callable[[tuple[View, ...], View], Launcher]
-"""Gives an operator's launches for the views of its inputs and its output."""
+Planner = Callable[..., Launcher]
+"""Gives an operator's launches for the views of its inputs, and then that of each output."""
 
 
 class EngineStep:
@@ -46,7 +46,7 @@ class EngineStep:
 
 class PluginStep:
     views: list[View]
-    """Those of the inputs and then the output."""
+    """Those of the inputs and then the outputs."""
     tensors: list[Tensor]
     _launch: Launcher
 
@@ -61,10 +61,11 @@ class PluginStep:
         self, shapes: Mapping[str, Shape], values: Mapping[str, Tensor]
     ) -> dict[str, Shape]:
         stage, given = self.stage, [shapes[name] for name in self.inputs]
-        *inputs, output = self.views = stage.views(self._boundaries, given)
-        self._launch = self._planner(tuple(inputs), output)
+        self.views = stage.views(self._boundaries, given)
+        inputs = tuple(self.views[: len(given)])
+        self._launch = self._planner(inputs, *self.views[len(given) :])
         self.workspace = stage.op.workspace([view.shape for view in inputs])
-        return {self.outputs[0]: stage.order.output_shape(stage.op, given)}
+        return dict(zip(self.outputs, stage.order.output_shapes(stage.op, given), strict=True))
 
     def bind(self, reads: list[Tensor], writes: list[Tensor], workspace: int) -> None:
         self.tensors = [*reads, *writes]

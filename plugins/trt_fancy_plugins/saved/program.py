@@ -9,7 +9,7 @@ from trt_fancy_plugins.gpu.source import Source
 from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.io.interface import Interface
 from trt_fancy_plugins.ops import fields
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.trt.order import Order
 
 
@@ -40,14 +40,14 @@ class PluginStage:
     name: str
     """The name of the plugin node."""
     value: str
-    """The name of the node's output in the rewritten model, before any change of layout."""
+    """The name of the node's first output in the rewritten model, before any change of layout."""
     plugin: str
     fields: Mapping[str, Any]
     inputs: list[str]
     outputs: list[str]
 
     @cached_property
-    def op(self) -> Operator:
+    def op(self) -> BaseOperator:
         op_fields = {name: value for name, value in self.fields.items() if name not in Order.FIELDS}
         return fields.decode(self.plugin, op_fields)
 
@@ -56,10 +56,10 @@ class PluginStage:
         return Order.from_fields(self.fields)
 
     def views(self, tensors: Mapping[str, Boundary], shapes: Sequence[Shape]) -> list[View]:
-        """Returns the views of the inputs, which have these `shapes`, and then of the output."""
+        """Returns the views of the inputs, which have these `shapes`, and then of the outputs."""
         order, names = self.order, (*self.inputs, *self.outputs)
-        shapes = [*shapes, order.output_shape(self.op, shapes)]
-        positions = (*range(len(self.inputs)), 0)
+        shapes = [*shapes, *order.output_shapes(self.op, shapes)]
+        positions = (*range(len(self.inputs)), *[0] * len(self.outputs))
         return [
             (order.view if position in order.transposed else View.linear)(tensors[n].dtype, shape)
             for n, shape, position in zip(names, shapes, positions, strict=True)

@@ -16,7 +16,7 @@ _LAUNCH_NOTHING = ("NoOp", "Constant", "shape_call", "signal", "wait", "TrainSta
 _COPIES = ("Reformat", "Shuffle", "memcpy")
 # A generated kernel is named after its operations, each cut to four letters.
 _ONLY_MOVES = re.compile(r"__myl_(Move|Tran|Resh|Slic|Conc|Repl)+_")
-_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[^]]?\[ONNX Layer|\s*$)")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=\w*[^]]?\[ONNX Layer|\w*\s*$)")
 _OUTPUTS = re.compile(r"\], Outputs: \[(.*?)\], TacticName: ")
 _LOGGED = re.compile(r"^Name: (.*?), LayerType: ([^,]+),.*?(?:Metadata: (.*))?$", re.MULTILINE)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES, Shape
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.trt.formats import NOT_LINEAR, supported_formats
 from trt_fancy_plugins.trt.order import Order
 
@@ -20,7 +20,7 @@ class Offer(NamedTuple):
     format: str
 
 
-def _retyped(op: Operator, declared: Signature, x: str) -> Signature:
+def _retyped(op: BaseOperator, declared: Signature, x: str) -> Signature:
     """A weakly typed builder may give x another float type. Data follows x; parameters stay.
 
     INT8 is never chosen for us: such tensors would come with scales, which kernels do not apply.
@@ -33,7 +33,7 @@ def _retyped(op: Operator, declared: Signature, x: str) -> Signature:
     )
 
 
-def accepts_types(op: Operator, declared: Collection[Signature], offered: Signature) -> bool:
+def accepts_types(op: BaseOperator, declared: Collection[Signature], offered: Signature) -> bool:
     """Whether the first inputs may have the types `offered`, given those of the network."""
     if not declared:
         return offered[-1] in FLOAT_TYPES or offered == ("int8",)
@@ -49,7 +49,7 @@ def _is_full_size(operand: Shape, x: Shape) -> bool:
     )
 
 
-def accepts_format(op: Operator, order: Order, inputs: Sequence[Offer]) -> bool:
+def accepts_format(op: BaseOperator, order: Order, inputs: Sequence[Offer]) -> bool:
     """Whether the last of `inputs` may have its format, after those before it.
 
     Full-size operands of x's type share its format, and the rest are LINEAR. An operand whose rank

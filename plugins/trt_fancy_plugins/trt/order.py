@@ -15,7 +15,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from trt_fancy_plugins.gpu.view import Shape, View
-from trt_fancy_plugins.ops.operator import Operator, Value
+from trt_fancy_plugins.ops.operator import BaseOperator, Value
+from trt_fancy_plugins.ops.sizes import Size
 
 PADDED_TO = 8
 
@@ -85,8 +86,18 @@ class Order:
     def shapes(self, inputs: Iterable[Sequence[int]]) -> list[Shape]:
         return [tuple(self.for_operator(tuple(dims), i, int)) for i, dims in enumerate(inputs)]
 
-    def output_shape(self, op: Operator, inputs: Sequence[Shape]) -> Shape:
-        return tuple(self.for_tensorrt(op.output_shape(self.shapes(inputs)), inputs[0]))
+    def output_sizes(self, op: BaseOperator, inputs: Sequence[Sequence[Size]]) -> list[list[Size]]:
+        """The dimensions of the outputs from those of the inputs, both as TensorRT sees them."""
+        given = [
+            self.for_operator(dims, position, lambda size: inputs[0][0].constant(size))
+            for position, dims in enumerate(inputs)
+        ]
+        return [self.for_tensorrt(sizes, inputs[0]) for sizes in op.sizes_of_outputs(given)]
+
+    def output_shapes(self, op: BaseOperator, inputs: Sequence[Shape]) -> list[Shape]:
+        """The same on numbers, which it checks."""
+        shapes = op.output_shapes(self.shapes(inputs))
+        return [tuple(self.for_tensorrt(shape, inputs[0])) for shape in shapes]
 
     def view(self, dtype: str, dims: Shape) -> View:
         """The operator's view of a transposed tensor."""

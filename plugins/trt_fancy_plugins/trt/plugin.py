@@ -16,7 +16,7 @@ from trt_fancy_plugins.gpu.launch import Launcher
 from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.ops import fields
 from trt_fancy_plugins.ops.catalogue import PLUGINS
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.ops.sizes import Size
 from trt_fancy_plugins.trt import log, negotiation
 from trt_fancy_plugins.trt.flavour import flavour, registry_lock
@@ -29,6 +29,7 @@ _NAMES_FORMATS = flavour().names_formats
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _thread = threading.local()
 _PLANS_KEPT = 16
 
@@ -89,7 +90,7 @@ def _field_type(kind: type) -> Any:
 class FieldCollection:
     """A PluginFieldCollection and the memory that it points into, which TensorRT does not hold."""
 
-    def __init__(self, op: Operator, order: Order = UNCHANGED) -> None:
+    def __init__(self, op: BaseOperator, order: Order = UNCHANGED) -> None:
         values = fields.encode(op) | order.to_fields()
         self._arrays = [
             np.frombuffer(value.encode() + b"\0", np.uint8)
@@ -111,6 +112,9 @@ class _Expression(Size):
         super().__init__(handle.get_constant_value() if handle.is_constant() else None)
         self.handle, self._builder = handle, builder
 
+    def constant(self, value: int) -> Size:
+        return _Expression(self._builder.constant(value), self._builder)
+
     def combine(self, operation: str, other: Size | int) -> Size:
         builder = self._builder
         right = other.handle if isinstance(other, _Expression) else builder.constant(other)
@@ -126,7 +130,7 @@ class FancyPlugin(
 ):
     """Runs one operator. It owns no device memory: parameter tensors arrive as inputs."""
 
-    def __init__(self, name: str, op: Operator, order: Order = UNCHANGED) -> None:
+    def __init__(self, name: str, op: BaseOperator, order: Order = UNCHANGED) -> None:
         trt.IPluginV3.__init__(self)
         trt.IPluginV3OneCore.__init__(self)
         trt.IPluginV3OneBuild.__init__(self)
@@ -134,7 +138,7 @@ class FancyPlugin(
         self.plugin_name = self._name = name
         self.plugin_namespace = fields.NAMESPACE
         self.plugin_version = fields.PLUGIN_VERSION
-        self.num_outputs = 1
+        self.num_outputs = op.output_count
         self.op, self._order = op, order
         self._serialized: FieldCollection | None = None
         self.timing_cache_id = files.digest(name, repr(fields.encode(op)), repr(order))
@@ -165,7 +169,7 @@ class FancyPlugin(
         dtypes = tuple(map(_dtype, input_types))
         self.op.check_types(dtypes)
         self._declared.add(dtypes)
-        return [input_types[0]]
+        return [getattr(trt.DataType, _TYPE_NAMES[dtype]) for dtype in self.op.output_types(dtypes)]
 
     @_remembered
     def get_output_shapes(
@@ -173,24 +177,21 @@ class FancyPlugin(
     ) -> list[Any]:
         self.op.check_shapes(self._order.shapes((-1,) * len(shape) for shape in inputs))
         given = [[_Expression(shape[i], builder) for i in range(len(shape))] for shape in inputs]
-
-        def constant(size: int) -> _Expression:
-            return _Expression(builder.constant(size), builder)
-
-        shapes = [self._order.for_operator(dims, i, constant) for i, dims in enumerate(given)]
-        sizes: list[Any] = self._order.for_tensorrt(self.op.output_sizes(shapes), given[0])
-        result = trt.DimsExprs(len(sizes))
-        for axis, size in enumerate(sizes):
-            result[axis] = size.handle
-        return [result]
+        outputs: list[list[Any]] = self._order.output_sizes(self.op, given)
+        results = [trt.DimsExprs(len(sizes)) for sizes in outputs]
+        for result, sizes in zip(results, outputs, strict=True):
+            for axis, size in enumerate(sizes):
+                result[axis] = size.handle
+        return results
 
     @_remembered
     def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
         """The entries after `pos` hold nothing valid yet."""
         offers = [_offer(tensor.desc) for tensor in in_out[: pos + 1]]
-        if pos == num_inputs:
-            return (offers[pos].dtype, offers[pos].format) == (offers[0].dtype, offers[0].format)
         dtypes = tuple(offer.dtype for offer in offers)
+        if pos >= num_inputs:
+            dtype = self.op.output_types(dtypes[:num_inputs])[pos - num_inputs]
+            return (offers[pos].dtype, offers[pos].format) == (dtype, offers[0].format)
         typed = negotiation.accepts_types(self.op, self._declared, dtypes)
         return typed and negotiation.accepts_format(self.op, self._order, offers)
 
@@ -229,23 +230,26 @@ class FancyPlugin(
         name = desc.format.name if _NAMES_FORMATS else negotiation.format_in(self._tactic, position)
         return self._order.narrowed(view_of(dtype, dims, name), position)
 
-    def _plan(self, inputs: Sequence[Any], output: Any) -> None:
+    def _plan(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._shapes = None
-        shapes, given = [desc.dims[:] for desc in inputs], output.dims[:]
+        shapes = [desc.dims[:] for desc in inputs]
         if any(size < 0 for shape in shapes for size in shape):
             raise FancyError(
                 f"TensorRT ran {self._name} on inputs of unknown sizes, {shapes}. "
                 "Leave that node to TensorRT with --exclude."
             )
-        shape = self._order.output_shape(self.op, shapes)
-        if any(0 <= theirs != ours for theirs, ours in zip(given, shape, strict=True)):
-            raise FancyError(
-                f"{self._name} makes {list(shape)} of its inputs, but TensorRT has room for "
-                f"{list(given)}. Leave that node to TensorRT with --exclude, and report this."
-            )
+        written = []
+        for desc, shape in zip(outputs, self._order.output_shapes(self.op, shapes), strict=True):
+            given = desc.dims[:]
+            if any(0 <= theirs != ours for theirs, ours in zip(given, shape, strict=True)):
+                raise FancyError(
+                    f"{self._name} makes {list(shape)} of its inputs, but TensorRT has room for "
+                    f"{list(given)}. Leave that node to TensorRT with --exclude, and report this."
+                )
+            written.append(self._view(desc, shape, 0))
         views = tuple(map(self._view, inputs, shapes, range(len(inputs))))
-        self._launch = self._launcher(views, self._view(output, shape, 0))
-        self._shapes, self._planned_for = shapes, _described([*inputs, output])
+        self._launch = self._launcher(views, *written)
+        self._shapes, self._planned_for = shapes, _described([*inputs, *outputs])
         is_last = views[0].strides != view_of(views[0].dtype, views[0].shape, "LINEAR").strides
         layouts_planned.add((self._name, "channels-last" if is_last else "linear"))
 
@@ -259,7 +263,7 @@ class FancyPlugin(
             return
         self._shapes = None
         if all(size >= 0 for desc in inputs for size in desc.dims[:]):
-            self._plan(inputs, outputs[0])
+            self._plan(inputs, outputs)
 
     def enqueue(
         self,
@@ -274,7 +278,7 @@ class FancyPlugin(
         try:  # not @_remembered: this is the hot path
             # Slicing Dims is five times as quick as iterating over it.
             if [desc.dims[:] for desc in input_desc] != self._shapes:
-                self._plan(input_desc, output_desc[0])
+                self._plan(input_desc, output_desc)
             self._launch((*inputs, *outputs, workspace), stream)
         except BaseException as error:
             log.remember_error(error)

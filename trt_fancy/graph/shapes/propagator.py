@@ -9,6 +9,7 @@ import logging
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -217,13 +218,17 @@ class Propagator:
         tensor = node.attributes.get("value") if node.op == "Constant" else None
         if isinstance(tensor, TensorProto):
             return type_name(tensor.data_type), tuple(tensor.dims)
-        rule = plugin_shape if is_plugin else RULES.get(node.op)
-        is_left_to_onnx = self._premises.is_strict and not is_plugin and node.op != "STFT"
-        if not rule or name != node.output or is_left_to_onnx:
-            return "", None
-        if self._premises.is_strict and is_plugin:
-            self._check_plugin(node)
         shape, dtype = None, "" if node.op == "ConstantOfShape" else self._fact(node.input(0)).dtype
+        is_left_to_onnx = self._premises.is_strict and node.op != "STFT"
+        rule = None if is_left_to_onnx or name != node.output else RULES.get(node.op)
+        if is_plugin:
+            if self._premises.is_strict:
+                self._check_plugin(node)
+            position = list(node.proto.output).index(name)
+            dtype = nodes.op_of(node.proto).output_types([dtype])[position]
+            rule = partial(plugin_shape, position=position)
+        if not rule:
+            return "", None
         try:
             shape = rule(Call(node, self._opset, self.shape, self.values))
         except NotKnownError:
@@ -242,7 +247,7 @@ class Propagator:
         inputs, op = list(map(self.info, node.sources)), nodes.op_of(node.proto)
         try:
             if all(info.shape is not None for info in inputs):
-                nodes.order_of(node.proto).output_shape(op, [info.sizes for info in inputs])
+                nodes.order_of(node.proto).output_shapes(op, [info.sizes for info in inputs])
         except FancyError as error:
             raise FancyError(f"{walk.label(node.proto)}: {error}") from error
 

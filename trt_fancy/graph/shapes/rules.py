@@ -256,12 +256,11 @@ class _LengthSize(Size):
         return _LengthSize(ARITHMETIC[operation](left, right))
 
 
-def plugin_shape(call: Call) -> _Result:
+def plugin_shape(call: Call, position: int) -> _Result:
+    """The shape of the output at `position`."""
     node = call.node.proto
-    order = nodes.order_of(node)
     given = [list(map(_LengthSize, call.shape(i))) for i in range(len(node.input))]
-    shapes = [order.for_operator(dims, i, _LengthSize) for i, dims in enumerate(given)]
-    sizes: list[Any] = order.for_tensorrt(nodes.op_of(node).output_sizes(shapes), given[0])
+    sizes: list[Any] = nodes.order_of(node).output_sizes(nodes.op_of(node), given)[position]
     return [size.length for size in sizes]
 
 

@@ -1,0 +1,144 @@
+"""Writes the CUDA source of a program. Only numbers and the formulas of POINTWISE reach it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from trt_fancy_plugins.gpu.source import Source
+from trt_fancy_plugins.gpu.view import ITEMSIZE
+from trt_fancy_plugins.ops.region.program import Operation, Program
+from trt_fancy_plugins.ops.region.steps import POINTWISE
+from trt_fancy_plugins.ops.region.traversal import THREADS, Mode, Traversal
+
+_KINDS = {"largest": "kLargest", "smallest": "kSmallest"}
+_IN_FLIGHT = 64
+"""The bytes that a thread asks for before it waits."""
+
+
+class Slot(NamedTuple):
+    """One accumulator, of the value `operand`. The mean and the variance of a value share one."""
+
+    kind: str
+    operand: int
+
+
+def _slot(program: Program, step: Operation) -> Slot:
+    has_variance = Operation("variance", step.arguments) in program.steps
+    return Slot(_KINDS.get(step.name, "kMoments" if has_variance else "kMean"), step.arguments[0])
+
+
+def slots(program: Program) -> list[Slot]:
+    return list(dict.fromkeys(_slot(program, step) for step in program.statistics.values()))
+
+
+def _full_size_types(program: Program, dtypes: Sequence[str]) -> list[str]:
+    """`dtypes` are those of the inputs."""
+    typed = zip(program.ports, (*dtypes, *(out.dtype for out in program.outputs)), strict=True)
+    most = max(len(port.axes) for port in program.ports)
+    return [dtype for port, dtype in typed if len(port.axes) == most]
+
+
+def widest_vector(program: Program, dtypes: Sequence[str]) -> int:
+    return 16 // min(ITEMSIZE[dtype] for dtype in _full_size_types(program, dtypes))
+
+
+def maths_bits(program: Program) -> int:
+    """The tier of math.cuh that suits the outputs."""
+    return max(8 * ITEMSIZE[out.dtype] for out in program.outputs)
+
+
+def _looped_axes(traversal: Traversal) -> set[int]:
+    columns = traversal.columns if traversal.mode is Mode.ALONG else ()
+    return {*columns, *(axis for run in traversal.rows for axis in run)}
+
+
+def depth(program: Program, traversal: Traversal, dtypes: Sequence[str]) -> int:
+    """How many rows a thread loads at once."""
+    looped = _looped_axes(traversal)
+    loaded = sum(
+        ITEMSIZE[dtype] * traversal.lanes
+        for port, dtype in zip(program.inputs, dtypes, strict=True)
+        if traversal.columns[-1] in port.axes and looped.intersection(port.axes)
+    )
+    return min(max(_IN_FLIGHT // max(loaded, 1), 2), 8)
+
+
+def _statements(program: Program, traversal: Traversal) -> Iterator[tuple[bool, str]]:
+    """Yields each line of the maths, and whether it has to be repeated for each row."""
+    looped, known = _looped_axes(traversal), slots(program)
+
+    def varies(value: int) -> bool:
+        is_of_row = traversal.mode is Mode.ACROSS and program.depths[value] > 0
+        return is_of_row or not looped.isdisjoint(program.spans[value])
+
+    for index in range(len(program.numbers)):
+        yield False, f"v_[{len(program.inputs) + index}] = p_.numbers[{index}];"
+    for value, step in program.numbered_steps:
+        name, given = step.name, [f"v_[{argument}]" for argument in step.arguments]
+        if value in program.statistics:
+            found = f"found_[{known.index(_slot(program, step))}]"
+            count = f"p_.counts[{list(program.statistics).index(value)}]"
+            results = {"variance": f"{found}.variance", "sum": f"{found}.level * {count}"}
+            yield varies(value), f"v_[{value}] = {results.get(name, f'{found}.level')};"
+        elif name == "/" and not program.is_full(step.arguments[1]):  # one division serves many
+            spare = f"v_[{len(program.spans) + value}]"
+            yield varies(step.arguments[1]), f"{spare} = 1 / {given[1]};"
+            yield varies(value), f"v_[{value}] = {given[0]} * {spare};"
+        else:
+            formula, names = POINTWISE[name]
+            bound = ", ".join(map(" = ".join, zip(names, given, strict=True)))
+            yield varies(value), f"{{ const Real {bound}; v_[{value}] = {formula.to_cuda()}; }}"
+
+
+def _tables(program: Program, traversal: Traversal, dtypes: Sequence[str]) -> Iterator[str]:
+    looped, outputs = _looped_axes(traversal), program.outputs
+    values = [*range(len(dtypes)), *(out.value for out in outputs)]
+    tensors = zip(program.ports, (*dtypes, *(out.dtype for out in outputs)), values, strict=True)
+    for index, (port, dtype, value) in enumerate(tensors):
+        flags = (traversal.columns[-1] in port.axes, not looped.isdisjoint(port.axes))
+        facts = ", ".join(str(int(fact)) for fact in (value, *flags, program.is_full(value)))
+        yield f"template <> struct Tensor<{index}> : TensorOf<{dtype}, {facts}> {{}};"
+    for index, (kind, operand) in enumerate(slots(program)):
+        facts = f"{kind}, {operand}, {program.depths[operand]}"
+        yield f"template <> struct Slot<{index}> : SlotOf<{facts}> {{}};"
+
+
+def store_phase(program: Program) -> int:
+    """The pass in which the full-size outputs are written, or -1 if there are none."""
+    full = (program.depths[out.value] for out in program.outputs if program.is_full(out.value))
+    return max(full, default=-1)
+
+
+def kernel_source(program: Program, traversal: Traversal, dtypes: Sequence[str]) -> Source:
+    """The source depends on the steps, the types and the traversal, and on no length or number."""
+    constants = {
+        "kThreads": THREADS,
+        "kLanes": traversal.lanes,
+        "kDepth": depth(program, traversal, dtypes),
+        "kOuterRuns": max(len(traversal.outer), 1),
+        "kRowRuns": max(len(traversal.rows) + (traversal.mode is Mode.ALONG), 1),
+        "kInputs": len(program.inputs),
+        "kTensors": len(program.ports),
+        "kNumbers": max(len(program.numbers), 1),
+        "kValues": 2 * len(program.spans),
+        "kStatistics": max(len(program.statistics), 1),
+        "kSlots": len(slots(program)),
+        "kPhases": max(program.depths),
+        "kStorePhase": store_phase(program),
+    }
+    statements = list(_statements(program, traversal))
+    lines = [
+        f"#define FANCY_BITS {maths_bits(program)}",
+        "using Real = float;",
+        *(f"constexpr int {name} = {value};" for name, value in constants.items()),
+        '#include "tables.cuh"',
+        "namespace fancy {",
+        f"constexpr Mode kMode = Mode::{traversal.mode.value};",
+        *_tables(program, traversal, dtypes),
+    ]
+    for function, varying in (("once", False), ("for_row", True)):
+        lines.append(
+            f"FANCY_FN void {function}(const Params& p_, const Found* found_, Real* v_) {{"
+        )
+        lines += [*(f"  {line}" for varies, line in statements if varies == varying), "}"]
+    return Source("\n".join([*lines, "}", '#include "kernel.cuh"\n']), Path(__file__).parent)
