@@ -1,16 +1,15 @@
 """What an operator family provides to the tool."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Set
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from trt_fancy.families.site import Site
 from trt_fancy.graph.emitter import Emitter
-from trt_fancy.graph.scope import Node, Scope
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 
-OpT = TypeVar("OpT", bound=Operator)
+OpT = TypeVar("OpT", bound=BaseOperator)
 
 
 class Worth(NamedTuple):
@@ -51,10 +50,6 @@ class Family(ABC, Generic[OpT]):
     """The family's run-time side."""
 
     @abstractmethod
-    def find_sites(self, root: Scope, claimed: Set[Node]) -> Iterable[Site]:
-        """Those in `root` and its subgraphs that hold none of the `claimed` nodes."""
-
-    @abstractmethod
     def worth(self, site: Site, dtype: str) -> Worth:
         """Whether a plugin beats TensorRT at `site`, when that runs in `dtype`."""
 
@@ -63,8 +58,8 @@ class Family(ABC, Generic[OpT]):
         return 1
 
     @abstractmethod
-    def emit_body(self, op: OpT, out: Emitter, rank: int | None) -> str:
-        """Writes `op` in standard FP32 operators, and names the result. `rank` is that of x."""
+    def emit_body(self, op: OpT, out: Emitter, rank: int | None) -> str | Sequence[str]:
+        """Writes `op` in standard FP32 operators, and names its results. `rank` is that of x."""
 
     def body_variant(self, op: OpT, rank: int | None) -> object:
         """What shapes the body besides the fields that are not floats. Equal nodes share one."""

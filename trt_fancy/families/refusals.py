@@ -8,16 +8,21 @@ from trt_fancy.graph.ops.categories import CONTROL_FLOW, QUANTISATION
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 
 
 def plugin_site(
-    scope: Scope, nodes: list[Node], anchor: Node, op: Operator, inputs: list[Operand], **more: Any
+    scope: Scope,
+    nodes: list[Node],
+    anchor: Node,
+    op: BaseOperator,
+    inputs: list[Operand],
+    **more: Any,
 ) -> Site:
     """Returns the site at which `op` replaces `nodes`. `more` has further fields of the Site."""
     # TensorRT fuses Q/DQ nodes with the layers between them, and a plugin would prevent that.
     producers = (scope.producer(name) for node in nodes for name in node.sources)
-    beside = [*filter(None, producers), *scope.readers(nodes[-1].output)]
+    beside = [*filter(None, producers), *(r for node in nodes for r in scope.readers(node.output))]
     if any(node.op in QUANTISATION for node in beside):
         more["refusal"] = "it is part of a Q/DQ pattern"
     elif refusal := input_refusal(inputs, scope):

@@ -9,7 +9,7 @@ from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.tensors import TensorInfo
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class PluginCall:
     reshapes: for inputs that must first pass through a Reshape, its target, by their position.
     """
 
-    op: Operator
+    op: BaseOperator
     op_type: str
     inputs: Sequence[Operand]
     reshapes: Mapping[int, tuple[int, ...]]
@@ -55,13 +55,15 @@ class Site:
     more_outputs: the tensors besides the last node's output that other nodes read.
     is_region: its plugin is generated from its nodes. Smaller sites may lie inside it, and the two
         cannot both be replaced.
+    measures: for each shape that is read from a tensor of a region, another tensor that has it, or
+        "" if it is a constant.
     """
 
     scope: Scope
     nodes: Sequence[Node]
     anchor: Node
     activation: str
-    op: Operator | None = None
+    op: BaseOperator | None = None
     op_type: str = ""
     inputs: Sequence[Operand] = ()
     refusal: str | None = None
@@ -71,6 +73,7 @@ class Site:
     native: Sequence[NativeLayers] = ()
     more_outputs: Sequence[str] = ()
     is_region: bool = False
+    measures: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def key(self) -> str:
@@ -102,7 +105,7 @@ class Site:
         return source.proto.op_type if source else ""
 
 
-def check_inputs(node: Node, op: Operator, infos: Sequence[TensorInfo]) -> None:
+def check_inputs(node: Node, op: BaseOperator, infos: Sequence[TensorInfo]) -> None:
     """Checks a node that the user wrote, as far as its types and shapes are known."""
     try:
         if not infos[0].dtype:

@@ -8,24 +8,30 @@ from trt_fancy.graph.dtypes import onnx_type
 from trt_fancy.graph.emitter import REFERENCES_FROM_OPSET, Emitter
 from trt_fancy_plugins import files
 from trt_fancy_plugins.ops import fields
-from trt_fancy_plugins.ops.operator import Operator
+from trt_fancy_plugins.ops.operator import BaseOperator
 
 _IR_WITH_OVERLOADS = 10
 
 
 def _function(
-    op_type: str, op: Operator, dtype: str, rank: int | None, opset: int
+    op_type: str, op: BaseOperator, dtype: str, rank: int | None, opset: int
 ) -> FunctionProto:
-    """Like the kernel, the body computes in FP32 and rounds once, to `dtype`."""
+    """Like the kernel, the body computes in FP32 and rounds once. x has the type `dtype`."""
     written = fields.encode(op)
     out = Emitter(opset, written)
-    result = family_of(op).emit_body(op, out, rank)
+    found = family_of(op).emit_body(op, out, rank)
+    results = [found] if isinstance(found, str) else found
+    outputs = ["y", *(f"y{position}" for position in range(1, len(results)))]
+    casts = [
+        helper.make_node("Cast", [result], [name], to=onnx_type(to))
+        for result, name, to in zip(results, outputs, op.output_types([dtype]), strict=True)
+    ]
     function = helper.make_function(
         domain=fields.NAMESPACE,
         fname=op_type,
         inputs=out.inputs,
-        outputs=["y"],
-        nodes=[*out.nodes, helper.make_node("Cast", [result], ["y"], to=onnx_type(dtype))],
+        outputs=outputs,
+        nodes=[*out.nodes, *casts],
         opset_imports=[helper.make_opsetid("", opset)],
         attributes=sorted([*written, "plugin_namespace", "plugin_version"]),
     )
@@ -55,7 +61,7 @@ class FunctionLibrary:
         self._opset = walk.opset_of(model)
         self._made: dict[str, FunctionProto] = {}
 
-    def attach(self, node: NodeProto, op: Operator, dtype: str, rank: int | None) -> None:
+    def attach(self, node: NodeProto, op: BaseOperator, dtype: str, rank: int | None) -> None:
         by_name = self._opset >= REFERENCES_FROM_OPSET
         variant = [
             (key, None if by_name and isinstance(value, float) else value)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
+from trt_fancy.families.catalogue import pad_channels
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.files.io import Source, load_model
 from trt_fancy.graph.fused.decompose import decompose_fused
-from trt_fancy.graph.inline import without_plugins
+from trt_fancy.graph.inline import Inliner, without_plugins
 from trt_fancy.graph.permutations import repair_permutations
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.inference import drop_stale, stale_declarations
@@ -18,10 +19,12 @@ from trt_fancy.inputs.conflicts import check_conflicts
 from trt_fancy.inputs.dimensions import misleading_names, named_places, unname
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
+from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.lowering.table import is_needed_here, lower
 from trt_fancy.rewriting.precision.cast import cast_graph
 from trt_fancy.rewriting.precision.io_types import io_type_notes, with_engine_io
 from trt_fancy.rewriting.precision.opsets import raise_opset
+from trt_fancy.rewriting.regions import ChosenRegion, reopen, set_aside, splice_regions
 from trt_fancy.rewriting.report import Rewrite as Rewrite
 from trt_fancy.rewriting.report import SiteReport as SiteReport
 from trt_fancy.rewriting.report import site_notes, site_report
@@ -51,6 +54,8 @@ class _State:
     """The same, for the native layers that replaced a site."""
     names: NodeNames = field(default_factory=lambda: NodeNames(()))
     """The nodes as they were before any site was replaced."""
+    regions: list[ChosenRegion] = field(default_factory=list)
+    """These are replaced only after the cast."""
     unfused: set[str] = field(default_factory=set)
     kept_fp32: dict[str, list[str]] = field(default_factory=dict)
     narrowed: dict[str, str] = field(default_factory=dict)
@@ -121,6 +126,14 @@ def _raise_opset(state: _State) -> None:
     state.notes += notes
 
 
+def _pad_channels(state: _State) -> None:
+    """Comes before the sites, so that a gate's plugin finds whole vectors of channels."""
+    options = state.options
+    is_plain = options.sites == "none" if options.tuned is None else not options.tuned
+    if options.precision != "fp32" and not is_plain:
+        pad_channels(state.graph)
+
+
 def _gives_floats(node: Node, scope: Scope) -> bool:
     return is_float(scope.dtype(node.output))
 
@@ -132,17 +145,25 @@ def _replace_sites(state: _State) -> None:
     # Our recognisers and ONNX Runtime's reuse of buffers both take one name for one size.
     named = named_places(model)
     unname(model, misleading_names(model, profile))
-    reported, edited = survey(state.graph, options, usual_shapes(profile))
+    reopened = reopen(state.graph) if options.precision != "fp32" else []
+    asked = replace(options, include=[*options.include, *(f"region:{name}" for name in reopened)])
+    reported, edited = survey(state.graph, asked, usual_shapes(profile))
     root, decisions = reported.graph, reported.decisions
     state.sites = [site_report(site, decision, options) for site, decision in decisions.items()]
-    state.site_tensors = {site.output: {node.output for node in site.nodes} for site in decisions}
+    state.site_tensors = {
+        site.output: {node.output for node in site.nodes}
+        for site in decisions
+        if not site.is_region
+    }
     state.notes += [*site_notes(state.sites, decisions, options), *io_type_notes(root)]
     state.precision, state.names = declared_precision(root), NodeNames(root.walk())
     for pattern in options.unfuse:
         floats = NodeNames(root.walk(), _gives_floats)
         state.unfused.update(floats.select(pattern, "--unfuse", "node that gives floats"))
     state.graph = edited.graph
-    state.layer_tensors = splice(state.graph, edited.chosen)
+    state.regions = set_aside(state.graph, [site for site in edited.chosen if site.is_region])
+    others = {site: chosen for site, chosen in edited.chosen.items() if not site.is_region}
+    state.layer_tensors = splice(state.graph, others)
     state.notes += check_conflicts(state.graph.model, profile, named)
 
 
@@ -177,6 +198,29 @@ def _cast(state: _State) -> None:
         )
 
 
+def _replace_regions(state: _State) -> None:
+    """Comes after the cast, which thus needs to know nothing of their programs."""
+    if not state.regions:
+        return
+    graph, made = state.graph, splice_regions(state.graph, state.regions)
+    narrowed = state.narrowed | {name: node.name for name, node in made.items() if state.narrowed}
+    state.narrowed = {
+        name: node
+        for name, node in narrowed.items()
+        if graph.producer(name) and (name not in made or graph.dtype(name) != "float32")
+    }
+    left = {node.name for node, _ in in_order(graph) if node.output not in made}
+    kept = {why: [name for name in names if name in left] for why, names in state.kept_fp32.items()}
+    state.kept_fp32 = {why: names for why, names in kept.items() if names}
+
+
+def _leave_python_out(state: _State) -> None:
+    """Comes after the cast, so that a plugin node's function still computes in FP32."""
+    if state.options.no_python and walk.plugin_nodes(state.graph.model):
+        Inliner(state.graph, walk.is_plugin)
+        FunctionLibrary(state.graph.model).commit()
+
+
 def _unfuse(state: _State) -> None:
     """Comes last, so that its shields change no other decision."""
     add_shields(state.graph, state.unfused, lasting=True)
@@ -194,8 +238,11 @@ _PASSES: list[_Pass] = [
     _lower,
     _rescale,
     _raise_opset,
+    _pad_channels,
     _replace_sites,
     _cast,
+    _replace_regions,
+    _leave_python_out,
     _unfuse,
 ]
 

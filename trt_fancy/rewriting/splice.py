@@ -3,12 +3,21 @@
 from collections.abc import Mapping
 
 import numpy as np
+from onnx import NodeProto
 
 from trt_fancy.families.site import NativeLayers, PluginCall, Replacement, Site, check_inputs
 from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy_plugins.io.tensors import TensorInfo
+
+
+def describe_like(node: NodeProto, anchor: NodeProto) -> NodeProto:
+    """Gives a plugin node the documentation and the metadata of one that it replaces."""
+    if anchor.doc_string:
+        node.doc_string = anchor.doc_string
+    node.metadata_props.extend(anchor.metadata_props)
+    return node
 
 
 def _add_plugin(site: Site, call: PluginCall, x: TensorInfo, library: FunctionLibrary) -> None:
@@ -24,11 +33,8 @@ def _add_plugin(site: Site, call: PluginCall, x: TensorInfo, library: FunctionLi
         inputs[position] = out.emit("Reshape", inputs[position], shape=np.array(target, np.int64))
     name = anchor.name or scope.new_name(f"{call.op_type}_{site.output}")
     node = nodes.make_node(call.op, inputs, site.output, name, call.op_type)
-    if anchor.doc_string:
-        node.doc_string = anchor.doc_string
-    node.metadata_props.extend(anchor.metadata_props)
     library.attach(node, call.op, x.dtype, x.rank)
-    out.add(node)
+    out.add(describe_like(node, anchor))
 
 
 def _add_layers(site: Site, layers: NativeLayers) -> set[str]:

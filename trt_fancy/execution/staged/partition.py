@@ -89,7 +89,12 @@ class _Cutter:
             if self._roots.keys().isdisjoint(node.output) or to_compute & set(node.output)
         ]
         # Plugins take only LINEAR tensors.
-        linear = {*profile, *handed_out, *self._roots, *(node.output[0] for node in plugins)}
+        linear = {
+            *profile,
+            *handed_out,
+            *self._roots,
+            *(n for node in plugins for n in node.output),
+        }
         self._boundaries = Boundaries(
             self._layout, scheduled, self._extents.facts.info, linear, half_hwc
         )
@@ -244,7 +249,9 @@ class _Cutter:
         for level, members in sorted(by_level.items(), reverse=True):
             added: list[Piece | PluginStage] = []
             if level % 2:
-                added += [self._plugin(n, originals) for n in members if n.output[0] in wanted]
+                added += [
+                    self._plugin(n, originals) for n in members if not wanted.isdisjoint(n.output)
+                ]
             elif outputs := [name for node in members for name in node.output if name in wanted]:
                 added.append(self._piece(_needed(members, outputs, self._waits_for), outputs))
             wanted.update(

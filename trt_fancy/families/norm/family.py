@@ -20,6 +20,9 @@ class Normalisation(Family[Norm]):
             bounds=(op.clamp_min, op.clamp_max, *op.params.values()),
         )
 
+    def reads(self, op: Norm) -> int:
+        return 2 if op.kind in ("group", "response") else 1
+
     def terms(self, op: Norm) -> list[str]:
         others = {
             f"{op.before} first": op.before != "linear",

@@ -35,7 +35,7 @@ def worth(site: Site, dtype: str) -> Worth:
     op = site.op
     assert isinstance(op, Norm)
     if op.kind == "layer" and op.activation == "linear":
-        return Worth(False, "TensorRT runs it in one kernel too")
+        return Worth(False, "a plugin would make as many passes over memory")
     if dtype == "float32":
         return Worth(False, "in FP32, no gain was measured")
     if op.kind != "response":

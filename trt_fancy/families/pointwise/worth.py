@@ -1,4 +1,4 @@
-"""Where a pointwise plugin beats TensorRT. docs/performance.md has the measurements.
+"""Where a pointwise plugin beats TensorRT. docs/choosing.md explains the rule.
 
 A plugin reads and writes its tensor once. That pays only where TensorRT would do the same in a
 kernel of its own, and take much longer over the maths.
@@ -34,9 +34,9 @@ def worth(site: Site, dtype: str) -> Worth:
     if is_fusable and not is_squeezed:
         return Worth(False, f"TensorRT fuses it into the {site.producer} for free")
     if activation.cost != "heavy" and not is_squeezed:
-        return Worth(False, "TensorRT's own kernel runs it at memory speed")
+        return Worth(False, "its maths is light, so only a profile could show a gain")
     if dtype == "float32":
-        return Worth(False, "in FP32, TensorRT's own kernels keep up")
+        return Worth(False, "in FP32, no gain was measured")
     if is_squeezed:
         return Worth(True, "before a mean, TensorRT runs it as a slow kernel", _SAVES_BEFORE_MEAN)
     x, readers = str(site.inputs[0]), scope.readers(site.output)

@@ -42,6 +42,16 @@ def takes_channels_last(node: Node, scope: Scope) -> bool:
     return len(ranks) == len(node.sources) and nodes.op_of(node.proto).takes_channels_last(ranks)
 
 
+def _by_channels(node: Node, scope: Scope) -> list[list[str]]:
+    """Groups a generated plugin's tensors by the axes that they have as their second dimension."""
+    groups = defaultdict[object, list[str]](list)
+    names = (*node.proto.input, *node.proto.output)
+    for name, dims in zip(names, nodes.generated_op(node.proto).dimensions, strict=True):
+        if has_layout(name, scope) and not scope.is_static(name):
+            groups[dims[1]].append(name)
+    return list(groups.values())
+
+
 def channels_last_values(scope: Scope) -> set[str]:
     linked, seeds = defaultdict[str, list[str]](list), []
     for node in scope.nodes:
@@ -49,6 +59,10 @@ def channels_last_values(scope: Scope) -> set[str]:
             seeds += [node.sources[0], node.output]
         elif steps := regrouping(node, scope):
             seeds += [steps[0].input(0), node.output]
+        elif walk.is_region(node.proto):
+            for alike in _by_channels(node, scope):
+                for name in alike:
+                    linked[name] += alike
         elif node.op not in _FIX_THE_ORDER:
             made = [name for name in node.proto.output if has_layout(name, scope)]
             for name in (tensors := [*made, *data_of(node, scope)]):

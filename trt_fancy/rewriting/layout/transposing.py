@@ -8,7 +8,9 @@ layers after a plugin are transposed too, as far as the next convolution.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trt_fancy.graph import walk
+import numpy as np
+
+from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
@@ -41,10 +43,13 @@ class TensorLayouts:
 
 
 class _Transposer:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, only_generated: bool) -> None:
         self._scope = scope
         self._region = regions.channels_last_values(scope)
-        self._plugins = regions.channels_last_plugins(scope, self._region)
+        self._plugins = (
+            set() if only_generated else regions.channels_last_plugins(scope, self._region)
+        )
+        self._generated = {node for node in scope.nodes if walk.is_region(node.proto)}
         self._fusable: set[str] = set()
         """What a 2-D or 3-D convolution makes, and the pointwise maths that it may take in."""
         self._padded = {
@@ -93,6 +98,28 @@ class _Transposer:
         node.set_attributes(**order.to_fields())
         self._transpose(node, positions, rank)
 
+    def _lay_out_generated(self, node: Node) -> None:
+        """Its program says how its tensors are ordered, so it needs no other field for that."""
+        scope, op = self._scope, nodes.generated_op(node.proto)
+        inputs, outputs = list(node.proto.input), list(node.proto.output)
+        op, orders = op.reordered([name in self._region for name in (*inputs, *outputs)])
+        node.set_attributes(**op.to_fields())
+        for position, (name, order) in enumerate(zip(inputs, orders, strict=False)):
+            if order and order == channels_to_end(range(len(order))):
+                node.set_input(position, self._read(name, len(order), scope.before(node)))
+            elif order:
+                node.set_input(position, scope.before(node).emit("Transpose", name, perm=order))
+        for name, order in zip(outputs, orders[len(inputs) :], strict=True):
+            if order:
+                last = scope.new_name(f"{name}.last")
+                node.set_outputs(last if old == name else old for old in node.proto.output)
+                scope.after(node).emit(
+                    "Transpose", last, output=name, perm=np.argsort(order).tolist()
+                )
+                if order == channels_to_end(range(len(order))):
+                    self._last[name] = last
+                    self._made_last.add(name)
+
     def _is_gemm(self, node: Node) -> bool:
         """Whether it is a convolution that TensorRT would make a product of, in the wrong order."""
         if node.op != "Conv" or self._padded & {node.sources[0], node.output}:
@@ -107,7 +134,10 @@ class _Transposer:
             and regions.has_layout(node.output, self._scope)
             and (
                 node.sources[0] in self._made_last
-                or not self._plugins.isdisjoint(self._scope.readers(node.output))
+                or any(
+                    r in self._plugins or r in self._generated
+                    for r in self._scope.readers(node.output)
+                )
             )
         )
 
@@ -148,7 +178,7 @@ class _Transposer:
 
     def run(self) -> TensorLayouts:
         scope = self._scope
-        if not self._plugins:
+        if not (self._plugins or self._generated):
             return TensorLayouts(self._region)
         found = filter(None, (regrouping(node, scope) for node in scope.nodes))
         regrouped = [[steps[0].input(0), *(node.output for node in steps)] for steps in found]
@@ -156,6 +186,8 @@ class _Transposer:
             rank = scope.info(node.output).rank or 0
             if node in self._plugins:
                 self._plugin(node, rank)
+            elif node in self._generated:
+                self._lay_out_generated(node)
             elif not self._follow(node, rank):
                 self._keep(node, rank)
         walk.drop_named(scope.proto.value_info, self._padded)
@@ -163,15 +195,18 @@ class _Transposer:
         return TensorLayouts(self._region, self._last, padded, regrouped)
 
 
-def transpose_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> TensorLayouts:
+def transpose_plugins(
+    graph: Graph, shapes: Mapping[str, Shape], only_generated: bool = False
+) -> TensorLayouts:
     """Edits `graph`, which then suits only TensorRT. The result describes its main scope.
 
     `shapes` are typical ones of its inputs. The sizes that follow from them only decide speed.
+    `only_generated` leaves the plugins that can take full TensorRT's channels-last formats.
     """
     if not walk.plugin_nodes(graph.save()):
         return TensorLayouts()
     walk.raise_ir_version(graph.model, 4)
     graph.assume(shapes, ranks=True)
-    *_, layouts = [_Transposer(scope).run() for scope in graph.walk()]
+    *_, layouts = [_Transposer(scope, only_generated).run() for scope in graph.walk()]
     graph.tidy()
     return layouts

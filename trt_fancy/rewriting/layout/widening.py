@@ -15,6 +15,7 @@ from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import AXIS_UPDATES, Move
+from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.trt.order import Order
 
@@ -138,7 +139,7 @@ def widen_plugins(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     """Edits `graph`, which then suits only full TensorRT. `shapes` are typical of its inputs."""
     if not walk.plugin_nodes(graph.save()):
         return
-    walk.raise_ir_version(graph.model, 4)
+    transpose_plugins(graph, shapes, only_generated=True)
     graph.assume(shapes, ranks=True)
     for scope in graph.walk():
         last = regions.channels_last_plugins(scope, regions.channels_last_values(scope))

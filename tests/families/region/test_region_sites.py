@@ -1,0 +1,187 @@
+"""Blocks become one generated plugin, which computes what they did."""
+
+import numpy as np
+import pytest
+
+from tests.support import graphs, stages
+from tests.support.graphs import ints, noise
+from trt_fancy import Options, convert, rewrite
+from trt_fancy.engine.kernels import kernels_of
+from trt_fancy.execution.staged.partition import Piece
+from trt_fancy.graph import nodes, walk
+from trt_fancy_plugins.ops.region.program import LIMITS
+from trt_fancy_plugins.saved.manifest import kernel_sources
+
+C = 32
+VECTOR = 1 + noise(C, 1, 1) ** 2
+CONSTANTS = {
+    "w": noise(C, C, 1, 1) / 6,
+    "wide": noise(2 * C, C, 1, 1) / 6,
+    "v": VECTOR,
+    "u": noise(C, 1, 1, seed=1),
+    "row": VECTOR.ravel(),
+    "eps": 1e-3,
+    "half": 0.5,
+    "positions": ints(2, 3),
+    "within": ints(2, 3, 4),
+    "one": ints(1),
+    "last": ints(-1),
+    "grouped": ints(0, 4, C // 4, 0, -1),
+    "flat": ints(0, 0, -1),
+    "zero": ints(0),
+    "two": ints(2),
+    "four": ints(4),
+    "groups": ints(4, C // 4),
+    "middle": ints(C),
+    "end": ints(2**62),
+}
+OTHER = "r = Conv(x, w)"
+BLOCKS = {
+    "FRN": """s = Mul(a, a); m = ReduceMean(s, positions); e = Add(m, eps); q = Sqrt(e)
+        i = Reciprocal(q); n = Mul(a, i); g = Mul(n, v); h = Add(g, u); b = Max(h, u)""",
+    "EvoNorm": """t = Mul(a, v); g = Sigmoid(t); n = Mul(a, g); whole = Shape(a)
+        first = Slice(whole, zero, one); rest = Slice(whole, two, four)
+        target = Concat <axis = 0> (first, groups, rest); p = Reshape(a, target)
+        m = ReduceMean(p, within); d = Sub(p, m); s = Mul(d, d); var = ReduceMean(s, within)
+        e = Add(var, eps); q = Sqrt(e); spread = Shape(p); f = Expand(q, spread)
+        k = Reshape(f, whole); b = Div(n, k)""",
+    "GEGLU": "d = Conv(a, wide); p, q = Split <axis = 1, num_outputs = 2> (d); g = Gelu(p); b = Mul(g, q)",
+    "SimpleGate": """d = Conv(a, wide); p = Slice(d, zero, middle, one); q = Slice(d, middle, end, one)
+        g = Mul(p, q); m = GlobalAveragePool(g); b = Conv(g, w); z = Conv(m, w)""",
+    "squeeze": "g = Sigmoid(a); b = Mul(a, g); m = ReduceMean(b, positions); z = Conv(m, w)",
+    "sum and Snake": f"""{OTHER}; s = Add(a, r); t = Mul(s, v); n = Sin(t); p = Mul(n, n); q = Div(p, v)
+        b = Add(s, q); z = Conv(s, w)""",
+    "SPADE": f"""{OTHER}; k = Conv(a, w); n = InstanceNormalization(a, row, row); p = Mul(n, r)
+        q = Add(p, k); g = Sigmoid(q); b = Mul(q, g)""",
+    "norm of a flattened sum": f"""{OTHER}; s = Add(a, r); f = Reshape(s, flat)
+        t = Transpose <perm = [0, 2, 1]> (f); n = LayerNormalization(t, row, row)
+        back = Transpose <perm = [0, 2, 1]> (n); whole = Shape(a); b = Reshape(back, whole)
+        z = Conv(s, w)""",
+    "L2 norm of a slice": """d = Conv(a, wide); p = Slice(d, middle, end, one); n = ReduceL2(p, positions)
+        c = Max(n, eps); b = Div(p, c)""",
+    "epsilon outside the root": """m = ReduceMean(a, one); d = Sub(a, m); e = Abs(d); s = ReduceMax(e, one)
+        t = Add(s, eps); b = Div(d, t)""",
+    "an activation of no name": """p = Greater(a, half); e = Exp(a); c = Cos(a); n = Mul(c, u)
+        k = Where(p, n, e); b = Mul(k, a)""",
+}
+
+
+def block(name, shape=f"n,{C},h,w"):
+    body = f"a = Conv(x, w); {BLOCKS[name]}; y = Conv(b, w)"
+    outputs = "T[?,?,?,?] y" + (", T[?,?,?,?] z" if "z = " in body else "")
+    used = {
+        key: value
+        for key, value in CONSTANTS.items()
+        if key in body.replace(",", " ").replace(")", " ").split()
+    }
+    return graphs.model(body, f"T[{shape}] x", outputs, opset=20, **used)
+
+
+def feeds(*shape):
+    return {"x": noise(*shape).astype(np.float32)}
+
+
+RANGE = {"x": [(1, C, 1, 1), (2, C, 9, 8), (3, C, 12, 12)]}
+
+
+@pytest.mark.parametrize("shape", [f"n,{C},h,w", f"1,{C},5,6"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_between_convolutions_is_one_plugin(name, shape):
+    model = block(name, shape)
+    result = graphs.rewritten(model, feeds=feeds(1, C, 5, 6), tolerance=1e-4)
+    assert set(graphs.op_types(result)) == {"Conv", "FancyRegion"}
+    assert result.plugin_nodes == 1
+    assert sum(site.rewritten for site in result.sites) == 1
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_its_stages_give_the_original_s_values_and_transpose_nothing(backend, name):
+    model = block(name)
+    result = rewrite(model, Options(sites="all", shapes=RANGE))
+    cut = stages.cut_for(result.model, RANGE)
+    pieces = [stage for stage in cut.stages if isinstance(stage, Piece)]
+    assert {node.op_type for piece in pieces for node in piece.model.graph.node} == {"Conv"}
+    (plugin,) = (stage for stage in cut.stages if stage not in pieces)
+    shipped = kernel_sources(kernels_of(result.model))
+    assert set(plugin.op.sources(["float32"] * len(plugin.inputs))) == set(shipped)
+    for shape in (RANGE["x"][0], (3, C, 7, 11)):
+        got = stages.run_stages(cut, feeds(*shape), backend)
+        for own, true in zip(got.values(), graphs.run(model, feeds(*shape)), strict=True):
+            np.testing.assert_allclose(own, true, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_in_fp16_it_reads_and_writes_16_bits(name):
+    model = block(name)
+    result = rewrite(model, Options("fp16", "all"))
+    (node,) = walk.plugin_nodes(result.model)
+    assert {out.dtype for out in nodes.op_of(node).program.outputs} == {"float16"}
+    assert graphs.op_types(result).count("Cast") == 1 + len(model.graph.output)
+    assert not result.kept_fp32
+    graphs.assert_same(model, result.model, feeds(2, C, 5, 6), 0.3 if "no name" in name else 0.05)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_rewritten_file_keeps_its_region_when_it_is_cast(name):
+    once = rewrite(block(name), graphs.ALL).model
+    result = rewrite(once, Options("fp16"))
+    (node,) = walk.plugin_nodes(result.model)
+    assert nodes.op_of(node).program.outputs[0].dtype == "float16"
+    assert not rewrite(once, Options("fp16", no_python=True)).plugin_nodes
+
+
+@pytest.mark.builds_plugins
+@pytest.mark.parametrize("name", ["SimpleGate", "norm of a flattened sum"])
+def test_its_engine_has_no_copy_beside_the_plugin(tmp_path, name):
+    options = Options("fp16", "all", RANGE)
+    layers = convert(
+        block(name), tmp_path / "m.engine", options, path="engine", timed=False
+    ).built.layers
+    kinds = [layer.kind for layer in layers]
+    at = kinds.index("plugin")
+    assert kinds.count("plugin") == 1
+    assert kinds[at - 1] == kinds[at + 1] == "kernel"
+
+
+def test_a_shape_that_is_needed_later_is_taken_from_an_input():
+    model = graphs.model(
+        """a = Tanh(x); s = Shape(a); b = Sin(a); y = Mul(b, x); z = ConstantOfShape(s)""",
+        "T[n,4] x",
+        "T[n,4] y, T[n,4] z",
+    )
+    (op,) = graphs.ops(graphs.rewritten(model))
+    assert op.output_count == 1
+
+
+def test_inputs_that_may_differ_in_length_still_broadcast(backend):
+    model = graphs.model(
+        "y = Sin(a); s = Mul(y, b); t = ReduceSum(s, one); z = Div(s, t)",
+        "T[n,4] a, T[m,4] b",
+        "T[n,4] y, T[?,4] z",
+        one=ints(0),
+    )
+    (op,) = graphs.ops(rewrite(model, graphs.ALL))
+    given = {"a": noise(1, 4).astype("f"), "b": 3 + noise(5, 4).astype("f")}
+    z, y = backend.execute_all(op, *given.values())
+    for got, true in zip((y, z), graphs.run(model, given), strict=True):
+        np.testing.assert_allclose(got, true, rtol=1e-5, strict=True)
+
+
+def test_a_rounding_that_the_model_means_is_kept():
+    body = "s = Sin(x); h = Cast <to = 10> (s); f = Cast <to = 1> (h); d = Sub(s, f); y = Mul(d, d)"
+    (y,) = graphs.run(rewrite(graphs.model(body), graphs.ALL).model, feeds(2, 4, 3, 5))
+    assert y.all()
+
+
+def test_a_long_chain_is_split():
+    count = 2 * LIMITS["steps"]
+    body = ";".join(f"s{i} = Sin(t{i}); t{i + 1} = Mul(s{i}, x)" for i in range(count))
+    result = graphs.rewritten(
+        graphs.model(f"t0 = Cos(x); {body}; y = Cos(t{count})"), tolerance=1e-3
+    )
+    assert set(graphs.op_types(result)) == {"FancyRegion"}
+    assert 4 < result.plugin_nodes < 12
+
+
+def test_an_excluded_activation_keeps_its_region_away():
+    assert not rewrite(block("GEGLU"), Options(sites="all", exclude=["gelu"])).plugin_nodes

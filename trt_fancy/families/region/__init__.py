@@ -1,0 +1,1 @@
+"""Blocks of pointwise maths and statistics, for which a kernel is generated."""
