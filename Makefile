@@ -42,7 +42,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 .venv/exporters: .venv/installed
-	$(BIN)/pip install --quiet torch torchvision transformers onnxscript timm monai diffusers
+	$(BIN)/pip install --quiet torch torchvision transformers onnxscript timm monai diffusers spandrel spandrel_extra_arches
 	touch $@
 
 check-models: .venv/exporters

@@ -13,7 +13,7 @@ import trt_fancy
 import trt_fancy.torch as fancy
 from benchmarks import report
 from benchmarks.turns import gpu_turn
-from models import zoo
+from models import exports
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import arrays
 from trt_fancy_plugins.runtime.gpu import GpuRunner
@@ -93,11 +93,11 @@ def array_calls() -> dict[str, float]:
 
 def main() -> None:
     parser = report.arguments(__doc__, "calls")
-    parser.add_argument("--model", default="resnet18")
+    parser.add_argument("--model", default="resnet18", help="one of torchvision's")
     given = parser.parse_args()
     results = {"array calls": array_calls()}
     print(results, flush=True)
-    model = zoo.build(given.model)
+    model = exports.vision(given.model, dynamo=False)
     shapes = {name: [(n, *IMAGE) for n in (1, 32, 32)] for name in model_inputs(model)}
     with ExitStack() as stack:
         options = trt_fancy.Options("fp16", "none", shapes)

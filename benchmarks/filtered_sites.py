@@ -6,7 +6,6 @@ These are the sites where TensorRT does well, so they decide the rule of `--site
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,10 +13,10 @@ import numpy as np
 from onnx import ModelProto
 
 from benchmarks import report
+from benchmarks.sides import medians, started
 from benchmarks.turns import workers
-from benchmarks.whole_models import medians, saved_files
 from models.common import Net
-from trt_fancy import Options, rewrite
+from trt_fancy import Options, load, rewrite
 from trt_fancy.inputs.seeded import random_feeds
 
 SHAPES = ((16, 64, 128, 128), (1, 64, 32, 32))
@@ -72,11 +71,12 @@ def measure(job: tuple[tuple[int, ...], str]) -> dict[str, Any]:
     shape, block = job
     model = network(block, shape)
     with ExitStack() as stack:
-        runners = dict(
-            zip(("plain", "forced"), saved_files(model, Options("fp16", "all"), stack), strict=True)
-        )
+        runners = {
+            side: stack.enter_context(load(model, Options("fp16", sites), check=False))
+            for side, sites in {"plain": "none", "forced": "all"}.items()
+        }
         feeds = random_feeds(runners["plain"].interface)
-        times = medians({side: partial(runner.time, feeds) for side, runner in runners.items()})
+        times = medians({side: started(runner, feeds)[0] for side, runner in runners.items()})
     row = {"block": block, "shape": shape, **{side: {"ms": ms} for side, ms in times.items()}}
     row["auto"] = {"plugins": rewrite(model, Options("fp16")).plugin_nodes}
     print(row, flush=True)

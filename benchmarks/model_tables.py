@@ -1,112 +1,157 @@
-"""The tables of the whole-model benchmark."""
+"""The tables of the whole-model benchmark. A figure that was not measured is a dash."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container
 from typing import Any
 
-from benchmarks.model_cases import COMMON, FILTERED, FORCED, NORMALISED
-from benchmarks.report import results, table
-from models import zoo
+from benchmarks.model_cases import (
+    CONVOLUTIONS,
+    FILTERED,
+    FORCED,
+    NO_PYTHON,
+    NORMALISED,
+    REGIONS,
+    TITLED,
+)
+from benchmarks.report import measured_on, results, table
 
 Row = dict[str, Any]
 _SAME = "the same engine"
 
 
-def _rows(names: Iterable[str]) -> list[Row]:
-    """torch.compile counts in the faster of its layouts."""
-    rows = [row for row in results("whole_models")["rows"] if row["model"] in names]
-    return [
-        row | {"compile": min(row["compile"], row["compile_nchw"])}
-        if "compile_nchw" in row
-        else row
-        for row in rows
-    ]
+def _title(row: Row) -> str:
+    return TITLED[row["model"]][0] if row["model"] in TITLED else row["model"]
 
 
-def _over(side: str, row: Row) -> float | None:
-    return row[side] / row["ours"] if side in row else None
+def is_plain(row: Row) -> bool:
+    """Whether `convert` wrote plain TensorRT's own engine."""
+    return row.get("plugins") == 0 and not row.get("native")
 
 
-def _fastest_first(names: Iterable[str]) -> list[Row]:
-    timed = [row for row in _rows(names) if row["plugins"]]
-    return sorted(timed, key=lambda row: row["ours"] / row["plain"])
+def _rows(names: Container[str]) -> list[Row]:
+    """Those that were timed, the largest gain first."""
+    rows = [r for r in results("whole_models")["rows"] if r["model"] in names and "ours" in r]
+    return sorted(rows, key=lambda row: row["ours"] / row["plain"])
 
 
-def _span(side: str, rows: list[Row]) -> str:
-    ratios = sorted(filter(None, (_over(side, row) for row in rows)))
-    ends = (
-        f"{ratio:#.3g}".rstrip(".") if ratio >= 1 else f"{ratio:.2f}"
-        for ratio in ratios[:1] + ratios[-1:]
-    )
-    return " to ".join(dict.fromkeys(ends)) or "-"
+def _common() -> set[str]:
+    return {row["model"] for row in results("whole_models")["rows"]} - TITLED.keys()
 
 
-def _times(titles: Mapping[str, str]) -> str:
+def ratio(value: float) -> str:
+    return f"{value:#.3g}".rstrip(".") if value >= 1 else f"{value:.2f}"
+
+
+def _span(rows: list[Row], over: str, side: str = "ours") -> str:
+    """How many times as fast `side` is: the least and the most."""
+    ratios = sorted(row[over] / row[side] for row in rows if over in row and side in row)
+    return " to ".join(dict.fromkeys(map(ratio, ratios[:1] + ratios[-1:]))) or "-"
+
+
+def _ms(row: Row, *sides: str) -> list[str]:
+    return [f"{row[side]:.2f}" if side in row else "-" for side in sides]
+
+
+def _errors(row: Row, *sides: str) -> str:
+    errors = row.get("errors", {})
+    return " / ".join(f"{errors[side]:.2%}" if side in errors else "-" for side in sides)
+
+
+def _captioned(header: tuple[str, ...], lines: list[tuple[Any, ...]]) -> str:
+    """Columns without any figure are left out."""
+    if not lines:
+        return "These have not been measured."
+    kept = [i for i in range(len(header)) if any(str(line[i]).strip("-/ ") for line in lines)]
+    header, *cells = ([line[i] for i in kept] for line in (header, *lines))
+    return f"{table(header, cells)}\n\n{measured_on('whole_models')}"
+
+
+def _times(names: Container[str]) -> str:
     lines = [
         (
-            titles[row["model"]],
-            row["batch"],
-            row["plugins"],
-            *(f"{row[side]:.2f}" if side in row else "-" for side in ("plain", "compile", "ours")),
-            *(_span(side, [row]) for side in ("plain", "compile")),
+            *(_title(row), row["batch"], row["plugins"], *_ms(row, "plain", "compile", "ours")),
+            _SAME if is_plain(row) else _span([row], "plain"),
+            *(_span([row], "compile"), _errors(row, "plain", "compile", "ours")),
         )
-        for row in _fastest_first(titles)
+        for row in _rows(names)
     ]
     sides = ("Plain, ms", "torch.compile, ms", "Ours, ms", "Over plain", "Over torch.compile")
-    return table(("Model", "Batch", "Plugins", *sides), lines)
+    return _captioned(("Model", "Batch", "Plugins", *sides, "Errors, in that order"), lines)
 
 
 def filtered_models() -> str:
-    return _times({name: title for name, (title, _) in FILTERED.items()})
+    return _times(FILTERED)
 
 
 def norm_models() -> str:
-    return _times({name: title for name, (title, _) in NORMALISED.items()})
+    return _times(NORMALISED)
+
+
+def regions() -> str:
+    return _times(REGIONS)
 
 
 def whole_models() -> str:
-    return _times({name: name + (", held out" if name in zoo.HELD_OUT else "") for name in COMMON})
+    return _times(_common())
 
 
-def unchanged_models() -> str:
-    batches, listed = defaultdict(list), defaultdict(list)
-    for row in _rows(COMMON):
-        if not row["plugins"]:
-            batches[row["model"]].append(row["batch"])
-    for name, sizes in batches.items():
-        listed[" and ".join(map(str, sorted(sizes)))].append(name)
-    return table(
-        ("Batch", "Models"), ((key, ", ".join(own)) for key, own in sorted(listed.items()))
-    )
+def no_python() -> str:
+    lines = [
+        (
+            *(_title(row), row["batch"], *_ms(row, "plain", "no_python")),
+            *(_span([row], "plain", "no_python"), _span([row], "plain")),
+            _errors(row, "plain", "no_python"),
+            "the example script" if row.get("standalone") else "`load`",
+        )
+        for row in _rows(TITLED)
+        if (row["model"], row["batch"]) in NO_PYTHON and "no_python" in row
+    ]
+    sides = ("Plain, ms", "Without Python, ms", "Over plain", "The default file over plain")
+    return _captioned(("Model", "Batch", *sides, "Errors, in that order", "Loaded by"), lines)
+
+
+def other_models() -> str:
+    """Those that the tables lack: the same as plain TensorRT and not timed, or unfinished."""
+    listed = defaultdict(list)
+    for row in results("whole_models")["rows"]:
+        if "ours" not in row:
+            why = "Plain TensorRT's own engine" if is_plain(row) else "Not timed"
+            listed[f"{why}, at batch {row['batch']}"].append(row["model"])
+    lines = (f"- {why}: {', '.join(names)}." for why, names in listed.items())
+    return "\n".join(lines) or "Every model that was begun has its row."
 
 
 def gains() -> str:
     """The README's table."""
     groups: dict[tuple[str, int, str], list[Row]] = defaultdict(list)
-    pages = {"filtered.md#speed": FILTERED, "normalisation.md#whole-models": NORMALISED}
+    pages = {
+        "filtered.md#speed": FILTERED,
+        "regions.md": REGIONS,
+        "normalisation.md#whole-models": NORMALISED,
+        "no-python.md": CONVOLUTIONS,
+    }
     for page, titles in pages.items():
-        for row in _fastest_first(titles.keys() - FORCED.keys()):
-            groups[titles[row["model"]][0], row["batch"], page].append(row)
-    page = "performance.md#whole-models"
-    for row in _fastest_first(set(COMMON) - {"poolformer_s12"}):  # that gains from its norms
+        for row in _rows(titles.keys() - FORCED.keys()):
+            groups[_title(row), row["batch"], page].append(row)
+    page, common = "performance.md#whole-models", _common()
+    for row in _rows(common):
         has_mish = "mish" in row["model"] or row["model"] == "darknet"
-        kind = "Mish" if has_mish else "SiLU and squeeze-and-excite"
-        groups[f"{{}} classifiers with {kind}", row["batch"], page].append(row)
+        if not is_plain(row):
+            kind = "Classifiers with Mish" if has_mish else "Other common networks"
+            groups[f"{kind} ({{}})", row["batch"], page].append(row)
+    for row in results("whole_models")["rows"]:
+        if row["model"] in common and is_plain(row):
+            groups["Common networks that `auto` leaves alone ({})", row["batch"], page].append(row)
     lines = [
         (
-            f"[{title.format(len(own))}](docs/{link})",
-            batch,
-            _span("plain", own),
-            _span("compile", own),
+            *(f"[{title.format(len(own))}](docs/{link})", batch),
+            _SAME if is_plain(own[0]) else _span(own, "plain"),
+            *(_span(own, "plain", "no_python"), _span(own, "compile")),
         )
         for (title, batch, link), own in groups.items()
     ]
-    for batch in (32, 1):
-        ties = sum(row["batch"] == batch and not row["plugins"] for row in _rows(COMMON))
-        title = f"{ties} of {len(COMMON)} common networks, such as ResNet-50, ViT and BERT"
-        title = title if ties < len(COMMON) else f"All {ties} of them"
-        lines.append((f"[{title}](docs/{page})", batch, _SAME, "-"))
-    return table(("Model", "Batch", "Over plain TensorRT", "Over torch.compile"), lines)
+    header = ("Over plain TensorRT", "Without Python, over plain", "Over torch.compile")
+    return _captioned(("Model", "Batch", *header), lines)
 
 
 def lengths() -> str:

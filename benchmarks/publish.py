@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import filtered_tables, model_tables
+from benchmarks import check_tables, filtered_tables, model_tables
 from benchmarks.norm_tables import norm_errors, norm_kernels
 from benchmarks.report import results, table
 from trt_fancy_plugins.formulas.table import BUILT_IN
@@ -233,7 +233,12 @@ BLOCKS: dict[str, Callable[[], str]] = {
         model_tables.filtered_models,
         model_tables.norm_models,
         model_tables.whole_models,
-        model_tables.unchanged_models,
+        model_tables.regions,
+        model_tables.no_python,
+        model_tables.other_models,
+        check_tables.unseen,
+        check_tables.held_out,
+        check_tables.repairs,
         model_tables.lengths,
         calls,
         vocoder,

@@ -10,6 +10,8 @@ from typing import Any
 from trt_fancy_plugins import files, flavour
 from trt_fancy_plugins.gpu import driver
 
+RESULTS = Path(__file__).parent / "results"
+
 
 def arguments(description: str | None, name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -33,8 +35,14 @@ def save(path: Path, /, **results: Any) -> None:
 
 
 def results(name: str) -> dict[str, Any]:
-    """Those that are stored in the repository."""
-    return json.loads((Path(__file__).parent / f"results/{name}.json").read_text())
+    """Those that are stored in the repository. A benchmark that has none there has no rows."""
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {"rows": []}
+
+
+def measured_on(name: str) -> str:
+    facts = results(name)["machine"]
+    return f"Measured on an {facts.get('gpu', 'x86-64 CPU')} with {facts['tensorrt']}."
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -24,6 +24,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _DIRECT: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
+    "Sum": lambda first, *rest: sum(rest, first),
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": operator.truediv,

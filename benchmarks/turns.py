@@ -1,6 +1,5 @@
 """Lets processes that build side by side time on a quiet GPU."""
 
-import fcntl
 import multiprocessing
 import os
 import signal
@@ -10,38 +9,41 @@ from contextlib import contextmanager, suppress
 from multiprocessing.pool import Pool
 from pathlib import Path
 
+from trt_fancy.timing.turns import quiet_gpu
+
 _ROLL = "TRT_FANCY_BENCHMARK_WORKERS"
 """Names a folder that has a file for each worker's process id."""
 
 
-def _enrol(folder: str) -> None:
-    os.environ[_ROLL] = folder
-    Path(folder, str(os.getpid())).touch()
+def enrol(roll: str) -> None:
+    """Makes this process a worker. It leads a group, so that its children are paused with it."""
+    os.environ[_ROLL] = roll
+    os.setpgid(0, 0)
+    Path(roll, str(os.getpid())).touch()
+
+
+def signal_others(roll: str | None, number: int) -> None:
+    for path in Path(roll).iterdir() if roll else ():
+        if int(path.name) != os.getpgrp():
+            with suppress(ProcessLookupError):
+                os.killpg(int(path.name), number)
 
 
 @contextmanager
 def workers(count: int) -> Iterator[Pool]:
     with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("spawn").Pool(count, _enrol, (folder,)) as pool,
+        tempfile.TemporaryDirectory() as roll,
+        multiprocessing.get_context("spawn").Pool(count, enrol, (roll,)) as pool,
     ):
         yield pool
 
 
-def _signal_others(number: int) -> None:
-    for path in Path(os.environ[_ROLL]).iterdir() if _ROLL in os.environ else ():
-        if int(path.name) != os.getpid():
-            with suppress(ProcessLookupError):
-                os.kill(int(path.name), number)
-
-
 @contextmanager
 def gpu_turn() -> Iterator[None]:
-    """Within this, no other benchmark is timing, and the other `workers` are paused."""
-    with Path(tempfile.gettempdir(), "gpu.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        _signal_others(signal.SIGSTOP)
+    """Within this, no other benchmark or conversion is timing, and the other workers are paused."""
+    with quiet_gpu():
+        signal_others(os.environ.get(_ROLL), signal.SIGSTOP)
         try:
             yield
         finally:
-            _signal_others(signal.SIGCONT)
+            signal_others(os.environ.get(_ROLL), signal.SIGCONT)

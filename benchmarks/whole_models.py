@@ -1,151 +1,191 @@
-"""Times the files that `convert` writes in FP16, beside plain TensorRT and torch.compile.
+"""Times the file that `convert --fp16` writes, beside plain TensorRT, the engine that needs no
+Python, and torch.compile. Each side's error is against torch in FP32."""
 
-A model in which `auto` takes no site is plain TensorRT's own, so its row has no times.
-"""
-
-import os
-import statistics
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
-from benchmarks import report
-from benchmarks.model_cases import CASES, FORCED
-from benchmarks.turns import gpu_turn, workers
+from benchmarks import jobs, sides
+from benchmarks.jobs import Job, Sheet, optional, phase, record
+from benchmarks.model_cases import CASES, FORCED, NO_PYTHON
 from models import entry, model_path
-from trt_fancy import Options, convert, load, rewrite
+from models.exports import at_fixed_size
+from models.public import NETWORKS
+from trt_fancy import Options, convert, load
 from trt_fancy.graph.files.io import load_model
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 
-_MOST_ROUNDS = 8
-Timer = Callable[[int], list[float]]
-"""Gives the milliseconds of each of that many runs."""
+
+@dataclass(frozen=True)
+class Settings:
+    with_compile: bool = True
+    check: bool = True
+    profiles: bool = False
 
 
-def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
-    """The sides take turns, until three rounds agree: a paused process may have work queued."""
-    rounds: dict[str, list[float]] = {side: [] for side in timers}
-    with gpu_turn():
-        repeats = {side: min(int(100 / min(timer(1))) + 1, 20) for side, timer in timers.items()}
-        for count in range(1, _MOST_ROUNDS + 1):
-            for side, timer in timers.items():
-                rounds[side] = [*rounds[side][-2:], statistics.median(timer(repeats[side]))]
-            if count >= 3 and all(max(own) < 1.03 * min(own) for own in rounds.values()):
-                break
-    return {side: round(statistics.median(own), 4) for side, own in rounds.items()}
+class Measurement:
+    """One model's row. A side that would be the same engine as another takes its figures."""
 
+    def __init__(self, name: str, batch: int, resources: ExitStack) -> None:
+        from benchmarks import torch_sides
 
-def saved_files(
-    model: ModelProto, options: Options, stack: ExitStack
-) -> tuple[GpuRunner, GpuRunner]:
-    """Plain TensorRT and ours. Beside a staged program, the engine is usually the plain one."""
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    ours = plain = folder / "ours.engine"
-    if convert(model, ours, options, timed=False, check=False).built.plugin_layers:
-        convert(
-            model,
-            plain := folder / "plain.engine",
-            replace(options, sites="none", include=()),
-            check=False,
+        self._name, self._resources, self._torch = name, resources, torch_sides
+        self._folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+        self._options = Options(
+            "fp16", "auto", entry(name).shapes(batch), include=FORCED.get(name, ())
         )
-    return stack.enter_context(load(plain, path="engine")), stack.enter_context(load(ours))
+        self._module: Any = None
+        self._runners: dict[str, GpuRunner] = {}
+        self._started: dict[str, tuple[sides.Timer, np.ndarray]] = {}
+        self._twins: dict[str, str] = {}
+        self._true: np.ndarray | None = None
+        self._feeds: Feeds = {}
+        if name in NETWORKS:
+            make = partial(NETWORKS[name].example, batch)
+            self._module, self._model = torch_sides.traced(make, at_fixed_size)
+        else:
+            self._model = load_model(model_path(name))
+
+    def convert(self, check: bool) -> None:
+        self._files = {"ours": self._folder / "ours.engine"}
+        self._done = convert(self._model, self._files["ours"], self._options, check=check)
+        self._is_changed = sides.noted(self._done)
+
+    def build_rivals(self) -> None:
+        done = self._done
+        rival = partial(
+            sides.rival, done=done, source=self._model, options=self._options, folder=self._folder
+        )
+        self._files["plain"] = rival("plain") if self._is_changed else self._files["ours"]
+        self._files["no_python"] = (
+            rival("no_python") if done.rewrite.plugin_nodes else self._files["ours"]
+        )
+        if done.rewrite.plugin_nodes and self._plan("no_python") == self._plan("plain"):
+            self._files["no_python"] = self._files["plain"]
+
+    def _plan(self, side: str) -> bytes:
+        return self._files[side].read_bytes()
+
+    def load(self) -> None:
+        for side, file in self._files.items():
+            if twin := next((s for s in self._runners if self._files[s] == file), None):
+                self._twins[side] = twin
+                continue
+            runner = self._runners[side] = self._resources.enter_context(load(file))
+            self._feeds = self._feeds or random_feeds(
+                runner.interface, limits=index_limits(self._model)
+            )
+            self._started[side] = sides.started(runner, self._feeds)
+        record(path=self._runners["ours"].path, same=self._twins)
+
+    def load_standalone(self) -> None:
+        script = sides.Standalone(self._files["no_python"], self._feeds, self._resources)
+        self._started["no_python"] = script.started()
+        self._twins.pop("no_python", None)
+        record(standalone=True)
+
+    def _translated(self, **choices: bool) -> Any:
+        from benchmarks.torch_peer import torch_model
+
+        shapes = {key: array.shape for key, array in self._feeds.items()}
+        return torch_model(self._name, self._model, shapes, **choices)
+
+    def find_answer(self) -> None:
+        module = self._module or self._translated(half=False, channels_last=False)
+        self._true = self._torch.answer(module, self._feeds)
+
+    def compile(self) -> None:
+        last = "stylegan" not in self._name  # their depthwise filters are faster channels-first
+        if self._module:
+            module = self._torch.in_half(self._module)
+        else:
+            module = self._translated(channels_last=last)
+        stream = self._runners["ours"].stream
+        self._started["compile"] = self._torch.compiled(module, self._feeds, stream, last)
+
+    def _with_twins(self, figures: dict[str, float]) -> dict[str, float]:
+        return figures | {side: figures[twin] for side, twin in self._twins.items()}
+
+    def time(self) -> None:
+        times = sides.medians({side: timer for side, (timer, _) in self._started.items()})
+        record(**self._with_twins(times))
+        if self._true is not None:
+            errors = {s: sides.distance(got, self._true) for s, (_, got) in self._started.items()}
+            record(errors=self._with_twins(errors))
+
+    def profile(self) -> None:
+        sides.profile(self._done, self._runners, self._feeds)
 
 
-def compiled(
-    name: str, model: ModelProto, feeds: Feeds, runner: GpuRunner, channels_last: bool
-) -> tuple[Timer, Any]:
-    """torch.compile in its default mode, replayed as a CUDA graph, and its first output."""
-    import torch
-
-    from benchmarks.torch_peer import torch_model
-
-    shapes = {key: array.shape for key, array in feeds.items()}
-    module = torch_model(name, model, shapes, channels_last=channels_last)
-    options = {"layout_optimization": channels_last}
-    function = torch.compile(module, fullgraph=True, dynamic=False, options=options)
-    graph = torch.cuda.CUDAGraph()
-    inputs = [torch.tensor(array, device="cuda") for array in feeds.values()]
-    with torch.no_grad():
-        first = function(*inputs)[0].cpu().numpy()
-        with torch.cuda.graph(graph):
-            outputs = function(*inputs)
-
-    def timer(repeats: int, held: object = (module, inputs, outputs)) -> list[float]:
-        with torch.cuda.stream(torch.cuda.ExternalStream(runner.stream.handle)):
-            return runner.stream.time(graph.replay, repeats, warm_up=1)
-
-    return timer, first
-
-
-def forget_torch() -> None:
-    """Dynamo compiles one function only a few times."""
-    import torch
-
-    torch.compiler.reset()
-    torch.cuda.empty_cache()
+def _measure(name: str, batch: int, settings: Settings) -> None:
+    with ExitStack() as resources:
+        with phase("export"):
+            measurement = Measurement(name, batch, resources)
+        with phase("convert"):
+            measurement.convert(settings.check)
+        with phase("rivals"):
+            measurement.build_rivals()
+        with phase("load"):
+            measurement.load()
+        with optional("answer"):
+            measurement.find_answer()
+        with phase("time"):  # now, in case what follows never ends
+            measurement.time()
+        if (name, batch) in NO_PYTHON:
+            with optional("standalone"):
+                measurement.load_standalone()
+        if settings.with_compile:
+            with optional("compile"):
+                measurement.compile()
+        if settings.with_compile or (name, batch) in NO_PYTHON:
+            with phase("time again"):
+                measurement.time()
+        if settings.profiles:
+            with optional("profile"):
+                measurement.profile()
 
 
-def distance(got: np.ndarray, plain: np.ndarray) -> float:
-    return round(float(np.linalg.norm(got - plain) / np.linalg.norm(plain)), 5)
+def measure(name: str, batch: int, settings: Settings) -> None:
+    from benchmarks import torch_sides
+
+    _measure(name, batch, settings)
+    torch_sides.forget()
 
 
-def measure(case: tuple[str, int], with_torch: bool) -> dict[str, Any]:
-    name, batch = case
-    model = load_model(model_path(name))
-    options = Options("fp16", "auto", entry(name).shapes(batch), include=FORCED.get(name, ()))
-    row: dict[str, Any] = {"model": name, "batch": batch}
-    row["plugins"] = rewrite(model, options).plugin_nodes
-    if not row["plugins"]:
-        return row
-    with ExitStack() as stack:
-        plain, ours = saved_files(model, options, stack)
-        feeds = random_feeds(ours.interface, limits=index_limits(model))
-        results, timers = {}, {}
-        for side, runner in {"plain": plain, "ours": ours}.items():
-            runner.prepare(feeds)
-            results[side] = next(iter(runner.infer(feeds).values()))
-            timers[side] = partial(runner.stream.time, runner.binding.launch, warm_up=1)
-        # Depthwise filters may be faster with their channels first.
-        layouts = {"compile": True} | ({"compile_nchw": False} if "stylegan" in name else {})
-        try:
-            for side, last in layouts.items() if with_torch else ():
-                timers[side], results[side] = compiled(name, model, feeds, ours, last)
-        except Exception as error:  # the other two sides are still worth having
-            print(f"torch.compile failed on {name}: {str(error)[:500]}", flush=True)
-        row |= {"path": ours.path, **medians(timers)}
-    if with_torch:
-        timers.clear()
-        forget_torch()
-    row["distances"] = {
-        s: distance(own, results["plain"]) for s, own in results.items() if s != "plain"
-    }
-    return row
+def jobs_for(cases: Iterable[tuple[str, int]], sheet: Sheet, settings: Settings) -> list[Job]:
+    return [
+        Job(sheet, {"model": name, "batch": batch}, partial(measure, name, batch, settings))
+        for name, batch in cases
+    ]
+
+
+def _case(text: str) -> tuple[str, int]:
+    name, _, batch = text.partition(":")
+    batches = [own for known, own in CASES if known == name]
+    if not batches:
+        raise ValueError(name)
+    return name, int(batch or batches[0])
 
 
 def main() -> None:
-    parser = report.arguments(__doc__, "whole_models")
-    parser.add_argument("cases", nargs="*", metavar="NAME:BATCH")
-    parser.add_argument("--no-torch", action="store_true")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser = jobs.arguments(__doc__, "whole_models")
+    names = ", ".join(dict(CASES))
+    parser.add_argument("cases", nargs="*", type=_case, metavar="NAME[:BATCH]", help=names)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--no-check", action="store_true", help="skip convert's own check")
     given = parser.parse_args()
-    cases = [(case.rpartition(":")[0], int(case.rpartition(":")[2])) for case in given.cases]
-    cases, rows = cases or CASES, []
-    with workers(given.workers) as pool:
-        for row in pool.imap_unordered(partial(measure, with_torch=not given.no_torch), cases):
-            print(row, flush=True)
-            rows.append(row)
-            rows.sort(key=lambda row: cases.index((row["model"], row["batch"])))
-            report.save(given.json, rows=rows)
+    settings = Settings(not given.no_compile, not given.no_check, bool(given.dump))
+    work = jobs_for(given.cases or CASES, Sheet(given.json, given.dump), settings)
+    jobs.run(work, given.workers, given.patience, given.seconds)
 
 
 if __name__ == "__main__":

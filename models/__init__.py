@@ -16,9 +16,9 @@ from models import (
     generator,
     light,
     normalised,
+    public,
     stylegan2,
     stylegan3,
-    zoo,
 )
 from models.layers import Layers
 from trt_fancy_plugins import files
@@ -93,15 +93,12 @@ for _suffix, _dynamo in (("", False), ("-dynamo", True)):
             partial(exports.language, _name, _dynamo), {"input_ids": (128,)}
         )
 
-TIMM = {
-    name: Entry(partial(zoo.build, name), {"images": _IMAGE})
-    for name in (*zoo.FITTED, *zoo.HELD_OUT)
-}
-"""For benchmarks only."""
+PUBLIC = {name: Entry(network.build, {}) for name, network in public.NETWORKS.items()}
+"""For benchmarks only. Their sizes are fixed."""
 
 
 def entry(name: str) -> Entry:
-    return (MODELS | TIMM)[name]
+    return (MODELS | PUBLIC)[name]
 
 
 def model_path(name: str, folder: Path | None = None) -> Path:

@@ -1,11 +1,22 @@
 """torch exports with seeded weights. These need torch, and torchvision or transformers."""
 
+import io
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import ModelProto
+
+Example = tuple[Any, Any]
+"""A module, and an input for it."""
+
+
+def device() -> str:
+    """Where networks are calibrated and traced."""
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _export(module: Any, example: Any, name: str, dynamo: bool) -> ModelProto:
@@ -28,12 +39,23 @@ def _export(module: Any, example: Any, name: str, dynamo: bool) -> ModelProto:
         return onnx.load(path)
 
 
+def at_fixed_size(module: Any, example: Any) -> ModelProto:
+    """The TorchScript exporter's file for exactly this input."""
+    import torch
+
+    names = {"input_names": ["input"], "output_names": ["output"]}
+    with io.BytesIO() as file, torch.no_grad():
+        torch.onnx.export(module, (example,), file, dynamo=False, opset_version=17, **names)
+        return onnx.load_from_string(file.getvalue())
+
+
 def vision(name: str, dynamo: bool) -> ModelProto:
     import torch
     import torchvision
 
     torch.manual_seed(0)
-    return images(torchvision.models.get_model(name), dynamo)
+    module = with_live_signal(torchvision.models.get_model(name), (3, 224, 224))
+    return _export(module, torch.randn(2, 3, 224, 224), "images", dynamo)
 
 
 def with_live_signal(module: Any, shape: tuple[int, ...]) -> Any:
@@ -50,16 +72,8 @@ def with_live_signal(module: Any, shape: tuple[int, ...]) -> Any:
                 layer.momentum = 1.0
                 layer.weight.uniform_(0.3, 0.7)
                 layer.bias.normal_(0, 0.3)
-        module.train()(torch.randn(8, *shape))
+        module.train()(torch.randn(8, *shape).to(next(module.parameters()).device))
     return module.eval()
-
-
-def images(module: Any, dynamo: bool) -> ModelProto:
-    """An untrained network for 224x224 images."""
-    import torch
-
-    module = with_live_signal(module, (3, 224, 224))
-    return _export(module, torch.randn(2, 3, 224, 224), "images", dynamo)
 
 
 def language(name: str, dynamo: bool) -> ModelProto:

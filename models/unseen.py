@@ -1,6 +1,6 @@
 """Public architectures with seeded weights, on which trt-fancy's defaults are judged.
 
-No rule was fitted to them, except that one known fault of TensorRT was found in SegFormer.
+No rule was fitted to those in `UNSEEN`.
 Each is a module with an example of its input at a real size. These need timm and transformers,
 and those in `FAULTY` also monai and diffusers.
 """
@@ -9,22 +9,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from models.exports import with_live_signal
+from models.exports import Example, device, with_live_signal
+from models.public import dc_ae_decoder
 
-_TIMM = (
-    "beit_base_patch16_224 botnet26t_256 caformer_s18 cait_xxs24_224 coatnet_0_rw_224 convit_tiny "
-    "convmixer_768_32 davit_tiny deit3_small_patch16_224 dla34 efficientvit_b1 "
-    "eva02_tiny_patch14_224 "
-    "fastvit_t8 focalnet_tiny_srf gcvit_xxtiny ghostnetv2_100 gmlp_s16_224 hgnetv2_b0 "
-    "hrnet_w18_small inception_next_tiny levit_128s mambaout_femto maxvit_nano_rw_256 "
-    "mixer_s16_224 mobilenetv4_conv_small mobilevitv2_050 nf_regnet_b1 pit_ti_224 pvt_v2_b0 "
-    "repvit_m0_9 res2net50_26w_4s resmlp_12_224 resnest14d swin_tiny_patch4_window7_224 "
-    "swinv2_tiny_window8_256 tiny_vit_5m_224 twins_pcpvt_small xcit_nano_12_p16_224"
+_AT_32 = (
+    "pvt_v2_b0 ghostnetv2_100 coatnet_0_rw_224 focalnet_tiny_srf inception_next_tiny nf_regnet_b1 "
+    "caformer_s18 fastvit_t8 resnest14d mambaout_femto mobilevitv2_050 efficientvit_b1"
+).split()
+"""These have norms or gates between convolutions, which take most time at a large batch."""
+_AT_4 = (
+    "maxvit_nano_rw_256 davit_tiny swin_tiny_patch4_window7_224 twins_pcpvt_small gmlp_s16_224 "
+    "eva02_tiny_patch14_224 pit_ti_224 xcit_nano_12_p16_224 levit_128s tiny_vit_5m_224 "
+    "convmixer_768_32 deit3_small_patch16_224 repvit_m0_9 res2net50_26w_4s convit_tiny hgnetv2_b0 "
+    "botnet26t_256 mixer_s16_224 hrnet_w18_small dla34 mobilenetv4_conv_small resmlp_12_224"
 ).split()
 _SMALL = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1408}
 _DECODER = {**_SMALL, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 32000}
+_SEGFORMER = "SegformerForSemanticSegmentation"
 _TRANSFORMERS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
-    "SegformerForSemanticSegmentation": ((3, 512, 512), {"num_labels": 150}),
+    _SEGFORMER: ((3, 512, 512), {"num_labels": 150}),
     "Dinov2Model": ((3, 224, 224), {"hidden_size": 384, "num_attention_heads": 6}),
     "CLIPVisionModel": ((3, 224, 224), {}),
     "GLPNModel": ((3, 480, 640), {}),
@@ -34,7 +37,6 @@ _TRANSFORMERS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
         (128,),
         {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
     ),
-    "MPNetModel": ((256,), {}),
     "T5EncoderModel": ((256,), {}),
     "GPT2Model": ((256,), {}),
     "Qwen2Model": ((256,), _DECODER),
@@ -42,14 +44,12 @@ _TRANSFORMERS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
 }
 """The shape of one sample, and what differs from the default configuration."""
 
-Example = tuple[Any, Any]
-
 
 def _timm(name: str, batch: int) -> Example:
     import timm
     import torch
 
-    module = timm.create_model(name)
+    module = timm.create_model(name).to(device())  # some keep the tensors of their first run
     for weight in module.parameters():
         if weight.ndim > 1 and not weight.any():  # such a head would hide the whole network
             torch.nn.init.normal_(weight, std=0.02)
@@ -76,11 +76,12 @@ def _transformers(name: str, batch: int) -> Example:
     return FirstOutput().eval(), torch.randn(batch, *shape)
 
 
-UNSEEN: dict[str, Callable[[int], Example]] = {
-    **{name: partial(_transformers, name) for name in _TRANSFORMERS},
-    **{name: partial(_timm, name) for name in _TIMM},
+UNSEEN: dict[str, Callable[[], Example]] = {
+    **{name: partial(_timm, name, 32) for name in _AT_32},
+    **{name: partial(_transformers, name, 4) for name in _TRANSFORMERS if name != _SEGFORMER},
+    **{name: partial(_timm, name, 4) for name in _AT_4},
 }
-"""Each takes the size of the batch."""
+"""The slowest to convert come first."""
 
 
 def _mednext() -> Example:
@@ -93,19 +94,12 @@ def _mednext() -> Example:
 
 def _dc_ae_decoder() -> Example:
     import torch
-    from diffusers import AutoencoderDC
 
-    whole = AutoencoderDC(
-        decoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
-        decoder_layers_per_block=(3, 3, 3, 1, 1, 1),
-        encoder_layers_per_block=(1,) * 6,
-        upsample_block_type="interpolate",
-    )
-    return whole.decoder.eval(), torch.randn(1, 32, 32, 32)
+    return dc_ae_decoder().eval(), torch.randn(1, 32, 32, 32)
 
 
 FAULTY: dict[str, Callable[[], Example]] = {
-    "segformer": partial(UNSEEN["SegformerForSemanticSegmentation"], 4),
+    "segformer": partial(_transformers, _SEGFORMER, 4),
     "mednext": _mednext,
     "dc-ae": _dc_ae_decoder,
 }
