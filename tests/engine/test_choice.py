@@ -158,7 +158,8 @@ def checked(tmp_path, ours, plain):
     original, profile = graphs.save(model([]), tmp_path / "m.onnx"), FP16.profile(model([]))
     run = trial.TrialRun(original, b"", profile, "fp16", FP16, original)
     runners = [PortableRunner(model(places), profile) for places in (ours, plain)]
-    return run.check(*runners, graphs.random_inputs(model([]), 1))
+    feeds = graphs.random_inputs(model([]), 1)
+    return run.check(runners[0].infer(feeds), runners[1], feeds)
 
 
 def test_the_original_decides_between_engines_that_disagree(tmp_path):
@@ -189,6 +190,14 @@ def test_the_trial_checks_a_replay_on_new_data(tmp_path):
     assert run.check_at("opt", PortableRunner(model, profile), plain) == ""
     with pytest.raises(FancyError, match="is wrong in"):
         run.check_at("opt", Stale(model, profile), plain)
+
+    class WrongAtFirst(Stale):
+        def _infer(self, feeds):
+            outputs = PortableRunner._infer(self, feeds)
+            return outputs if self.captured else {"y": -outputs["y"]}
+
+    with pytest.raises(FancyError, match="is wrong in"):
+        run.check_at("opt", WrongAtFirst(model, profile), plain)
 
 
 def test_values_that_differ_are_not_called_the_same(tmp_path):

@@ -23,7 +23,7 @@ from trt_fancy.options import Options
 from trt_fancy.rewriting.report import with_reasons
 from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy.timing.bench import NOISE
-from trt_fancy.timing.layers import LayerTiming, beside_copies
+from trt_fancy.timing.layers import LayerTiming, beside_copies, scaled_to, total_us
 from trt_fancy.timing.traffic import Traffic
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile
@@ -107,7 +107,9 @@ class _Chooser:
             if tried := self._attempt(tuned=proposal.names, no_python=not proposal.with_python):
                 taken = (site for site in tried.rewrite.sites if site.replacement in proposal.names)
                 new = stand_ins(tried.rewrite.model, taken, traffic)
-                search.learn(attributed(tried.result.layers, traffic, new))
+                # The two profiles were made at different times, and the trial's ratio at one.
+                whole_us = total_us(profile.layers) / (tried.result.speedup or 1)
+                search.learn(attributed(scaled_to(tried.result.layers, whole_us), traffic, new))
             else:
                 search.failed()
         self._reasons = search.why_left()
@@ -203,7 +205,7 @@ class _Chooser:
         self, choice: Choice, winner: Tried | None, native: Tried | None, best: Tried | None
     ) -> Choice:
         timed = [t for t in (self._least, *self._native, *self._plugins) if t and t.result.speedup]
-        profiled = sum(layer.microseconds for layer in self._plain_layers) / 1000
+        profiled = total_us(self._plain_layers) / 1000
         plain_ms = next((t.result.plain_ms for t in timed if t.result.plain_ms), profiled) or None
 
         def ms(tried: Tried | None) -> float | None:

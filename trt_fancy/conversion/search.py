@@ -10,8 +10,9 @@ from trt_fancy.timing.bench import NOISE
 
 _log = logging.getLogger(__name__)
 MAX_BUILDS = 3
-_WORTH_A_BUILD = 1.02
-"""Plugins are built if the forecast has them this many times as fast as the best without."""
+_WORTH_A_BUILD, _WORTH_PYTHON_US = 1.02, 10
+"""Plugins are built if the forecast has them this many times as fast as the best without, and this
+much sooner done."""
 
 
 class Proposal(NamedTuple):
@@ -73,7 +74,8 @@ class Search:
         )
         if any(offer.is_plugin == with_python for offer in untested):
             return max(gain, NOISE)
-        if with_python and not self._needs_python and _WORTH_A_BUILD * time > self._to_beat(False):
+        handicapped = max(_WORTH_A_BUILD * time, time + _WORTH_PYTHON_US)
+        if with_python and not self._needs_python and handicapped > self._to_beat(False):
             return 0
         return gain if gain >= NOISE else 0
 

@@ -104,12 +104,12 @@ class TrialRun:
             files.write_file(kept, pickle.dumps(true))
         return dict(pickle.loads(kept.read_bytes()))
 
-    def check(self, ours: Runner, plain: Runner, feeds: Feeds) -> str:
+    def check(self, got: Feeds, plain: Runner, feeds: Feeds) -> str:
         """Where the two differ, either may be the less exact one, so the original decides.
 
-        Returns how they differ, if they do. Raises FancyError if ours is clearly the worse.
+        Returns how they differ, if they do. Raises FancyError if `got` is clearly the worse.
         """
-        got, theirs = ours.infer(feeds), plain.infer(feeds)
+        theirs = plain.infer(feeds)
         apart = self._misses(got, theirs)
         if not any(apart.values()):
             return ""
@@ -128,11 +128,17 @@ class TrialRun:
         return finding if counts[name] or allowed[name] else ""
 
     def check_at(self, end: str, ours: Runner, plain: Runner) -> str:
-        """The first run at a shape is direct. Later ones replay a graph, so that gets new data."""
+        """The first run at a shape is direct. Later ones replay a graph, so that gets new data.
+
+        The direct run stands if it agrees with a replay, which spares the original a second run.
+        """
         first, later = (random_feeds(plain.interface, seed, self.limits, end) for seed in (0, 1))
-        direct = self.check(ours, plain, first)
+        direct = ours.infer(first)
         ours.prepare(first)
-        return self.check(ours, plain, later) or direct
+        difference = self.check(ours.infer(later), plain, later)
+        if any(self._misses(direct, ours.infer(first)).values()):
+            return self.check(direct, plain, first) or difference
+        return difference
 
     def _check_ends(self, ours: Runner, plain: Runner, remarks: list[str]) -> str:
         ranges, difference = (*self.profile.values(), *self.profile.contents.values()), ""

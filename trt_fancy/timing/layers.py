@@ -63,6 +63,15 @@ def copy_speed() -> CopySpeed:
     return CopySpeed(2 * _COPIED_BYTES / (1000 * statistics.median(times)))
 
 
+def total_us(layers: Sequence[LayerTiming]) -> float:
+    return sum(layer.microseconds for layer in layers)
+
+
+def scaled_to(layers: Sequence[LayerTiming], whole_us: float) -> list[LayerTiming]:
+    scale = whole_us / (total_us(layers) or 1)
+    return [replace(layer, microseconds=scale * layer.microseconds) for layer in layers]
+
+
 def fitted_to(layers: Sequence[LayerTiming], whole_us: float) -> list[LayerTiming]:
     """Makes the times add up to `whole_us`. The profiler adds about the same to every kernel."""
     given = [layer.microseconds for layer in layers]
@@ -71,9 +80,9 @@ def fitted_to(layers: Sequence[LayerTiming], whole_us: float) -> list[LayerTimin
         middle = (low + high) / 2
         is_too_little = sum(max(us - middle, _LEAST_SHARE * us) for us in given) > whole_us
         low, high = (middle, high) if is_too_little else (low, middle)
-    own = [max(us - low, _LEAST_SHARE * us) for us in given]
-    scale = whole_us / (sum(own) or 1)
-    return [replace(layer, microseconds=scale * us) for layer, us in zip(layers, own, strict=True)]
+    own = (max(us - low, _LEAST_SHARE * us) for us in given)
+    pairs = zip(layers, own, strict=True)
+    return scaled_to([replace(layer, microseconds=us) for layer, us in pairs], whole_us)
 
 
 def _profiled(runner: GpuRunner, context: Context, count: int) -> list[LayerTiming]:
@@ -82,7 +91,7 @@ def _profiled(runner: GpuRunner, context: Context, count: int) -> list[LayerTimi
     timings = []
     for name in runs[-1]:
         layer = listed.get(name, Layer(name, "kernel", []))
-        microseconds = 1000 * statistics.median(run.get(name, 0) for run in runs)
+        microseconds = 1000 * min(run[name] for run in runs if name in run)
         if name in listed or microseconds >= 1:  # it also reports waits between streams
             timings.append(LayerTiming(name, layer.kind, layer.nodes, microseconds))
     return timings
@@ -111,10 +120,11 @@ def time_layers(runner: GpuRunner, feeds: Feeds) -> list[LayerTiming]:
     """
     runner.prepare(feeds)
     with quiet_gpu(), runner.on_device():
-        whole_us = 1000 * statistics.median(runner.stream.time(runner.binding.launch, 3, 1))
+        (once_ms,) = runner.stream.time(launch := runner.binding.launch, 1, warm_up=0)
+        runs = min(max(int(_PROFILING_US / 3000 / max(once_ms, 1e-3)), 2), 30)
+        whole_us = 1000 * statistics.median(runner.stream.time(launch, runs, warm_up=0))
         layers = [one for step in runner.binding.steps for one in _of_stage(runner, step, whole_us)]
-    scale = whole_us / (sum(layer.microseconds for layer in layers) or 1)
-    return [replace(layer, microseconds=scale * layer.microseconds) for layer in layers]
+    return scaled_to(layers, whole_us)
 
 
 def beside_copies(
