@@ -1,7 +1,7 @@
 """Says which of a model's nodes each timed kernel runs, and fills the gaps in TensorRT's list."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from onnx import ModelProto
@@ -25,14 +25,14 @@ class Kernel:
 
 
 def stand_ins(
-    model: ModelProto, replaced: Iterable[SiteReport], traffic: Traffic
+    model: ModelProto, replaced: Sequence[SiteReport], traffic: Traffic
 ) -> dict[str, frozenset[str]]:
     """For each node that a replacement put into `model`, the nodes of its site."""
     makers = {name: node for node in model.graph.node for name in node.output}
     found: dict[str, frozenset[str]] = {}
+    seen = {site.output for site in replaced}
     for site in replaced:
         names, pending = set(site.nodes), [site.output]
-        seen = set(pending)
         while pending:
             if node := makers.get(name := pending.pop()):
                 label = walk.node_name(node)

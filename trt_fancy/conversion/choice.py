@@ -105,7 +105,7 @@ class _Chooser:
         candidates.profiles = True
         for proposal in search:
             if tried := self._attempt(tuned=proposal.names, no_python=not proposal.with_python):
-                taken = (site for site in tried.rewrite.sites if site.replacement in proposal.names)
+                taken = [site for site in tried.rewrite.sites if site.replacement in proposal.names]
                 new = stand_ins(tried.rewrite.model, taken, traffic)
                 # The two profiles were made at different times, and the trial's ratio at one.
                 whole_us = total_us(profile.layers) / (tried.result.speedup or 1)

@@ -88,7 +88,7 @@ def _made(
     choices.setdefault(options.precision, chosen.choice)
     result = replace(result, notes=[*result.notes, *build_notes(result, built)])
     interface = replace(interface_of(result.model, profile), outputs=built.outputs)
-    kernels = kernels_of(result.model)
+    kernels = kernels_of(result.model, profile)
     manifest = Manifest(
         digest=files.digest(built.plan),
         tensorrt=flavour().label,

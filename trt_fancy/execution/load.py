@@ -45,7 +45,8 @@ def load_rewritten(
             runner = load_staged(result, profile, options, keep_all)
         else:
             built = build_engine(result.model, profile, options)
-            precompile(kernel_sources(kernels_of(result.model)), driver.current_gpu().architecture)
+            sources = kernel_sources(kernels_of(result.model, profile))
+            precompile(sources, driver.current_gpu().architecture)
             runner = GpuRunner(built.plan)
             runner.notes += build_notes(result, built)
     if must_stage:

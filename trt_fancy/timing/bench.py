@@ -141,13 +141,15 @@ def _time_sites(runner: GpuRunner, feeds: Feeds) -> list[SiteTiming]:
     for step in runner.binding.steps:
         if isinstance(step, PluginStep):
             microseconds, stage = time_alone(runner, step), step.stage
-            moved = sum(view.nbytes for view in step.views)
+            names = (*step.inputs, *step.outputs)  # two slices of one tensor count once
+            moved = sum(view.nbytes for view in dict(zip(names, step.views, strict=True)).values())
+            output = step.views[len(step.inputs)]
             timings.append(
                 SiteTiming(
                     name=stage.name,
                     activation=stage.op.activation,
-                    shape=list(step.views[-1].shape),
-                    format=format_name(step.views[-1], bool(stage.order.transposed)),
+                    shape=list(output.shape),
+                    format=format_name(output, bool(stage.order.transposed)),
                     microseconds=microseconds,
                     gigabytes_per_second=moved / microseconds / 1000,
                 )
