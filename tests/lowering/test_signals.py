@@ -257,6 +257,21 @@ def test_the_phases_of_quiet_bins_survive_fp16():
     np.testing.assert_allclose(in_fp16(original, x), graphs.run(original, {"x": x})[0], atol=2e-3)
 
 
+@pytest.mark.parametrize(("length", "phase"), [(20, np.pi), (16, -np.pi)])
+def test_the_phase_of_a_negative_dc_bin(length, phase):
+    """The window is an input, so the STFT becomes a product, whose zeros are exact."""
+    body = """s = STFT(x, hop, w); re = Gather <axis = 3> (s, zero); im = Gather <axis = 3> (s, one)
+    d = Div(im, re); a = Atan(d); up = Add(a, pi); down = Sub(a, pi); above = Greater(im, nought)
+    turned = Where(above, up, down); left = Less(re, nought); y = Where(left, turned, a)"""
+    original = model(
+        body, f"T[1,40,1] x, T[{length}] w", any_shape(3), pi=np.pi, nought=0, **NUMBERS
+    )
+    feeds = {"x": floats(x=(1, 40, 1))["x"] - 5, "w": np.hanning(length).astype("f")}
+    got, true = (graphs.run(each, feeds)[0] for each in (rewrite(original).model, original))
+    np.testing.assert_allclose(got[..., 0], phase, rtol=1e-6)
+    np.testing.assert_allclose(got[..., :-1], true[..., :-1], atol=1e-3)
+
+
 def test_mel_filters_are_those_of_onnx_runtime():
     body = "m = MelWeightMatrix(bands, n, rate, low, high); y = MatMul(x, m)"
     sizes = {"bands": i64(80), "n": i64(400), "rate": i64(16000), "low": 20, "high": 7600}

@@ -52,7 +52,8 @@ def test_lowered_piper_says_the_same():
 def test_lowered_kokoro_says_the_same():
     """It feeds the phases of an STFT to a layer, and rounding can move a phase by a whole turn.
 
-    A 2-D Resize rounds differently, so with that rule only the STFT is compared.
+    A 2-D Resize rounds differently, and the rule for phases turns those of bins that happen to
+    round to a real number. So with those two rules only the STFT is compared.
     """
     rng = np.random.default_rng(0)
     feeds = {
@@ -64,7 +65,9 @@ def test_lowered_kokoro_says_the_same():
     original.graph.output.add(name="/decoder/decoder/generator/STFT_output_0")
     wave, spectrum = graphs.run(original, feeds)
     graph = Graph(original)
-    got, _ = outputs_when_lowered(graph, feeds, lambda rule: "Resize" not in rule.operators)
+    got, _ = outputs_when_lowered(
+        graph, feeds, lambda rule: {"Greater", "Resize"}.isdisjoint(rule.operators)
+    )
     np.testing.assert_array_equal(got, wave, strict=True)
     _, got = outputs_when_lowered(graph, feeds)
     np.testing.assert_allclose(got, spectrum, atol=2e-4, strict=True)

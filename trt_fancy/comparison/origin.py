@@ -79,8 +79,17 @@ class _Trace:
         self._info = float_info(PRECISIONS[precision])
         self._errors: dict[str, _Error | None] = {}
 
+    def _is_padded(self, name: str) -> bool:
+        """Whether the rewrite gave the tensor another shape, as when it pads channels."""
+        if name not in self._truth.makers or name not in self._ours.makers:
+            return False
+        true, ours = (each.makers[name][1].info(name) for each in (self._truth, self._ours))
+        return any(a != b and min(a, b) >= 0 for a, b in zip(true.sizes, ours.sizes, strict=False))
+
     def measure(self, name: str, got: np.ndarray | None) -> _Error | None:
         if got is None or (true := self._truth.get(name)) is None:
+            return None
+        if got.shape != true.shape and self._is_padded(name):
             return None
         tolerance = metrics.Tolerance(0, 0)
         if is_float(self._truth.dtype(name)):

@@ -76,6 +76,7 @@ RULES = [
     Rule("1-D Resize as 2-D", {"Resize"}, one_dimensional.resize_as_image, _RTX),
     Rule("MelWeightMatrix as a constant", {"MelWeightMatrix"}, stft.fold_mel_matrix),
     Rule("STFT with its arguments folded", {"STFT"}, stft.fold_arguments),
+    Rule("phase of a real, negative bin as pi", {"Greater"}, stft.settle_real_phases),
     Rule("STFT as frames and a DFT", {"STFT"}, stft.as_frames),
     Rule("DFT as matrix products", {"DFT"}, dft.as_products),
     Rule("Col2Im as shifted sums", {"Col2Im"}, overlap.col2im_as_sums),

@@ -3,6 +3,8 @@
 import numpy as np
 
 from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import origin, producer_op
+from trt_fancy.graph.ops.categories import VIEWS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.constants import evaluate
 from trt_fancy.rewriting.lowering.derived import Declined, Derived, known_shape
@@ -46,6 +48,28 @@ def fold_arguments(node: Node, scope: Scope) -> bool:
     for position, value in values.items():
         node.set_input(position, out.constant(value, value.dtype))
     return bool(values)
+
+
+def settle_real_phases(node: Node, scope: Scope) -> bool:
+    """Gives a bin that is real and negative the phase pi, as PyTorch does.
+
+    TorchScript exports `angle` as atan(im / re), plus pi if im > 0 and otherwise minus pi. The DC
+    bin's `im` is exactly 0 in TensorRT. In ONNX Runtime it is rounding noise, unless the length is
+    a power of two. So only for other lengths is either sign right, up to rounding.
+    """
+    imaginary, zero = node.sources
+    stft = scope.producer(origin(imaginary, scope, VIEWS | {"Gather", "Slice", "Transpose"}))
+    if not stft or stft.op != "STFT" or scope.values(zero) != [0]:
+        return False
+    choice = scope.sole_reader(node.output)
+    shifted = scope.producer(choice.input(1)) if choice and choice.op == "Where" else None
+    if not shifted or shifted.op != "Add" or producer_op(shifted.input(0), scope) != "Atan":
+        return False
+    (length,) = scope.argument(stft, "frame_length") or scope.shape(stft.input(2)) or [None]
+    if not isinstance(length, int) or length.bit_count() == 1:
+        return False
+    node.set_op("GreaterOrEqual")
+    return True
 
 
 def as_frames(node: Node, scope: Scope) -> bool:
