@@ -282,3 +282,15 @@ def test_node_cases_stay_valid(precision):
     for name in first.values():
         result = rewrite(all_cases()[name][0], Options(precision, "none"))
         onnx.checker.check_model(result.model, full_check=True)
+
+
+@pytest.mark.parametrize(
+    "options", [Options("fp16", "none"), Options(sites="none", rescale={"a": 4})]
+)
+def test_a_model_of_ir_3_stays_valid_when_it_gains_weights(options):
+    original = model("a = MatMul(x, k); y = Tanh(a)", opset=8, k=noise(5, 5) / 8)
+    original.ir_version = 3
+    original.graph.input.append(onnx.helper.make_tensor_value_info("k", 1, (5, 5)))
+    result = rewrite(original, options).model
+    assert [value.name for value in result.graph.input] == ["x"]
+    graphs.assert_same(original, result, tolerance=5e-3)

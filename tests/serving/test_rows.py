@@ -56,10 +56,10 @@ def test_rows_that_stay_apart_are_batched(body):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        (DETECTIONS, "Compress node 'y'"),
+        (DETECTIONS, "node 'y/NonZero"),
         (
             "m = ReduceMax <keepdims = 0> (x, one); k = Greater(m, far); y = Compress <axis = 0> (x, k)",
-            "Compress node 'y'",
+            "node 'y/NonZero",
         ),
         (
             "m = ReduceMax <keepdims = 0> (x, zero); k = Greater(m, far); y = Compress <axis = 1> (x, k)",
@@ -142,7 +142,7 @@ def test_the_server_stacks_no_shape_at_which_one_row_fails():
 def test_deploy_says_why_it_does_not_batch(tmp_path):
     source = graphs.save(build(DETECTIONS, "T[K] y"), tmp_path / "m.onnx")
     done = trt_fancy.deploy(source, tmp_path / "r", device="cpu")
-    assert done.max_batch_size == 0 and "Compress node 'y'" in " ".join(done.notes)
+    assert done.max_batch_size == 0 and "node 'y/NonZero" in " ".join(done.notes)
 
 
 @pytest.mark.builds_plugins

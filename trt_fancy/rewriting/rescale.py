@@ -123,7 +123,6 @@ def rescale(root: Graph, factors: Mapping[str, float]) -> None:
     if not factors:
         return
     Inliner(root)
-    walk.raise_ir_version(root.model, 4)
     rescaler, names, shifts = _Rescaler(root), NodeNames([root]), dict[str, float]()
     for pattern, factor in sorted(factors.items(), key=lambda item: item[1]):
         selected = names.select(pattern, "--rescale", "node of the main graph")
