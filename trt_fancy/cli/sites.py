@@ -44,6 +44,8 @@ def say_gain(result: "Rewrite", options: "Options") -> None:
 
 
 def _kind(site: "SiteReport") -> str:
+    if site.is_region:
+        return site.block
     has_activation = site.activation != "linear" or not site.block
     parts = " + ".join([site.activation] * has_activation + site.terms)
     return ", ".join(filter(None, (site.block, parts)))
