@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trt_fancy.families.convolutions.channels import pad_channels as pad_channels
+from trt_fancy.families.convolutions.channels import find_paddings as find_paddings
 from trt_fancy.families.convolutions.runs import join_runs as join_runs
 from trt_fancy.families.convolutions.sites import find_convolutions
 from trt_fancy.families.family import Family

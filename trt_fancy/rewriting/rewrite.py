@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
-from trt_fancy.families.catalogue import pad_channels
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import in_order
 from trt_fancy.graph.files.io import Source, load_model
@@ -126,14 +125,6 @@ def _raise_opset(state: _State) -> None:
     state.notes += notes
 
 
-def _pad_channels(state: _State) -> None:
-    """Comes before the sites, so that a gate's plugin finds whole vectors of channels."""
-    options = state.options
-    is_plain = options.sites == "none" if options.tuned is None else not options.tuned
-    if options.precision != "fp32" and not is_plain:
-        pad_channels(state.graph)
-
-
 def _gives_floats(node: Node, scope: Scope) -> bool:
     return is_float(scope.dtype(node.output))
 
@@ -149,13 +140,14 @@ def _replace_sites(state: _State) -> None:
     asked = replace(options, include=[*options.include, *(f"region:{name}" for name in reopened)])
     reported, edited = survey(state.graph, asked, usual_shapes(profile))
     root, decisions = reported.graph, reported.decisions
-    state.sites = [site_report(site, decision, options) for site, decision in decisions.items()]
+    listed = decisions | reported.paddings
+    state.sites = [site_report(site, decision, options) for site, decision in listed.items()]
     state.site_tensors = {
         site.output: {node.output for node in site.nodes}
         for site in decisions
         if not site.is_region
     }
-    state.notes += [*site_notes(state.sites, decisions, options), *io_type_notes(root)]
+    state.notes += [*site_notes(state.sites, listed, options), *io_type_notes(root)]
     state.precision, state.names = declared_precision(root), NodeNames(root.walk())
     for pattern in options.unfuse:
         floats = NodeNames(root.walk(), _gives_floats)
@@ -238,7 +230,6 @@ _PASSES: list[_Pass] = [
     _lower,
     _rescale,
     _raise_opset,
-    _pad_channels,
     _replace_sites,
     _cast,
     _replace_regions,

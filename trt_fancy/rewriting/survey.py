@@ -1,10 +1,10 @@
 """Finds and chooses sites, and inlines functions and branches only where a site needs it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from trt_fancy.families.catalogue import find_sites
-from trt_fancy.families.site import Replacement, Site
+from trt_fancy.families.catalogue import find_paddings, find_sites
+from trt_fancy.families.site import NativeLayers, Replacement, Site
 from trt_fancy.graph import walk
 from trt_fancy.graph.calls import callee
 from trt_fancy.graph.files.validate import validate
@@ -17,6 +17,7 @@ from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops.fields import NAMESPACE
 
 _NEVER_RUNS = "it is in a branch that never runs"
+_FOR_A_REGION = "the plugin between them is faster with whole vectors of channels"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Survey:
 
     graph: Graph
     decisions: dict[Site, policy.Decision]
+    paddings: dict[Site, policy.Decision] = field(default_factory=dict)
+    """The same, for blocks with odd channel counts. Those that were chosen are padded already."""
 
     @property
     def chosen(self) -> dict[Site, Replacement]:
@@ -35,7 +38,7 @@ class Survey:
         return {node.output for site in self.chosen for node in site.nodes}
 
 
-def survey(graph: Graph, options: Options, shapes: Mapping[str, Shape]) -> tuple[Survey, Survey]:
+def _survey(graph: Graph, options: Options, shapes: Mapping[str, Shape]) -> tuple[Survey, Survey]:
     """One survey with every function inlined, to report, and one of the graph to edit.
 
     Inlining is tried on copies, and kept only where it lets a site be replaced.
@@ -72,3 +75,35 @@ def survey(graph: Graph, options: Options, shapes: Mapping[str, Shape]) -> tuple
         if [len(site.nodes) for site in least.chosen] == [len(site.nodes) for site in whole.chosen]:
             return whole, least
     return whole, whole
+
+
+def _paddings(
+    found: Survey, options: Options, shapes: Mapping[str, Shape]
+) -> dict[Site, policy.Decision]:
+    """A block is padded if it is chosen like any native form, or if a region inside it is."""
+    held = {node for site in found.decisions if not site.refusal for node in site.nodes}
+    blocks = {s: t for s, t in find_paddings(found.graph).items() if held.isdisjoint(s.nodes)}
+    regions = {node.output for site in found.chosen if site.is_region for node in site.nodes}
+    return {
+        site: policy.Decision(site.native[0], _FOR_A_REGION)
+        if decision.optional and not regions.isdisjoint(blocks[site])
+        else decision
+        for site, decision in policy.decide(found.graph, blocks, options, shapes).items()
+    }
+
+
+def survey(graph: Graph, options: Options, shapes: Mapping[str, Shape]) -> tuple[Survey, Survey]:
+    """One survey to report, and one of the graph to edit. In 16 bits the two are the same, and the
+    blocks that were chosen for padding have been padded."""
+    reported, edited = _survey(graph, options, shapes)
+    if options.precision == "fp32":
+        return reported, edited
+    paddings = _paddings(edited, options, shapes)
+    for site, decision in paddings.items():
+        if isinstance(decision.replacement, NativeLayers):
+            decision.replacement.emit(site.scope.before(site.anchor))
+    if any(decision.replacement for decision in paddings.values()):
+        edited.graph.tidy()
+        _, edited = _survey(edited.graph, options, shapes)
+    edited = replace(edited, paddings=paddings)
+    return edited, edited

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import assert_same, ints, model, noise, statistics
-from trt_fancy.families.convolutions.channels import pad_channels
+from trt_fancy import Options, rewrite
+from trt_fancy.families.convolutions.channels import find_paddings
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
 
@@ -46,7 +47,10 @@ def block(middle, count, halves="Split", last="y = Conv(m, out)", outputs="T[?,?
 
 def padded(original):
     graph = Graph(walk.copy_of(original))
-    return pad_channels(graph), graph
+    for site in (sites := find_paddings(graph)):
+        site.native[0].emit(graph.before(site.anchor))
+    graph.tidy()
+    return len(sites), graph
 
 
 def assert_padded(original, count):
@@ -84,3 +88,32 @@ def test_what_is_left_alone(middle, count, outputs):
     original = block(middle, count, outputs=f"T[?,?,?,?] y{outputs}")
     blocks, graph = padded(original)
     assert not blocks and graph.model == original
+
+
+def gate(**options):
+    """What a rewrite does with a large gate: its padding's report, and the channels it leaves."""
+    shapes = {"x": (4, 5, 512, 512)}
+    result = rewrite(block(MIDDLES["gate"], 127), Options(shapes=shapes, **options))
+    (site,) = [site for site in result.sites if site.forms == ["padded"]] or [None]
+    return site, Graph(result.model).shape("d")[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "channels"),
+    [
+        ({"sites": "none"}, 254),
+        ({"no_python": True}, 254),
+        ({"sites": "all", "no_python": True}, 256),
+        ({"sites": "all", "exclude": "a"}, 254),
+        ({"tuned": {"native:padded:y"}}, 256),
+        ({"tuned": {"region:m"}}, 256),
+        ({"tuned": {"something else"}}, 254),
+    ],
+)
+def test_a_block_is_padded_if_it_or_its_region_is_chosen(options, channels):
+    site, found = gate(precision="fp16", **options)
+    assert (found, site.rewritten) == (channels, channels == 256)
+
+
+def test_fp32_is_not_padded():
+    assert gate(sites="all") == (None, 254)

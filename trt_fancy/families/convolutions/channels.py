@@ -5,6 +5,7 @@ Each extra channel repeats a real one, so whatever the block computes, it is fin
 A tensor that is split or concatenated is padded after each of its parts.
 """
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,15 +15,19 @@ import numpy as np
 from trt_fancy.families.convolutions.convolution import (
     Convolution,
     is_beside_quantisation,
+    is_small,
     load_constant,
     read_convolution,
 )
+from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph import walk
+from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import batchnorm, elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS, POOLS
-from trt_fancy.graph.scope import Graph, Node, Scope
+from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.rules import slices
 
+_KIND = "odd channels"
 _MULTIPLE = 8
 _MOST_GROWTH = 1.25
 """A block in which any tensor would grow by more is left as it is."""
@@ -163,6 +168,11 @@ class _Block:
         return np.concatenate([np.pad(p, (0, -p.size % _MULTIPLE), "edge") for p in parts])
 
     @property
+    def convolutions(self) -> list[Node]:
+        found = (node for node in (*self._ends, *self._steps) if node.op in CONVOLUTIONS)
+        return sorted(found, key=lambda node: node.index)
+
+    @property
     def growth(self) -> float:
         return max(self._sources(name).size / max(cuts) for name, cuts in self.cuts.items())
 
@@ -199,7 +209,7 @@ class _Block:
         out = scope.after(node)
         out.emit("Sub", node.output, out.constant(extra, np.int64), output=name)
 
-    def pad(self) -> None:
+    def pad(self, _: NodeBuilder) -> list[str]:
         for node, step in self._steps.items():
             self._pad_step(node, step)
         for node in self._shapes:
@@ -211,22 +221,31 @@ class _Block:
             for position in range(1, len(node.sources)) if node.output in self.cuts else ():
                 self._spread(node, position, makes if position == 1 else 0, node.output)
         walk.drop_named(self._scope.proto.value_info, set(self.cuts))
+        return [self.convolutions[-1].output]
 
 
-def _blocks(scope: Scope) -> list[_Block]:
-    blocks, seen = [], set[str]()
+def _blocks(scope: Scope) -> Iterator[_Block]:
+    seen = set[str]()
     for node in (node for node in scope.nodes if node.op in CONVOLUTIONS):
         for name in (node.input(0), node.output):
             if name not in seen and _channels(name, scope) % _MULTIPLE:
                 seen.update((block := _Block(name, scope)).cuts)
-                blocks += [block] if block.is_enclosed and block.growth <= _MOST_GROWTH else []
-    return blocks
+                if block.is_enclosed and block.growth <= _MOST_GROWTH:
+                    yield block
 
 
-def pad_channels(graph: Graph) -> int:
-    """Returns the number of blocks that it has padded. Their tensors keep their names."""
-    blocks = [block for scope in graph.walk() for block in _blocks(scope)]
-    for block in blocks:
-        block.pad()
-    graph.tidy()
-    return len(blocks)
+def find_paddings(root: Scope) -> dict[Site, Set[str]]:
+    """Each block's site, with the tensors that it pads. Those keep their names.
+
+    The site's nodes are the block's convolutions. Its form edits them and the nodes between them in
+    place, so it is applied before the other sites are found, and is not spliced.
+    """
+    found: dict[Site, Set[str]] = {}
+    for scope in root.walk():
+        for block in _blocks(scope):
+            nodes = block.convolutions
+            if not all(is_small(node, scope) for node in nodes):
+                form, x = NativeLayers(block.pad, "padded"), [nodes[0].input(0)]
+                site = Site(scope, nodes, nodes[0], "linear", inputs=x, block=_KIND, native=[form])
+                found[site] = block.cuts.keys()
+    return found

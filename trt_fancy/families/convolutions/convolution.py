@@ -11,6 +11,9 @@ from trt_fancy.graph.shapes.lengths import Length
 from trt_fancy.graph.shapes.rules import Lengths
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
+_MIN_ELEMENTS = 1 << 18
+"""With fewer in its input and in its output, a convolution's time is that of its launch."""
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -112,6 +115,12 @@ def _axis(node: Node, index: int, length: Length, kernel: list[int]) -> Axis | N
     elif mode == b"VALID" and (begin or end):
         return None
     return Axis(*window, begin, end - extra, is_transposed)
+
+
+def is_small(node: Node, scope: Scope) -> bool:
+    """Whether no rewrite of the node could pay, at the shapes that the graph was given."""
+    counts = (scope.info(name).count for name in (node.input(0), node.output))
+    return all(count is not None and count < _MIN_ELEMENTS for count in counts)
 
 
 def is_beside_quantisation(node: Node, scope: Scope) -> bool:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator, Set
 
-from trt_fancy.families.convolutions.convolution import Convolution, read_convolution
+from trt_fancy.families.convolutions.convolution import Convolution, is_small, read_convolution
 from trt_fancy.families.convolutions.folding import Folding, fold
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph.scope import Node, Scope
 
-_MIN_ELEMENTS = 1 << 18
-"""With fewer in its input and in its output, a convolution's time is that of its launch."""
 _TILE = 64
 """A convolution with fewer channels leaves part of each tile of its kernel idle."""
 
@@ -45,13 +43,8 @@ _KINDS: dict[str, tuple[Callable[[Convolution], Folding | None], str]] = {
 """For each kind of site, the rule that folds it and the name of that form."""
 
 
-def _is_small(node: Node, scope: Scope) -> bool:
-    counts = (scope.info(name).count for name in (node.input(0), node.output))
-    return all(count is not None and count < _MIN_ELEMENTS for count in counts)
-
-
 def _site(node: Node, scope: Scope) -> Site | None:
-    if not (convolution := read_convolution(node, scope)) or _is_small(node, scope):
+    if not (convolution := read_convolution(node, scope)) or is_small(node, scope):
         return None
     for kind, (rule, form) in _KINDS.items():
         if (folding := rule(convolution)) and convolution.has_constant_weights():
