@@ -131,7 +131,7 @@ def test_planes_become_one_depthwise_convolution():
     original = net.finish(net.reshape(planes, -1, 3, 5, 5))
     result = rewrite(original, NATIVE)
     graphs.assert_same(original, result.model)
-    assert set(graphs.op_types(result)) == {"Conv", "Identity"}
+    assert [op for op in graphs.op_types(result) if op != "Identity"] == ["Conv"]
 
 
 def test_an_activation_whose_domain_ends_gets_no_tiles():
