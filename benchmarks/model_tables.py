@@ -111,13 +111,15 @@ def no_python() -> str:
 
 
 def other_models() -> str:
-    """Those that the tables lack: the same as plain TensorRT and not timed, or unfinished."""
+    """What the tables leave out."""
     listed = defaultdict(list)
     for row in results("whole_models")["rows"]:
         if "ours" not in row:
             why = "Plain TensorRT's own engine" if is_plain(row) else "Not timed"
             listed[f"{why}, at batch {row['batch']}"].append(row["model"])
-    lines = (f"- {why}: {', '.join(names)}." for why, names in listed.items())
+    lines = [f"- {why}: {', '.join(names)}." for why, names in listed.items()]
+    if not all(row.get("checked") for row in _rows(TITLED)):
+        lines.append("- The published figures were taken with `--no-check`.")
     return "\n".join(lines) or "Every model that was begun has its row."
 
 
