@@ -14,6 +14,7 @@ _ONE_PASS = 36
 """A separable filter with more products than this for each output runs one axis at a time."""
 
 ApplySteps = Callable[[Sequence[Step], str], str]
+"""Writes pointwise steps after a tensor, and names their result."""
 
 
 def _passes(fir: Fir, upward: bool) -> Iterator[Fir]:

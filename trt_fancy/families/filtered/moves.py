@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.shapes.lengths import Length, fold, unknown
-from trt_fancy_plugins.ops.filtered.fir import Mode
+from trt_fancy_plugins.ops.filtered.fir import MAX_TAPS, Mode
 
 _OPERATORS = {"+": "Add", "*": "Mul", "//": "Div"}
 _END = 2**31 - 1
@@ -17,6 +17,12 @@ _END = 2**31 - 1
 class Tensor(NamedTuple):
     name: str
     shape: Sequence[Length]
+
+
+def _numbers_of(lengths: Sequence[Length]) -> list[int] | None:
+    """Returns `lengths` if all of them are numbers."""
+    numbers = [n for n in lengths if isinstance(n, int)]
+    return numbers if len(numbers) == len(lengths) else None
 
 
 class Moves:
@@ -75,16 +81,14 @@ class Moves:
         x = self.reshape(x, *(split[axis] for axis in kept))
         return Tensor(self.out.emit("Transpose", x.name, perm=perm), [x.shape[i] for i in perm])
 
-    def _repeat_ends(self, x: Tensor, before: Length, after: Length) -> Tensor:
-        """For an edge Pad after a 1-D convolution, TensorRT-RTX transposes the tensor twice."""
+    def ends(self, first: Tensor, last: Tensor) -> tuple[str, str]:
+        """Returns the first sample of one 1-D signal, and the last of another."""
+        head = self.out.emit("Slice", first.name, starts=[0], ends=[1], axes=[2])
+        return head, self.out.emit("Slice", last.name, starts=[-1], ends=[_END], axes=[2])
 
-        def repeated(start: int, end: int, count: Length) -> list[str]:
-            if count == 0:
-                return []
-            sample = self.out.emit("Slice", x.name, starts=[start], ends=[end], axes=[2])
-            return [self.out.emit("Expand", sample, self.vector([1, 1, count]))]
-
-        parts = [*repeated(0, 1, before), x.name, *repeated(-1, _END, after)]
+    def between(self, ends: tuple[str, str], x: Tensor, before: int, after: int) -> Tensor:
+        """Puts a 1-D signal between that many copies of each of the `ends`."""
+        parts = [*[ends[0]] * before, x.name, *[ends[1]] * after]
         shape = [*x.shape[:2], x.shape[2] + before + after]
         return Tensor(self.out.emit("Concat", *parts, axis=2), shape)
 
@@ -93,13 +97,14 @@ class Moves:
         flat = [count for end in (0, 1) for count in (0, 0, *(pair[end] for pair in pads))]
         if all(count == 0 for count in flat):
             return x
-        if mode == "edge" and len(pads) == 1 and self.out.opset >= 8:
-            return self._repeat_ends(x, *pads[0])
-        named = "edge" if mode == "edge" else "constant"
-        if all(isinstance(count, int) for count in flat):
-            name = self.out.emit("Pad", x.name, pads=flat, mode=named)
-        else:
+        named, numbers = "edge" if mode == "edge" else "constant", _numbers_of(flat)
+        if numbers is None:
             name = self.out.emit("Pad", x.name, self.vector(flat), mode=named)
+        elif mode == "edge" and len(pads) == 1 and max(numbers) <= MAX_TAPS:
+            # For an edge Pad after a 1-D convolution, TensorRT-RTX transposes the tensor twice.
+            return self.between(self.ends(x, x), x, numbers[2], numbers[5])
+        else:
+            name = self.out.emit("Pad", x.name, pads=numbers, mode=named)
         lengths = (n + before + after for n, (before, after) in zip(x.shape[2:], pads, strict=True))
         return Tensor(name, [*x.shape[:2], *lengths])
 
@@ -112,7 +117,7 @@ class Moves:
             from_end = start + length - whole
             ends.append((from_end or _END) if isinstance(from_end, int) else start + length)
         axes = list(range(2, len(x.shape)))
-        if all(isinstance(end, int) for end in ends):
+        if _numbers_of(ends):
             name = self.out.emit("Slice", x.name, starts=list(starts), ends=ends, axes=axes)
         else:
             name = self.out.emit("Slice", x.name, *map(self.vector, (starts, ends, axes)))

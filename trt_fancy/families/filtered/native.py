@@ -4,11 +4,14 @@ docs/filtered.md has the measurements.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from trt_fancy.families.filtered.layers import Form
+import numpy as np
+
+from trt_fancy.families.filtered.layers import ApplySteps, Form
 from trt_fancy.families.filtered.moves import Moves
+from trt_fancy.families.filtered.shifts import can_shift, emit_shifts
 from trt_fancy.families.filtered.steps import StepWriter
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph.builder import NodeBuilder
@@ -21,12 +24,16 @@ _TOTAL = {row.name for row in BUILT_IN if not row.brittle}
 """The activations that are known to be finite wherever their argument is."""
 _MEASURES_FROM_OPSET = 11
 """From here on, Pad and Slice take amounts that are computed at run time."""
-_SPANS = {1: 64, 2: 16}
-"""The side of a tile, by the number of axes."""
+_DEPTHWISE_TAPS = 49
+"""A larger depthwise kernel may be very slow in TensorRT, as one of 12x12 is."""
+_DENSE_CHANNELS = 64
+"""Up to here, a dense convolution with the filter on its diagonal beats a depthwise one."""
+
+Emit = Callable[[FilteredOp, Moves, ApplySteps, str], str]
 
 
 def emit_form(
-    form: Form,
+    emit: Emit,
     op: FilteredOp,
     operands: Sequence[Operand],
     shape: Sequence[object],
@@ -34,7 +41,7 @@ def emit_form(
     out: NodeBuilder,
     regroup: Sequence[int] = (),
 ) -> list[str]:
-    """Writes `op` in this `form`.
+    """Writes `op` in the form that `emit` gives it.
 
     operands: x and the other inputs, shaped to broadcast against it.
     shape: that of x, after a Reshape to `regroup` if there is one.
@@ -42,31 +49,55 @@ def emit_form(
     writer = StepWriter(out, dtype)
     inputs = [value if isinstance(value, str) else writer.constant(value) for value in operands]
     x = out.emit("Reshape", inputs[0], shape=list(regroup)) if regroup else inputs[0]
-    return [form.emit(op, Moves(out, x, shape), partial(writer.apply, inputs), dtype)]
+    return [emit(op, Moves(out, x, shape), partial(writer.apply, inputs), dtype)]
 
 
-def _wastes_work(site: Site, channels: object) -> bool:
-    """Whether the site filters other than by depthwise convolutions, or drops what it computed."""
-    scope = site.scope
-    layers = [node for node in site.nodes if not scope.is_static(node.output)]
-    return any(
-        (node.op in CONVOLUTIONS and node.attributes.get("group", 1) != channels)
-        or (node.op == "Slice" and max(scope.argument(node, "steps") or [1]) > 1)
-        for node in layers
-    )
-
-
-def _forms(site: Site, op: FilteredOp, shape: Sequence[object]) -> Iterator[tuple[str, Form]]:
-    """Yields the forms that may be faster than the site's own nodes, the likeliest first."""
-    factors = [factor for fir in (op.up, op.down) if fir for factor in fir.factors]
-    upsamples, channels = op.up is not None and max(op.up.factors) > 1, shape[1]
+def _tiles(op: FilteredOp, shape: Sequence[object], opset: int) -> Form | None:
+    """Tiles cost two transposes, which two filters or one large one repay."""
+    filters = [fir for fir in (op.up, op.down) if fir]
+    factors = [factor for fir in filters for factor in fir.factors]
     is_fixed = all(isinstance(n, int) for n in shape[2:])
-    can_tile = op.activation in _TOTAL and (is_fixed or site.scope.opset >= _MEASURES_FROM_OPSET)
-    if upsamples and can_tile:
-        period = math.lcm(*factors)
-        yield "tiles", Form(_SPANS[op.axes] // 2 * (3 if period % 3 == 0 else 2))
-    if isinstance(channels, int) and (upsamples or _wastes_work(site, channels)):
-        yield "phases" if upsamples else "depthwise", Form(group=1)
+    if (
+        op.axes == 1
+        or op.activation not in _TOTAL
+        or not (is_fixed or opset >= _MEASURES_FROM_OPSET)
+    ):
+        return None
+    # The FP16 cast must still see a mean, which has no negative tap, as a depthwise convolution.
+    is_large = any(
+        fir.full and math.prod(fir.sizes) > _DEPTHWISE_TAPS and np.min(fir.taps) < 0
+        for fir in filters
+    )
+    if not is_large and not (op.up and op.down and max(op.up.factors) > 1):
+        return None
+    return Form(24 if 3 in factors else 16 if max(factors) > 1 else 8)
+
+
+def _chosen(site: Site, op: FilteredOp, shape: Sequence[object]) -> tuple[str, Emit, bool] | None:
+    """Returns the form that may beat the site's own nodes, and whether it does strictly less."""
+    scope, channels = site.scope, shape[1]
+    if tiles := _tiles(op, shape, scope.opset):
+        return "tiles", tiles.emit, False
+    if not isinstance(channels, int):
+        return None
+    if can_shift(op, shape[2]):
+        return "shifts", emit_shifts, False
+    layers = [node for node in site.nodes if not scope.is_static(node.output)]
+    kernels = [
+        tuple(scope.optimistic.shape(node.input(1)) or ())
+        for node in layers
+        if node.op in CONVOLUTIONS
+    ]
+    has_planes = channels != 1 and any(kernel[:2] == (1, 1) for kernel in kernels)
+    if op.up and max(op.up.factors) > 1:
+        if op.axes == 2 and not op.down and channels <= _DENSE_CHANNELS:
+            return "phases", Form(group=channels).emit, False
+        is_slow = has_planes or any(node.op == "ConvTranspose" for node in layers)
+        return ("phases", Form(group=1).emit, False) if is_slow else None
+    # A blur of planes keeps its products, and loses the copies to planes and back.
+    blur = op.pipeline.up
+    is_less = not op.down and blur.mode == "zero" and [k[2:] for k in kernels] == [blur.sizes]
+    return ("depthwise", Form(group=1).emit, is_less) if has_planes else None
 
 
 def native_forms(site: Site, operands: Sequence[Operand]) -> list[NativeLayers]:
@@ -78,7 +109,8 @@ def native_forms(site: Site, operands: Sequence[Operand]) -> list[NativeLayers]:
         return []
     shape = [*(scope.optimistic.shape(site.output) or ())[:2]]
     shape += (scope.optimistic.shape(entry) or ())[2:]
-    return [
-        NativeLayers(partial(emit_form, form, op, operands, shape, dtype, regroup=regroup), name)
-        for name, form in _forms(site, op, shape)
-    ]
+    if not (chosen := _chosen(site, op, shape)):
+        return []
+    name, emit, does_less_work = chosen
+    write = partial(emit_form, emit, op, operands, shape, dtype, regroup=regroup)
+    return [NativeLayers(write, name, does_less_work)]

@@ -143,7 +143,7 @@ class Tiling:
         return moves.reshape(x, batch, groups * math.prod(depths) * group, *inputs)
 
     @cached_property
-    def _blocks(self) -> np.ndarray:
+    def blocks(self) -> np.ndarray:
         """The weights for one channel, as [outputs of a tile, its inputs, *kernel]."""
         fir, selections = self.fir, [axis.selection for axis in self._axes]
         if fir.axes == 1:
@@ -153,10 +153,10 @@ class Tiling:
         return blocks.reshape(math.prod(blocks.shape[:2]), -1, *blocks.shape[4:])
 
     def convolve(self, moves: Moves, x: Tensor, counts: Sequence[Length], dtype: str) -> Tensor:
-        outputs, inputs, *kernel = self._blocks.shape
+        outputs, inputs, *kernel = self.blocks.shape
         group = self.group or 1
         groups = _at(x.shape[1], 0) // (inputs * group)
-        weights = np.einsum("mi...,cd,g->gmcid...", self._blocks, np.eye(group), np.ones(groups))
+        weights = np.einsum("mi...,cd,g->gmcid...", self.blocks, np.eye(group), np.ones(groups))
         name = moves.out.emit(
             "Conv",
             x.name,
