@@ -89,6 +89,18 @@ def test_a_plugin_with_a_new_copy_beside_it_is_dropped():
     assert searched(PLAIN, [plugin("st"), plugin("m")], [first, "+s:110"]) == ["m st", "st"]
 
 
+def test_a_site_that_became_slow_between_plugins_is_taken_after_all():
+    plain, first = "ar:400 b:200 st:95 c:200 m:300 y:200", "ar:400 b:200 st:250 c:200 +m:110 y:200"
+    assert searched(plain, [plugin("st"), plugin("m")], [first, None]) == ["m", "m st"]
+
+
+def test_a_fused_node_has_room_only_for_the_bytes_that_it_adds():
+    body = "a = Conv(x, w); s = Add(a, x); b = Conv(s, w); t = Add(b, a); y = Tanh(t)"
+    traffic = Traffic(model(body, f"{SHAPE} x", f"{SHAPE} y", w=noise(64, 64, 1, 1)), {})
+    fused = Forecast(traffic, SPEED, attributed(layers("bty:900"), traffic), [])
+    assert [fused.freed(plugin(nodes)) for nodes in ("y", "ty")] == pytest.approx([0, 125])
+
+
 def test_nothing_more_is_built_when_the_first_guess_holds():
     ours = "ar:400 b:200 +s:110 c:200 +m:110 y:200"
     assert searched(PLAIN, [plugin("st"), plugin("m")], [ours]) == ["m st"]

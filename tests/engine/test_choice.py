@@ -15,7 +15,7 @@ from tests.support.graphs import noise
 from trt_fancy import FancyError, MachineError, Options
 from trt_fancy.conversion import candidates, trial, verdict
 from trt_fancy.engine.build import Built
-from trt_fancy.execution.isolation import in_fresh_process
+from trt_fancy.execution.isolation import Worker, in_fresh_process
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.execution.staged.building import Staged
 from trt_fancy.graph import nodes, walk
@@ -229,6 +229,18 @@ def test_a_fresh_process_gives_its_result_its_error_or_its_crash():
         in_fresh_process(signal.pause, timeout=1)
     with pytest.raises(MachineError, match="code 1: ValueError: invalid literal"):
         in_fresh_process(partial(int, "x"))
+
+
+def test_a_worker_is_used_again_until_something_fails():
+    with Worker() as worker:
+        first = worker.run(os.getpid)
+        assert worker.run(os.getpid) == first != os.getpid()
+        with pytest.raises(FancyError, match="Unknown activation"):
+            worker.run(partial(trt_fancy.Op, "nothing"))
+        second = worker.run(os.getpid)
+        assert second != first
+    with pytest.raises(ProcessLookupError):
+        os.kill(second, 0)
 
 
 def assert_runs(engine, model):

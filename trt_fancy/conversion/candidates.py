@@ -15,7 +15,7 @@ from onnx import ModelProto
 from trt_fancy.conversion.trial import PlainProfile, TrialResult, TrialRun, profile_plain
 from trt_fancy.engine.build import Built, Progress, build_engine
 from trt_fancy.engine.support import Refused
-from trt_fancy.execution.isolation import in_fresh_process
+from trt_fancy.execution.isolation import Worker
 from trt_fancy.execution.staged.building import Staged, build_program
 from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import save_model
@@ -57,12 +57,13 @@ def _logged(what: str) -> Iterator[None]:
 
 @dataclass
 class Candidates:
-    """`folder` holds the files of the trials, and must outlive them."""
+    """`worker` runs the trials, and `folder` holds their files."""
 
     model: ModelProto
     options: Options
     profile: Profile
     folder: Path
+    worker: Worker
     progress: Progress | None = None
     path: ExecutionPath = "auto"
     timed: bool = True
@@ -138,7 +139,7 @@ class Candidates:
     def profile_plain(self) -> PlainProfile:
         work = partial(profile_plain, self.plain.plan, self._trial_options, self._limits)
         with _logged("The first run and the profile of the plain engine"):
-            return in_fresh_process(work, self._patience)
+            return self.worker.run(work, self._patience)
 
     def _try(self, result: Rewrite, work: Built | Staged | None) -> TrialResult:
         """Runs the trial in another process, since a fault in a plugin can take this one down."""
@@ -157,7 +158,7 @@ class Candidates:
             profiles=self.profiles,
         )
         with _logged("A trial"):
-            outcome = in_fresh_process(trial.run, self._patience)
+            outcome = self.worker.run(trial.run, self._patience)
         _log.info("Its speed over plain: %s. %s", outcome.speedup, " ".join(outcome.remarks))
         return outcome
 

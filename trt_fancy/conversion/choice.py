@@ -17,6 +17,7 @@ from trt_fancy.conversion.search import Search
 from trt_fancy.conversion.verdict import Choice, TuningTrial, judge, of_native_forms
 from trt_fancy.engine.build import Built, Progress
 from trt_fancy.engine.support import Refused
+from trt_fancy.execution.isolation import Worker
 from trt_fancy.execution.staged.building import Staged
 from trt_fancy.inputs.shapes import usual_shapes
 from trt_fancy.options import Options
@@ -291,6 +292,8 @@ def choose(
 
     `earlier` is the choice for nearly the same options. Its sites are timed with no new search.
     """
-    with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder:
-        candidates = Candidates(model, options, profile, Path(folder), progress, path, timed)
+    with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder, Worker() as worker:
+        candidates = Candidates(
+            model, options, profile, Path(folder), worker, progress, path, timed
+        )
         return _Chooser(candidates, candidates.rewritten()).choose(earlier)

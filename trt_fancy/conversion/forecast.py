@@ -16,7 +16,9 @@ from trt_fancy.rewriting.policy import tuned_name
 from trt_fancy.rewriting.report import SiteReport
 from trt_fancy.timing.traffic import CopySpeed, Traffic
 
-_PLUGIN_OVER_COPY = 1.1
+_PLUGIN_OVER_COPY = 1.03
+_FUSED_OVER_COPY = 2.5
+"""A product's kernel takes this many times a copy's time for the bytes that fused nodes add."""
 _CACHED_BYTES = 24 << 20
 """Inputs below this are mostly still in the L2 cache for a second pass."""
 _NATIVE_HOPE = 0.3
@@ -65,6 +67,14 @@ def _owners(plan: Iterable[Offer]) -> dict[str, Offer]:
     return {node: offer for offer in plan for node in offer.nodes}
 
 
+def _by_node(kernels: Iterable[Kernel]) -> defaultdict[str, list[Kernel]]:
+    found = defaultdict[str, list[Kernel]](list)
+    for kernel in kernels:
+        for node in kernel.nodes:
+            found[node].append(kernel)
+    return found
+
+
 def _clusters(*kinds: Iterable[Kernel | Offer]) -> dict[str, str]:
     """Joins the kernels and offers that share a node, and names each node's cluster."""
     parents: dict[str, str] = {}
@@ -95,10 +105,7 @@ class Forecast:
     ) -> None:
         self._traffic, self._speed, self._plain = traffic, speed, plain
         self._products = frozenset(traffic.products)
-        self._kernels = defaultdict[str, list[Kernel]](list)
-        for kernel in plain:
-            for node in kernel.nodes:
-                self._kernels[node].append(kernel)
+        self._kernels = _by_node(plain)
         self.costs = {offer: self._first_cost(offer, offer.name in trusted) for offer in offers}
         self.measured: set[Offer] = set()
 
@@ -108,8 +115,13 @@ class Forecast:
     def _left_of(self, kernel: Kernel, owners: _Owners) -> float:
         """The time of the part of a plain kernel that no replacement takes over."""
         whole, covered = kernel.microseconds, {node for node in kernel.nodes if node in owners}
-        if not covered or not kernel.products <= covered:
+        if not covered:
             return whole
+        if not kernel.products <= covered:
+            moved = self._traffic.moved(kernel.nodes)
+            spared = max(moved - self._traffic.moved(kernel.nodes - covered), 0)
+            at_most = _FUSED_OVER_COPY * spared / self._speed.bytes_per_us
+            return whole - min(whole * spared / (moved or 1), at_most)
         own = kernel.nodes - self._products
         rest = own - covered
         if not rest or (kernel.products and not any(owners[n].is_plugin for n in kernel.products)):
@@ -128,15 +140,18 @@ class Forecast:
         kernels = self._touched([offer])
         return bool(kernels) and all(kernel.products - offer.nodes for kernel in kernels)
 
+    def _plugin_cost(self, offer: Offer) -> float:
+        largest = max(self._traffic.reads(offer.nodes), default=0)
+        again = (offer.reads - 1) * (largest if largest > _CACHED_BYTES else largest / 2)
+        nbytes = self._traffic.moved(offer.nodes) + again
+        return self._speed.microseconds(_PLUGIN_OVER_COPY * nbytes, offer.reads)
+
     def _first_cost(self, offer: Offer, is_trusted: bool) -> float:
-        read, written = self._traffic.read(offer.nodes), self._traffic.written(offer.nodes)
-        freed = self.freed(offer)
+        freed, moved = self.freed(offer), self._traffic.moved(offer.nodes)
         if offer.is_plugin:
-            again = (offer.reads - 1) * (read if read > _CACHED_BYTES else read / 2)
-            nbytes = _PLUGIN_OVER_COPY * (read + again + written)
-            cost = self._speed.microseconds(nbytes, offer.reads)
+            cost = self._plugin_cost(offer)
         else:
-            room = max(freed - self._speed.microseconds(read + written), 0)
+            room = max(freed - self._speed.microseconds(moved), 0)
             cost = freed - room * _NATIVE_HOPE / (1 + offer.rank / 4)
         return min(cost, freed - 2 * _LEAST_GAIN_US) if is_trusted else cost
 
@@ -171,6 +186,20 @@ class Forecast:
             for offer in offers:
                 self.costs[offer] = own[offer] + unexplained[name] * (own[offer] + 1) / total
         self.measured |= plan
+        if any(offer.is_plugin for offer in plan):
+            self._credit_others(
+                [kernel for kernel in ours if owners.keys().isdisjoint(kernel.nodes)]
+            )
+
+    def _credit_others(self, ours: Sequence[Kernel]) -> None:
+        """Between plugins, TensorRT may run a site that was left more slowly than it did in the
+        plain engine. Its plugin would free that time too."""
+        kernels = _by_node(ours)
+        for offer in (one for one in self.costs.keys() - self.measured if one.is_plugin):
+            touched, owners = {k for node in offer.nodes for k in kernels[node]}, _owners([offer])
+            freed = sum(kernel.microseconds - self._left_of(kernel, owners) for kernel in touched)
+            credited = self._plugin_cost(offer) - (freed - self.freed(offer))
+            self.costs[offer] = min(self.costs[offer], credited)
 
     def _exchange(
         self, owners: dict[str, Offer], leaving: Set[Offer], coming: Set[Offer] = frozenset()

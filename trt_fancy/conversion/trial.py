@@ -14,7 +14,7 @@ from trt_fancy.execution.staged.building import Staged
 from trt_fancy.graph.files.io import load_model
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.options import Options
-from trt_fancy.timing.bench import median_times
+from trt_fancy.timing.bench import best_times
 from trt_fancy.timing.layers import LayerTiming, copy_speed, time_layers
 from trt_fancy.timing.traffic import CopySpeed
 from trt_fancy_plugins import files
@@ -174,7 +174,7 @@ class TrialRun:
             lap("Loading the candidate")
             difference = self.check_at("opt", ours, plain)
             lap("Running and checking it")
-            plain_ms, our_ms = median_times([plain, ours], feeds)
+            plain_ms, our_ms = best_times([plain, ours], feeds)
             lap("Timing both")
             difference = self._check_ends(ours, plain, remarks) or difference
             try:

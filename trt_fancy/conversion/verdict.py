@@ -26,7 +26,7 @@ class Choice:
     Args:
         kept: Whether the plugins stay.
         message: Why, or why not.
-        speedup: The model's median time without them, over that with them. None if no plugins
+        speedup: The model's time without them, over that with them. None if no plugins
             were timed.
         failed: Replacements could not be built or run, or they gave wrong values.
         plain_ms: The time of plain TensorRT, if it was measured.

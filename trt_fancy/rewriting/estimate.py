@@ -15,7 +15,7 @@ _LAUNCH_US = 4.0
 _ELEMENTS_PER_US = 1.5e6
 """How many 16-bit elements are read or written in a microsecond."""
 _PRODUCTS_PER_US = 2e8
-_FILTER_COPIES = 6.0
+_FILTER_COPIES = 7.0
 """TensorRT's time for a depthwise filter with its padding, in copies of the filter's result."""
 
 

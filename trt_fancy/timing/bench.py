@@ -111,8 +111,11 @@ def time_together(runners: Sequence[GpuRunner], feeds: Feeds, repeats: int) -> l
     return times
 
 
-def median_times(runners: Sequence[GpuRunner], feeds: Feeds) -> list[float]:
-    """The milliseconds of each runner, from as many turns as take about half a second."""
+def best_times(runners: Sequence[GpuRunner], feeds: Feeds) -> list[float]:
+    """The least milliseconds of each runner, in as many turns as take about half a second.
+
+    Other work on the GPU can only add to a time, so the least is the most telling.
+    """
 
     def turn(runner: GpuRunner, runs: int) -> list[float]:
         with runner.on_device():
@@ -122,9 +125,9 @@ def median_times(runners: Sequence[GpuRunner], feeds: Feeds) -> list[float]:
         runner.prepare(feeds)
     with quiet_gpu():
         affordable = int(_BRIEF_MS / max(sum(turn(runner, 1)[0] for runner in runners), 1e-3))
-        rounds, runs = min(max(affordable, 2), _ROUNDS), min(max(affordable // _ROUNDS, 1), 20)
+        rounds, runs = min(max(affordable, 3), _ROUNDS), min(max(affordable // _ROUNDS, 1), 20)
         turns = [[turn(runner, runs) for runner in runners] for _ in range(rounds)]
-    return [statistics.median(chain(*side)) for side in zip(*turns, strict=True)]
+    return [min(chain(*side)) for side in zip(*turns, strict=True)]
 
 
 def format_name(view: View, is_channels_last: bool) -> str:

@@ -50,7 +50,7 @@ def time_alone(
 
     with runner.on_device(), ExitStack() as resources:
         replay = runner.stream.capture(repeated, resources)
-        return 1000 * statistics.median(runner.stream.time(replay, repeats, 1)) / launches
+        return 1000 * min(runner.stream.time(replay, repeats, 1)) / launches
 
 
 def copy_speed() -> CopySpeed:
@@ -122,7 +122,7 @@ def time_layers(runner: GpuRunner, feeds: Feeds) -> list[LayerTiming]:
     with quiet_gpu(), runner.on_device():
         (once_ms,) = runner.stream.time(launch := runner.binding.launch, 1, warm_up=0)
         runs = min(max(int(_PROFILING_US / 3000 / max(once_ms, 1e-3)), 2), 30)
-        whole_us = 1000 * statistics.median(runner.stream.time(launch, runs, warm_up=0))
+        whole_us = 1000 * min(runner.stream.time(launch, runs, warm_up=0))
         layers = [one for step in runner.binding.steps for one in _of_stage(runner, step, whole_us)]
     return scaled_to(layers, whole_us)
 

@@ -63,10 +63,10 @@ class Traffic:
         """The nodes whose results `node` reads."""
         return {self._makers[name] for name in self._inputs[node] if name in self._makers}
 
-    def read(self, nodes: Set[str]) -> int:
-        """The bytes that one kernel for all of `nodes` would read."""
+    def reads(self, nodes: Set[str]) -> list[int]:
+        """The bytes of each tensor that one kernel for all of `nodes` would read."""
         names = {name for node in nodes for name in self._inputs[node]}
-        return sum(self._nbytes[name] for name in names if self._makers.get(name) not in nodes)
+        return [self._nbytes[name] for name in names if self._makers.get(name) not in nodes]
 
     def written(self, nodes: Set[str]) -> int:
         """The bytes of their results that anything else needs."""
@@ -78,4 +78,4 @@ class Traffic:
         )
 
     def moved(self, nodes: Set[str]) -> int:
-        return self.read(nodes) + self.written(nodes)
+        return sum(self.reads(nodes)) + self.written(nodes)
