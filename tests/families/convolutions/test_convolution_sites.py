@@ -1,5 +1,6 @@
 """Which convolutions are sites, and what a rewrite makes of them."""
 
+import numpy as np
 import pytest
 
 from tests.support.graphs import model, noise, op_types, random_inputs, rewritten
@@ -24,7 +25,12 @@ def single(node, shape, sizes, opset=18):
         (STEM, "N,3,H,W", 18, "space-to-depth"),
         (STEM, "N,3,9,12", 9, "space-to-depth"),
         (NARROW, "N,32,6", 18, "folded"),
+        (("Conv <strides = [4, 4]>", (8, 3, 4, 4)), "N,3,9,12", 18, "space-to-depth"),
+        (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,8", 18, "folded"),
         (UPSAMPLING, "N,16,L", 13, "phases"),
+        (("ConvTranspose <strides = [2, 2, 2]>", (5, 3, 2, 2, 2)), "N,5,D,H,W", 18, "phases"),
+        (("Conv <group = 32, pads = [1, 0, 1, 2]>", (128, 4, 1, 3)), "N,128,H,W", 18, "merged"),
+        (("Conv <group = 22, strides = [2]>", (66, 5, 1)), "N,110,L", 9, "merged"),
     ],
 )
 def test_each_kind(node, sizes, opset, form):
@@ -41,6 +47,8 @@ def test_each_kind(node, sizes, opset, form):
         (STEM, "1,3,32,32"),
         (NARROW, "N,32,L"),
         (NARROW, "N,32,7"),
+        (("Conv <dilations = [9], pads = [9, 9]>", (32, 32, 3)), "N,32,8"),
+        (("Conv <group = 32>", (32, 1, 3, 3)), "N,32,8,8"),
         (("Conv <pads = [3, 3]>", (128, 128, 7)), "N,128,8"),
     ],
 )
@@ -49,8 +57,8 @@ def test_no_site(node, sizes):
 
 
 def test_a_quantised_convolution_is_left_alone():
-    body = f"q = QuantizeLinear(x, step); d = DequantizeLinear(q, step); y = {STEM[0]} (d, w)"
-    original = model(body, "T[N,3,H,W] x", "T[?,?,?,?] y", step=0.1, w=noise(*STEM[1]))
+    body = f"q = QuantizeLinear(x, s, z); d = DequantizeLinear(q, s, z); y = {STEM[0]} (d, w)"
+    original = model(body, "T[N,3,H,W] x", "T[?,?,?,?] y", s=0.1, z=np.int8(0), w=noise(*STEM[1]))
     assert not rewrite(original, NATIVE).sites
 
 

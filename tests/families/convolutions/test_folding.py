@@ -10,12 +10,12 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
 
 
-def folded(original, folds, spare=0):
+def folded(original, by=1, spare=0):
     """The model with its last node folded, or None if that has no such form."""
     graph = Graph(walk.copy_of(original))
     node = graph.nodes[-1]
     convolution = read_convolution(node, graph)
-    if not (folding := convolution and fold(convolution, folds, spare)):
+    if not (folding := convolution and fold(convolution, by, spare)):
         return None
     graph.remove(node)
     (result,) = folding.emit(graph.before(node))
@@ -24,7 +24,7 @@ def folded(original, folds, spare=0):
 
 
 def random_case(seed, op):
-    """A model, the folds to try, and the shapes at which to run it."""
+    """A model, the fold to try, and the shapes at which to run it."""
     rng = np.random.default_rng([seed, len(op)])
     count = int(rng.choice([1, 1, 2, 2, 3]))
 
@@ -52,15 +52,14 @@ def random_case(seed, op):
         b=noise(outputs),
     )
     shapes = [(2, inputs, *np.where(is_dynamic, least + more, fixed)) for more in (0, 1, 2, 5)]
-    folds = np.where(is_dynamic, each(0, 1), each(0, 3))
-    return original, list(map(int, np.maximum(folds, op != "Conv"))), shapes
+    return original, 1 if is_dynamic[-1] else int(rng.integers(1, 5)), shapes
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 @pytest.mark.parametrize("seed", range(60))
 def test_any_geometry(op, seed):
-    original, folds, shapes = random_case(seed, op)
-    result = folded(original, folds, spare=seed % 3)
+    original, by, shapes = random_case(seed, op)
+    result = folded(original, by, spare=seed % 3)
     for shape in set(shapes):
         assert_same(original, result, {"x": noise(*shape).astype(np.float32)}, 1e-4)
 
@@ -72,9 +71,9 @@ def test_automatic_padding(op, mode, opset):
     body = f'y = {op} <strides = [2, 2], auto_pad = "{mode}"> (x, w)'
     original = model(body, "T[2,3,9,12] x", "T[?,?,?,?] y", opset, w=noise(3, 3, 5, 4))
     if op == "ConvTranspose" and mode != "VALID" and opset < 11:  # the two modes changed places
-        assert folded(original, [1, 1]) is None
+        assert folded(original) is None
     else:
-        assert_same(original, folded(original, [1, 1]), tolerance=1e-4)
+        assert_same(original, folded(original), tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -90,4 +89,4 @@ def test_automatic_padding(op, mode, opset):
 )
 def test_no_form(node, fold, opset):
     inputs, constants = "T[2,4,L] x, T[4,4,3] given", {"w": noise(4, 4, 3), "half": noise(4, 2, 3)}
-    assert folded(model(f"y = {node}", inputs, "T[?,?,?] y", opset, **constants), [fold]) is None
+    assert folded(model(f"y = {node}", inputs, "T[?,?,?] y", opset, **constants), fold) is None

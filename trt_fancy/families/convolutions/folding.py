@@ -39,11 +39,11 @@ class FoldedAxis:
 
     window: Axis
     taps: Sequence[Tap]
-    fold_in: int = 1
-    fold_out: int = 1
-    padding: int = 0
-    is_ragged: bool = False
-    surplus: int = 0
+    fold_in: int
+    fold_out: int
+    padding: int
+    is_ragged: bool
+    surplus: int
 
 
 def _links(axis: Axis, fold_in: int, fold_out: int) -> list[Tap]:
@@ -86,10 +86,6 @@ def fold_axis(axis: Axis, fold: int) -> FoldedAxis | None:
     if isinstance(padding := length * fold_in - axis.length, int):
         return FoldedAxis(window, taps, fold_in, fold_out, padding, False, surplus)
     return FoldedAxis(window, taps, fold_in, fold_out, most, True, surplus)
-
-
-def _unchanged(axis: Axis) -> FoldedAxis:
-    return FoldedAxis(axis, [Tap(tap, tap, 0, 0) for tap in range(axis.taps)])
 
 
 @dataclass(frozen=True)
@@ -145,7 +141,6 @@ class Folding:
             *(out.constant(value, value.dtype) for value in constants),
             name=node.proto.name,
             kernel_shape=[window.taps for window in windows],
-            strides=[window.stride for window in windows],
             dilations=[window.dilation for window in windows],
             pads=[window.begin for window in windows] + [window.end for window in windows],
         )
@@ -157,10 +152,13 @@ class Folding:
         return [y]
 
 
-def fold(convolution: Convolution, folds: Sequence[int], spare: int = 0) -> Folding | None:
-    """`folds` has an argument of `fold_axis` for each axis, or 0 to leave that axis of a Conv."""
-    pairs = zip(convolution.axes, folds, strict=True)
-    axes = [fold_axis(axis, by) if by else _unchanged(axis) for axis, by in pairs]
+def fold(convolution: Convolution, by: int = 1, spare: int = 0) -> Folding | None:
+    """Folds each axis by its stride, and the last one by a further factor `by`.
+
+    No axis keeps a stride: TensorRT-RTX 1.6 miscomputes a 16x1 kernel with a stride of 16x1.
+    """
+    *others, last = convolution.axes
+    axes = [*(fold_axis(axis, 1) for axis in others), fold_axis(last, by)]
     found = [axis for axis in axes if axis]
     if len(found) < len(axes) or convolution.groups != 1:
         return None

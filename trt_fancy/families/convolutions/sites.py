@@ -1,55 +1,118 @@
-"""Finds the convolutions that are faster in folded form."""
+"""Finds the convolutions that TensorRT runs badly, and gives each the form that is faster.
 
+The limits were set by timing TensorRT-RTX in FP16 on an H200.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Set
 
 from trt_fancy.families.convolutions.convolution import Convolution, is_small, read_convolution
 from trt_fancy.families.convolutions.folding import Folding, fold
+from trt_fancy.families.convolutions.groups import Merging
 from trt_fancy.families.site import NativeLayers, Site
+from trt_fancy.graph.dataflow import reach
+from trt_fancy.graph.ops.categories import CONVOLUTIONS, POINTWISE
 from trt_fancy.graph.scope import Node, Scope
 
 _TILE = 64
 """A convolution with fewer channels leaves part of each tile of its kernel idle."""
+_FEW = 4
+"""The channels of an image or a waveform."""
+_WIDTHS = {
+    (True, False): (48, 128),
+    (True, True): (128, 1024),
+    (False, False): (48, 96),
+    (False, True): (48, 128),
+}
+"""The most channels of a narrow convolution before and after folding, by whether it is 1-D and
+whether it has few outputs."""
+_MORE_TAPS, _MORE_TAPS_IN_A_RUN = 1.4, 2.5
+"""Folding spreads a dilated kernel over more taps. Beyond the first ratio that is slower, but up to
+the second it is still cheaper than the copies that it takes to leave a run of folded ones."""
+_IN_A_RUN = POINTWISE | {"BatchNormalization"}
 
 
 def _stem(convolution: Convolution) -> Folding | None:
-    axes = convolution.axes
-    is_wide = all(axis.stride == 2 and axis.taps >= 5 and axis.dilation == 1 for axis in axes)
-    if convolution.is_transposed or convolution.inputs > 4 or len(axes) != 2 or not is_wide:
+    axes, inputs = convolution.axes, convolution.inputs
+    strided = [axis for axis in axes if axis.stride > 1]
+    is_wide = all(axis.taps >= 5 or axis.stride >= 4 for axis in strided)
+    if convolution.is_transposed or inputs > _FEW or not strided or not is_wide:
         return None
-    return fold(convolution, [1, 1], spare=convolution.inputs % 2)
+    if any(axis.dilation > 1 or axis.taps < axis.stride for axis in axes):
+        return None
+    block = math.prod(axis.stride for axis in axes)
+    aligned = (count for count in range(inputs, _FEW + 1) if count * block % 16 == 0)
+    return fold(convolution, spare=next(aligned, inputs) - inputs)
+
+
+def _follows_a_convolution(convolution: Convolution) -> bool:
+    """Whether only pointwise nodes stand between it and an ungrouped one."""
+    scope = convolution.scope
+
+    def sources(name: str) -> list[str]:
+        return node.sources if (node := scope.producer(name)) and node.op in _IN_A_RUN else []
+
+    before = filter(None, map(scope.producer, reach([convolution.node.input(0)], sources)))
+    return any(node.op in CONVOLUTIONS and node.attributes.get("group", 1) == 1 for node in before)
+
+
+def _is_folded(convolution: Convolution) -> bool:
+    """Whether it stands beside a Transpose and a Reshape, as it does in a rewritten file."""
+    scope, node = convolution.scope, convolution.node
+    before, after = scope.producer(node.input(0)), scope.sole_reader(node.output)
+    pairs = [
+        (before, before and scope.producer(before.input(0))),
+        (after, after and scope.sole_reader(after.output)),
+    ]
+    return any(a and b and (a.op, b.op) == ("Transpose", "Reshape") for a, b in pairs)
 
 
 def _narrow(convolution: Convolution) -> Folding | None:
-    (axis, *others), width = convolution.axes, max(convolution.inputs, convolution.outputs)
-    if convolution.is_transposed or others or axis.stride > 1 or axis.taps == 1:
+    axes, inputs, outputs = convolution.axes, convolution.inputs, convolution.outputs
+    if convolution.is_transposed or inputs <= _FEW or axes[-1].taps == 1:
         return None
-    for by in (by for by in (8, 4, 2) if by * width < 2 * _TILE):
-        if (folding := fold(convolution, [by])) and not folding.pads_or_crops:
-            return folding
+    is_1d, is_head = len(axes) == 1, outputs <= _FEW
+    width, (widest, most) = max(inputs, outputs), _WIDTHS[is_1d, is_head]
+    if width > widest or any(axis.stride > 1 for axis in axes) or _is_folded(convolution):
+        return None
+    ratio = _MORE_TAPS_IN_A_RUN if _follows_a_convolution(convolution) else _MORE_TAPS
+    for by in (by for by in (8, 4, 2) if by * width <= most):
+        if (folding := fold(convolution, by)) and not folding.pads_or_crops:
+            return folding if folding.axes[-1].window.taps <= ratio * axes[-1].taps else None
     return None
 
 
 def _upsampling(convolution: Convolution) -> Folding | None:
-    if not convolution.is_transposed or [axis.stride for axis in convolution.axes] != [2]:
+    axes = convolution.axes
+    if not convolution.is_transposed or any(axis.dilation > 1 for axis in axes):
         return None
-    return fold(convolution, [1])
+    return fold(convolution) if 1 < max(axis.stride for axis in axes) <= 4 else None
 
 
-_KINDS: dict[str, tuple[Callable[[Convolution], Folding | None], str]] = {
+def _small_groups(convolution: Convolution) -> Merging | None:
+    groups = convolution.groups
+    width = max(convolution.inputs, convolution.outputs) // groups
+    if convolution.is_transposed or convolution.inputs == groups or width > _TILE // 8:
+        return None
+    counts = (count for count in range(_TILE // width, 1, -1) if groups % count == 0)
+    return Merging(convolution, count) if (count := next(counts, 0)) else None
+
+
+_KINDS: dict[str, tuple[Callable[[Convolution], Folding | Merging | None], str]] = {
     "stem": (_stem, "space-to-depth"),
     "narrow convolution": (_narrow, "folded"),
     "transposed convolution": (_upsampling, "phases"),
+    "small groups": (_small_groups, "merged"),
 }
-"""For each kind of site, the rule that folds it and the name of that form."""
+"""For each kind of site, the rule that finds its form, and the name of that form."""
 
 
 def _site(node: Node, scope: Scope) -> Site | None:
     if not (convolution := read_convolution(node, scope)) or is_small(node, scope):
         return None
-    for kind, (rule, form) in _KINDS.items():
-        if (folding := rule(convolution)) and convolution.has_constant_weights():
-            native = [NativeLayers(folding.emit, form)]
-            x = node.input(0)
+    for kind, (rule, name) in _KINDS.items():
+        if (form := rule(convolution)) and convolution.has_constant_weights():
+            native, x = [NativeLayers(form.emit, name)], node.input(0)
             return Site(scope, [node], node, "linear", inputs=[x], block=kind, native=native)
     return None
 
