@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import model, noise, op_types, random_inputs, rewritten
+from tests.support.graphs import model, noise, op_types, random_inputs, rewritten, run
 from trt_fancy import Options, rewrite
+from trt_fancy.execution.load import load_rewritten
 from trt_fancy.graph import weights
 from trt_fancy.graph.scope import Graph
 
@@ -23,9 +24,9 @@ def single(node, shape, sizes, opset=18):
     ("node", "sizes", "opset", "form"),
     [
         (STEM, "N,3,H,W", 18, "space-to-depth"),
-        (STEM, "N,3,9,12", 9, "space-to-depth"),
-        (NARROW, "N,32,6", 18, "folded"),
-        (("Conv <strides = [4, 4]>", (8, 3, 4, 4)), "N,3,9,12", 18, "space-to-depth"),
+        (STEM, "N,3,65,68", 9, "space-to-depth"),
+        (NARROW, "N,32,258", 18, "folded"),
+        (("Conv <strides = [4, 4]>", (8, 3, 4, 4)), "N,3,65,68", 18, "space-to-depth"),
         (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,8", 18, "folded"),
         (UPSAMPLING, "N,16,L", 13, "phases"),
         (("ConvTranspose <strides = [2, 2, 2]>", (5, 3, 2, 2, 2)), "N,5,D,H,W", 18, "phases"),
@@ -46,10 +47,10 @@ def test_each_kind(node, sizes, opset, form):
     [
         (STEM, "1,3,32,32"),
         (NARROW, "N,32,L"),
-        (NARROW, "N,32,7"),
-        (("Conv <dilations = [9], pads = [9, 9]>", (32, 32, 3)), "N,32,8"),
-        (("Conv <group = 32>", (32, 1, 3, 3)), "N,32,8,8"),
-        (("Conv <pads = [3, 3]>", (128, 128, 7)), "N,128,8"),
+        (NARROW, "N,32,257"),
+        (("Conv <dilations = [9], pads = [9, 9]>", (32, 32, 3)), "N,32,256"),
+        (("Conv <group = 32>", (32, 1, 3, 3)), "N,32,16,16"),
+        (("Conv <pads = [3, 3]>", (128, 128, 7)), "N,128,256"),
     ],
 )
 def test_no_site(node, sizes):
@@ -72,7 +73,32 @@ def test_a_site_that_is_left_loads_no_weights(sites, monkeypatch):
 
 def test_keep_fp32_holds_for_the_folded_convolution():
     body = f"a = {NARROW[0]} (x, w); y = {NARROW[0]} (a, w)"
-    original = model(body, "T[N,32,8] x", "T[N,32,8] y", w=noise(*NARROW[1]) / 16)
+    original = model(body, "T[N,32,256] x", "T[N,32,256] y", w=noise(*NARROW[1]) / 16)
     graph = Graph(rewrite(original, Options("fp16", "all", keep_fp32="a", no_python=True)).model)
     types = [graph.dtype(node.input(1)) for node in graph.nodes if node.op == "Conv"]
     assert types == ["float32", "float16"]
+
+
+@pytest.mark.runs_engines
+@pytest.mark.parametrize(
+    ("node", "sizes", "shapes"),
+    [
+        (STEM, "N,3,H,W", [(1, 3, 33, 38), (4, 3, 224, 225)]),
+        (("Conv <strides = [16, 16]>", (96, 3, 16, 16)), "N,3,224,224", [(4, 3, 224, 224)]),
+        (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,64", [(4, 24, 65, 64)]),
+        (NARROW, "N,32,4096", [(1, 32, 4096), (4, 32, 4096)]),
+        (("ConvTranspose <strides = [2, 2]>", (32, 16, 3, 3)), "N,32,H,W", [(4, 32, 63, 50)]),
+        (("Conv <group = 32>", (128, 4, 3, 3)), "N,128,28,28", [(4, 128, 28, 28)]),
+    ],
+)
+def test_tensorrt_computes_each_form(node, sizes, shapes):
+    original = single(*node, sizes)
+    options = Options("fp16", "all", {"x": [shapes[0], shapes[-1], shapes[-1]]}, no_python=True)
+    result = rewrite(original, options)
+    assert [site.rewritten for site in result.sites] == [True]
+    with load_rewritten(result, options.profile(original)) as runner:
+        for shape in shapes:
+            feeds = {"x": noise(*shape).astype(np.float32)}
+            (expected,) = run(original, feeds)
+            limit = 1e-2 * np.abs(expected).max()
+            np.testing.assert_allclose(runner.infer(feeds)["y"], expected, atol=limit)

@@ -1,5 +1,6 @@
 """Reads a Conv or ConvTranspose node whose weights are constants."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
 _MIN_ELEMENTS = 1 << 18
 """With fewer in its input and in its output, a convolution's time is that of its launch."""
+_ASSUMED_SIZES = 32, 4096
+"""For a batch, and for any other size, that is left open."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +122,12 @@ def _axis(node: Node, index: int, length: Length, kernel: list[int]) -> Axis | N
 
 def is_small(node: Node, scope: Scope) -> bool:
     """Whether no rewrite of the node could pay, at the shapes that the graph was given."""
-    counts = (scope.info(name).count for name in (node.input(0), node.output))
-    return all(count is not None and count < _MIN_ELEMENTS for count in counts)
+    shapes = (scope.info(name).sizes for name in (node.input(0), node.output))
+    return all(
+        math.prod(n if n >= 0 else _ASSUMED_SIZES[axis > 0] for axis, n in enumerate(sizes))
+        < _MIN_ELEMENTS
+        for sizes in shapes
+    )
 
 
 def is_beside_quantisation(node: Node, scope: Scope) -> bool:

@@ -27,6 +27,7 @@ class Merging:
         """Adds the node, and returns its result."""
         node, weight = self.convolution.node, self.weight()
         x, _, *bias = filter(None, node.proto.input)
-        given = node.attributes | {"group": self.convolution.groups // self.count}
+        given = dict(node.attributes)
+        given["group"] = self.convolution.groups // self.count
         constant = out.constant(weight, weight.dtype)
         return [out.emit("Conv", x, constant, *bias, name=node.proto.name, **given)]
