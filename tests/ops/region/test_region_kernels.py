@@ -87,7 +87,7 @@ def random_inputs(rng, op, lengths, dtype):
 def split_rows(monkeypatch, rows):
     """Gives each block so few rows that small tensors take the launches of large ones."""
 
-    def choose(traversal, extent, depth, has_statistics):
+    def choose(traversal, extent, depth, passes):
         shape = tiling.shapes(traversal, extent, depth)[-1]
         return shape._replace(
             rows=rows, height=2 if traversal.mode is not Mode.ACROSS else shape.height
@@ -149,6 +149,33 @@ def test_a_nan_spoils_only_its_own_statistic(backend):
     assert spoilt[1, ..., 15].all() and spoilt.sum() == 45
 
 
+@pytest.mark.parametrize("reduced", [(1, 2), (3,)])
+def test_counts_are_whole_and_a_maximum_divides_itself_exactly(backend, reduced):
+    steps = [("largest", 0), ("/", 0, 2), (">=", 3, 1), ("sum", 4), ("*", 5, 4)]
+    op = make(
+        (DYNAMIC,) * 3 + (41,), reduced, [Port(FULL)], [1], steps, [Output(FULL, (), 6, "float16")]
+    )
+    x = np.random.default_rng(0).integers(1, 42, (2, 41, 41, 41)).astype(np.float16)
+    is_largest = x == x.max(reduced, keepdims=True)
+    np.testing.assert_array_equal(
+        backend.execute(op, x), is_largest * is_largest.sum(reduced, keepdims=True)
+    )
+
+
+def test_a_product_minus_its_minimum_is_never_negative(backend):
+    steps = [("*", 0, 1), ("smallest", 2), ("-", 2, 3), ("sqrt", 4)]
+    op = make(
+        (DYNAMIC,) * 3 + (16,),
+        (1, 2),
+        [Port(FULL)],
+        [1.37],
+        steps,
+        [Output(FULL, (), 5, "float32")],
+    )
+    x = np.random.default_rng(0).normal(size=(4, 5, 9, 16)).astype(np.float32)
+    assert not backend.execute(op, x).min((1, 2)).any()
+
+
 def test_the_error_bound_is_tight():
     x = np.random.default_rng(0).normal(size=(2, 5, 9, 16)).astype(np.float16)
     op = standardise((1, 2), "float16")
@@ -167,7 +194,7 @@ def test_the_workspace_holds_every_partial_result(shape, reduced):
     op = standardise(reduced)
     planner = planner_for(op, [np.broadcast_to(np.float32(0), shape)])
     way, extent = planner.traversal, planner.extent
-    parts = tiling.choose(way, extent, planner.depth, True).splits(extent)
+    parts = tiling.choose(way, extent, planner.depth, 2).splits(extent)
     sets = extent.outers * extent.columns * (way.lanes if way.mode is Mode.DOWN else 1)
     assert parts == 1 or 8 * (parts + 1) * sets <= op.workspace([shape])
 

@@ -41,7 +41,9 @@ def test_each_output_has_its_own_type_and_all_are_linear():
     plugin = built()
 
     def takes(*offers):
-        descs = [hosting.describe(t, s, f) for (t, f), s in zip(offers, shapes(-1, -1), strict=False)]
+        descs = [
+            hosting.describe(t, s, f) for (t, f), s in zip(offers, shapes(-1, -1), strict=False)
+        ]
         tensors = list(map(hosting.bounded, descs))
         return plugin.supports_format_combination(len(offers) - 1, (tensors * 3)[:3], 1)
 

@@ -179,11 +179,15 @@ struct Thread {
   FANCY_FN void accumulate(int u, bool is_first, bool counts) {
     each_slot<kPhase>([&](auto slot) {
       using S = Slot<decltype(slot)::value>;
+      Sums& own = sums[slot.value];
 #pragma unroll
-      for (int k = 0; k < kLanes; ++k) {
-        const Found one = {values[k][S::kOperand], 0};
-        sums[slot.value].template add<S::kKind>(sum_of(k, u), one, 1, is_first && (kMode == Mode::kDown || !k), counts);
+      for (int k = 0; k < (kMode == Mode::kDown ? kLanes : 1); ++k) {
+        if (S::kKind == kMoments && is_first) own.pivot[k] = values[k][S::kOperand];
       }
+      if (!counts) return;
+      own.weight += kMode == Mode::kDown ? 1 : kLanes;
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) own.add<S::kKind>(sum_of(k, u), values[k][S::kOperand]);
     });
   }
 
@@ -226,13 +230,18 @@ struct Thread {
   template <int kPhase>
   FANCY_FN void gather() {
     each_slot<kPhase>([&](auto slot) {
+      constexpr Kind kKind = Slot<decltype(slot)::value>::kKind;
+      Sums& own = sums[slot.value];
 #pragma unroll 2
-      for (u32 part = place.y; part < p.parts; part += p.height.value) {
+      for (u32 part = place.y; place.is_active && part < p.parts; part += p.height.value) {
         const Found* partial = place.saved(p, slot.value, part);
         const Real rows = smaller(p.rows_in_split, p.rows - part * p.rows_in_split);
+        own.weight += rows;
 #pragma unroll
         for (int i = 0; i < kSums; ++i) {
-          sums[slot.value].template add<Slot<decltype(slot)::value>::kKind>(i, partial[i], rows, part == place.y, place.is_active);
+          if (part == place.y) own.pivot[i] = partial[i].level;
+          // Every column of a group has the group's whole sum.
+          if (kKind != kSum || !p.group.remainder(place.x * kLanes + i)) own.add<kKind>(i, partial[i], rows);
         }
       }
     });

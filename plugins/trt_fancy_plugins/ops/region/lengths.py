@@ -1,5 +1,6 @@
 """Works out the lengths of a program's axes from the shapes of its inputs."""
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -7,7 +8,6 @@ from functools import reduce
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.ops.region.program import DYNAMIC, Port, Program
-from trt_fancy_plugins.ops.region.steps import STATISTICS
 from trt_fancy_plugins.ops.sizes import Size, broadcast
 
 Lengths = dict[int, Size]
@@ -82,11 +82,11 @@ def domain(program: Program, shapes: Sequence[Shape]) -> Shape:
     return tuple(lengths)
 
 
-def reduced_counts(program: Program, shapes: Sequence[Shape]) -> list[int]:
-    """How many values each statistic is of."""
-    lengths = known_lengths(program, shapes)
+def sum_divisors(program: Program, shapes: Sequence[Shape], domain: Shape) -> list[float]:
+    """What each statistic's sum over the whole `domain` is divided by. That of a "sum" is 1, unless
+    its argument is broadcast along a reduced axis."""
+    lengths, count = known_lengths(program, shapes), math.prod(domain[a] for a in program.reduced)
     return [
-        reduce(operator.mul, (lengths[arguments[0]][axis] for axis in program.reduced))
-        for name, arguments in program.steps
-        if name in STATISTICS
+        count / math.prod(lengths[x][axis] for axis in program.reduced) if name == "sum" else count
+        for name, (x,) in program.statistics.values()
     ]

@@ -16,7 +16,7 @@ from trt_fancy_plugins.ops.region import lengths, ordering, reference, source
 from trt_fancy_plugins.ops.region.plan import FOUND_BYTES, Planner
 from trt_fancy_plugins.ops.region.program import Program
 from trt_fancy_plugins.ops.region.tiling import MOST_PARTIALS
-from trt_fancy_plugins.ops.region.traversal import Traversal, traversals
+from trt_fancy_plugins.ops.region.traversal import Mode, Traversal, traversals
 from trt_fancy_plugins.ops.sizes import Size
 
 REGION = "FancyRegion"
@@ -87,18 +87,20 @@ class Region(GeneratedOperator):
         partials = min(MOST_PARTIALS, math.prod(max(math.prod(shape), 1) for shape in shapes))
         return 2 * FOUND_BYTES * len(source.slots(self.program)) * partials
 
-    def _traversals(self, dtypes: Sequence[str]) -> list[Traversal]:
+    def _kernels(self, dtypes: Sequence[str]) -> Iterator[tuple[Program, Traversal]]:
+        """The fastest first. Where a row is in registers, a second pass over it costs nothing."""
         self.check_types(dtypes)
-        return traversals(self.program, source.widest_vector(self.program, dtypes))
+        for way in traversals(self.program, source.widest_vector(self.program, dtypes)):
+            yield self.program.without_variances() if way.mode is Mode.ACROSS else self.program, way
 
     def sources(self, dtypes: Sequence[str]) -> list[Source]:
-        return [source.kernel_source(self.program, way, dtypes) for way in self._traversals(dtypes)]
+        return [source.kernel_source(*kernel, dtypes) for kernel in self._kernels(dtypes)]
 
     def planner(self, inputs: Sequence[View], outputs: Sequence[View], aligned: bool) -> Planner:
-        """That of the fastest traversal which suits the views."""
+        """That of the fastest kernel which suits the views."""
         domain = lengths.domain(self.program, [view.shape for view in inputs])
-        ways = self._traversals([view.dtype for view in inputs])
-        planners = (Planner(self.program, way, [*inputs, *outputs], domain) for way in ways)
+        kernels = self._kernels([view.dtype for view in inputs])
+        planners = (Planner(*kernel, [*inputs, *outputs], domain) for kernel in kernels)
         return next(p for p in planners if (aligned or p.traversal.lanes == 1) and p.suits)
 
     def plan_for(self, inputs: Sequence[View], outputs: Sequence[View], aligned: bool) -> Plan:

@@ -14,14 +14,12 @@ from trt_fancy_plugins.gpu.divisor import pack_divisor
 from trt_fancy_plugins.gpu.launch import Launch, Plan
 from trt_fancy_plugins.gpu.view import ITEMSIZE, Shape, View
 from trt_fancy_plugins.ops.region import source, tiling
-from trt_fancy_plugins.ops.region.lengths import known_lengths, reduced_counts
+from trt_fancy_plugins.ops.region.lengths import known_lengths, sum_divisors
 from trt_fancy_plugins.ops.region.program import Axes, Port, Program
 from trt_fancy_plugins.ops.region.tiling import Extent, Tiling
 from trt_fancy_plugins.ops.region.traversal import THREADS, Mode, Traversal
 
 FOUND_BYTES = 8
-_MOST_GATHERED = 4
-"""The partial results that each thread may add up for itself, to save a launch."""
 
 
 def _axis_strides(port: Port, view: View, own: dict[int, int]) -> dict[int, int]:
@@ -143,7 +141,10 @@ class Planner:
         parts = shape.splits(extent)
         splits = 1 if phases[-1] else parts
         divisors = (shape.width, shape.height, shape.tiles(extent), splits, way.group)
-        numbers = [*(program.numbers or [0]), *(reduced_counts(program, self._shapes) or [0])]
+        numbers = [
+            *(program.numbers or [0]),
+            *(sum_divisors(program, self._shapes, self.lengths) or [0]),
+        ]
         with np.errstate(over="ignore"):
             params = b"".join(
                 [
@@ -164,13 +165,13 @@ class Planner:
             yield self._launch(shape, (0, 0, False), backwards=True)
             return
         merger = tiling.for_merging(shape, self.traversal, self.extent)
-        merges, applies = parts > _MOST_GATHERED * shape.height, self.program.passes > phases
+        merges, applies = shape.merges(self.extent), self.program.passes > phases
         for phase in range(phases + applies):
             yield self._launch(shape, (phase * merges, phase, False), backwards=phase % 2 == 0)
             if phase < phases and (merges or phase + 1 == phases + applies):
                 yield self._launch(merger, (phase * merges, phase + 1, True), backwards=False)
 
     def plan(self, shape: Tiling | None = None) -> Plan:
-        has_statistics = bool(self.program.statistics)
-        shape = shape or tiling.choose(self.traversal, self.extent, self.depth, has_statistics)
+        passes = self.program.passes if self.program.statistics else 0
+        shape = shape or tiling.choose(self.traversal, self.extent, self.depth, passes)
         return Plan(tuple(self._launches(shape)), self._alignments)

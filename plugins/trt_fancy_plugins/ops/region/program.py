@@ -135,6 +135,22 @@ class Program:
         full = (self.depths[out.value] + 1 for out in self.outputs if self.is_full(out.value))
         return max(*self.depths, *full)
 
+    def without_variances(self) -> Self:
+        """The same, with each variance as the mean of the squared distances from the mean."""
+        steps: dict[Operation, int] = {}
+        values = list(range(self.first_step))
+
+        def add(name: str, *arguments: int) -> int:
+            return steps.setdefault(Operation(name, arguments), self.first_step + len(steps))
+
+        for name, arguments in self.steps:
+            x, *others = (values[argument] for argument in arguments)
+            if name == "variance":
+                name, x = "mean", add("square", add("-", x, add("mean", x)))
+            values.append(add(name, x, *others))
+        outputs = tuple(replace(out, value=values[out.value]) for out in self.outputs)
+        return replace(self, steps=tuple(steps), outputs=outputs)
+
     def shown_axis(self, dim: Axes) -> int | None:
         """The dynamic axis whose length follows from that of an input's dimension, if one does."""
         dynamic = [axis for axis in dim if self.axes[axis] == DYNAMIC]

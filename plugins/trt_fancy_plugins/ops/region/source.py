@@ -11,6 +11,9 @@ from trt_fancy_plugins.ops.region.steps import POINTWISE
 from trt_fancy_plugins.ops.region.traversal import THREADS, Mode, Traversal
 
 _KINDS = {"largest": "kLargest", "smallest": "kSmallest"}
+_BRITTLE = {"<", "<=", ">", ">=", "log", "pow", "rsqrt", "sqrt", "thresholded_relu"}
+"""The last bit of an argument can change their result entirely, or make it NaN."""
+_FOR_FP16 = {"sigmoid": "half_gated(1, x)", "swish": "half_gated(x, beta * x)"}
 _IN_FLIGHT = 64
 """The bytes that a thread asks for before it waits."""
 
@@ -23,8 +26,8 @@ class Slot(NamedTuple):
 
 
 def _slot(program: Program, step: Operation) -> Slot:
-    has_variance = Operation("variance", step.arguments) in program.steps
-    return Slot(_KINDS.get(step.name, "kMoments" if has_variance else "kMean"), step.arguments[0])
+    has_variance = step.name != "sum" and Operation("variance", step.arguments) in program.steps
+    return Slot(_KINDS.get(step.name, "kMoments" if has_variance else "kSum"), step.arguments[0])
 
 
 def slots(program: Program) -> list[Slot]:
@@ -71,23 +74,30 @@ def _statements(program: Program, traversal: Traversal) -> Iterator[tuple[bool, 
         is_of_row = traversal.mode is Mode.ACROSS and program.depths[value] > 0
         return is_of_row or not looped.isdisjoint(program.spans[value])
 
+    full_size = {step.name for value, step in program.numbered_steps if program.is_full(value)}
+    is_brittle = not _BRITTLE.isdisjoint(full_size)
+    divides_truly = is_brittle or maths_bits(program) > 16
+    quicker = _FOR_FP16 if {out.dtype for out in program.outputs} == {"float16"} else {}
     for index in range(len(program.numbers)):
         yield False, f"v_[{len(program.inputs) + index}] = p_.numbers[{index}];"
     for value, step in program.numbered_steps:
         name, given = step.name, [f"v_[{argument}]" for argument in step.arguments]
         if value in program.statistics:
-            found = f"found_[{known.index(_slot(program, step))}]"
-            count = f"p_.counts[{list(program.statistics).index(value)}]"
-            results = {"variance": f"{found}.variance", "sum": f"{found}.level * {count}"}
-            yield varies(value), f"v_[{value}] = {results.get(name, f'{found}.level')};"
-        elif name == "/" and not program.is_full(step.arguments[1]):  # one division serves many
+            slot = _slot(program, step)
+            found = f"found_[{known.index(slot)}].{'variance' if name == 'variance' else 'level'}"
+            if slot.kind == "kSum":
+                found = f"share_of({found}, p_.counts[{list(program.statistics).index(value)}])"
+            yield varies(value), f"v_[{value}] = {found};"
+        elif name == "/" and not (divides_truly or program.is_full(step.arguments[1])):
             spare = f"v_[{len(program.spans) + value}]"
-            yield varies(step.arguments[1]), f"{spare} = 1 / {given[1]};"
+            yield varies(step.arguments[1]), f"{spare} = inverse({given[1]});"
             yield varies(value), f"v_[{value}] = {given[0]} * {spare};"
         else:
             formula, names = POINTWISE[name]
             bound = ", ".join(map(" = ".join, zip(names, given, strict=True)))
-            yield varies(value), f"{{ const Real {bound}; v_[{value}] = {formula.to_cuda()}; }}"
+            code = quicker.get(name) or formula.to_cuda()
+            code = f"rounded({code})" if is_brittle else code
+            yield varies(value), f"{{ const Real {bound}; v_[{value}] = {code}; }}"
 
 
 def _tables(program: Program, traversal: Traversal, dtypes: Sequence[str]) -> Iterator[str]:

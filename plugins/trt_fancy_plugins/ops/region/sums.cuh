@@ -95,30 +95,37 @@ FANCY_FN void join_block(const Params& p, Shared& shared, Real* values) {
 // Moments are summed as distances from a pivot, which is one of the values, so that a large mean
 // does not swallow the variance.
 struct Sums {
-  Real pivot[kSums], sum[kSums], squares[kSums], weight[kSums];
+  Real pivot[kSums], sum[kSums], squares[kSums];
+  Real weight;  // how many values each accumulator has
 
   template <Kind kKind>
   FANCY_FN void clear() {
+    weight = 0;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      pivot[i] = squares[i] = weight[i] = 0;
+      pivot[i] = squares[i] = 0;
       sum[i] = kKind == kLargest ? -INFINITY : kKind == kSmallest ? INFINITY : 0;
     }
   }
 
-  // Adds `count` values whose mean and variance are `found`.
   template <Kind kKind>
-  FANCY_FN void add(int i, Found found, Real count, bool is_first, bool counts) {
+  FANCY_FN void add(int i, Real value) {
     if constexpr (kKind == kMoments) {
-      if (is_first) pivot[i] = found.level;
+      value -= pivot[i];
+      squares[i] = fmaf(value, value, squares[i]);
+    }
+    sum[i] = join<kKind>(sum[i], value);
+  }
+
+  // Adds the result of `count` values.
+  template <Kind kKind>
+  FANCY_FN void add(int i, Found found, Real count) {
+    if constexpr (kKind == kMoments) {
       const Real distance = found.level - pivot[i];
-      if (counts) {
-        sum[i] += count * distance;
-        squares[i] += count * fmaf(distance, distance, found.variance);
-        weight[i] += count;
-      }
-    } else if (counts) {
-      sum[i] = join<kKind>(sum[i], kKind == kMean ? count * found.level : found.level);
+      sum[i] += count * distance;
+      squares[i] += count * fmaf(distance, distance, found.variance);
+    } else {
+      add<kKind>(i, found.level);
     }
   }
 
@@ -127,22 +134,19 @@ struct Sums {
   FANCY_FN void finish(const Params& p, Shared& shared, Real count, Found* found) const {
     Real level[kSums], variance[kSums] = {};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) level[i] = kKind == kMoments ? fmaf(pivot[i], weight[i], sum[i]) : sum[i];
+    for (int i = 0; i < kSums; ++i) level[i] = kKind == kMoments ? fmaf(pivot[i], weight, sum[i]) : sum[i];
     join_block<kKind>(p, shared, level);
-    const Real share = 1 / count;
+    if constexpr (kKind == kMoments) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if constexpr (kKind == kMean) level[i] *= share;
-      if constexpr (kKind == kMoments) {
-        const Real rough = level[i] * share;  // the correction makes the mean of equal values exact
-        level[i] = fmaf(fmaf(-rough, count, level[i]), share, rough);
+      for (int i = 0; i < kSums; ++i) {
+        level[i] = share_of(level[i], count);
         const Real away = pivot[i] - level[i];
-        variance[i] = fmaf(away, fmaf(away, weight[i], 2 * sum[i]), squares[i]);
+        variance[i] = fmaf(away, fmaf(away, weight, 2 * sum[i]), squares[i]) * inverse(count);
       }
+      join_block<kKind>(p, shared, variance);
     }
-    if constexpr (kKind == kMoments) join_block<kKind>(p, shared, variance);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) found[i] = {level[i], max(variance[i] * share, 0)};
+    for (int i = 0; i < kSums; ++i) found[i] = {level[i], max(variance[i], 0)};
   }
 };
 

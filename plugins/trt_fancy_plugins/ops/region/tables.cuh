@@ -6,7 +6,7 @@
 namespace fancy {
 
 enum class Mode { kDown, kAcross, kAlong };  // traversal.py explains them
-enum Kind { kMean, kMoments, kLargest, kSmallest };
+enum Kind { kSum, kMoments, kLargest, kSmallest };
 
 // The inputs and then the outputs. A tensor is a vector if it has the columns, and is looped if it
 // changes from row to row.
@@ -28,10 +28,31 @@ struct SlotOf {
   static constexpr int kOperand = kOfOperand, kPhase = kOfPhase;
 };
 
-// The result of a slot. Its level is the mean, or else the extreme value.
+// The result of a slot. Its level is the sum, the extreme value, or beside a variance the mean.
 struct alignas(8) Found {
   Real level, variance;
 };
+
+FANCY_HARDWARE(inverse, "rcp.approx", 1 / x)
+
+// x / count, which is exact wherever that is a float. It is quicker than a general division.
+FANCY_FN Real share_of(Real x, Real count) {
+  const Real share = inverse(count), rough = x * share, exact = fmaf(fmaf(-rough, count, x), share, rough);
+  return exact == exact ? exact : rough;
+}
+
+// Keeps the compiler from fusing the operation that made x into the next one, so that x is the same
+// number wherever it is used.
+FANCY_FN Real rounded(Real x) {
+#ifdef __CUDA_ARCH__
+  return __fadd_rn(x, 0.f);
+#else
+  return *static_cast<volatile Real*>(&x);
+#endif
+}
+
+// x * sigmoid(z). The tail is lost below 1e-38, which no FP16 result can show.
+FANCY_FN Real half_gated(Real x, Real z) { return x * rcp_ftz(1 + ex2_ftz(z * -kLog2e)); }
 
 // plan.py fills it. Starts and strides count elements.
 struct Params {
@@ -48,7 +69,7 @@ struct Params {
   // partial results there. A launch that is `merging` only adds up those of the last such phase.
   u32 gathered, swept, merging;
   u32 backwards;
-  Real numbers[kNumbers], counts[kStatistics];
+  Real numbers[kNumbers], counts[kStatistics];  // a sum is divided by its count
 };
 
 }  // namespace fancy

@@ -11,6 +11,10 @@ MOST_PARTIALS = 1 << 18
 _PROCESSORS = 132
 _SEGMENT = 4  # the fewest neighbouring vectors that memory serves well
 _MOST_CHUNKS = 256  # of one thread, which sums them one after another
+_MOST_GATHERED = 4  # the partial results that a thread adds up for itself, to save a launch
+# Times, in units of one chunk of one block. They are fitted to an H200.
+_JOINING, _LAUNCH, _NARROW = 2, 6, 0.5
+_ALONE = 1.6  # a block that has a processor to itself cannot keep it busy
 
 
 class Extent(NamedTuple):
@@ -30,6 +34,10 @@ class Tiling(NamedTuple):
 
     def splits(self, extent: Extent) -> int:
         return ceil_div(extent.rows, self.rows)
+
+    def merges(self, extent: Extent) -> bool:
+        """Whether a launch of its own adds up the partial results."""
+        return self.splits(extent) > _MOST_GATHERED * self.height
 
     def tiles(self, extent: Extent) -> int:
         return ceil_div(extent.columns, self.width)
@@ -83,24 +91,39 @@ def split(shape: Tiling, traversal: Traversal, extent: Extent, depth: int, block
     return shape._replace(rows=chunk * ceil_div(ceil_div(extent.rows, chunk), splits))
 
 
-def choose(traversal: Traversal, extent: Extent, depth: int, has_statistics: bool) -> Tiling:
+def _time(shape: Tiling, mode: Mode, extent: Extent, depth: int, passes: int) -> float:
+    splits, chunks = shape.splits(extent), ceil_div(shape.rows, shape.height * depth)
+    blocks = max(ceil_div(shape.teams(extent, mode) * splits, _PROCESSORS), _ALONE)
+    work = passes * chunks * (1 + _NARROW / (shape.height if mode is Mode.ALONG else shape.width))
+    if splits == 1:
+        return blocks * (work + _JOINING)
+    if shape.merges(extent):
+        return blocks * (work + _JOINING) + _LAUNCH * min(passes, 2)
+    return blocks * (work + _JOINING * passes) + _LAUNCH
+
+
+def choose(traversal: Traversal, extent: Extent, depth: int, passes: int) -> Tiling:
+    """`passes` over the rows are needed for statistics, and 0 if there are none."""
     options, mode = shapes(traversal, extent, depth), traversal.mode
-    if mode is Mode.ACROSS or not has_statistics:
-        shape = next((shape for shape in options if shape.width <= 64), options[-1])
-        chunks = shape.teams(extent, mode) * ceil_div(extent.rows, shape.height * depth)
-        each = 1 if mode is Mode.ALONG else 4
-        return split(shape, traversal, extent, depth, max(16 * _PROCESSORS, chunks // each))
-    for shape in options:  # one launch, if its blocks fill the GPU or have little to do
-        chunks, teams = ceil_div(extent.rows, shape.height * depth), shape.teams(extent, mode)
-        is_last = shape is options[-1]
-        if (teams >= 1.9 * _PROCESSORS and chunks <= _MOST_CHUNKS) or (is_last and chunks <= 4):
-            return shape
-    shape = next((shape for shape in options if shape.width <= 16), options[-1])
-    chunks = shape.teams(extent, mode) * ceil_div(extent.rows, shape.height * depth)
-    blocks = max(8 * _PROCESSORS, chunks // _MOST_CHUNKS)
-    lanes = traversal.lanes if mode is Mode.DOWN else 1
-    most = MOST_PARTIALS // (extent.outers * extent.columns * lanes) * shape.teams(extent, mode)
-    return split(shape, traversal, extent, depth, min(blocks, most))
+    options = [shape for shape in options if shape.width <= 64] or options[-1:]
+
+    def chunks(shape: Tiling) -> int:
+        return shape.teams(extent, mode) * ceil_div(extent.rows, shape.height * depth)
+
+    if mode is Mode.ACROSS or not passes:
+        return split(
+            options[0], traversal, extent, depth, max(8 * _PROCESSORS, chunks(options[0]) // 4)
+        )
+    sets = extent.outers * extent.columns * (traversal.lanes if mode is Mode.DOWN else 1)
+    candidates = [
+        split(
+            shape, traversal, extent, depth, min(max(blocks, chunks(shape) // _MOST_CHUNKS), most)
+        )
+        for shape in options
+        for most in [MOST_PARTIALS // sets * shape.teams(extent, mode)]
+        for blocks in (1, 2 * _PROCESSORS, 4 * _PROCESSORS, 8 * _PROCESSORS)
+    ]
+    return min(candidates, key=lambda shape: _time(shape, mode, extent, depth, passes))
 
 
 def for_merging(tiling: Tiling, traversal: Traversal, extent: Extent) -> Tiling:
