@@ -94,17 +94,26 @@ def worst_kernel_error(runner: GpuRunner, batch: Feeds) -> float:
     return worst
 
 
-def original_name(node: NodeProto, result: Rewrite) -> str:
+def original_name(node: NodeProto, result: Rewrite, position: int = 0) -> str:
     """The cast renames a plugin's output where that is also an output of the model."""
-    readers = (other for other in result.model.graph.node if other.input[:1] == node.output[:1])
+    name = node.output[position]
+    readers = (other for other in result.model.graph.node if other.input[:1] == [name])
     casts = (r.output[0] for r in readers if r.op_type == "Cast" and r.output[0] in result.narrowed)
-    return node.output[0] if node.output[0] in result.narrowed else next(casts, node.output[0])
+    return name if name in result.narrowed else next(casts, name)
 
 
-def _in_order_of(op: GeneratedOperator, step: PluginStep, got: np.ndarray) -> np.ndarray:
-    """Undoes the Transpose that the layout may have given the first output of a region."""
+def _largest_output(node: NodeProto) -> int:
+    """The position of the output whose drift is reported."""
+    if not walk.is_region(node):
+        return 0
+    outputs = nodes.generated_op(node).dimensions[len(node.input) :]
+    return int(np.argmax([sum(map(bool, dims)) for dims in outputs]))
+
+
+def _in_order_of(op: GeneratedOperator, step: PluginStep, at: int, got: np.ndarray) -> np.ndarray:
+    """Undoes the Transpose that the layout may have given a region's tensor at that position."""
     assert isinstance(step.stage.op, GeneratedOperator)
-    wanted, written = (each.dimensions[len(step.inputs)] for each in (op, step.stage.op))
+    wanted, written = (each.dimensions[at] for each in (op, step.stage.op))
     long = got.squeeze(tuple(at for at, dim in enumerate(written) if not dim))
     order = [[dim for dim in written if dim].index(dim) for dim in wanted if dim]
     return np.expand_dims(long.transpose(order), [at for at, dim in enumerate(wanted) if not dim])
@@ -117,16 +126,16 @@ def _measured(
     steps = _launched(runner, batch) if runner else {}
     emulated = None if runner else Values(result.model, batch, on_cpu, case.profile)
     for node in _plugins(result):
-        name, got, error = node.output[0], None, 0.0
+        name, position, got, error = node.output[0], _largest_output(node), None, 0.0
         if emulated:
-            got = emulated.get(name)
+            got = emulated.get(node.output[position])
         elif name in steps:
             step, arrays = steps[name], _arrays(steps[name])
-            got, error = arrays[len(step.inputs)], _step_error(step, arrays)
+            got, error = arrays[len(step.inputs) + position], _step_error(step, arrays)
             if walk.is_region(node):
-                got = _in_order_of(nodes.generated_op(node), step, got)
+                got = _in_order_of(nodes.generated_op(node), step, len(step.inputs) + position, got)
         if got is not None:
-            yield name, (error, *drift(got, truth.get(original_name(node, result))))
+            yield name, (error, *drift(got, truth.get(original_name(node, result, position))))
 
 
 def check_sites(

@@ -16,6 +16,7 @@ from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.ops.regrouping import regrouping
 from trt_fancy.graph.scope import Graph, Node, Scope
+from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.layout import regions
 from trt_fancy.rewriting.layout.axes import AXIS_UPDATES, Move
 from trt_fancy.rewriting.layout.padding import pad_convolution, padded_plugins
@@ -43,8 +44,8 @@ class TensorLayouts:
 
 
 class _Transposer:
-    def __init__(self, scope: Scope, only_generated: bool) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, library: FunctionLibrary, only_generated: bool) -> None:
+        self._scope, self._library = scope, library
         self._region = regions.channels_last_values(scope)
         self._plugins = (
             set() if only_generated else regions.channels_last_plugins(scope, self._region)
@@ -104,6 +105,7 @@ class _Transposer:
         inputs, outputs = list(node.proto.input), list(node.proto.output)
         op, orders = op.reordered([name in self._region for name in (*inputs, *outputs)])
         node.set_attributes(**op.to_fields())
+        self._library.attach(node.proto, op, scope.dtype(inputs[0]), None)
         for position, (name, order) in enumerate(zip(inputs, orders, strict=False)):
             if order and order == channels_to_end(range(len(order))):
                 node.set_input(position, self._read(name, len(order), scope.before(node)))
@@ -158,7 +160,8 @@ class _Transposer:
             )
             return True
         rank = scope.info(node.sources[0]).rank or 0
-        if node.op not in AXIS_UPDATES:
+        # In the other order, a Resize is a gather that takes eight times as long.
+        if node.op not in AXIS_UPDATES or node.op == "Resize":
             return False
         if not AXIS_UPDATES[node.op](node, scope, Move(rank, channels_to_end(range(rank)))):
             return False
@@ -207,6 +210,9 @@ def transpose_plugins(
         return TensorLayouts()
     walk.raise_ir_version(graph.model, 4)
     graph.assume(shapes, ranks=True)
-    *_, layouts = [_Transposer(scope, only_generated).run() for scope in graph.walk()]
+    library = FunctionLibrary(graph.model)
+    *_, layouts = [_Transposer(scope, library, only_generated).run() for scope in graph.walk()]
     graph.tidy()
+    if any(walk.is_region(node.proto) for node in graph.nodes):
+        library.commit()
     return layouts
