@@ -75,7 +75,11 @@ def edit(engine, change):
 @pytest.mark.builds_plugins
 def test_a_description_with_only_the_first_fields_is_read(tmp_path):
     engine = tmp_path / "m.engine"
-    trt_fancy.convert(graphs.small_network(), engine, Options("fp16", "all", graphs.BATCHES))
+    trt_fancy.convert(
+        graphs.small_network(),
+        engine,
+        Options("fp16", "all", graphs.BATCHES, exclude=["FancyRegion"]),
+    )
     first = (
         "format",
         "digest",

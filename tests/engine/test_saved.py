@@ -20,7 +20,7 @@ from trt_fancy_plugins.saved.reading import read_saved
 from trt_fancy_plugins.trt import layers
 
 pytestmark = pytest.mark.rtx
-OPTIONS = Options("fp16", "all", graphs.BATCHES)
+OPTIONS = Options("fp16", "all", graphs.BATCHES, exclude=["FancyRegion"])
 NAMES = ["m.engine", "m.engine.json", "m.engine.program"]
 
 
@@ -175,7 +175,8 @@ def test_a_file_of_the_users_beside_the_engine_stays(tmp_path):
 
 def test_convert_and_inspect_say_what_was_written(tmp_path):
     source = graphs.save(graphs.small_network(), tmp_path / "m.onnx")
-    flags = ["--sites=all", "--path=staged", "--no-timing", graphs.BATCH_FLAG]
+    flags = ["--sites=all", "--exclude=FancyRegion", "--path=staged", "--no-timing"]
+    flags.append(graphs.BATCH_FLAG)
     said = cli("convert", source, "-o", tmp_path / "m.engine", *flags).stdout
     assert f"Wrote {tmp_path}/m.engine.program" in said and "compute capability 8.0, 8.6" in said
     assert "The staged program m.engine.program has 4 engine(s)" in said

@@ -63,7 +63,7 @@ def test_fixed_shapes_leave_only_numbers(name):
 @pytest.mark.rtx
 @pytest.mark.parametrize("name", varying.BODIES)
 def test_tensorrt_builds_the_stages_for_several_profiles(name):
-    model = rewrite(varying.model(name), Options("fp16", "all")).model
+    model = rewrite(varying.model(name), Options("fp16", "all", exclude=["FancyRegion"])).model
     options = Options(profiles=[{"x": (1, 8, 12)}, varying.RANGE])
     program = build_program(model, options.profile(model)).program
     assert program.plans and len(program.interface.profiles) == 2
@@ -208,7 +208,8 @@ def test_pieces_in_1d_end_in_their_convolutions():
 
 @pytest.mark.parametrize(("precision", "name"), [("fp16", "HWC8"), ("fp32", "HWC")])
 def test_bench_gives_layouts_the_names_that_tensorrt_does(precision, name):
-    cut = cut_of(graphs.small_network(2), {}, precision)
+    options = Options(precision, "all", exclude=["FancyRegion"])
+    cut = cut_for(rewrite(graphs.small_network(2), options).model, {})
     names = [
         format_name(
             stage.views(cut.tensors, [cut.tensors[n].shape for n in stage.inputs])[-1],

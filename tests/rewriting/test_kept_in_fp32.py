@@ -18,13 +18,18 @@ def fp32_nodes(result):
 
 
 def checked(original, sites, atol, **feeds):
-    """Casts, and compares real FP16 with the original. A second cast must change nothing."""
+    """Casts, and compares real FP16 with the original. A second cast must change nothing.
+
+    The result has no regions, which would hide the nodes that the cast decided on.
+    """
     feeds = {n: a.astype("f") if a.dtype.kind == "f" else a for n, a in feeds.items()}
-    result = rewrite(original, Options("fp16", sites))
-    (got,), (expected,) = (graphs.run(m, feeds) for m in (with_rounding(result.model), original))
+    (expected,) = graphs.run(original, feeds)
     assert np.isfinite(expected).all()
-    assert got.shape == expected.shape and (np.abs(got - expected) <= atol).all()
-    assert rewrite(result.model, Options("fp16", sites)).model == result.model
+    for options in (Options("fp16", sites), Options("fp16", sites, exclude=["FancyRegion"])):
+        result = rewrite(original, options)
+        (got,) = graphs.run(with_rounding(result.model), feeds)
+        assert got.shape == expected.shape and (np.abs(got - expected) <= atol).all()
+        assert rewrite(result.model, options).model == result.model
     return result
 
 

@@ -24,7 +24,10 @@ def model(body, **constants):
 
 
 def check(proto, expected, sites="all"):
-    result, feeds = trt_fancy.rewrite(proto, Options(sites=sites)), graphs.random_inputs(proto)
+    result, feeds = (
+        trt_fancy.rewrite(proto, Options(sites=sites, exclude=["FancyRegion"])),
+        graphs.random_inputs(proto),
+    )
     np.testing.assert_allclose(
         graphs.run(result.model, feeds)[0], expected(feeds["x"]), rtol=1e-5, atol=2e-6
     )
@@ -47,7 +50,8 @@ def test_attributes_inputs_and_defaults(sites, plugins):
         x = x + 0.5 * np.sin(a * x) ** 2
         return x + 3 * np.sin(a * x) ** 2
 
-    result, feeds = trt_fancy.rewrite(proto, Options(sites=sites)), graphs.random_inputs(proto, 1)
+    result = trt_fancy.rewrite(proto, Options(sites=sites, exclude=["FancyRegion"]))
+    feeds = graphs.random_inputs(proto, 1)
     assert result.plugin_nodes == plugins
     np.testing.assert_allclose(graphs.run(result.model, feeds)[0], expected(feeds["x"]), atol=2e-5)
 

@@ -16,7 +16,9 @@ from trt_fancy.graph.scope import Graph
 
 
 def cast(original, sites="none", feeds=None, **options):
-    return rewritten(original, Options("fp16", sites, **options), feeds, 1e-2)
+    return rewritten(
+        original, Options("fp16", sites, exclude=["FancyRegion"], **options), feeds, 1e-2
+    )
 
 
 def fp32_nodes(result):

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.builds_plugins
     ("name", "plugins"),
     [
         ("densenet121", 121),
-        ("generator", 45),
-        pytest.param("minilm", 32, marks=pytest.mark.network),
+        ("generator", 43),
+        pytest.param("minilm", 19, marks=pytest.mark.network),
         pytest.param("ocr-classifier", 53, marks=pytest.mark.network),
     ],
 )

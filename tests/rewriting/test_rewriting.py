@@ -1,5 +1,7 @@
 """What a rewrite keeps, where it looks, and what it chooses."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -93,7 +95,10 @@ def test_sites_inside_subgraphs(kind, precision):
     for flag in (True, False):
         feeds = {**graphs.random_inputs(original), "c": np.array(flag)}
         result = rewritten(
-            original, Options(precision, "all"), feeds, 1e-5 if precision == "fp32" else 2e-2
+            original,
+            replace(ALL, precision=precision),
+            feeds,
+            1e-5 if precision == "fp32" else 2e-2,
         )
     assert result.plugin_nodes == 2
     assert "b" not in [tensor.name for tensor in result.model.graph.initializer]

@@ -84,7 +84,9 @@ EVERY = UNBROKEN | BROKEN
 
 def models(name, precision="fp32", **more):
     plain = between_convolutions(**EVERY[name], rank=3, **more)
-    ours = rewrite(plain, Options(precision, "all", {"x": (2, 8, 6)})).model
+    ours = rewrite(
+        plain, Options(precision, "all", {"x": (2, 8, 6)}, exclude=["FancyRegion"])
+    ).model
     return plain, ours
 
 

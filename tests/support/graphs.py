@@ -12,7 +12,9 @@ from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.io.tensors import numpy_type
 
-ALL = Options(sites="all")
+REGIONS = Options(sites="all")
+ALL = Options(sites="all", exclude=["FancyRegion"])
+"""Every site of the hand-written families, which a region would take in."""
 _TYPES = {"float": "float32", "float16": "float16"}
 
 

@@ -35,7 +35,8 @@ def _function(
         opset_imports=[helper.make_opsetid("", opset)],
         attributes=sorted([*written, "plugin_namespace", "plugin_version"]),
     )
-    function.overload = f"{op.activation}_{dtype}_{files.digest(function.SerializeToString())[:8]}"
+    digest = files.digest(function.SerializeToString())[:8]
+    function.overload = f"{op.activation}_{op.output_types([dtype])[0]}_{digest}"
     return function
 
 

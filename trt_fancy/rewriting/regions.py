@@ -4,20 +4,24 @@ The cast therefore sees every node of a region, and a plugin's tensors get the t
 TensorRT would have there.
 """
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from trt_fancy.families.site import Site
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.body import Insertion
 from trt_fancy.graph.dtypes import type_name
 from trt_fancy.graph.inline import Inliner
+from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.rewriting.functions import FunctionLibrary
-from trt_fancy.rewriting.splice import describe_like, splice
+from trt_fancy.rewriting.splice import describe_like
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 from trt_fancy_plugins.ops.operator import GeneratedOperator
 
@@ -26,58 +30,79 @@ from trt_fancy_plugins.ops.operator import GeneratedOperator
 class ChosenRegion:
     """A region by the names of its tensors, which outlast the cast and a copy of the model.
 
-    casts: those of its outputs that a Cast of the model's own makes.
+    makers: the name of the node that makes each output.
+    casts: the tensors that the model itself rounds to 16 bits.
     """
 
     op: GeneratedOperator
-    inputs: Sequence[Operand]
+    inputs: Sequence[Operand | TensorProto]
     outputs: Sequence[str]
+    makers: Sequence[str]
     anchor: NodeProto
     casts: frozenset[str]
 
 
-def reopen(graph: Graph) -> list[str]:
-    """Turns the file's own region nodes back into standard ones. Returns their outputs."""
-    outputs = [
-        name for node in graph.nodes if walk.is_region(node.proto) for name in node.proto.output
-    ]
-    if any(map(walk.is_region, walk.all_nodes(graph.proto))):
-        splice(graph, {})  # which gives every plugin node its function
-        Inliner(graph, walk.is_region)
-        FunctionLibrary(graph.model).commit()
-    return outputs
+def _chosen(
+    graph: Graph,
+    op: GeneratedOperator,
+    inputs: Sequence[Operand | TensorProto],
+    outputs: list[str],
+    like: Node,
+) -> ChosenRegion:
+    anchor = NodeProto()
+    anchor.CopyFrom(like.proto)
+    anchor.name = like.name
+    makers = [node for node in map(graph.producer, outputs) if node]
+    casts = (n.output for n in makers if n.op in CASTS and graph.dtype(n.output) != "float32")
+    return ChosenRegion(op, inputs, outputs, [n.name for n in makers], anchor, frozenset(casts))
 
 
-def set_aside(graph: Graph, sites: Iterable[Site]) -> list[ChosenRegion]:
-    """Lets nothing measure the inner tensors of these regions any longer."""
+def _lasting(graph: Graph, name: str) -> Operand | TensorProto:
+    """The cast may replace a weight, so a copy is kept of that."""
+    if not graph.producer(name) and (stored := graph.stored(name)):
+        return copy.copy(stored)
+    value = graph.constant(name) if graph.is_weight(name) else None
+    return name if value is None else value
+
+
+def reopen(graph: Graph) -> list[ChosenRegion]:
+    """Shows the cast the functions of the region nodes that the file has already."""
+    if not any(map(walk.is_region, walk.all_nodes(graph.proto))):
+        return []
+    found = [node for node in graph.nodes if walk.is_region(node.proto)]
+    ops = [nodes.generated_op(node.proto) for node in found]
+    ends = [([_lasting(graph, n) for n in node.sources], list(node.proto.output)) for node in found]
+    Inliner(graph, walk.is_region)
+    return [_chosen(graph, op, *own, node) for op, own, node in zip(ops, ends, found, strict=True)]
+
+
+def _measure_elsewhere(graph: Graph, shape: str, stand_in: str) -> None:
+    node = graph.producer(shape)
+    assert node
+    if not stand_in:
+        stand_in = graph.before(node).constant(graph.constant(shape), np.int64)
+        node.set_attributes(start=None, end=None)
+        node.set_op("Identity")
+    node.set_input(0, stand_in)
+
+
+def set_aside(graph: Graph, sites: Sequence[Site]) -> list[ChosenRegion]:
+    """Lets nothing read the shapes and types of these regions' inner tensors any longer."""
     chosen = []
     for site in sites:
         assert isinstance(site.op, GeneratedOperator)
+        chosen.append(_chosen(graph, site.op, site.inputs, site.outputs, site.anchor))
         for shape, stand_in in site.measures.items():
-            node = graph.producer(shape)
-            assert node
-            if stand_in:
-                node.set_input(0, stand_in)
-            else:
-                value = graph.before(node).constant(graph.constant(shape), np.int64)
-                node.set_attributes(start=None, end=None)
-                node.set_op("Identity")
-                node.set_input(0, value)
-        graph.detach_type_readers({node.output for node in site.nodes})
-        anchor = NodeProto()
-        anchor.CopyFrom(site.anchor.proto)
-        anchor.name = site.anchor.name
-        casts = frozenset(node.output for node in site.nodes if node.op in ("Cast", "CastLike"))
-        chosen.append(ChosenRegion(site.op, site.inputs, site.outputs, anchor, casts))
+            _measure_elsewhere(graph, shape, stand_in)
+    graph.detach_type_readers({node.output for site in sites for node in site.nodes})
     return chosen
 
 
-def _maker(graph: Graph, name: str, region: ChosenRegion) -> Node:
-    """The node that computes an output. The cast may have put a Cast between it and the name."""
-    node = graph.producer(name)
+def _maker(graph: Graph, tensor: str, name: str) -> Node:
+    """The node of that `name`, which made `tensor` until the cast put Casts of its own between."""
+    node = graph.producer(tensor)
     assert node
-    inner = graph.producer(node.input(0)) if node.op == "Cast" else None
-    return inner if inner and name not in region.casts else node
+    return _maker(graph, node.input(0), name) if node.op == "Cast" and node.name != name else node
 
 
 def _absorb_cast(graph: Graph, node: Node, position: int) -> str | None:
@@ -101,29 +126,35 @@ def _absorb_cast(graph: Graph, node: Node, position: int) -> str | None:
     return dtype
 
 
+def _named(graph: Graph, out: Insertion, given: Operand | TensorProto, wish: str) -> str:
+    if isinstance(given, TensorProto):
+        walk.drop_named(graph.proto.initializer, {given.name})
+        return out.initializer(given)
+    return given if isinstance(given, str) else out.constant(given, given.dtype, wish)
+
+
 def splice_regions(graph: Graph, regions: Sequence[ChosenRegion]) -> dict[str, Node]:
     """Returns the new nodes, by each of their outputs."""
-    makers = [[_maker(graph, name, region) for name in region.outputs] for region in regions]
+    makers = [list(map(partial(_maker, graph), each.outputs, each.makers)) for each in regions]
     types = {node.output: graph.dtype(node.output) for own in makers for node in own}
     added = []
     for region, own in zip(regions, makers, strict=True):
         out = graph.before(max(own, key=lambda node: node.index))
-        inputs = [
-            x if isinstance(x, str) else out.constant(x, x.dtype, f"{region.outputs[0]}.{role}")
-            for role, x in zip(region.op.input_names, region.inputs, strict=True)
-        ]
+        roles = (f"{region.outputs[0]}.{role}" for role in region.op.input_names)
+        inputs = list(map(partial(_named, graph, out), region.inputs, roles))
         graph.remove(*own)
         node = nodes.make_node(region.op, inputs, [node.output for node in own], region.anchor.name)
-        added.append((out.add(describe_like(node, region.anchor)), region.op))
+        added.append((out.add(describe_like(node, region.anchor)), region))
     graph.sort()
     graph.tidy()
     library = FunctionLibrary(graph.model)
-    for node, op in added:
+    for node, region in added:
+        given = zip(list(node.proto.output), region.outputs, strict=True)
         dtypes = [
-            _absorb_cast(graph, node, position) or types[name]
-            for position, name in enumerate(list(node.proto.output))
+            (None if own in region.casts else _absorb_cast(graph, node, position)) or types[name]
+            for position, (name, own) in enumerate(given)
         ]
-        op = op.with_output_types(dtypes)
+        op = region.op.with_output_types(dtypes)
         node.set_attributes(**op.to_fields())
         library.attach(node.proto, op, dtypes[0], None)
     graph.tidy()

@@ -136,9 +136,7 @@ def _replace_sites(state: _State) -> None:
     # Our recognisers and ONNX Runtime's reuse of buffers both take one name for one size.
     named = named_places(model)
     unname(model, misleading_names(model, profile))
-    reopened = reopen(state.graph) if options.precision != "fp32" else []
-    asked = replace(options, include=[*options.include, *(f"region:{name}" for name in reopened)])
-    reported, edited = survey(state.graph, asked, usual_shapes(profile))
+    reported, edited = survey(state.graph, options, usual_shapes(profile))
     root, decisions = reported.graph, reported.decisions
     listed = decisions | reported.paddings
     state.sites = [site_report(site, decision, options) for site, decision in listed.items()]
@@ -176,6 +174,7 @@ def _cast(state: _State) -> None:
     wanted, kept = state.options.precision, _asked_fp32(state)
     if wanted != "fp32":
         inside = set[str]().union(*state.site_tensors.values())
+        state.regions = [*state.regions, *reopen(state.graph)]
         cast = cast_graph(state.graph, PRECISIONS[wanted], kept, state.options.cast_io, inside)
         state.kept_fp32, state.narrowed = cast.kept_fp32, cast.narrowed
         state.notes += cast.notes

@@ -56,7 +56,7 @@ def _complete(node: Node, scope: Scope, library: FunctionLibrary) -> None:
     """Gives a plugin node that was already there every attribute, and a fresh function."""
     op, infos = nodes.op_of(node.proto), [scope.info(name) for name in node.proto.input]
     check_inputs(node, op, infos)
-    written = walk.attributes(nodes.make_node(op, node.proto.input, node.output))
+    written = walk.attributes(nodes.make_node(op, node.proto.input, node.proto.output))
     node.set_attributes(**dict.fromkeys(node.attributes))
     node.set_attributes(**written)
     library.attach(node.proto, op, infos[0].dtype, infos[0].rank)

@@ -35,7 +35,7 @@ NETWORKS = {
 def test_every_norm_is_found(name):
     build, expected = NETWORKS[name]
     result = graphs.rewritten(build(), tolerance=2e-3)
-    assert Counter(site.block for site in result.sites if site.block) == expected
+    assert Counter(site.block for site in result.sites if site.plugin == "FancyNorm") == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the recogniser must leave alone, and the ONNX body of what it takes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -79,7 +81,7 @@ def test_a_reshape_that_does_not_go_back_is_left_outside():
 def test_a_reshape_that_goes_back_only_at_the_given_shape_is_left_outside():
     body = f"{GROUPED}; y = Reshape(i, fixed)"
     original = model(body, "T[2,4,h,w] x", fixed=ints(2, 4, 3, 5), **CONSTANTS)
-    result = rewrite(original, Options(sites="all", shapes={"x": (2, 4, 3, 5)}))
+    result = rewrite(original, replace(graphs.ALL, shapes={"x": (2, 4, 3, 5)}))
     graphs.assert_same(original, result.model, {"x": noise(2, 4, 5, 3).astype(np.float32)})
 
 
@@ -241,7 +243,7 @@ BROADCASTS = [
 def test_a_name_for_unequal_sizes_proves_nothing(name, sizes):
     original = _broadcast_sum(name)
     feeds = {"x": np.float32(noise(16, 4, 8, 8)), "r": np.float32(noise(1, 4, 8, 8))}
-    result = graphs.rewritten(original, Options(sites="all", **sizes), feeds)
+    result = graphs.rewritten(original, replace(graphs.ALL, **sizes), feeds)
     (norm,) = (op for op in graphs.ops(result) if isinstance(op, Norm))
     assert "addend" not in norm.operands
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import graphs
 from tests.support.graphs import ints, model, noise, op_types, ops, rewritten, statistics
-from trt_fancy import Options, rewrite
+from trt_fancy import rewrite
 
 CONSTANTS = {
     "b": noise(4, 1, 1),
@@ -262,7 +262,5 @@ def test_a_deep_chain_needs_no_recursion():
         f"v0 = Add(x, c{depth})",
     ]
     body += [f"v{i + 1} = {'Tanh' if i % 2 else 'Neg'}(v{i})" for i in range(depth)]
-    result = rewrite(
-        model("; ".join([*body, f"y = Identity(v{depth})"]), k=1), Options(sites="all")
-    )
+    result = rewrite(model("; ".join([*body, f"y = Identity(v{depth})"]), k=1), graphs.ALL)
     assert set(op_types(result)) == {"FusedBiasAct"} and result.plugin_nodes == depth // 2

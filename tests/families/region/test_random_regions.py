@@ -110,7 +110,7 @@ class RandomGraph:
 def check(seed, backend=None):
     model = RandomGraph(seed, is_dynamic=seed % 2).model()
     feeds = graphs.random_inputs(model, spread=1, size=3)
-    result = rewrite(model, graphs.ALL)
+    result = rewrite(model, graphs.REGIONS)
     graphs.assert_same(model, result.model, feeds, 1e-3)
     shapes = {name: [(1, *a.shape[1:]), a.shape, a.shape] for name, a in feeds.items() if seed % 2}
     got = stages.run_stages(stages.cut_for(result.model, shapes), feeds, backend)

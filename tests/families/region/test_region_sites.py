@@ -1,5 +1,7 @@
 """Blocks become one generated plugin, which computes what they did."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,9 +11,12 @@ from trt_fancy import Options, convert, rewrite
 from trt_fancy.engine.kernels import kernels_of
 from trt_fancy.execution.staged.partition import Piece
 from trt_fancy.graph import nodes, walk
+from trt_fancy.graph.scope import Graph
+from trt_fancy.rewriting.layout.transposing import transpose_plugins
 from trt_fancy_plugins.ops.region.program import LIMITS
 from trt_fancy_plugins.saved.manifest import kernel_sources
 
+rewritten = partial(graphs.rewritten, options=graphs.REGIONS)
 C = 32
 VECTOR = 1 + noise(C, 1, 1) ** 2
 CONSTANTS = {
@@ -88,7 +93,7 @@ RANGE = {"x": [(1, C, 1, 1), (2, C, 9, 8), (3, C, 12, 12)]}
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_between_convolutions_is_one_plugin(name, shape):
     model = block(name, shape)
-    result = graphs.rewritten(model, feeds=feeds(1, C, 5, 6), tolerance=1e-4)
+    result = rewritten(model, feeds=feeds(1, C, 5, 6), tolerance=1e-4)
     assert set(graphs.op_types(result)) == {"Conv", "FancyRegion"}
     assert result.plugin_nodes == 1
     assert sum(site.rewritten for site in result.sites) == 1
@@ -123,7 +128,7 @@ def test_in_fp16_it_reads_and_writes_16_bits(name):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_rewritten_file_keeps_its_region_when_it_is_cast(name):
-    once = rewrite(block(name), graphs.ALL).model
+    once = rewrite(block(name), graphs.REGIONS).model
     result = rewrite(once, Options("fp16"))
     (node,) = walk.plugin_nodes(result.model)
     assert nodes.op_of(node).program.outputs[0].dtype == "float16"
@@ -149,7 +154,7 @@ def test_a_shape_that_is_needed_later_is_taken_from_an_input():
         "T[n,4] x",
         "T[n,4] y, T[n,4] z",
     )
-    (op,) = graphs.ops(graphs.rewritten(model))
+    (op,) = graphs.ops(rewritten(model))
     assert op.output_count == 1
 
 
@@ -160,7 +165,7 @@ def test_inputs_that_may_differ_in_length_still_broadcast(backend):
         "T[n,4] y, T[?,4] z",
         one=ints(0),
     )
-    (op,) = graphs.ops(rewrite(model, graphs.ALL))
+    (op,) = graphs.ops(rewrite(model, graphs.REGIONS))
     given = {"a": noise(1, 4).astype("f"), "b": 3 + noise(5, 4).astype("f")}
     z, y = backend.execute_all(op, *given.values())
     for got, true in zip((y, z), graphs.run(model, given), strict=True):
@@ -169,19 +174,71 @@ def test_inputs_that_may_differ_in_length_still_broadcast(backend):
 
 def test_a_rounding_that_the_model_means_is_kept():
     body = "s = Sin(x); h = Cast <to = 10> (s); f = Cast <to = 1> (h); d = Sub(s, f); y = Mul(d, d)"
-    (y,) = graphs.run(rewrite(graphs.model(body), graphs.ALL).model, feeds(2, 4, 3, 5))
+    (y,) = graphs.run(rewrite(graphs.model(body), graphs.REGIONS).model, feeds(2, 4, 3, 5))
     assert y.all()
 
 
 def test_a_long_chain_is_split():
     count = 2 * LIMITS["steps"]
     body = ";".join(f"s{i} = Sin(t{i}); t{i + 1} = Mul(s{i}, x)" for i in range(count))
-    result = graphs.rewritten(
-        graphs.model(f"t0 = Cos(x); {body}; y = Cos(t{count})"), tolerance=1e-3
-    )
+    result = rewritten(graphs.model(f"t0 = Cos(x); {body}; y = Cos(t{count})"), tolerance=1e-3)
     assert set(graphs.op_types(result)) == {"FancyRegion"}
     assert 4 < result.plugin_nodes < 12
 
 
 def test_an_excluded_activation_keeps_its_region_away():
     assert not rewrite(block("GEGLU"), Options(sites="all", exclude=["gelu"])).plugin_nodes
+
+
+def test_an_outer_product_is_not_taken_for_its_diagonal():
+    body = """p = Unsqueeze(a, two); q = Unsqueeze(b, one); d = Sub(p, q); t = Tanh(d)
+        s = ReduceSum <keepdims = 0> (t, two); y = Mul(s, b)"""
+    model = graphs.model(body, "T[2,5] a, T[2,5] b", "T[2,5] y", one=ints(1), two=ints(2))
+    assert rewritten(model).plugin_nodes == 1
+
+
+def test_a_round_trip_through_fp16_after_a_region_stays():
+    body = (
+        "s = Sin(x); t = Mul(s, x); h = Cast <to = 10> (t); f = Cast <to = 1> (h); y = MatMul(f, e)"
+    )
+    (op,) = graphs.ops(rewritten(graphs.model(body, "T[4,4] x", "T[4,4] y", e=np.eye(4))))
+    assert op.output_types([]) == ["float16"]
+
+
+def test_it_may_end_in_a_cast_that_is_read_and_is_an_output():
+    body = "a = Conv(x, w); s = Sin(a); t = Mul(s, a); z = Cast <to = 1> (t); y = Conv(z, w)"
+    model = graphs.model(body, outputs="T[2,4,3,5] y, T[2,4,3,5] z", w=noise(4, 4, 1, 1) / 4)
+    result = rewrite(model, Options("fp16", "all"))
+    assert set(graphs.op_types(result)) == {"Cast", "Conv", "FancyRegion"}
+    graphs.assert_same(model, result.model, tolerance=0.03)
+
+
+def test_neighbouring_regions_both_outlast_a_cast():
+    body = """a = Conv(x, w); s = Sin(a); m = ReduceMean(s, positions); d = Sub(s, m)
+        r = ReduceMean(d, one); e = Sub(d, r); f = Mul(e, a); y = Conv(f, w)"""
+    model = graphs.model(body, w=noise(4, 4, 1, 1), positions=ints(2, 3), one=ints(1))
+    assert rewrite(rewrite(model, graphs.REGIONS).model, Options("fp16")).plugin_nodes == 2
+
+
+def test_a_condition_with_a_batch_of_its_own_is_read_in_place():
+    body = """p, q = Split <axis = 1, num_outputs = 2> (c); g = Unsqueeze(p, at); s = Mul(x, g)
+        h = Unsqueeze(q, at); t = Add(s, h); u = Sin(t); y = Mul(u, t)"""
+    model = graphs.model(body, "T[n,4,3,5] x, T[n,8] c", "T[n,4,3,5] y", at=ints(2, 3))
+    assert graphs.op_types(rewritten(model)) == ["FancyRegion"]
+
+
+@pytest.mark.parametrize("name", ["L2 norm of a slice", "SimpleGate", "norm of a flattened sum"])
+def test_shapes_stay_right_behind_a_region_that_is_laid_out(name):
+    graph = Graph(rewrite(block(name, f"2,{C},5,6"), graphs.REGIONS).model)
+    transpose_plugins(graph, {})
+    assert graph.info("b").shape == (2, C, 5, 6)
+
+
+def test_it_does_not_read_through_a_view_that_would_scatter_its_channels():
+    body = """a = Conv(x, w); r = Reshape(a, split); t = Transpose <perm = [0, 1, 3, 5, 2, 4]> (r)
+        s = Reshape(t, joined); m = ReduceMean(s, one); d = Sub(s, m); y = Mul(d, s)"""
+    constants = {"split": ints(1, C, 8, 2, 8, 2), "joined": ints(1, 4 * C, 8, 8), "one": ints(1)}
+    model = graphs.model(
+        body, f"T[1,{C},16,16] x", f"T[1,{4 * C},8,8] y", w=CONSTANTS["w"], **constants
+    )
+    assert "Transpose" in graphs.op_types(rewritten(model, tolerance=1e-4))

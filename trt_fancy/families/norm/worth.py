@@ -7,7 +7,7 @@ from trt_fancy.graph.ops.categories import CONVOLUTIONS, POOLS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy_plugins.ops.norm.op import Norm
 
-_SAVES = {"response": 4.0, "group": 1.5, "layer": 1.0, "l2": 1.0, "rms": 0.3}
+_SAVES = {"response": 4.0, "group": 1.5, "layer": 1.0, "l2": 1.0, "rms": 1.0}
 """The time that a plugin saves for each kind of norm, in copies of the tensor."""
 _KEEP_THE_AXES = POOLS | {"Concat", "Pad", "Resize", "Slice", "Split"}
 _FURTHEST = 24

@@ -59,7 +59,35 @@ def _split(axis: Axis, outer: Length) -> Dim:
     return axis.parts
 
 
-def reshaped(dims: Dims, shape: Sequence[Length]) -> Dims:
+def has_repeats(dims: Dims) -> bool:
+    return len(axes := all_axes(dims)) > len(set(axes))
+
+
+def reshaped(dims: Dims, old: Sequence[Length], new: Sequence[Length]) -> Dims:
+    """`dims` have the lengths `old`. Those that keep their lengths at either end pass whole."""
+    sources = [(dim, length) for dim, length in zip(dims, old, strict=True) if length != 1]
+    targets = [axis for axis, length in enumerate(new) if length != 1]
+    result: dict[int, Dim] = {}
+    for end in (0, -1):
+        while sources and targets and sources[end][1] == new[targets[end]]:
+            result[targets.pop(end)] = sources.pop(end)[0]
+    middle = regrouped([dim for dim, _ in sources], [new[axis] for axis in targets])
+    result.update(zip(targets, middle, strict=True))
+    return [result.get(axis, ()) for axis in range(len(new))]
+
+
+def expanded(dims: Dims, old: Sequence[Length], new: Sequence[Length]) -> Dims:
+    missing = len(new) - len(old)
+    given = zip([*[()] * missing, *dims], [*[1] * missing, *old], new, strict=True)
+    result: list[Dim] = []
+    for dim, before, after in given:
+        if before not in (1, after):
+            raise Cut
+        result += [dim] if before == after else new_dims([after], is_exact=True)
+    return result
+
+
+def regrouped(dims: Dims, shape: Sequence[Length]) -> Dims:
     pending, result = all_axes(dims), []
     for length in shape:
         dim: list[Axis] = []
@@ -113,6 +141,4 @@ def broadcast(operands: Sequence[Dims], shape: Sequence[Length] | None = None) -
             is_same = shape is None or length_of(first) == length_of(other)
             _unify(first, other, length_of(first) if is_same or not shape else shape[-back])
         result.append(first)
-    if len(axes := all_axes(result)) > len(set(axes)):
-        raise Cut
     return result[::-1]

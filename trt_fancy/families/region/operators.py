@@ -40,10 +40,12 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def _is_loose_batch_norm(node: Node, scope: Scope) -> bool:
-    """One that follows a convolution becomes part of that."""
+    """One that follows a convolution may become part of that."""
     source = scope.producer(node.input(0))
-    is_folded = source and source.op == "Conv" and scope.sole_reader(source.output)
-    return node.op == "BatchNormalization" and not is_folded and bool(batchnorm.folded(node, scope))
+    follows_conv = source and source.op == "Conv"
+    return (
+        node.op == "BatchNormalization" and not follows_conv and bool(batchnorm.folded(node, scope))
+    )
 
 
 def computes(node: Node, scope: Scope) -> bool:

@@ -12,9 +12,12 @@ from trt_fancy.families.region.axes import (
     Cut,
     all_axes,
     broadcast,
+    expanded,
+    has_repeats,
     leaves,
     length_of,
     new_dims,
+    regrouped,
     reshaped,
 )
 from trt_fancy.families.region.values import Input, Step, Steps, Term, Value
@@ -140,9 +143,8 @@ class Reader:
         if node.op == "Transpose":
             order = node.attributes.get("perm", range(len(shape))[::-1])
             return x._replace(dims=[x.dims[axis] for axis in order])
-        if node.op == "Expand":
-            return x._replace(dims=broadcast([x.dims, new_dims(shape, is_exact=True)]))
-        return x if node.op == "Identity" else x._replace(dims=reshaped(x.dims, shape))
+        change = expanded if node.op == "Expand" else reshaped
+        return x._replace(dims=change(x.dims, self._shape(node.input(0)), shape))
 
     def _apply(self, name: str, *given: Value, shape: Sequence[Length] | None = None) -> Value:
         dims = broadcast([value.dims for value in given], shape)
@@ -198,7 +200,7 @@ class Reader:
             groups, channels = given["num_groups"], length_of(x.dims[1])
             if self._scope.opset < 21:  # its scale is for each group
                 raise Cut
-            halves = reshaped(x.dims[1:2], [groups, channels // groups])
+            halves = regrouped(x.dims[1:2], [groups, channels // groups])
             x, axes = x._replace(dims=[x.dims[0], *halves, *x.dims[2:]]), range(2, rank + 1)
         if node.op != "RMSNormalization":
             x = self._apply("-", x, self._statistic("mean", x, axes, node))
@@ -243,11 +245,17 @@ class Reader:
             return reduce(lambda a, b: self._formula(text, shape, a=a, b=b), others, x)
         return self._formula(text, shape, **dict(zip("abc", (x, *others), strict=False)))
 
-    def read(self, node: Node) -> None:
-        value = self._computed(node)
-        if len(value.dims) != len(self._shape(node.output)):
+    def _record(self, name: str, value: Value) -> None:
+        """A broadcast may have found two axes of an earlier value to be one, as if only the
+        diagonal of an outer product were needed."""
+        if len(value.dims) != len(self._shape(name)):
             raise Cut
-        self.values[node.output] = value
+        if any(has_repeats(known.dims) for known in (*self.values.values(), value)):
+            raise Cut
+        self.values[name] = value
+
+    def read(self, node: Node) -> None:
+        self._record(node.output, self._computed(node))
 
     def read_site(self, site: Site) -> None:
         """Takes the steps of a pointwise site, whose activation has a kernel of its own."""
@@ -270,6 +278,4 @@ class Reader:
             if node.op == "Reshape" and not self._scope.is_static(node.output):
                 if self._shape(node.input(0)) != self._shape(node.output):
                     raise Cut
-        if len(x.dims) != len(shape):
-            raise Cut
-        self.values[site.output] = x
+        self._record(site.output, x)

@@ -9,7 +9,7 @@ from trt_fancy.families.refusals import plugin_site
 from trt_fancy.families.region import operators
 from trt_fancy.families.region.axes import Cut
 from trt_fancy.families.region.groups import Groups
-from trt_fancy.families.region.kinds import activation_of, is_block, kind_of
+from trt_fancy.families.region.kinds import activation_of, has_wide_accesses, is_block, kind_of
 from trt_fancy.families.region.reader import Reader
 from trt_fancy.families.region.values import Assembly, Step
 from trt_fancy.families.site import Site
@@ -128,6 +128,11 @@ class _Finder:
         for node, out in zip(ends, program.outputs, strict=True):
             if not program.can_write(out):
                 return groups.cut_after(nodes, node)
+        if reader.seen_through and not program.fault() and not has_wide_accesses(program):
+            opaque = self._attempt(nodes, sees_through=False)
+            if isinstance(opaque, Site) and isinstance(opaque.op, Region):
+                if has_wide_accesses(opaque.op.program):  # as after a SpaceToDepth
+                    return opaque
         if program.fault() or not isinstance(assembly.inputs[0].tensor, str):
             if sees_through and reader.seen_through:
                 return self._attempt(nodes, sees_through=False)

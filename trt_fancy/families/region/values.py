@@ -1,5 +1,6 @@
 """The values of a region while it is read, and their assembly into a program."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,6 +60,8 @@ class Steps:
                 return self("-", x, y)
             case "*", (x, y) if x is y:
                 return self("square", x)
+            case "clip", (x, least, math.inf):
+                return self("max", x, least)
             case "pow", (x, 2.0):
                 return self("square", x)
             case "pow", (x, 3.0):

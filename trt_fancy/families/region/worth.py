@@ -2,11 +2,12 @@
 
 from trt_fancy.families.family import Worth
 from trt_fancy.families.norm.worth import is_among_convolutions
-from trt_fancy.families.region.kinds import full_size_steps, has_slices, normalises
+from trt_fancy.families.region.kinds import full_size_steps, normalises
 from trt_fancy.families.site import Site
 from trt_fancy_plugins.ops.region.op import Region
 
-_SLOW_IN_TENSORRT = {"cos", "log", "mish", "sin", "snake", "softplus"}
+_NEVER_FUSED = {"cos", "log", "mish", "sin", "snake", "softplus"}
+_COSTLY = {*_NEVER_FUSED, "gelu", "gelu_tanh", "hard_swish", "swish"}
 
 
 def worth(site: Site, dtype: str) -> Worth:
@@ -16,10 +17,11 @@ def worth(site: Site, dtype: str) -> Worth:
         return Worth(False, "in FP32, no gain was measured")
     if not is_among_convolutions(str(site.inputs[0]), site.output, site.scope):
         return Worth(False, "away from convolutions, only a profile could show a gain")
+    steps = set(full_size_steps(program))
     if normalises(program):
-        return Worth(True, "TensorRT takes more passes over the tensor", 1.5)
-    if program.statistics and len(program.outputs) > 1:
-        return Worth(True, "TensorRT finds the statistics in a pass of their own", 1.2)
-    if has_slices(program) or not _SLOW_IN_TENSORRT.isdisjoint(full_size_steps(program)):
+        return Worth(True, "TensorRT takes more passes over the tensor", 2.5)
+    if program.statistics and steps & {"*", *_COSTLY}:
+        return Worth(True, "TensorRT is slow to find statistics beside other maths", 1.2)
+    if steps & _NEVER_FUSED:
         return Worth(True, "TensorRT runs it as a costly kernel of its own", 1.0)
     return Worth(False, "its maths is light, so only a profile could show a gain")
