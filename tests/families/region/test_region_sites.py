@@ -242,3 +242,18 @@ def test_it_does_not_read_through_a_view_that_would_scatter_its_channels():
         body, f"T[1,{C},16,16] x", f"T[1,{4 * C},8,8] y", w=CONSTANTS["w"], **constants
     )
     assert "Transpose" in graphs.op_types(rewritten(model, tolerance=1e-4))
+
+
+def test_the_vectors_of_squeeze_and_excite_cross_a_cut_channels_last():
+    body = """a = Conv(x, w); g = Sigmoid(a); b = Mul(a, g); m = GlobalAveragePool(b); c = Conv(m, w)
+        e = Sigmoid(c); s = Mul(b, e); y = Conv(s, w)"""
+    model = graphs.model(body, f"T[2,{C},8,8] x", f"T[2,{C},8,8] y", w=CONSTANTS["w"])
+    result = rewrite(model, Options("fp16", "all"))
+    assert [site.block for site in result.sites if site.rewritten] == [
+        "formula, with its statistics",
+        "gate",
+    ]
+    assert {stages.cut_for(result.model, {}).formats.get(name) for name in "mc"} == {"HWC8"}
+    given = feeds(2, C, 8, 8)
+    got = stages.run_stages(stages.cut_for(rewrite(model, graphs.REGIONS).model, {}), given)
+    np.testing.assert_allclose(got["y"], graphs.run(model, given)[0], atol=1e-4)

@@ -5,10 +5,12 @@ it would be a copy. So there the two sides of the Transpose become two names for
 N x ... x C is LINEAR, and N x C x ... has a channels-last format.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Container
 
 from onnx import NodeProto
 
+from trt_fancy.graph import walk
 from trt_fancy.rewriting.layout.transposing import TensorLayouts
 from trt_fancy_plugins.io.tensors import TensorInfo
 
@@ -26,6 +28,18 @@ def dense_format(info: TensorInfo, half_hwc: bool) -> str | None:
     return "HWC" if half_hwc and info.dtype == "float16" and info.rank != 5 else None
 
 
+def _vectors(nodes: list[NodeProto], info_of: Callable[[str], TensorInfo]) -> set[str]:
+    """The N x C x 1 x 1 tensors that pass only between plugins and convolutions. They are the same
+    bytes in either layout, but a convolution would copy one that is declared LINEAR."""
+    users = defaultdict[str, set[str]](set)
+    for node in nodes:
+        is_plugin = walk.is_plugin(node)
+        for name in (*node.input[: 1 if node.op_type == "Conv" else None], *node.output):
+            users[name].add("plugin" if is_plugin else node.op_type)
+    passed = (name for name, kinds in users.items() if kinds == {"plugin", "Conv"})
+    return {name for name in passed if info_of(name).sizes[2:] == (1, 1)}
+
+
 class Boundaries:
     """The layouts of the tensors that may cross a cut.
 
@@ -38,13 +52,17 @@ class Boundaries:
         layout: TensorLayouts,
         nodes: list[NodeProto],
         info_of: Callable[[str], TensorInfo],
+        ends: Container[str],
         linear: Container[str],
         half_hwc: bool,
     ) -> None:
+        """`ends` are the model's own inputs and outputs, which are among the `linear` tensors."""
+        candidates = [name for name in layout.channels_last if name not in linear]
+        candidates += [name for name in _vectors(nodes, info_of) if name not in ends]
         self.formats = {
             name: last
-            for name in layout.channels_last
-            if name not in linear and (info := info_of(name)).rank and info.sizes[1] > 0
+            for name in candidates
+            if (info := info_of(name)).rank and info.sizes[1] > 0
             if (last := dense_format(info, half_hwc))
         }
         pairs = {frozenset(pair) for pair in layout.transposed.items() if pair[0] in self.formats}

@@ -89,14 +89,10 @@ class _Cutter:
             if self._roots.keys().isdisjoint(node.output) or to_compute & set(node.output)
         ]
         # Plugins take only LINEAR tensors.
-        linear = {
-            *profile,
-            *handed_out,
-            *self._roots,
-            *(n for node in plugins for n in node.output),
-        }
+        ends = {*profile, *self._results, *self._roots}
+        linear = {*ends, *handed_out, *(name for node in plugins for name in node.output)}
         self._boundaries = Boundaries(
-            self._layout, scheduled, self._extents.facts.info, linear, half_hwc
+            self._layout, scheduled, self._extents.facts.info, ends, linear, half_hwc
         )
         scheduled = [node for node in scheduled if node.output[0] not in self._boundaries.twins]
         self._scheduled = _needed(scheduled, self._results, self._waits_for)
