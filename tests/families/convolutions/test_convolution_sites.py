@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import model, noise, op_types, random_inputs, rewritten, run
+from tests.support.graphs import ints, model, noise, op_types, random_inputs, rewritten, run
 from trt_fancy import Options, rewrite
 from trt_fancy.execution.load import load_rewritten
 from trt_fancy.graph import weights
@@ -55,6 +55,15 @@ def test_each_kind(node, sizes, opset, form):
 )
 def test_no_site(node, sizes):
     assert not rewrite(single(*node, sizes), NATIVE).sites
+
+
+@pytest.mark.parametrize(("start", "sites"), [(2, 1), (10, 0)])
+def test_a_length_is_even_only_if_no_slice_can_be_empty(start, sites):
+    body = f"""p = Pad(x, pads); s = Slice(p, start, end, axis); j = Concat <axis = 2> (s, x)
+        y = {NARROW[0]} (j, w)"""
+    bounds = {"pads": ints(0, 0, 4, 0, 0, 0), "start": ints(start), "end": ints(2**62)}
+    original = model(body, "T[N,32,L] x", "T[?,?,?] y", axis=ints(2), w=noise(32, 32, 7), **bounds)
+    assert len(rewritten(original, NATIVE, random_inputs(original, 0.1, 3), 1e-4).sites) == sites
 
 
 def test_a_quantised_convolution_is_left_alone():

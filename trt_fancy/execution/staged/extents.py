@@ -120,6 +120,12 @@ class Extents:
         exact = self.exact_shape(name)
         return exact and tuple(lengths.substitute(n, self._number_if_steady) for n in exact)
 
+    def has_formula(self, name: str) -> bool:
+        """Whether all of the tensor's sizes are expressions of those of the model's inputs."""
+        shape, given = self.shape(name), {value.name for value in self._graph.proto.input}
+        unknowns = (unknown for length in shape or () for unknown in lengths.unknowns(length))
+        return shape is not None and all(self.facts.places[n][0] in given for n in unknowns)
+
     def ranges(self, name: str) -> list[ShapeRange] | None:
         """The tensor's range in each profile, if that follows from the inputs' shapes."""
         if (shape := self.shape(name)) is None:

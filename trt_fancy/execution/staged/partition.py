@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
@@ -91,8 +91,15 @@ class _Cutter:
         # Plugins take only LINEAR tensors.
         ends = {*profile, *self._results, *self._roots}
         linear = {*ends, *handed_out, *(name for node in plugins for name in node.output)}
+        # No stage makes a second name, so none could tell a size that has no formula.
+        regrouped = [n for n in self._layout.regrouped if all(map(self._extents.has_formula, n))]
         self._boundaries = Boundaries(
-            self._layout, scheduled, self._extents.facts.info, ends, linear, half_hwc
+            replace(self._layout, regrouped=regrouped),
+            scheduled,
+            self._extents.facts.info,
+            ends,
+            linear,
+            half_hwc,
         )
         scheduled = [node for node in scheduled if node.output[0] not in self._boundaries.twins]
         self._scheduled = _needed(scheduled, self._results, self._waits_for)

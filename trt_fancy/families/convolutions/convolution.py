@@ -9,7 +9,6 @@ from trt_fancy.graph import weights
 from trt_fancy.graph.ops.categories import CONVOLUTIONS, QUANTISATION
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import Length
-from trt_fancy.graph.shapes.rules import Lengths
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
 _MIN_ELEMENTS = 1 << 18
@@ -77,11 +76,6 @@ class Convolution:
         return load_constant(name, self.scope) if (name := self.node.input(2)) else None
 
 
-def shape_of(name: str, scope: Scope) -> Lengths | None:
-    """The lengths of a tensor, also behind a Slice, as long as that leaves something."""
-    return scope.optimistic.shape(name) if scope.shape(name) is not None else None
-
-
 def load_constant(name: str, scope: Scope) -> np.ndarray:
     """The value of a stored tensor of any size, or of one that is known to fold."""
     value = weights.to_array(stored) if (stored := scope.stored(name)) else scope.constant(name)
@@ -145,7 +139,7 @@ def read_convolution(node: Node, scope: Scope) -> Convolution | None:
         return None
     if scope.dtype(x) not in FLOAT_TYPES or is_beside_quantisation(node, scope):
         return None
-    shape, sizes = shape_of(x, scope), scope.shape(node.input(1)) or ()
+    shape, sizes = scope.shape(x), scope.shape(node.input(1)) or ()
     dims = [size for size in sizes if isinstance(size, int) and size > 0]
     if shape is None or not len(shape) == len(sizes) == len(dims) > 2:
         return None

@@ -9,13 +9,17 @@ from collections import defaultdict
 
 import numpy as np
 
-from trt_fancy.families.convolutions.convolution import shape_of
 from trt_fancy.graph.builder import NodeBuilder
 from trt_fancy.graph.ops import batchnorm, elementwise
 from trt_fancy.graph.ops.regrouping import regroup, regrouping
 from trt_fancy.graph.scope import Graph, Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient
 from trt_fancy.graph.shapes.rules import Lengths
+
+
+def _folds_like(own: Lengths | None, shape: Lengths) -> bool:
+    """Whether an operand has all the channels and the last axis of a result of that `shape`."""
+    return own is not None and len(own) == len(shape) and (own[1], own[-1]) == (shape[1], shape[-1])
 
 
 def _channel_axes(node: Node, scope: Scope, shape: Lengths) -> dict[str, int] | None:
@@ -28,7 +32,7 @@ def _channel_axes(node: Node, scope: Scope, shape: Lengths) -> dict[str, int] | 
         return None
     axes = {}
     for name in node.sources:
-        if (own := shape_of(name, scope)) == shape:
+        if _folds_like(own := scope.shape(name), shape):
             continue
         if own is None or (own != shape[1:2] if is_norm else own[-1:] not in ((), (1,))):
             return None
@@ -65,7 +69,7 @@ class _Joiner:
     def _regrouped(self, node: Node, source: str) -> None:
         """Notes a tensor that `node` unfolds, or takes the one that it folds from a folded form."""
         scope = self._scope
-        before, after = shape_of(source, scope), shape_of(node.output, scope)
+        before, after = scope.shape(source), scope.shape(node.output)
         if not before or not after or not all(isinstance(n[1], int) for n in (before, after)):
             return
         if isinstance(fold := exact_quotient(before[1], after[1]), int) and fold > 1:
@@ -81,7 +85,7 @@ class _Joiner:
     def _follow(self, node: Node, shape: Lengths) -> None:
         """Folds a node like the last of its operands to be made, into whose kernel it may fuse."""
         scope, name, channels = self._scope, node.output, shape[1]
-        whole = [source for source in node.sources if shape_of(source, scope) == shape]
+        whole = [source for source in node.sources if _folds_like(scope.shape(source), shape)]
         last = max(whole, key=lambda source: self._places.get(source, -1), default="")
         if last not in self._made_with or (axes := _channel_axes(node, scope, shape)) is None:
             return
@@ -101,7 +105,7 @@ class _Joiner:
             if steps := regrouping(node, scope):
                 self._regrouped(node, steps[0].input(0))
             elif any(name in self._made_with for name in node.sources):
-                shape = shape_of(node.output, scope)
+                shape = scope.shape(node.output)
                 if shape and len(shape) > 2:
                     self._follow(node, shape)
 

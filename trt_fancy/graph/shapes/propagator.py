@@ -54,6 +54,13 @@ class Premises:
     limit: int = constants.MAX_ELEMENTS
 
 
+def _is_never_cut_short(old: Length | None, new: Length | None) -> bool:
+    """Whether a Slice's length `new`, of an axis of length `old`, holds for every input."""
+    if isinstance(new, lengths.Polynomial) and old is not None:
+        return new == old or lengths.least(new) >= 0
+    return isinstance(new, int) and isinstance(old, int)
+
+
 class _Fact(NamedTuple):
     """What is known of one tensor. Until the fact is completed, a length may be None."""
 
@@ -238,7 +245,7 @@ class Propagator:
         if shape is not None and node.op in ("Range", "Slice") and not self._premises.is_optimistic:
             before = self.shape(node.input(0)) if node.op == "Slice" else [None]
             shape = [
-                new if new == old or (isinstance(new, int) and isinstance(old, int)) else None
+                new if _is_never_cut_short(old, new) else None
                 for old, new in zip(before or (), shape, strict=True)
             ]
         return dtype, None if shape is None else tuple(shape)
