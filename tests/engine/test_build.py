@@ -155,7 +155,7 @@ import gc, trt_fancy
 from tests.support import graphs
 from trt_fancy.engine import build
 from trt_fancy.inputs.shapes import resolve_profile
-build.unname_unequal_dimensions = lambda *arguments: None
+build.unname_unequal_dimensions = build.fix_sizes = lambda *arguments: None
 body = "v0 = Neg(x);" + "".join(f"v{i + 1} = Tanh(v{i});" for i in range(50)) + "y = Neg(v50)"
 model = trt_fancy.rewrite(graphs.model(body, "T[N,N] x", "T[?,?] y"), graphs.ALL).model
 for _ in range(3):

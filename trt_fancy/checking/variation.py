@@ -72,16 +72,18 @@ def _jittered(array: np.ndarray, step: float) -> np.ndarray:
 
 
 def _takes_noise(node: Node, scope: Scope) -> bool:
-    """An embedding counts, because it is where a model of tokens has its first floats."""
+    """An embedding counts, because it is where a model of tokens has its first floats. So does a
+    Fourier transform, because the phase of a bin that holds only rounding errors is chance."""
     if node.op == "Gather":
         return scope.is_static(node.sources[0]) and scope.info(node.sources[0]).rank == 2
-    return node.op in _DISCRETE
+    return node.op in (*_DISCRETE, "DFT", "STFT")
 
 
 def variants(model: ModelProto, runner: Runner, batch: Feeds, step: float) -> Iterator[Feeds]:
     """Yields outputs that are as right for `batch` as those of `model`, which `runner` runs.
 
-    Its inputs, its embeddings and what it ranks or quantises are perturbed by the share `step`.
+    Its inputs, its embeddings and what it ranks, quantises or transforms into a spectrum are
+    perturbed by the share `step`.
     """
     profile = runner.interface.profile
     try:

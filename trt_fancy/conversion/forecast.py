@@ -21,7 +21,7 @@ _FUSED_OVER_COPY = 2.5
 """A product's kernel takes this many times a copy's time for the bytes that fused nodes add."""
 _CACHED_BYTES = 24 << 20
 """Inputs below this are mostly still in the L2 cache for a second pass."""
-_NATIVE_HOPE = 0.3
+_NATIVE_HOPE = 0.5
 """The share of a site's time above copy speed that its first native form is expected to save."""
 _LEAST_GAIN_US = 0.5
 _MAX_SWEEPS = 6

@@ -15,6 +15,7 @@ from trt_fancy.engine.network import (
     NotImported,
     add_profile,
     check_values_decide_shapes,
+    fix_sizes,
     for_parser,
     new_builder,
     parse,
@@ -173,6 +174,7 @@ def _build(
     settings.check(options.builder, gpu, has_plugins=bool(walk.plugin_nodes(model)))
     original, model = model, for_parser(model, profile, gpu)
     unname_unequal_dimensions(model, profile)
+    fix_sizes(model, profile)
     if walk.plugin_nodes(model):
         flavour().require_plugins()
     is_stage = formats is not None

@@ -68,6 +68,16 @@ def unname_unequal_dimensions(model: ModelProto, profile: Profile) -> None:
     unname(model, {*PLACEHOLDERS, *misleading_names(model, profile)})
 
 
+def fix_sizes(model: ModelProto, profile: Profile) -> None:
+    """Writes the sizes into the inputs, if the profile allows only one set of them. TensorRT takes
+    far longer over a graph whose sizes are open, whatever its profile."""
+    if all(span.min == span.max for span in profile.values()):
+        for value in (value for value in model.graph.input if value.name in profile):
+            dims, sizes = value.type.tensor_type.shape.dim, profile[value.name].min
+            for dim, size in zip(dims, sizes, strict=False):
+                dim.dim_value = size
+
+
 def for_parser(
     model: ModelProto, profile: Profile, gpu: driver.Gpu | None = None, plugins: bool = True
 ) -> ModelProto:
