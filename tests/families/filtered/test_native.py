@@ -180,6 +180,32 @@ def test_a_tiny_tap_keeps_nothing_in_fp32(tap, form):
     assert form in [site.form for site in result.sites] and not result.kept_fp32
 
 
+@pytest.mark.parametrize(("beta", "form"), [(1e-2, "shifts"), (1e-5, None)])
+def test_a_reciprocal_that_overflows_an_fp16_model_keeps_its_division(beta, form):
+    original = graphs.model(
+        """u = ConvTranspose <strides = [2], pads = [1, 1], group = 2> (x, k); a = Mul(u, alpha)
+        s = Sin(a); q = Mul(s, s); d = Div(q, beta); v = Add(u, d)
+        y = Conv <strides = [2], pads = [1, 1], group = 2> (v, k)""",
+        "T[1,2,8] x",
+        "T[1,2,8] y",
+        T="float16",
+        k=np.tile([0.125, 0.375, 0.375, 0.125], (2, 1, 1)),
+        alpha=np.full((2, 1), beta**0.5),
+        beta=np.full((2, 1), beta),
+    )
+    result = rewrite(original, NATIVE)
+    assert [site.form for site in result.sites] == [form]
+    graphs.assert_same(original, result.model, tolerance=1e-2)
+
+
+def test_two_passes_do_not_overflow_between_them():
+    bell = np.exp(-(np.arange(-5, 6) ** 2) / 2)
+    op = FilteredOp(up=Fir.of(np.outer(bell, bell) / bell.sum() ** 2, 1, 5))
+    assert max(op.up.taps[0]) > float(np.finfo(np.float16).max)
+    rng = np.random.default_rng(0)
+    assert assert_is_reference(FORMS["phases"], op, (1, 2, 9, 9), rng, False, "float16")
+
+
 @pytest.mark.rtx
 @pytest.mark.parametrize("lengths", [(1, 8, 64), [(1, 8, 1), (1, 8, 64), (2, 8, 99)]])
 def test_an_anti_aliased_snake_is_three_kernels(lengths):

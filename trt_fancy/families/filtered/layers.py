@@ -22,8 +22,11 @@ def _passes(fir: Fir, upward: bool) -> Iterator[Fir]:
     if fir.full or fir.axes == 1 or products <= _ONE_PASS:
         yield fir
         return
+    # The gain may be split in any way. The first pass must not amplify, or FP16 could overflow.
+    _, exponent = math.frexp(sum(map(abs, fir.taps[0])))
+    rows = [[math.ldexp(tap, sign * exponent) for tap in fir.taps[sign > 0]] for sign in (-1, 1)]
     for axis in (0, 1):
-        own = zip(fir.taps, fir.factors, fir.pads, strict=True)
+        own = zip(rows, fir.factors, fir.pads, strict=True)
         axes = [row if i == axis else ((1.0,), 1, (0, 0)) for i, row in enumerate(own)]
         taps, factors, pads = zip(*axes, strict=True)
         yield Fir(taps, factors, pads, fir.mode)

@@ -15,9 +15,11 @@ from trt_fancy.families.filtered.shifts import can_shift, emit_shifts
 from trt_fancy.families.filtered.steps import StepWriter
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph.builder import NodeBuilder
+from trt_fancy.graph.dtypes import float_info
 from trt_fancy.graph.ops.categories import CONVOLUTIONS
 from trt_fancy.graph.ops.elementwise import Operand
 from trt_fancy_plugins.formulas.table import BUILT_IN
+from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.ops.filtered.op import FilteredOp
 
 _TOTAL = {row.name for row in BUILT_IN if not row.brittle}
@@ -100,6 +102,23 @@ def _chosen(site: Site, op: FilteredOp, shape: Sequence[object]) -> tuple[str, E
     return ("depthwise", Form(group=1).emit, is_less) if has_planes else None
 
 
+def _fits_in(dtype: str, op: FilteredOp, operands: Sequence[Operand]) -> bool:
+    """Whether the constants keep their precision in `dtype`. One that was folded, such as the
+    reciprocal of a divisor, may leave the range of a model that is in 16 bits already."""
+    numbers = [
+        value
+        for step in op.pipeline.steps
+        for name, value in step.scalars.items()
+        if name not in ("clamp_min", "clamp_max")
+    ]
+    peaks = [math.prod(np.abs(k).max() for k in fir.kernels) for fir in (op.up, op.down) if fir]
+    arrays = [np.ravel(value) for value in operands if not isinstance(value, str)]
+    values = np.concatenate([numbers, peaks, *arrays], dtype=np.float64)
+    with np.errstate(over="ignore"):
+        rounded = values.astype(numpy_type(dtype)).astype(np.float64)
+    return np.allclose(rounded, values, rtol=float(float_info(dtype).eps), atol=0)
+
+
 def native_forms(site: Site, operands: Sequence[Operand]) -> list[NativeLayers]:
     """`operands` are the inputs of the site's plugin, shaped to broadcast as in the graph."""
     op, scope, entry = site.op, site.scope, str(operands[0])
@@ -109,7 +128,7 @@ def native_forms(site: Site, operands: Sequence[Operand]) -> list[NativeLayers]:
         return []
     shape = [*(scope.optimistic.shape(site.output) or ())[:2]]
     shape += (scope.optimistic.shape(entry) or ())[2:]
-    if not (chosen := _chosen(site, op, shape)):
+    if not (chosen := _chosen(site, op, shape)) or not _fits_in(dtype, op, operands):
         return []
     name, emit, does_less_work = chosen
     write = partial(emit_form, emit, op, operands, shape, dtype, regroup=regroup)
