@@ -36,6 +36,7 @@ def main() -> None:
     model, rewritten = model_path(MODEL, OUT), OUT / f"{MODEL}-fp16.onnx"
     ((name, shape),) = entry(MODEL).shapes(1).items()
     given = f"{model} --fp16 --shape {name}:{shape_text(shape)}"
+    step("See which blocks would be fused", f"inspect {given}")
     step("Put plugins where they gain", f"rewrite {given} -o {rewritten}")
     if obstacle := driver.why_no_gpu() or why_no_engines():
         step("Check it against the original, on the CPU", f"compare {given} --cpu --batches 1")
@@ -45,9 +46,11 @@ def main() -> None:
         if not driver.why_no_gpu():
             print(f"This one has a GPU, but: {obstacle}")
     else:
-        step("Check it against the original", f"compare {given} --batches 1")
-        step("Save it", f"convert {given} -o {OUT / MODEL}.engine")
-        step("Time it beside plain TensorRT", f"bench {given}")
+        engine = OUT / f"{MODEL}.engine"
+        step("Time it beside plain TensorRT, and save the faster", f"convert {given} -o {engine}")
+        step(
+            "Check that file against the original", f"compare {model} --engine {engine} --batches 1"
+        )
         print("\n== Next")
     print("See which blocks of your own model would gain:")
     print(f"$ {Path(sys.executable).with_name('trt-fancy')} inspect your.onnx --fp16")

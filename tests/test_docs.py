@@ -48,6 +48,7 @@ def test_commands(page, folder):
                     assert report["curl"]
                 continue
             needs_gpu = command.startswith(("trt-fancy run", "trt-fancy bench"))
+            needs_gpu |= command.startswith("trt-fancy compare") and "--engine" in command
             process(
                 ["bash", "-c", command], 3 if needs_gpu and why_no_engines() else 0, env, cwd=folder
             )

@@ -17,6 +17,7 @@ from trt_fancy.inputs.feeds import index_limits, read_feeds, save_arrays
 from trt_fancy.inputs.interface import interface_of
 from trt_fancy.inputs.seeded import random_feeds
 from trt_fancy.inputs.shapes import resolve_profile
+from trt_fancy.rewriting import splice
 
 X = noise(2, 3, 12, 12)
 
@@ -229,3 +230,17 @@ def test_the_page_is_self_contained_and_escapes_names():
         and "http://" not in page.replace("http-equiv", "")
     )
     assert page.count("<svg") == 2
+
+
+def test_a_faulty_native_form_is_blamed_and_not_the_precision(monkeypatch):
+    def emit_wrongly(site, layers):
+        site.scope.before(site.nodes[-1]).emit("Neg", "x", output=site.output)
+        return set()
+
+    monkeypatch.setattr(splice, "_add_layers", emit_wrongly)
+    body = "y = Conv <pads = [3, 3]> (x, w)"
+    original = model(body, "T[1,16,131072] x", "T[1,16,131072] y", w=noise(16, 16, 7) / 10)
+    report = trt_fancy.compare(original, Options(sites="all", no_python=True), cpu=True)
+    (output,) = report.outputs
+    assert output.plain.passed and not output.ours.passed
+    assert "points at the layers that replaced" in " ".join(report.findings)

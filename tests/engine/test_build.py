@@ -185,7 +185,7 @@ def test_progress_is_reported_and_ctrl_c_stops_the_build(tmp_path):
 
 def test_a_tensorrt_without_plugin_support_names_the_options(tmp_path, monkeypatch):
     monkeypatch.setattr(Flavour, "hosts_plugins", False)
-    with pytest.raises(MachineError, match=r"1\.7\+.*staged.*--sites none"):
+    with pytest.raises(MachineError, match=r"1\.7\+.*staged.*--no-python"):
         trt_fancy.convert(graphs.small_network(1), tmp_path / "m.engine", graphs.ALL, path="engine")
 
 

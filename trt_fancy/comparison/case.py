@@ -107,8 +107,8 @@ class Case:
         return chosen
 
     def baseline(self, result: Rewrite) -> ModelProto:
-        """Returns the model with the same cast as `result`, and without plugins."""
-        if not result.plugin_nodes:
+        """Returns the model with the same cast as `result`, and with no site replaced."""
+        if not (result.plugin_nodes or result.replaced):
             return result.model
         if self.options.precision == "fp32" and self.original is not self.model:
             return without_plugins(self.original)

@@ -198,7 +198,7 @@ def compare(
         ours = built or runners.enter_context(runs.load(path))
         runs.check_plugins(per_site)
         runs.run_ours(ours)
-    runs.run_baseline(is_ours=not built and not result.plugin_nodes)
+    runs.run_baseline(is_ours=not (built or result.plugin_nodes or result.replaced))
     report = replace(_judge(runs, precision, ours), search=found)
     report = replace(report, plugin_nodes=None) if built else report
     return findings.explained(report, runs, trace_seconds)

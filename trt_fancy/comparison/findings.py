@@ -132,12 +132,14 @@ def _wrong_kernel(site: SiteError) -> str:
     )
 
 
-def _blame(failed: list[OutputReport], report: Comparison) -> list[str]:
+def _blame(failed: list[OutputReport], report: Comparison, result: Rewrite) -> list[str]:
     findings = [f"Output {o.name!r}: {o.ours.problem}." for o in failed if o.ours.problem]
-    if report.plugin_nodes == 0 or not all(output.plain for output in failed):
+    is_plain = report.plugin_nodes == 0 and not result.replaced
+    if is_plain or not all(output.plain for output in failed):
         return findings
     if _plain_passes(failed):
-        culprit = "the engine" if report.plugin_nodes is None else "the plugins"
+        culprits = {None: "the engine", 0: "the layers that replaced the sites"}
+        culprit = culprits.get(report.plugin_nodes, "the plugins")
         return [*findings, f"The baseline ({report.baseline}) passes, which points at {culprit}."]
     culprit = f"{report.precision.upper()} itself"
     if report.on_gpu:
@@ -276,6 +278,8 @@ def _suggested_fix(case: Case, result: Rewrite, report: Comparison) -> str:
                 site = shlex.quote(original_name(node, result))
                 return f"Leave that site to TensorRT with --exclude {site}"
         return "Check each site with --per-site, or leave them all to TensorRT with --sites none."
+    if _plain_passes(failed) and result.replaced:
+        return "Leave those sites as they are with --exclude, or all of them with --sites none."
     if not result.narrowed and report.precision != "fp32":
         return (
             f"The file is already in {report.precision.upper()}. Give the FP32 model with "
@@ -297,7 +301,7 @@ def explained(report: Comparison, runs: Runs, seconds: float) -> Comparison:
     if failed and not any(site.wrong for site in report.sites):
         traced = _trace(case, result, report, got, seconds)
         if isinstance(traced, Fault):
-            found = [*_blame(failed, report), _miscompiled(traced)]
+            found = [*_blame(failed, report, result), _miscompiled(traced)]
             suspect = (traced.unfuse or traced.values)[0]
             return replace(report, suspect=suspect, findings=found, miscompiled=traced)
         origin = traced
@@ -307,7 +311,7 @@ def explained(report: Comparison, runs: Runs, seconds: float) -> Comparison:
         return replace(report, suspect=wrong.name, findings=[_wrong_kernel(wrong)])
     lost = list(_lost_columns(case, failed, got))
     findings = [*_lost_by_reference(case, failed, got), *lost]
-    findings += _blame(failed, report) if failed else []
+    findings += _blame(failed, report, result) if failed else []
     findings += [_NO_FP64] if failed and has_float64(case.model) else []
     findings += [_cause(origin, report.precision)] if origin else []
     if origin and not origin.unfinished:

@@ -90,7 +90,8 @@ class Runs:
     def check_plugins(self, per_site: bool) -> None:
         if not self.result.plugin_nodes:
             if per_site:
-                self.notes.append("There are no plugin sites to check. Add --sites all.")
+                advice = "" if self.case.options.no_python else " Add --sites all."
+                self.notes.append(f"There are no plugin sites to check.{advice}")
         elif self.why_on_cpu:
             self.sites = check_sites(
                 self.case, self.result, None, self.case.feeds if per_site else []

@@ -92,7 +92,7 @@ def check(settings: Builder, gpu: Gpu | None, has_plugins: bool) -> None:
         return
     assert gpu
     if settings.version_compatible and has_plugins:
-        advice = "The runtime in such an engine does not know them. Add --sites none."
+        advice = "The runtime in such an engine does not know them. Add --no-python."
         raise _cannot("--version-compatible with plugins", advice)
     level = settings.hardware_compatible
     if level and _LEVELS[level] not in trt.HardwareCompatibilityLevel.__members__:

@@ -92,3 +92,7 @@ class FunctionLibrary:
             walk.raise_ir_version(model, _IR_WITH_OVERLOADS)
             if all(entry.domain != fields.NAMESPACE for entry in model.opset_import):
                 model.opset_import.add(domain=fields.NAMESPACE, version=1)
+        elif not called:
+            kept = [entry for entry in model.opset_import if entry.domain != fields.NAMESPACE]
+            del model.opset_import[:]
+            model.opset_import.extend(kept)

@@ -207,7 +207,8 @@ def _replace_regions(state: _State) -> None:
 
 def _leave_python_out(state: _State) -> None:
     """Comes after the cast, so that a plugin node's function still computes in FP32."""
-    if state.options.no_python and walk.plugin_nodes(state.graph.model):
+    if state.options.no_python and (count := len(walk.plugin_nodes(state.graph.model))):
+        state.notes.append(f"Decomposed {count} plugin node(s), which is slower than a plugin.")
         Inliner(state.graph, walk.is_plugin)
         FunctionLibrary(state.graph.model).commit()
 

@@ -104,8 +104,8 @@ class Flavour:
         if not self.hosts_plugins:
             raise MachineError(
                 f"{self.label} cannot put Python plugins in an engine. Install TensorRT 10.7+ or "
-                "TensorRT-RTX 1.7+; or run them staged (--path staged); or build a plain engine "
-                "with --sites none."
+                "TensorRT-RTX 1.7+; or run them staged (--path staged); or build an engine "
+                "that needs none, with --no-python."
             )
         if self.is_rtx:
             rtx_parser.require_short_name()
