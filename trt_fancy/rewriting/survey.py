@@ -82,7 +82,7 @@ def _paddings(
 ) -> dict[Site, policy.Decision]:
     """A block is padded if it is chosen like any native form, or if a region inside it is."""
     held = {node for site in found.decisions if not site.refusal for node in site.nodes}
-    blocks = {s: t for s, t in find_paddings(found.graph).items() if held.isdisjoint(s.nodes)}
+    blocks = find_paddings(found.graph, held)
     regions = {node.output for site in found.chosen if site.is_region for node in site.nodes}
     return {
         site: policy.Decision(site.native[0], _FOR_A_REGION)

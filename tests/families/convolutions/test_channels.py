@@ -117,3 +117,12 @@ def test_a_block_is_padded_if_it_or_its_region_is_chosen(options, channels):
 
 def test_fp32_is_not_padded():
     assert gate(sites="all") == (None, 254)
+
+
+def test_blocks_that_share_a_convolution_are_one_site():
+    filters = {"u": noise(62, 5, 1) / 2, "v": noise(70, 62, 1) / 8, "w": noise(5, 70, 1) / 8}
+    body = "a = Conv(x, u); b = Relu(a); c = Conv(b, v); d = Relu(c); y = Conv(d, w)"
+    original = model(body, "T[N,5,L] x", "T[N,5,L] y", **filters)
+    sites, graph = padded(original)
+    assert (sites, graph.shape("b")[1], graph.shape("d")[1]) == (1, 64, 72)
+    assert_same(original, graph.model, tolerance=1e-4)

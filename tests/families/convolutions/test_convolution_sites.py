@@ -66,6 +66,24 @@ def test_a_length_is_even_only_if_no_slice_can_be_empty(start, sites):
     assert len(rewritten(original, NATIVE, random_inputs(original, 0.1, 3), 1e-4).sites) == sites
 
 
+def test_a_start_that_may_count_from_the_end_gives_no_length():
+    body = f"""n = Shape <start = 2> (x); s = Sub(n, six); d = Concat <axis = 2> (x, x)
+        t = Slice(d, s, end, axis); j = Concat <axis = 2> (t, x); y = {NARROW[0]} (j, w)"""
+    bounds = {"six": ints(6), "end": ints(2**62), "axis": ints(2)}
+    original = model(body, "T[N,32,L] x", "T[?,?,?] y", w=noise(*NARROW[1]), **bounds)
+    assert not rewrite(original, NATIVE).sites
+
+
+def test_a_length_that_onnx_infers_wrongly_is_not_used():
+    body = """a = ConvTranspose <strides = [2, 2], auto_pad = "SAME_UPPER", output_padding = [1, 0]> (x, k)
+        y = ConvTranspose <strides = [2, 2]> (a, k)"""
+    original = model(body, "T[N,16,4,W] x", "T[N,16,?,?] y", k=noise(16, 16, 3, 3) / 8)
+    feeds = random_inputs(original, 1, 9)
+    result = rewrite(original, NATIVE)
+    assert [site.form for site in result.sites] == ["phases"]
+    np.testing.assert_allclose(*run(result.model, feeds), *run(original, feeds), atol=1e-4)
+
+
 def test_a_quantised_convolution_is_left_alone():
     body = f"q = QuantizeLinear(x, s, z); d = DequantizeLinear(q, s, z); y = {STEM[0]} (d, w)"
     original = model(body, "T[N,3,H,W] x", "T[?,?,?,?] y", s=0.1, z=np.int8(0), w=noise(*STEM[1]))

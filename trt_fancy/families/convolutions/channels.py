@@ -5,6 +5,7 @@ Each extra channel repeats a real one, so whatever the block computes, it is fin
 A tensor that is split or concatenated is padded after each of its parts.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -22,6 +23,7 @@ from trt_fancy.families.convolutions.convolution import (
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph import walk
 from trt_fancy.graph.builder import NodeBuilder
+from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops import batchnorm, elementwise
 from trt_fancy.graph.ops.categories import CONVOLUTIONS, POOLS
 from trt_fancy.graph.scope import Node, Scope
@@ -168,9 +170,8 @@ class _Block:
         return np.concatenate([np.pad(p, (0, -p.size % _MULTIPLE), "edge") for p in parts])
 
     @property
-    def convolutions(self) -> list[Node]:
-        found = (node for node in (*self._ends, *self._steps) if node.op in CONVOLUTIONS)
-        return sorted(found, key=lambda node: node.index)
+    def convolutions(self) -> set[Node]:
+        return {node for node in (*self._ends, *self._steps) if node.op in CONVOLUTIONS}
 
     @property
     def growth(self) -> float:
@@ -209,7 +210,7 @@ class _Block:
         out = scope.after(node)
         out.emit("Sub", node.output, out.constant(extra, np.int64), output=name)
 
-    def pad(self, _: NodeBuilder) -> list[str]:
+    def pad(self) -> None:
         for node, step in self._steps.items():
             self._pad_step(node, step)
         for node in self._shapes:
@@ -221,7 +222,6 @@ class _Block:
             for position in range(1, len(node.sources)) if node.output in self.cuts else ():
                 self._spread(node, position, makes if position == 1 else 0, node.output)
         walk.drop_named(self._scope.proto.value_info, set(self.cuts))
-        return [self.convolutions[-1].output]
 
 
 def _blocks(scope: Scope) -> Iterator[_Block]:
@@ -234,18 +234,46 @@ def _blocks(scope: Scope) -> Iterator[_Block]:
                     yield block
 
 
-def find_paddings(root: Scope) -> dict[Site, Set[str]]:
-    """Each block's site, with the tensors that it pads. Those keep their names.
+def _site(blocks: list[_Block], scope: Scope) -> Site:
+    nodes = sorted({n for block in blocks for n in block.convolutions}, key=lambda n: n.index)
 
-    The site's nodes are the block's convolutions. Its form edits them and the nodes between them in
-    place, so it is applied before the other sites are found, and is not spliced.
+    def pad(_: NodeBuilder) -> list[str]:
+        for block in blocks:
+            block.pad()
+        return [nodes[-1].output]
+
+    form, x = NativeLayers(pad, "padded"), nodes[0].input(0)
+    return Site(scope, nodes, nodes[0], "linear", inputs=[x], block=_KIND, native=[form])
+
+
+def _chains(blocks: list[_Block]) -> list[list[_Block]]:
+    """Joins the blocks that share a convolution, which is fastest with both its sides padded."""
+    sharing, seen = defaultdict[Node, list[_Block]](list), set[_Block]()
+    for block in blocks:
+        for node in block.convolutions:
+            sharing[node].append(block)
+
+    def neighbours(block: _Block) -> list[_Block]:
+        return [other for node in block.convolutions for other in sharing[node]]
+
+    return [reach([block], neighbours, seen) for block in blocks if block not in seen]
+
+
+def find_paddings(root: Scope, claimed: Set[Node] = frozenset()) -> dict[Site, set[str]]:
+    """The sites that hold none of the `claimed` nodes, with the tensors that each pads.
+
+    A site's nodes are the convolutions of its blocks. Its form edits them and the nodes between
+    them in place, so it is applied before the other sites are found, and is not spliced. The padded
+    tensors keep their names.
     """
-    found: dict[Site, Set[str]] = {}
+    found = {}
     for scope in root.walk():
-        for block in _blocks(scope):
-            nodes = block.convolutions
-            if not all(is_small(node, scope) for node in nodes):
-                form, x = NativeLayers(block.pad, "padded"), [nodes[0].input(0)]
-                site = Site(scope, nodes, nodes[0], "linear", inputs=x, block=_KIND, native=[form])
-                found[site] = block.cuts.keys()
+        blocks = [
+            block
+            for block in _blocks(scope)
+            if claimed.isdisjoint(block.convolutions)
+            and not all(is_small(node, scope) for node in block.convolutions)
+        ]
+        for chain in _chains(blocks):
+            found[_site(chain, scope)] = {name for block in chain for name in block.cuts}
     return found

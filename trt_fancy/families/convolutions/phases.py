@@ -34,14 +34,12 @@ def _reshape(out: NodeBuilder, x: str, sizes: Sequence[int | str]) -> str:
 def _sizes(
     out: NodeBuilder, x: str, lengths: Sequence[Length], op_type: str, folds: Sequence[int]
 ) -> list[int | str]:
-    """`lengths` for a Reshape. An unknown one is `op_type` of that of `x` and of its fold."""
-    if sum(not isinstance(length, int) for length in lengths) < 2:
-        return [length if isinstance(length, int) else -1 for length in lengths]
+    """`lengths` for a Reshape. Unless all are fixed, each is `op_type` of x's and of its fold."""
+    fixed: list[int | str] = [length for length in lengths if isinstance(length, int)]
+    if len(fixed) == len(lengths):
+        return fixed
     shape = out.emit(op_type, out.emit("Shape", x), out.constant([1, 1, *folds], "int64"))
-    return [
-        length if isinstance(length, int) else out.emit("Gather", shape, indices=[axis])
-        for axis, length in enumerate(lengths, 2)
-    ]
+    return [out.emit("Gather", shape, indices=[axis]) for axis in range(2, len(lengths) + 2)]
 
 
 def fold(

@@ -61,6 +61,12 @@ def _is_never_cut_short(old: Length | None, new: Length | None) -> bool:
     return isinstance(new, int) and isinstance(old, int)
 
 
+def _is_disputed(node: Node) -> bool:
+    """Whether ONNX's inference counts an output padding that the runtimes leave out."""
+    given = node.attributes if node.op == "ConvTranspose" else {}
+    return given.get("auto_pad", b"").startswith(b"SAME") and any(given.get("output_padding", ()))
+
+
 class _Fact(NamedTuple):
     """What is known of one tensor. Until the fact is completed, a length may be None."""
 
@@ -210,6 +216,9 @@ class Propagator:
             fact = _Fact(*self._by_rule(node, name), self._is_evaluated(node))
         if not fact.is_complete:
             fact = fact.filled(*self._by_onnx(node, name))
+            if fact.shape and _is_disputed(node) and not self._premises.is_strict:
+                unknown: Any = [None] * (len(fact.shape) - 2)
+                fact = fact._replace(shape=(*fact.shape[:2], *unknown))
         return self._completed(name, fact)
 
     def _is_evaluated(self, node: Node) -> bool:
@@ -244,8 +253,14 @@ class Propagator:
             _log.info("%s is malformed: %r", walk.label(node.proto), error)
         if shape is not None and node.op in ("Range", "Slice") and not self._premises.is_optimistic:
             before = self.shape(node.input(0)) if node.op == "Slice" else [None]
+            bounds = (self.values(name) or () for name in node.sources[1:3])
+            may_wrap = any(
+                isinstance(n, lengths.Polynomial) and lengths.least(n) < 0
+                for values in bounds
+                for n in values
+            )
             shape = [
-                new if _is_never_cut_short(old, new) else None
+                new if _is_never_cut_short(old, new) and (new == old or not may_wrap) else None
                 for old, new in zip(before or (), shape, strict=True)
             ]
         return dtype, None if shape is None else tuple(shape)
