@@ -101,6 +101,16 @@ def test_a_native_form_that_loses_leaves_the_plain_engine(tmp_path, gpu_takes):
     assert done.rewrite.sites[0].reason == "timing showed too little gain"
 
 
+@pytest.mark.rtx
+def test_a_hope_that_could_not_be_timed_is_not_kept(tmp_path, gpu_takes, monkeypatch):
+    gpu_takes(stem=200, mish=200, plugin=100)
+    untimed = lambda self, result, work: TrialResult(work, obstacle="The cause.")  # noqa: E731
+    monkeypatch.setattr(candidates.Candidates, "_try", untimed)
+    done = converted(tmp_path, replace(FP16, no_python=True, include="mish"))
+    assert done.built is done.plain and done.choice.failed and "The cause." in done.choice.message
+    assert "--include mish names sites that need a plugin" in " ".join(done.rewrite.notes)
+
+
 def test_a_turn_on_the_gpu_keeps_others_out_and_may_be_nested(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "_lock_file", lambda: tmp_path / "gpu.lock")
     with (tmp_path / "gpu.lock").open("w") as other:

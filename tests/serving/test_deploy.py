@@ -14,6 +14,7 @@ from trt_fancy import FancyError, Options
 from trt_fancy.execution.portable import PortableRunner
 from trt_fancy.inputs.shapes import resolve_profile
 from trt_fancy.serving.batching import Batcher
+from trt_fancy.serving.settings import read_settings
 from trt_fancy_plugins.saved.reading import read_saved
 from trt_fancy_plugins.saved.runnable import Runnable
 from trt_fancy_plugins.saved.writing import write_engine
@@ -222,6 +223,19 @@ def test_the_probe_does_not_take_rounding_for_interaction():
 
     proto = model("s = Sub(x, far); y = Sigmoid(s)", "T[N,4] x", "T[N,4] y", far=14)
     assert Batcher(Rounding(proto, {"x": [(1, 4), (1, 4), (8, 4)]}), 8, False).warm_up("fp32")
+
+
+@pytest.mark.tensorrt
+def test_a_new_version_may_fix_an_output_size_that_was_open(network, tmp_path):
+    options, folder = Options(sites="none", shapes={"x": (2, 3, 12, 12)}), tmp_path / "r/net"
+    trt_fancy.deploy(network, tmp_path / "r", options, check=False)
+    old = read_settings(folder / "1")
+    outputs = old.interface.outputs
+    opened = {name: replace(info, shape=(None, *info.sizes[1:])) for name, info in outputs.items()}
+    assert opened != outputs
+    replace(old, interface=replace(old.interface, outputs=opened)).save(folder / "1")
+    assert trt_fancy.deploy(network, tmp_path / "r", options, check=False).version == 2
+    assert read_settings(folder / "2").interface.outputs == opened
 
 
 def test_widening_reaches_the_config_and_keeps_edits(tmp_path):

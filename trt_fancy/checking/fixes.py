@@ -57,6 +57,13 @@ def _keeping(options: Options, names: Iterable[str]) -> Options:
     return replace(options, keep_fp32=tuple(dict.fromkeys((*options.keep_fp32, *names))))
 
 
+def _with_sites_of(result: Rewrite, options: Options) -> Options:
+    """`auto` may have chosen by measurement, and a rewrite alone would choose by the cost model."""
+    if options.sites != "auto":
+        return options
+    return replace(options, tuned=frozenset(name for _, name in result.replaced))
+
+
 def added_flags(given: Options, repaired: Options) -> str:
     words = ["--precision", repaired.precision] if repaired.precision != given.precision else []
     if (repaired.sites, repaired.tuned) != (given.sites, given.tuned):
@@ -95,7 +102,8 @@ class Fixes:
         verdicts = reference.judge_model(model, opener or on_cpu, reference.samples)
         return Verdict.worst(verdicts).error_ratio
 
-    def _passes_on_cpu(self, options: Options) -> bool:
+    def _passes_on_cpu(self, fix: Fix, attempt: Attempt) -> bool:
+        options = _with_sites_of(attempt.rewrite, fix.options)
         try:
             return self._error_ratio(rewrite(self._model, options)) <= 1
         except FancyError as error:
@@ -133,7 +141,8 @@ class Fixes:
 
     def _searched(self, attempt: Attempt, on_gpu: bool) -> Iterator[Fix]:
         options, batch, score = attempt.options, attempt.verdict.sample.feeds, self._error_ratio
-        search = Search(self._model, options, attempt.rewrite, batch, score, self._deadline)
+        as_made = _with_sites_of(attempt.rewrite, options)
+        search = Search(self._model, as_made, attempt.rewrite, batch, score, self._deadline)
         found = search.run(on_gpu)
         if found.passed and 0 < found.nodes < found.of_nodes:
             cause = f"The error comes from 16-bit arithmetic{' on the GPU' if on_gpu else ''}"
@@ -153,7 +162,7 @@ class Fixes:
         least = _SHARE_ON_CPU * min(attempt.verdict.error_ratio, 2)
         if self._opener and self._error_ratio(attempt.rewrite) < least:
             return
-        fixes = (fix for fix in self._for_overflow(attempt) if self._passes_on_cpu(fix.options))
+        fixes = (fix for fix in self._for_overflow(attempt) if self._passes_on_cpu(fix, attempt))
         if fix := next(fixes, None):
             yield fix
         else:

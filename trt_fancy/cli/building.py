@@ -18,10 +18,11 @@ from trt_fancy.cli.flags import (
     PathFlag,
 )
 from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json
-from trt_fancy_plugins.errors import MachineError
+from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.saved.manifest import files_of
 
 if TYPE_CHECKING:
+    from trt_fancy.conversion.convert import Conversion
     from trt_fancy.engine.support import Unsupported
     from trt_fancy.options import Options
     from trt_fancy.rewriting.rewrite import Rewrite
@@ -108,6 +109,20 @@ def rewrite(
     say(f"Wrote {output}", "green")
 
 
+def _save_tuning(file: Path, model: Path, options: "Options", done: "Conversion") -> list[str]:
+    """The engine is written already, so what goes wrong is returned as a note."""
+    from trt_fancy.conversion.tuning import tuning_of
+    from trt_fancy.graph.files.io import load_model
+
+    if done.check and done.check.repair:
+        return [f"Warning: {file} was not written. Convert again with the flags of the repair."]
+    try:
+        tuning_of(load_model(model), options, done.choice).save(file)
+    except FancyError as error:
+        return [f"Warning: {file} was not written. {error}"]
+    return []
+
+
 def convert(
     model: Model,
     output: Annotated[
@@ -126,10 +141,8 @@ def convert(
     """Rewrite a model and build its TensorRT engine, and a staged program where that is better."""
     from trt_fancy.conversion.convert import convert
     from trt_fancy.conversion.describe import inspect_engine
-    from trt_fancy.conversion.tuning import tuning_of
     from trt_fancy.doctor import check_one_engine_once
     from trt_fancy.graph.files.filetypes import refuse_overwriting
-    from trt_fancy.graph.files.io import load_model
     from trt_fancy_plugins.gpu import driver
 
     for file in files_of(output):
@@ -150,13 +163,13 @@ def convert(
             inputs=given,
             check=not no_check,
         )
-    if measures and tuning:
-        tuning_of(load_model(model), options, done.choice).save(tuning)
     built, choice, report = done.built, done.choice, inspect_engine(output)
     has_run = choice and choice.speedup
     notes = list(
         filter(None, [check_one_engine_once() if built.plugin_layers and not has_run else None])
     )
+    if measures and tuning:
+        notes += _save_tuning(tuning, model, options, done)
     if done.manifest.tf32_override:
         notes.append(
             "Other programs must set NVIDIA_TF32_OVERRIDE=0 to load this engine. "

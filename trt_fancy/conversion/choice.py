@@ -26,7 +26,7 @@ from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy.timing.bench import NOISE
 from trt_fancy.timing.layers import LayerTiming, beside_copies, scaled_to, total_us
 from trt_fancy.timing.traffic import Traffic
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.saved.reading import ExecutionPath
 from trt_fancy_plugins.trt.flavour import flavour
@@ -77,6 +77,8 @@ class _Chooser:
             result = result or candidates.rewritten(**changes)
             has_plugins = bool(result.plugin_nodes)
             tried = candidates.tried(result, self._plugins[-1] if self._plugins else None)
+            if self._plain_layers and not tried.result.speedup:  # nothing else speaks for it
+                raise MachineError(f"It could not be timed: {tried.result.obstacle}")
         except FancyError as error:
             if isinstance(error, Refused):
                 candidates.plain  # noqa: B018  (if the model itself is at fault, this says why)
@@ -171,7 +173,7 @@ class _Chooser:
         has_plugins = bool(base and base.rewrite.plugin_nodes)
         choice, rest, errors = None, "", dict(self._errors)
         if best:
-            choice = judge(best.result, (base and base.result.speedup) or 1)
+            choice = judge(best.result, (base and base.result.speedup) or 1, has_plugins)
             base = best if choice.kept else base
         elif error := errors.pop(True, None):
             which = "The plugins that auto chose" if has_plugins else "The plugins"

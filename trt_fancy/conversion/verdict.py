@@ -67,12 +67,16 @@ def _with_values(ratio: str, outcome: TrialResult) -> str:
     return f"{ratio}, and gives the same values."
 
 
-def judge(outcome: TrialResult, to_beat: float | None = 1) -> Choice:
-    """`to_beat` is the speed-up without the plugins of `auto`, or None if it chose none."""
+def judge(outcome: TrialResult, to_beat: float | None = 1, others_stay: bool = False) -> Choice:
+    """`to_beat` is the speed-up without the plugins of `auto`, or None if it chose none.
+
+    If `others_stay`, that is the speed-up with the plugins that were asked for or are required.
+    """
     if outcome.speedup is None:
         return Choice(True, f"The choice of plugins was not timed: {outcome.obstacle}")
     speedup = outcome.speedup / (to_beat or 1)
-    ratio = f"With the plugins, the model runs at {speedup:.2f} times its speed without them"
+    which = "the sites that auto added" if others_stay else "the plugins"
+    ratio = f"With {which}, the model runs at {speedup:.2f} times its speed without them"
     ratio += "" if isinstance(outcome.work, Built) else " (staged)"
     if to_beat and speedup < MIN_SPEEDUP:
         message = f"{ratio}. That is under {MIN_SPEEDUP}, so they are left out."

@@ -1,7 +1,7 @@
 """What a rewrite tells the user."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
@@ -151,7 +151,7 @@ def with_reasons(result: Rewrite, reasons: Mapping[str, str]) -> Rewrite:
     return replace(result, sites=sites, notes=[renewed.get(note, note) for note in result.notes])
 
 
-def site_notes(sites: list[SiteReport], found: Iterable[Site], options: Options) -> list[str]:
+def site_notes(sites: list[SiteReport], found: Collection[Site], options: Options) -> list[str]:
     notes = _notes_on_left(sites)
     known = {policy.tuned_name(site.key, form) for site in sites for form in (None, *site.forms)}
     if gone := set(options.tuned or ()) - known:
@@ -165,6 +165,9 @@ def site_notes(sites: list[SiteReport], found: Iterable[Site], options: Options)
             f"TensorRT's own FP16 {', '.join(inexact)} is inexact. For results within 1 ULP, "
             f"add {flags} (or --sites all)."
         )
+    wanted = (site for site in found if options.no_python and site.op and not site.native)
+    if unmet := matches(options.include, (n for site in wanted for n in policy.site_names(site))):
+        notes.append(f"--include {unmet[0]} names sites that need a plugin, and so are left.")
     if patterns := [*options.include, *options.exclude]:
         used = matches(patterns, (name for site in found for name in policy.site_names(site)))
         notes += [f"No site matches {pattern!r}." for pattern in patterns if pattern not in used]

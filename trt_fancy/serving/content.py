@@ -75,7 +75,7 @@ def _why_python(manifest: Manifest) -> str | None:
     if manifest.kernels:
         return (
             "This engine has plugins, which Triton's TensorRT backend cannot load. "
-            "Leave out --backend tensorrt, or convert the model with --sites none."
+            "Leave out --backend tensorrt, or convert the model with --no-python."
         )
     if both := manifest.interface.inputs.keys() & manifest.interface.outputs.keys():
         return (
@@ -234,7 +234,7 @@ def from_onnx(
     model = load_model(path)
     if backend == "tensorrt":
         raise FancyError(
-            "--backend tensorrt serves an engine. Make one with trt-fancy convert --sites none."
+            "--backend tensorrt serves an engine. Make one with trt-fancy convert --no-python."
         )
     batches = _default_batches(model, options)
     options = replace(options, shapes=batches or options.shapes)

@@ -88,6 +88,20 @@ def _covers(new: Settings, old: Settings) -> bool:
     )
 
 
+def _as_open_as(settings: Settings, old: Settings) -> Settings:
+    """An output's size that clients know as open stays so, if this version happens to fix it.
+    Triton's TensorRT backend would refuse a config that differs from its engine."""
+    if settings.backend != "python" or _types(settings) != _types(old):
+        return settings
+    outputs = dict(settings.interface.outputs)
+    for name, info in outputs.items():
+        if info.shape:
+            pairs = zip(info.shape, old.interface.outputs[name].sizes, strict=True)
+            shape = tuple(None if served < 0 else size for size, served in pairs)
+            outputs[name] = replace(info, shape=shape)
+    return replace(settings, interface=replace(settings.interface, outputs=outputs))
+
+
 def fitted(settings: Settings, folder: Path) -> Settings:
     """Adapts `settings` for a new version in `folder`, so that existing clients keep working.
 
@@ -95,6 +109,7 @@ def fitted(settings: Settings, folder: Path) -> Settings:
     the Python backend runs the requests that Triton has gathered one by one.
     """
     old = read_settings(versions(folder)[-1])
+    settings = _as_open_as(settings, old)
     limit = max_batch_size(settings.interface) if old.max_batch_size else 0
     if not _covers(settings, old) or (old.max_batch_size and not limit):
         raise FancyError(
