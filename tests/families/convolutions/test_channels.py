@@ -1,6 +1,7 @@
 """Padding the channels between convolutions changes no result."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support.graphs import assert_same, ints, model, noise, statistics
@@ -126,3 +127,11 @@ def test_blocks_that_share_a_convolution_are_one_site():
     sites, graph = padded(original)
     assert (sites, graph.shape("b")[1], graph.shape("d")[1]) == (1, 64, 72)
     assert_same(original, graph.model, tolerance=1e-4)
+
+
+def test_a_padded_block_may_hold_a_product():
+    original = block(MIDDLES["excitation"], 127)
+    result = rewrite(original, Options("fp16", "all", no_python=True))
+    assert {site.form for site in result.sites if site.rewritten} == {"padded", "product"}
+    onnx.checker.check_model(result.model, full_check=True)
+    assert Graph(result.model).shape("e")[1] == 128

@@ -29,6 +29,8 @@ def single(node, shape, sizes, opset=18):
         (("Conv <strides = [4, 4]>", (8, 3, 4, 4)), "N,3,65,68", 18, "space-to-depth"),
         (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,8", 18, "folded"),
         (UPSAMPLING, "N,16,L", 13, "phases"),
+        (("Conv", (34, 96, 1, 1)), "N,96,1,1", 18, "product"),
+        (("Conv", (96, 34, 1)), "N,34,1", 9, "product"),
         (("ConvTranspose <strides = [2, 2, 2]>", (5, 3, 2, 2, 2)), "N,5,D,H,W", 18, "phases"),
         (("Conv <group = 32, pads = [1, 0, 1, 2]>", (128, 4, 1, 3)), "N,128,H,W", 18, "merged"),
         (("Conv <group = 22, strides = [2]>", (66, 5, 1)), "N,110,L", 9, "merged"),
@@ -47,6 +49,8 @@ def test_each_kind(node, sizes, opset, form):
     [
         (STEM, "1,3,32,32"),
         (NARROW, "N,32,L"),
+        (("Conv <pads = [0, 1]>", (96, 34, 1)), "N,34,1"),
+        (("Conv <strides = [2, 2]>", (8, 3, 3, 3)), "N,3,H,W"),
         (NARROW, "N,32,257"),
         (("Conv <dilations = [9], pads = [9, 9]>", (32, 32, 3)), "N,32,256"),
         (("Conv <group = 32>", (32, 1, 3, 3)), "N,32,16,16"),
@@ -82,6 +86,13 @@ def test_a_length_that_onnx_infers_wrongly_is_not_used():
     result = rewrite(original, NATIVE)
     assert [site.form for site in result.sites] == ["phases"]
     np.testing.assert_allclose(*run(result.model, feeds), *run(original, feeds), atol=1e-4)
+
+
+def test_a_small_stem_is_a_site_before_a_silu():
+    body = "a = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, w); s = Sigmoid(a); y = Mul(a, s)"
+    original = model(body, "T[N,3,H,W] x", "T[N,8,?,?] y", w=noise(8, 3, 3, 3))
+    result = rewritten(original, NATIVE, random_inputs(original, 1, 5), 1e-4)
+    assert [site.form for site in result.sites if site.rewritten] == ["space-to-depth"]
 
 
 def test_a_quantised_convolution_is_left_alone():

@@ -8,6 +8,7 @@ A tensor that is split or concatenated is padded after each of its parts.
 from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -169,9 +170,11 @@ class _Block:
         parts = (np.arange(*ends) for ends in pairwise(sorted(self.cuts[name])))
         return np.concatenate([np.pad(p, (0, -p.size % _MULTIPLE), "edge") for p in parts])
 
-    @property
+    @cached_property
     def convolutions(self) -> set[Node]:
-        return {node for node in (*self._ends, *self._steps) if node.op in CONVOLUTIONS}
+        """Those that are large enough to gain. The others are padded too."""
+        found = (node for node in (*self._ends, *self._steps) if node.op in CONVOLUTIONS)
+        return {node for node in found if not is_small(node, self._scope)}
 
     @property
     def growth(self) -> float:
@@ -262,17 +265,15 @@ def _chains(blocks: list[_Block]) -> list[list[_Block]]:
 def find_paddings(root: Scope, claimed: Set[Node] = frozenset()) -> dict[Site, set[str]]:
     """The sites that hold none of the `claimed` nodes, with the tensors that each pads.
 
-    A site's nodes are the convolutions of its blocks. Its form edits them and the nodes between
-    them in place, so it is applied before the other sites are found, and is not spliced. The padded
-    tensors keep their names.
+    A site's nodes are the large convolutions of its blocks. Its form edits the blocks in place, so
+    it is applied before the other sites are found, and is not spliced. Tensors keep their names.
     """
     found = {}
     for scope in root.walk():
         blocks = [
             block
             for block in _blocks(scope)
-            if claimed.isdisjoint(block.convolutions)
-            and not all(is_small(node, scope) for node in block.convolutions)
+            if block.convolutions and claimed.isdisjoint(block.convolutions)
         ]
         for chain in _chains(blocks):
             found[_site(chain, scope)] = {name for block in chain for name in block.cuts}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Set
 from trt_fancy.families.convolutions.convolution import Convolution, is_small, read_convolution
 from trt_fancy.families.convolutions.folding import Folding, fold
 from trt_fancy.families.convolutions.groups import Merging
+from trt_fancy.families.convolutions.products import Product, has_one_position
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops.categories import CONVOLUTIONS, POINTWISE
@@ -29,13 +30,16 @@ whether it has few outputs."""
 _MORE_TAPS, _MORE_TAPS_IN_A_RUN = 1.4, 2.5
 """Folding spreads a dilated kernel over more taps. Beyond the first ratio that is slower, but up to
 the second it is still cheaper than the copies that it takes to leave a run of folded ones."""
+_MIN_WEIGHTS = 2048
 _IN_A_RUN = POINTWISE | {"BatchNormalization"}
 
 
 def _stem(convolution: Convolution) -> Folding | None:
     axes, inputs = convolution.axes, convolution.inputs
     strided = [axis for axis in axes if axis.stride > 1]
-    is_wide = all(axis.taps >= 5 or axis.stride >= 4 for axis in strided)
+    # TensorRT's kernel for a 3x3 stem is fast, but the one that takes in a SiLU is not.
+    has_silu = any(r.op == "Sigmoid" for r in convolution.scope.readers(convolution.node.output))
+    is_wide = all(axis.taps >= (3 if has_silu else 5) or axis.stride >= 4 for axis in strided)
     if convolution.is_transposed or inputs > _FEW or not strided or not is_wide:
         return None
     if any(axis.dilation > 1 or axis.taps < axis.stride for axis in axes):
@@ -98,7 +102,13 @@ def _small_groups(convolution: Convolution) -> Merging | None:
     return Merging(convolution, count) if (count := next(counts, 0)) else None
 
 
-_KINDS: dict[str, tuple[Callable[[Convolution], Folding | Merging | None], str]] = {
+def _one_position(convolution: Convolution) -> Product | None:
+    is_large = convolution.inputs * convolution.outputs >= _MIN_WEIGHTS
+    return Product(convolution) if is_large and has_one_position(convolution) else None
+
+
+_KINDS: dict[str, tuple[Callable[[Convolution], Folding | Merging | Product | None], str]] = {
+    "convolution of one position": (_one_position, "product"),
     "stem": (_stem, "space-to-depth"),
     "narrow convolution": (_narrow, "folded"),
     "transposed convolution": (_upsampling, "phases"),
@@ -108,7 +118,9 @@ _KINDS: dict[str, tuple[Callable[[Convolution], Folding | Merging | None], str]]
 
 
 def _site(node: Node, scope: Scope) -> Site | None:
-    if not (convolution := read_convolution(node, scope)) or is_small(node, scope):
+    if not (convolution := read_convolution(node, scope)):
+        return None
+    if is_small(node, scope) and not _one_position(convolution):
         return None
     for kind, (rule, name) in _KINDS.items():
         if (form := rule(convolution)) and convolution.has_constant_weights():
