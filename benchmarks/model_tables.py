@@ -118,6 +118,10 @@ def other_models() -> str:
             why = "Plain TensorRT's own engine" if is_plain(row) else "Not timed"
             listed[f"{why}, at batch {row['batch']}"].append(row["model"])
     lines = [f"- {why}: {', '.join(names)}." for why, names in listed.items()]
+    if unsteady := [r["model"] for r in results("whole_models")["rows"] if r.get("unsteady")]:
+        lines.append(
+            f"- Best rounds are given, as they differed by over 3%: {', '.join(unsteady)}."
+        )
     if not all(row.get("checked") for row in _rows(TITLED)):
         lines.append("- The published figures were taken with `--no-check`.")
     return "\n".join(lines) or "Every model that was begun has its row."

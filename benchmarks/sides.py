@@ -41,17 +41,24 @@ def _bounded_turn() -> Iterator[None]:
 
 
 def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
-    """The sides take turns, until three rounds agree: a paused process may have work queued."""
+    """The sides take turns, until three rounds agree: a paused process may have work queued.
+
+    If they never do, each side's best round counts, and the row says so.
+    """
     rounds: dict[str, list[float]] = {side: [] for side in timers}
     with _bounded_turn():
         first = {side: min(timer(1)) for side, timer in timers.items()}
         for count in range(1, _MOST_ROUNDS + 1):
             for side, timer in timers.items():
                 repeats = min(int(_ROUND_MS / first[side]) + 1, 20)
-                rounds[side] = [*rounds[side][-2:], statistics.median(timer(repeats))]
-            if count >= 3 and all(max(own) < 1.03 * min(own) for own in rounds.values()):
+                rounds[side].append(statistics.median(timer(repeats)))
+            if agree := count >= 3 and all(max(r[-3:]) < 1.03 * min(r) for r in rounds.values()):
                 break
-    return {side: round(statistics.median(own), 4) for side, own in rounds.items()}
+    record(unsteady=not agree)
+    return {
+        side: round(statistics.median(own[-3:]) if agree else min(own), 4)
+        for side, own in rounds.items()
+    }
 
 
 def started(runner: GpuRunner, feeds: Feeds) -> tuple[Timer, np.ndarray]:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import jobs, publish, report
+from benchmarks import jobs, publish, report, sides
 from models import darknet
 from tests.support.commands import ROOT, process
 from trt_fancy import Options, convert, load
@@ -54,6 +54,16 @@ def test_a_failure_costs_only_its_own_row(tmp_path, monkeypatch):
     assert rows["hangs"]["failure"].startswith("Interrupted")
     assert rows["hangs"]["unfinished"] == "main" and "unfinished" not in rows["works"]
     assert "begun" in json.loads(gzip.decompress(sheet.dump.read_bytes()))["hangs"]["log"][0]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "expected"),
+    [([9, 2, 2.02, 2.04], 2.02), ([2, *[3] * 7], 2), ([4, 3, 4, 2, 4, 3, 4, 3], 2)],
+    ids=["settles", "is disturbed from then on", "never settles"],
+)
+def test_other_work_on_the_gpu_does_not_count(rounds, expected):
+    times = iter([1, *rounds])
+    assert sides.medians({"side": lambda repeats: [next(times)] * repeats}) == {"side": expected}
 
 
 def test_tables_take_rows_with_gaps(tmp_path, monkeypatch):
