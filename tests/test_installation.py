@@ -30,7 +30,7 @@ def check_installed(folder, *requirements):
         )
     assert b"FusedBiasAct" in (folder / "m.engine").read_bytes()
     with zipfile.ZipFile(folder / "repository/m/1/model.engine.kernels") as kernels:
-        assert sum(name.endswith(".sm_90") for name in kernels.namelist()) == 3
+        assert sum(name.endswith(".sm_90") for name in kernels.namelist()) == 4
 
 
 def test_a_wheel_with_the_oldest_dependencies(tmp_path):

@@ -70,7 +70,7 @@ def test_a_pass_says_what_it_tested(network, tmp_path):
     ]
     report = cli_json("compare", network, *flags)
     assert report["passed"] and not report["warnings"] and "not the kernels" in report["notes"][0]
-    assert [site["activation"] for site in report["sites"]] == ["mish", "gelu", "softplus"]
+    assert [site["activation"] for site in report["sites"]] == ["mish", "gelu", "region"]
     saved = RunResults.load(tmp_path / "r.json")
     assert [run["y"].shape[0] for run in saved["trt-fancy"]] == [2, 1, 8]
 

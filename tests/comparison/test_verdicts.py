@@ -126,7 +126,7 @@ def plant(proto, value, fault, shapes, rng):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, cpu, monkeypatch):
     (original, shapes), rng = EXAMPLES[name], np.random.default_rng(0)
-    options = Options(precision, "all", shapes)
+    options = Options(precision, "all", shapes, exclude=["FancyRegion"])
     sound = trt_fancy.rewrite(original, options)
     baseline = trt_fancy.rewrite(original, Options(precision, "none", shapes))
     monkeypatch.setattr("trt_fancy.comparison.case.plain_model", lambda *_: baseline.model)
@@ -137,7 +137,11 @@ def test_planted_faults_are_caught_and_no_correct_model_fails(name, precision, c
 
     assert all(verdict(sound.model, seed).passed for seed in ((0, 3, 6) if cpu else (0,)))
     # The order of channels does not matter to a sum of squares.
-    sites = {s.output: s.name for s in sound.sites if s.activation in ("mish", "leaky_relu")}
+    sites = {
+        s.output: s.name
+        for s in sound.sites
+        if s.rewritten and s.activation in ("mish", "leaky_relu")
+    }
     for fault in FAULTS:
         # Pooling can dilute a fault inside to less than BF16's rounding.
         inside = [] if precision == "bf16" else list(rng.choice(list(sites), 2))

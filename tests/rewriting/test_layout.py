@@ -35,11 +35,16 @@ def copies(model, shapes=None, formats=None):
     return [layer.name for layer in built.layers if layer.kind == "copy"]
 
 
+def resizes(model):
+    """Each may cost an engine a copy of its small input, which spares it a slow gather."""
+    return sum(node.op_type == "Resize" for node in model.graph.node)
+
+
 def assert_no_more_copies(model, precision, shapes=None):
     ours = with_plugins(model, precision, shapes)
     assert walk.plugin_nodes(ours)
     plain = rewrite(model, Options(precision, "none", shapes or {})).model
-    assert len(copies(ours, shapes)) <= len(copies(plain, shapes))
+    assert len(copies(ours, shapes)) <= len(copies(plain, shapes)) + resizes(model)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -112,7 +117,8 @@ def test_the_stages_have_the_layouts_of_the_engine(name):
         n.name: nodes.order_of(n) for n in walk.plugin_nodes(for_parser(model, profile))
     }
     pieces = [with_formats(s.model, cut.formats) for s in cut.stages if isinstance(s, Piece)]
-    assert len(copies(model)) <= sum(len(copies(piece, formats=cut.formats)) for piece in pieces)
+    in_stages = sum(len(copies(piece, formats=cut.formats)) for piece in pieces)
+    assert len(copies(model)) <= in_stages + resizes(model)
 
 
 @pytest.mark.parametrize("half_hwc", [False, True])

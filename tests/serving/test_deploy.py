@@ -85,7 +85,7 @@ def test_an_engine_ships_with_its_kernels_and_packaging(network, tmp_path):
     trt_fancy.convert(network, tmp_path / "net.engine", Options("fp16", "all", graphs.BATCHES))
     report = cli_json("deploy", tmp_path / "net.engine", "-o", tmp_path / "r", "--arch=sm_80,9.0")
     images = read_saved(tmp_path / "r/net/1/model.engine").images
-    assert report["kernels"] == sum(name.endswith(".sm_90") for name in images) == 3
+    assert report["kernels"] == sum(name.endswith(".sm_90") for name in images) == 4
     assert config_of(tmp_path / "r/net").max_batch_size == 8
     assert (
         "only on the GPU"

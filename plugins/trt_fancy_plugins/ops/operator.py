@@ -121,7 +121,7 @@ class BaseOperator(ABC):
 
     @abstractmethod
     def expected(self, inputs: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields each output in float64, with how far each element may be from that."""
+        """Yields each output for `inputs` in float64, with how far each element may be from it."""
 
     def excerpt(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         """Cuts matching parts out of `arrays` (inputs, then outputs), for a quicker check."""

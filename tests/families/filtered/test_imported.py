@@ -119,4 +119,5 @@ def test_what_the_attributes_leave_open_is_refused(op_type, attributes, message)
 
 def test_a_function_of_the_same_name_is_the_models_own():
     own = '<domain: "local", opset_import: ["" : 18]> bias_act (v) => (r) { r = Neg(v) }'
-    assert not graphs.rewritten(graphs.model("y = local.bias_act(x)", extra=own)).notes
+    original = graphs.model("y = local.bias_act(x)", extra=own)
+    assert not graphs.rewritten(original, graphs.REGIONS).notes

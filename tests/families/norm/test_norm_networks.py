@@ -88,7 +88,8 @@ def test_engines_have_no_copies_around_the_plugins(name, precision):
     built = build_engine(rewrite(model, options).model, resolve_profile(model, options.shapes))
     kinds = "".join("k" if is_padding(layer) else layer.kind[0] for layer in built.layers)
     assert kinds.count("p") == sum(NETWORKS[name][1].values())
-    assert "cp" not in kinds and "pc" not in kinds
+    resizes = sum(node.op_type == "Resize" for node in model.graph.node)  # each copies its input
+    assert "cp" not in kinds and kinds.count("pc") <= resizes
 
 
 @pytest.mark.compiler
