@@ -122,7 +122,8 @@ def test_an_overflow_is_caught_located_and_cured(tmp_path):
 
 def test_bench_and_tuning(tmp_path):
     model = graphs.save(graphs.small_network(2), tmp_path / "m.onnx")
-    report = cli_json("bench", model, "--fp16", "--sites=all", "--per-site", "--repeats=20")
+    flags = ["--fp16", "--sites=all", "--exclude=region:*", "--per-site", "--repeats=20"]
+    report = cli_json("bench", model, *flags)
     assert report["speedup"] == pytest.approx(
         report["plain"]["median_ms"] / report["ours"]["median_ms"]
     )

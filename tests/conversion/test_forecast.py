@@ -94,11 +94,15 @@ def test_a_site_that_became_slow_between_plugins_is_taken_after_all():
     assert searched(plain, [plugin("st"), plugin("m")], [first, None]) == ["m", "m st"]
 
 
-def test_a_fused_node_has_room_only_for_the_bytes_that_it_adds():
-    body = "a = Conv(x, w); s = Add(a, x); b = Conv(s, w); t = Add(b, a); y = Tanh(t)"
+def test_a_sum_that_moved_into_a_convolution_is_charged_for_its_bytes():
+    body = "a = Conv(x, w); s = Mish(a); b = Conv(s, w); t = Add(b, a); y = Tanh(t)"
     traffic = Traffic(model(body, f"{SHAPE} x", f"{SHAPE} y", w=noise(64, 64, 1, 1)), {})
-    fused = Forecast(traffic, SPEED, attributed(layers("bty:900"), traffic), [])
-    assert [fused.freed(plugin(nodes)) for nodes in ("y", "ty")] == pytest.approx([0, 125])
+    offers, plain = [plugin("s"), plugin("ty")], layers("a:200 s:300 b:200 ty:150")
+    expected = Forecast(traffic, SPEED, attributed(plain, traffic), offers)
+    plan = expected.best(offers)
+    assert plan == {offers[0]}
+    expected.learn(plan, attributed(layers("a:200 +s:100 bt:400 y:100"), traffic))
+    assert expected.best(offers) == set(offers)
 
 
 def test_nothing_more_is_built_when_the_first_guess_holds():

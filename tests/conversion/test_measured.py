@@ -102,6 +102,18 @@ def test_a_native_form_that_loses_leaves_the_plain_engine(tmp_path, gpu_takes):
 
 
 @pytest.mark.rtx
+def test_an_engine_that_is_slow_to_build_waits_for_no_python(tmp_path, gpu_takes, monkeypatch):
+    gpu_takes(stem=200, mish=200, plugin=100)
+    for name in ("_FEW_NODES", "_AFFORDABLE_SECONDS", "_AFFORDABLE_BUILDS"):
+        monkeypatch.setattr(candidates, name, 0)
+    done = converted(tmp_path)
+    assert done.program and STEM in done.choice.sites and done.built is done.plain
+    assert done.choice.figures == "Plain TensorRT: 0.800 ms. With plugins: 0.500 ms (1.60x)."
+    assert not done.no_python and "Convert with --no-python" in done.rewrite.notes[-1]
+    assert converted(tmp_path, replace(FP16, no_python=True)).choice.sites == [STEM]
+
+
+@pytest.mark.rtx
 def test_a_hope_that_could_not_be_timed_is_not_kept(tmp_path, gpu_takes, monkeypatch):
     gpu_takes(stem=200, mish=200, plugin=100)
     untimed = lambda self, result, work: TrialResult(work, obstacle="The cause.")  # noqa: E731

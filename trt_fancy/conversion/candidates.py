@@ -35,6 +35,11 @@ _log = logging.getLogger(__name__)
 _PATIENCE_SECONDS, _PATIENCE_BUILDS = 900, 20
 """A trial hangs if it outlasts the two together, the latter in builds of the plain engine."""
 
+_FEW_NODES, _BUILD_GROWTH = 2000, 1.5
+"""Beyond a few nodes, the time of one engine's build grows with this power of their number."""
+_AFFORDABLE_SECONDS, _AFFORDABLE_BUILDS = 45, 3
+"""An engine that is only a second choice may take the longer of these two to build."""
+
 _SLACK = 0.001
 """A few values at the edge of the tolerance do not count against plugins that must stay, nor
 against native forms, which round as often as the plain engine does but at other places."""
@@ -70,7 +75,7 @@ class Candidates:
     profiles: bool = field(default=False, init=False)
     """Each trial also times its candidate's kernels."""
     _needed: Rewrite | None = field(default=None, init=False)
-    _patience: float = field(default=_PATIENCE_SECONDS, init=False)
+    _plain_seconds: float = field(default=0, init=False)
 
     def rewritten(self, **changes: Any) -> Rewrite:
         with _logged("A rewrite"):
@@ -88,14 +93,14 @@ class Candidates:
     @cached_property
     def _plain_or_error(self) -> Built | FancyError:
         """The engine without any plugin: even those of `bare` run as their ONNX functions."""
-        start, bare = time.monotonic(), self.bare
+        bare, start = self.bare, time.monotonic()
         if bare.plugin_nodes:
             bare = replace(bare, model=without_plugins(bare.model))
         try:
             built = self.build(bare)
         except FancyError as error:
             return error
-        self._patience += _PATIENCE_BUILDS * (time.monotonic() - start)
+        self._plain_seconds = time.monotonic() - start
         return built
 
     @property
@@ -103,6 +108,18 @@ class Candidates:
         if isinstance(built := self._plain_or_error, FancyError):
             raise built
         return built
+
+    @property
+    def _patience(self) -> float:
+        return _PATIENCE_SECONDS + _PATIENCE_BUILDS * self._plain_seconds
+
+    def is_slow_to_build(self, result: Rewrite) -> bool:
+        """TensorRT's compiler cannot be interrupted, so this goes by the plain engine's time."""
+        if (nodes := len(result.model.graph.node)) <= _FEW_NODES:
+            return False
+        growth = (nodes / max(len(self.bare.model.graph.node), 1)) ** _BUILD_GROWTH
+        plain = self._plain_seconds if isinstance(self._plain_or_error, Built) else 0
+        return bool(growth * plain > max(_AFFORDABLE_SECONDS, _AFFORDABLE_BUILDS * plain))
 
     @property
     def could_run(self) -> bool:

@@ -32,6 +32,10 @@ from trt_fancy_plugins.saved.reading import ExecutionPath
 from trt_fancy_plugins.trt.flavour import flavour
 
 _log = logging.getLogger(__name__)
+_SKIPPED = (
+    "A faster engine without Python may exist, but would take several times as long to build as "
+    "the plain one, and was not tried. Convert with --no-python to get it."
+)
 
 
 class Chosen(NamedTuple):
@@ -65,16 +69,28 @@ class _Chooser:
         self._plugins: list[Tried] = []
         self._errors: dict[bool, FancyError] = {}
         """The first failure of a candidate with plugins, under True, and of one without."""
-        self._has_sought_native = False
+        self._has_sought_native = self._has_skipped = False
         self._reasons: Mapping[str, str] | None = None
         self._plain_layers: list[LayerTiming] = []
         self._can_host = candidates.path != "engine" or flavour().hosts_plugins
 
-    def _attempt(self, result: Rewrite | None = None, **changes: Any) -> Tried | None:
-        """Tries `result`, or the rewrite with those changes to the options, and records it."""
+    def _is_skipped(self, native: Rewrite) -> bool:
+        """Whether to do without an engine that would only stand beside the plugins."""
+        self._has_skipped |= self._candidates.is_slow_to_build(native)
+        return self._has_skipped
+
+    def _attempt(
+        self, result: Rewrite | None = None, is_spare: bool = False, **changes: Any
+    ) -> Tried | None:
+        """Tries `result`, or the rewrite with those changes to the options, and records it.
+
+        One that `is_spare` is not expected to win, and is skipped if it is slow to build.
+        """
         candidates, has_plugins = self._candidates, not changes.get("no_python")
         try:
             result = result or candidates.rewritten(**changes)
+            if is_spare and self._is_skipped(result):
+                return None
             has_plugins = bool(result.plugin_nodes)
             tried = candidates.tried(result, self._plugins[-1] if self._plugins else None)
             if self._plain_layers and not tried.result.speedup:  # nothing else speaks for it
@@ -107,12 +123,16 @@ class _Chooser:
         search = Search(forecast, trusted, may_use_python, bool(self._needed.plugin_nodes))
         candidates.profiles = True
         for proposal in search:
-            if tried := self._attempt(tuned=proposal.names, no_python=not proposal.with_python):
+            no_python = not proposal.with_python
+            is_spare = no_python and search.plugins_lead()
+            if tried := self._attempt(None, is_spare, tuned=proposal.names, no_python=no_python):
                 taken = [site for site in tried.rewrite.sites if site.replacement in proposal.names]
                 new = stand_ins(tried.rewrite.model, taken, traffic)
                 # The two profiles were made at different times, and the trial's ratio at one.
                 whole_us = total_us(profile.layers) / (tried.result.speedup or 1)
                 search.learn(attributed(scaled_to(tried.result.layers, whole_us), traffic, new))
+            elif is_spare and self._has_skipped:
+                search.skip_native()
             else:
                 search.failed()
         self._reasons = search.why_left()
@@ -124,7 +144,7 @@ class _Chooser:
         if chosen.plugin_nodes and not candidates.obstacle and any(s.forms for s in chosen.sites):
             native = candidates.rewritten(no_python=True, **changes)
             if any(site.form is not None for site in native.sites):
-                self._attempt(native)
+                self._attempt(native, is_spare=self._can_host)
         if chosen.replaced != needed.replaced and (self._can_host or not chosen.plugin_nodes):
             self._attempt(chosen)
         self._given = chosen
@@ -148,6 +168,11 @@ class _Chooser:
                 return
         self._follow()
 
+    @property
+    def _is_best_known(self) -> bool:
+        """Whether the engines that need no Python have been compared."""
+        return self._has_sought_native and not self._has_skipped
+
     def _without_python(self) -> Tried | None:
         """The best candidate that needs no Python, or None if that is the plain engine."""
         asked = [self._least] if self._least and not self._least.rewrite.plugin_nodes else []
@@ -162,7 +187,7 @@ class _Chooser:
             sites = "auto" if self._options.sites == "all" else self._options.sites
             result = candidates.rewritten(no_python=True, sites=sites)
             try:
-                if any(site.form is not None for site in result.sites):
+                if any(s.form is not None for s in result.sites) and not self._is_skipped(result):
                     return candidates.build(result)
             except FancyError as error:
                 _log.info("The engine beside the program is the plain one: %s", error)
@@ -233,7 +258,7 @@ class _Chooser:
         return replace(
             choice,
             plain_ms=plain_ms,
-            no_python_ms=ms(native) if self._has_sought_native else None,
+            no_python_ms=ms(native) if native or self._is_best_known else None,
             plugins_ms=ms(best) if best else None,
             sites=sorted(sites),
             trials=trials,
@@ -272,13 +297,17 @@ class _Chooser:
         choice = choice and self._with_figures(choice, winner, native, with_plugins)
         result = self._reported(winner.rewrite if winner else self._needed)
         work = winner.result.work if winner else candidates.plain
-        timed = (
-            (candidates.plain, self._beside_a_program(native)) if self._has_sought_native else ()
+        staged = None if isinstance(work, Built) else work
+        built = work if isinstance(work, Built) else self._beside_a_program(native)
+        notes = [*(staged.notes if staged else ()), *([_SKIPPED] if self._has_skipped else ())]
+        return Chosen(
+            replace(result, notes=[*result.notes, *notes]),
+            built,
+            staged,
+            choice,
+            candidates.plain if self._has_sought_native else None,
+            self._beside_a_program(native) if self._is_best_known else None,
         )
-        if isinstance(work, Built):
-            return Chosen(result, work, None, choice, *timed)
-        result = replace(result, notes=[*result.notes, *work.notes])
-        return Chosen(result, self._beside_a_program(native), work, choice, *timed)
 
 
 def choose(

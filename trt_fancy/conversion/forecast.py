@@ -115,13 +115,8 @@ class Forecast:
     def _left_of(self, kernel: Kernel, owners: _Owners) -> float:
         """The time of the part of a plain kernel that no replacement takes over."""
         whole, covered = kernel.microseconds, {node for node in kernel.nodes if node in owners}
-        if not covered:
+        if not covered or not kernel.products <= covered:
             return whole
-        if not kernel.products <= covered:
-            moved = self._traffic.moved(kernel.nodes)
-            spared = max(moved - self._traffic.moved(kernel.nodes - covered), 0)
-            at_most = _FUSED_OVER_COPY * spared / self._speed.bytes_per_us
-            return whole - min(whole * spared / (moved or 1), at_most)
         own = kernel.nodes - self._products
         rest = own - covered
         if not rest or (kernel.products and not any(owners[n].is_plugin for n in kernel.products)):
@@ -196,10 +191,21 @@ class Forecast:
         plain engine. Its plugin would free that time too."""
         kernels = _by_node(ours)
         for offer in (one for one in self.costs.keys() - self.measured if one.is_plugin):
-            touched, owners = {k for node in offer.nodes for k in kernels[node]}, _owners([offer])
-            freed = sum(kernel.microseconds - self._left_of(kernel, owners) for kernel in touched)
-            credited = self._plugin_cost(offer) - (freed - self.freed(offer))
-            self.costs[offer] = min(self.costs[offer], credited)
+            now, before = (self._spent(offer, side) for side in (kernels, self._kernels))
+            self.costs[offer] = min(self.costs[offer], self._plugin_cost(offer) - (now - before))
+
+    def _spent(self, offer: Offer, kernels: Mapping[str, list[Kernel]]) -> float:
+        """The time of the offer's nodes. In a product's kernel, that is for the bytes that they
+        add, which is too rough to choose by, but shows when they have moved into one."""
+        total, owners = 0.0, _owners([offer])
+        for kernel in {kernel for node in offer.nodes for kernel in kernels[node]}:
+            total += kernel.microseconds - self._left_of(kernel, owners)
+            if kernel.products - offer.nodes:
+                moved = self._traffic.moved(kernel.nodes)
+                added = max(moved - self._traffic.moved(kernel.nodes - offer.nodes), 0)
+                at_most = _FUSED_OVER_COPY * added / self._speed.bytes_per_us
+                total += min(kernel.microseconds * added / (moved or 1), at_most)
+        return total
 
     def _exchange(
         self, owners: dict[str, Offer], leaving: Set[Offer], coming: Set[Offer] = frozenset()

@@ -43,6 +43,7 @@ class Search:
         self._tried: list[Proposal] = []
         self._failed: list[Proposal] = []
         self._banned: set[Offer] = set()
+        self._only_with_python = False
 
     def _best(self, with_python: bool, explores: bool) -> Proposal:
         """Unless it `explores`, it has no native form whose gain is a mere hope."""
@@ -80,6 +81,9 @@ class Search:
         return gain if gain >= NOISE else 0
 
     def _next(self, builds_left: int) -> Proposal | None:
+        if self._only_with_python:
+            is_first = not any(one.with_python for one in self._tried)
+            return next(filter(self._promise, [self._best(True, explores=is_first)]), None)
         kinds = {one.with_python for one in self._tried}
         native = self._best(False, explores=builds_left > 1 or not kinds)
         if not kinds and self._promise(native):
@@ -117,6 +121,16 @@ class Search:
             self._forecast.learn(plan, kernels)
             self._log_offers("measured", plan)
         self._forecast.measured |= plan
+
+    def plugins_lead(self) -> bool:
+        """Whether the forecast has plugins ahead of the latest proposal."""
+        plans = (self._best(True, explores=True).plan, self._tried[-1].plan)
+        ours, theirs = map(self._forecast.microseconds, plans)
+        return self._may_use_python and _WORTH_A_BUILD * ours < theirs
+
+    def skip_native(self) -> None:
+        """Gives up on an engine without Python. Native forms are then tried beside the plugins."""
+        self._tried[-1], self._only_with_python = Proposal(frozenset(), False), True
 
     def failed(self) -> None:
         """The latest proposal did not build or run, or was wrong. Generated kernels are the first

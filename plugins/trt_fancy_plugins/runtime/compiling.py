@@ -14,7 +14,6 @@ from trt_fancy_plugins.saved.program import EngineStage, Program
 from trt_fancy_plugins.trt.flavour import flavour
 
 T = TypeVar("T")
-_MAX_HEIRS = 48
 
 
 class EngineGroups:
@@ -36,15 +35,10 @@ class EngineGroups:
             names = program.tensors.keys() & {*stage.inputs, *stage.outputs}
             shapes = frozenset(tuple(program.tensors[name].shape) for name in names)
             groups[engine if are_apart else shapes].append(engine)
-            lineages[engine] = files.digest(lineage, *sorted(map(repr, shapes)))
+            lineages[engine] = lineage and files.digest(lineage, *sorted(map(repr, shapes)))
         self._groups = sorted(groups.values(), key=len, reverse=True)
         cached = self._groups if flavour().is_rtx else []
-        # Each group that starts from the kernels of the whole engine keeps a copy of them all.
-        whole = [files.digest(lineage)] if len(cached) <= _MAX_HEIRS else []
-        self._caches = [
-            RuntimeCache(group, resources, [lineages[group[0]], *whole] if lineage else [])
-            for group in cached
-        ]
+        self._caches = [RuntimeCache(group, resources, lineages[group[0]]) for group in cached]
 
     def side_by_side(self, work: Callable[[Engine], T]) -> dict[Engine, T]:
         """The result of `work` for each engine. The engines of one group take turns."""

@@ -90,18 +90,18 @@ class RuntimeCache:
 
     Only one thread at a time may compile into it: TensorRT-RTX 1.6 has crashed with more.
 
-    Variants of one model share `lineages`, the closest first. One that has no kernels of its own
+    Engines with the same `lineage` are variants of one model. One that has no kernels of its own
     yet starts from those of the latest, and so compiles only the kernels that differ.
     """
 
-    def __init__(self, engines: list[Engine], resources: ExitStack, lineages: list[str]) -> None:
+    def __init__(self, engines: list[Engine], resources: ExitStack, lineage: str = "") -> None:
         digests = (engine.digest for engine in engines)
         self._name = f"runtime/{files.digest(*digests, flavour().label, driver.current_gpu().name)}"
         self._is_dynamic = any(engine.is_dynamic for engine in engines)
         saved = files.cache_get(self._name) or b""
         self._saved_size = len(saved)
-        self._latest = [f"runtime/{lineage}.latest" for lineage in lineages]
-        if not saved and (name := next(filter(None, map(files.cache_get, self._latest)), None)):
+        self._latest = lineage and f"runtime/{lineage}.latest"
+        if not saved and self._latest and (name := files.cache_get(self._latest)):
             saved = files.cache_get(name.decode()) or b""
         self._config = engines[0].handle.create_runtime_config()
         self.handle = self._config.create_runtime_cache()
@@ -119,7 +119,7 @@ class RuntimeCache:
                 files.cache_put(self._name, data)
                 self._saved_size = len(data)
                 if self._latest:
-                    files.cache_put(self._latest[0], self._name.encode())
+                    files.cache_put(self._latest, self._name.encode())
 
     def _close(self) -> None:
         self.save()
