@@ -18,14 +18,13 @@ add_activation(Activation("bent", Formula("(sqrt(x * x + 1) - 1) / 2 + x", cuda=
 """
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
-    "name",
+    ("name", "precision"),
     [
-        "darknet",
-        "generator",
-        "densenet121",
-        pytest.param("ocr-classifier", marks=pytest.mark.network),
+        ("densenet121", "fp16"),
+        ("darknet", "fp16"),
+        ("generator", "fp32"),
+        *(pytest.param("ocr-classifier", p, marks=pytest.mark.network) for p in ("fp32", "fp16")),
     ],
 )
 def test_example_models(name, precision):

@@ -133,17 +133,17 @@ class Search:
         self._tried[-1], self._only_with_python = Proposal(frozenset(), False), True
 
     def failed(self) -> None:
-        """The latest proposal did not build or run, or was wrong. Generated kernels are the first
-        suspects, so that a fault in one does not cost the gain of the other plugins."""
+        """The latest proposal did not build or run, or was wrong. Generated kernels and untried
+        native forms are the first suspects, so that they do not cost the other plugins' gain."""
         self._failed.append(proposal := self._tried[-1])
         untested = proposal.plan - self._forecast.measured
         offers = self._forecast.costs.keys() - self._forecast.measured
-        if any(offer.is_region for offer in untested):
-            self._banned |= {offer for offer in offers if offer.is_region}
-        elif proposal.with_python:
-            self._banned |= {offer for offer in offers if offer.is_plugin}
-        else:
+        if not proposal.with_python:
             self._banned |= untested
+        elif any(offer.is_region or not offer.is_plugin for offer in untested):
+            self._banned |= {offer for offer in offers if offer.is_region or not offer.is_plugin}
+        else:
+            self._banned |= {offer for offer in offers if offer.is_plugin}
 
     def why_left(self) -> dict[str, str]:
         """For the key of each site, the reason to give if it is left."""
