@@ -257,3 +257,13 @@ def test_the_vectors_of_squeeze_and_excite_cross_a_cut_channels_last():
     given = feeds(2, C, 8, 8)
     got = stages.run_stages(stages.cut_for(rewrite(model, graphs.REGIONS).model, {}), given)
     np.testing.assert_allclose(got["y"], graphs.run(model, given)[0], atol=1e-4)
+
+
+def test_with_no_profile_auto_takes_a_norm_of_activations_and_not_one_of_weights():
+    assert rewrite(block("FRN", f"32,{C},64,64"), Options("fp16")).plugin_nodes == 1
+    body = """m = Mul(k, s); q = Mul(m, m); t = ReduceSum(q, within); r = Sqrt(t); w = Div(m, r)
+        y = Conv(x, w)"""
+    inputs, k = "T[1,512,6,6] x, T[1,512,1,1] s", noise(512, 512, 3, 3)
+    model = graphs.model(body, inputs, "T[1,512,4,4] y", k=k, within=ints(1, 2, 3))
+    (region,) = (site for site in rewrite(model, Options("fp16")).sites if site.is_region)
+    assert not region.rewritten and "full size" in region.reason

@@ -15,6 +15,8 @@ def worth(site: Site, dtype: str) -> Worth:
     program = site.op.program
     if dtype == "float32":
         return Worth(False, "in FP32, no gain was measured")
+    if not program.is_full(0):  # as when StyleGAN2 demodulates its weights
+        return Worth(False, "no run-time input has its full size, and no gain was measured there")
     if not is_among_convolutions(str(site.inputs[0]), site.output, site.scope):
         return Worth(False, "away from convolutions, only a profile could show a gain")
     steps = set(full_size_steps(program))
