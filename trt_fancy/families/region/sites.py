@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from trt_fancy.families.refusals import plugin_site
 from trt_fancy.families.region import operators
@@ -24,6 +25,13 @@ from trt_fancy_plugins.ops.region.program import LIMITS
 
 _LEAST_OPSET = 9
 Parts = list[list[Node]]
+
+
+class _Ends(NamedTuple):
+    """The nodes whose results are a region's outputs, the last first; and its `Site.measures`."""
+
+    nodes: list[Node]
+    measures: dict[str, str]
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -89,74 +97,80 @@ class _Finder:
             for node in reach([measure], readers)
         )
 
-    def _attempt(self, nodes: list[Node], sees_through: bool) -> Site | Parts:
-        """The site of all these nodes, or else the smaller groups to try."""
-        scope, groups, inside = self._scope, self._groups, set(nodes)
-        reader = Reader(scope, groups.transparent if sees_through else ())
-        if misfit := self._read(reader, nodes):
-            return groups.cut_before(nodes, misfit)
+    def _ends(self, nodes: list[Node], reader: Reader) -> _Ends | Node:
+        """What the rest of the graph needs of `nodes`, or else a node that must end the region."""
+        scope, inside, ends = self._scope, set(nodes), _Ends([], {})
         read = reader.values.keys() - {node.output for node in nodes}
-        measures: dict[str, str] = {}
-        ends = []
+        measured = {
+            n for name in read if scope.is_static(name) for n in self._groups.measured(name)
+        }
         for node in reversed(nodes):
             is_end = node.output in scope.outputs
             for other in set(scope.readers(node.output)) - inside:
-                if other.op not in SHAPE_READERS:
-                    is_end |= not scope.is_static(other.output) or self._is_needed(
-                        other, inside, read
-                    )
-                elif self._is_needed(other, inside, read):
-                    if (stand_in := self._stand_in(other, reader, inside)) is not None:
-                        measures[other.output] = stand_in
-                    elif any(node.output in groups.measured(n) for n in read if scope.is_static(n)):
-                        return groups.cut_after(nodes, node)
-                    else:
-                        is_end = True
-            ends += [node] if is_end else []
-        for node in ends:
-            value = reader.values.get(node.output)
-            is_float = scope.dtype(node.output) in FLOAT_TYPES
-            if not (value and isinstance(value.term, Step) and value.dims and is_float):
-                return groups.cut_after(nodes, node)
-        if not ends or ends[0] is not nodes[-1]:
+                if scope.is_static(other.output) and not self._is_needed(other, inside, read):
+                    continue
+                is_measure = other.op in SHAPE_READERS
+                if is_measure and (stand_in := self._stand_in(other, reader, inside)) is not None:
+                    ends.measures[other.output] = stand_in
+                elif is_measure and node.output in measured:
+                    return node
+                else:
+                    is_end = True
+            ends.nodes.extend([node] if is_end else [])
+        for node in ends.nodes:
+            term, dims, _ = reader.values[node.output]
+            if not (isinstance(term, Step) and dims and scope.dtype(node.output) in FLOAT_TYPES):
+                return node
+        return ends
+
+    def _site(self, nodes: list[Node], reader: Reader, ends: _Ends, assembly: Assembly) -> Site:
+        """It also holds the views that only it reads through, and those of any other site."""
+        scope, inside, program = self._scope, set(nodes), assembly.program
+        for view in sorted(reader.seen_through, key=lambda node: -node.index):
+            readers = self._live([r for name in view.proto.output for r in scope.readers(name)])
+            is_own = readers <= inside and scope.outputs.isdisjoint(view.proto.output)
+            inside.update([view] if is_own or self._holders[view] else [])
+        site = plugin_site(
+            scope,
+            sorted(inside, key=lambda node: node.index),
+            next(node for node in reversed(nodes) if _is_arithmetic(node) or node is nodes[0]),
+            Region(program),
+            [given.tensor for given in assembly.inputs],
+            block=kind_of(program),
+            more_outputs=[node.output for node in ends.nodes[1:]],
+            is_region=True,
+            measures=ends.measures,
+        )
+        return replace(site, activation=activation_of(program))
+
+    def _attempt(self, nodes: list[Node], sees_through: bool) -> Site | Parts:
+        """The site of all these nodes, or else the smaller groups to try."""
+        groups = self._groups
+        reader = Reader(self._scope, groups.transparent if sees_through else ())
+        if misfit := self._read(reader, nodes):
+            return groups.cut_before(nodes, misfit)
+        if isinstance(ends := self._ends(nodes, reader), Node):
+            return groups.cut_after(nodes, ends)
+        if ends.nodes[:1] != nodes[-1:]:
             return groups.connected(nodes[:-1])
-        outputs = [(reader.values[node.output], scope.dtype(node.output)) for node in ends]
+        outputs = [(reader.values[n.output], self._scope.dtype(n.output)) for n in ends.nodes]
         assembly = Assembly(reader.steps, reader.reduced, outputs)
         program = assembly.program
         for step in assembly.small_statistics():
             return groups.cut_before(nodes, reader.statistics[step])
-        for node, out in zip(ends, program.outputs, strict=True):
+        for node, out in zip(ends.nodes, program.outputs, strict=True):
             if not program.can_write(out):
                 return groups.cut_after(nodes, node)
-        if reader.seen_through and not program.fault() and not has_wide_accesses(program):
-            opaque = self._attempt(nodes, sees_through=False)
-            if isinstance(opaque, Site) and isinstance(opaque.op, Region):
-                if has_wide_accesses(opaque.op.program):  # as after a SpaceToDepth
-                    return opaque
         if program.fault() or not isinstance(assembly.inputs[0].tensor, str):
-            if sees_through and reader.seen_through:
+            if reader.seen_through:
                 return self._attempt(nodes, sees_through=False)
             return groups.cut_before(nodes, nodes[len(nodes) // 2])
-        for view in sorted(reader.seen_through, key=lambda node: -node.index):
-            readers = self._live([r for name in view.proto.output for r in scope.readers(name)])
-            if self._holders[view] or (
-                readers <= inside and scope.outputs.isdisjoint(view.proto.output)
-            ):
-                inside.add(view)
-        inputs = [given.tensor for given in assembly.inputs]
-        anchor = next(node for node in reversed(nodes) if _is_arithmetic(node) or node is nodes[0])
-        site = plugin_site(
-            scope,
-            sorted(inside, key=lambda node: node.index),
-            anchor,
-            Region(program),
-            inputs,
-            block=kind_of(program),
-            more_outputs=[node.output for node in ends[1:]],
-            is_region=True,
-            measures=measures,
-        )
-        return replace(site, activation=activation_of(program))
+        if reader.seen_through and not has_wide_accesses(program):  # as after a SpaceToDepth
+            opaque = self._attempt(nodes, sees_through=False)
+            if isinstance(opaque, Site) and isinstance(opaque.op, Region):
+                if has_wide_accesses(opaque.op.program):
+                    return opaque
+        return self._site(nodes, reader, ends, assembly)
 
     def _adds_nothing(self, nodes: list[Node], views: Iterable[Node]) -> bool:
         """Whether another family has a site for all this work. A norm's own site needs no help
