@@ -219,7 +219,7 @@ def test_strings_and_sequences(tmp_path, odd):
 def test_a_users_script_can_neither_exit_print_nor_be_overwritten(good, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("raise SystemExit(0)")
-    assert "exited" in refused("compare", good, "--inputs", script)
+    assert "SystemExit" in refused("compare", good, "--inputs", script)
     script.write_text("print('hello')")
     assert cli("inspect", good, "--activations", script, "--json").stdout.startswith("{")
     assert (

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trt_fancy.cli.flags import ModelFlags, Texts, flag
+from trt_fancy.inputs.scripts import failure_of
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input
 
@@ -42,7 +43,8 @@ def _read_hook(path: Path) -> Callable[[Any], object]:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
             configure = runpy.run_path(str(path)).get("configure")
     except (Exception, SystemExit) as error:  # the user's code can raise anything
-        raise FancyError(f"The builder hook {path} failed with {error!r}. Correct it.") from error
+        cause = failure_of(path, error)
+        raise FancyError(f"The builder hook {path} failed: {cause}. Correct it.") from error
     if not callable(configure):
         raise FancyError(f"{path} has no function configure(config). Define it.")
 

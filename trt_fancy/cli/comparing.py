@@ -118,7 +118,6 @@ def compare(
     from trt_fancy.graph.files.filetypes import refuse_overwriting
     from trt_fancy.graph.files.io import data_files, load_model
     from trt_fancy.inputs import feeds
-    from trt_fancy.inputs.shapes import model_inputs
     from trt_fancy.options import with_shapes_of
 
     options, graph = flags.options(), load_model(model)
@@ -132,7 +131,7 @@ def compare(
     read += [engine, manifest_path(engine)] if engine else []
     for target in targets:
         refuse_overwriting(target, read)
-    given = feeds.read_feeds(inputs or (), list(model_inputs(graph)))
+    given = feeds.read_model_feeds(inputs or (), graph)
     options = flags.tuned(model, with_shapes_of(options, graph, given))
     with search_progress(options.searches) as progress:
         result = compare(

@@ -36,7 +36,7 @@ InputsFlag = Annotated[
     Option(
         "--inputs",
         metavar="FILE",
-        help=".npz, .npy, Polygraphy JSON, or a script with load_data(). Default: random.",
+        help=".npz, .npy, JSON, or a script with load_data(). Default: random.",
     ),
 ]
 NoCheck = Annotated[
@@ -168,14 +168,13 @@ class ModelFlags:
     ) -> "tuple[Options, list[Feeds]]":
         """Returns the complete options, and the batches of --inputs, which also set shapes."""
         from trt_fancy.graph.files.io import load_model
-        from trt_fancy.inputs.feeds import read_feeds
-        from trt_fancy.inputs.shapes import model_inputs
+        from trt_fancy.inputs.feeds import read_model_feeds
         from trt_fancy.options import with_shapes_of
 
         options, given = options or self.options(), []
         if self.inputs:
             graph = load_model(model)
-            given = read_feeds(self.inputs, list(model_inputs(graph)))
+            given = read_model_feeds(self.inputs, graph)
             options = with_shapes_of(options, graph, given)
         options = self.tuned(model, options)
         return self._searched(model, options, given) if options.searches else options, given

@@ -24,7 +24,7 @@ INSTEAD = {
     "--computeCapabilities": "--arch",
     "--hardwareCompatibilityLevel": "--hardware-compatible LEVEL",
     "--versionCompatible": "--version-compatible",
-    "--loadInputs": "--inputs FILE",
+    "--loadInputs": "--inputs FILE, with the arrays saved by numpy.savez",
     "--dumpProfile": "bench --per-layer",
     "--dumpLayerInfo": "inspect ENGINE --json",
     "--verbose": "trt-fancy -v COMMAND",

@@ -1,6 +1,7 @@
 """Input data from the user's files, and the range of indices that a model accepts."""
 
 import io
+import json
 import runpy
 import sys
 import zipfile
@@ -15,13 +16,17 @@ from onnx import ModelProto
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.scope import Graph
+from trt_fancy.inputs.scripts import failure_of
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.io.interface import Feeds, without_bf16
+from trt_fancy_plugins.io.tensors import shape_text
 
 _COPIES = RESHAPES | {"Cast", "Expand", "Identity"}
+_HOW_TO_WRITE_JSON = 'Write nested lists of numbers by input name: {"x": [[1, 2], [3, 4]]}.'
+_HOW_TO_WRITE_SCRIPT = "Write one that yields dicts from input names to arrays."
 
 
 def index_limits(model: ModelProto) -> dict[str, int]:
@@ -44,14 +49,6 @@ def index_limits(model: ModelProto) -> dict[str, int]:
     return limits
 
 
-def _from_polygraphy(text: bytes) -> Any:
-    from polygraphy.json import from_json
-
-    if b"torch.Tensor" in text:  # Polygraphy would unpickle these
-        raise ValueError("it holds torch tensors; save numpy arrays instead")
-    return from_json(text.decode("utf-8-sig"))
-
-
 def copied(batches: Iterable[Mapping[str, Any]]) -> list[Feeds]:
     """Each batch is copied as it comes, because a loader may refill one buffer."""
     found = []
@@ -64,23 +61,53 @@ def copied(batches: Iterable[Mapping[str, Any]]) -> list[Feeds]:
     return found
 
 
+def _json_array(name: str, value: Any) -> Any:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise FancyError(f"the lists in {name!r} differ in length. Make them equal.") from error
+    if array.dtype.kind in "OU" and not isinstance(value, np.ndarray):
+        raise FancyError(f"{name!r} holds text, null or an object. {_HOW_TO_WRITE_JSON}")
+    return array
+
+
+def _from_json(content: bytes) -> list[Feeds]:
+    """Reads Polygraphy's files, and nested lists by input name."""
+    from polygraphy.json import from_json
+
+    try:
+        text = json.dumps(json.loads(content))  # in one spelling, whatever its escapes
+    except ValueError as error:
+        raise FancyError(f"it is not valid JSON ({error}). {_HOW_TO_WRITE_JSON}") from error
+    if "torch.Tensor" in text:  # Polygraphy would unpickle these
+        raise FancyError("it holds torch tensors. Save numpy arrays instead.")
+    loaded = from_json(text)
+    batches = loaded if isinstance(loaded, list) else [loaded]
+    if not all(isinstance(batch, Mapping) for batch in batches):
+        raise FancyError(f"it does not name its inputs. {_HOW_TO_WRITE_JSON}")
+    return [{name: _json_array(name, value) for name, value in batch.items()} for batch in batches]
+
+
 def _from_script(path: Path) -> list[Feeds]:
     """The script can import its neighbours, as it could if Python ran it."""
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     try:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
-            return copied(runpy.run_path(str(path))["load_data"]())
+            if not callable(load_data := runpy.run_path(str(path)).get("load_data")):
+                raise FancyError(f"it defines no load_data(). {_HOW_TO_WRITE_SCRIPT}")
+            if not isinstance(batches := load_data(), Iterable):
+                raise FancyError(f"its load_data() gives no batches. {_HOW_TO_WRITE_SCRIPT}")
+            return copied(batches)
+    except FancyError:
+        raise
+    except (Exception, SystemExit) as error:  # a user's script can raise anything
+        raise FancyError(f"{failure_of(path, error)}. Correct the script.") from error
     finally:
         sys.path.remove(folder)
 
 
-def _read(path: Path, names: Sequence[str]) -> list[Feeds]:
-    content = read_input(path)
-    if path.suffix.lower() == ".py":
-        return _from_script(path)
-    if path.suffix.lower() == ".json":
-        return copied(_from_polygraphy(content))
+def _from_numpy(content: bytes, names: Sequence[str]) -> Feeds:
     if not content.startswith((b"PK", b"\x93NUMPY")):
         raise ValueError("it is neither a numpy file nor named .json or .py")
     loaded = np.load(io.BytesIO(content), allow_pickle=False)
@@ -89,36 +116,49 @@ def _read(path: Path, names: Sequence[str]) -> list[Feeds]:
             raise ValueError(
                 f"it holds one array, and the model needs {', '.join(map(repr, names))}"
             )
-        return [{names[0]: loaded}]
+        return {names[0]: loaded}
     arrays = dict(loaded)
-    return [
-        {names[0]: arrays["arr_0"]} if list(arrays) == ["arr_0"] and len(names) == 1 else arrays
-    ]
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise ValueError("it is an archive of other things than numpy arrays, as torch.save writes")
+    return {names[0]: arrays["arr_0"]} if list(arrays) == ["arr_0"] and len(names) == 1 else arrays
+
+
+def _read(path: Path, names: Sequence[str]) -> list[Feeds]:
+    content, suffix = read_input(path), path.suffix.lower()
+    try:
+        if suffix not in (".py", ".json"):
+            return [_from_numpy(content, names)]
+        if not (batches := _from_script(path) if suffix == ".py" else _from_json(content)):
+            raise ValueError("it holds no batch")
+        return batches
+    except FancyError as error:
+        raise FancyError(f"Cannot read inputs from {path}: {error}") from error
+    except Exception as error:  # numpy and Polygraphy raise many kinds for a damaged file
+        is_pickled = "allow_pickle" in str(error)
+        reason = "it holds Python objects, which are never unpickled" if is_pickled else str(error)
+        raise FancyError(
+            f"Cannot read inputs from {path}: {reason.rstrip('.')}. Give arrays by input name, "
+            "for example with numpy.savez."
+        ) from error
 
 
 def read_feeds(paths: Iterable[Path], names: Sequence[str]) -> list[Feeds]:
-    """The batches in .npz, .npy and Polygraphy JSON files, and from scripts with a
-    `load_data()`."""
-    batches = []
+    """The batches in .npz, .npy and JSON files, and from scripts with a `load_data()`."""
+    return [batch for path in paths for batch in _read(path, names)]
+
+
+def read_model_feeds(paths: Iterable[Path], model: ModelProto) -> list[Feeds]:
+    """As `read_feeds`, and names the file in which an array has another rank than its input."""
+    inputs, batches = model_inputs(model), []
     for path in paths:
-        try:
-            if not (found := _read(path, names)):
-                raise ValueError("it holds no batch")
-        except FancyError:
-            raise
-        except (Exception, SystemExit) as error:  # a user's script can raise anything
-            reason = (
-                "it holds Python objects, which are never unpickled"
-                if "allow_pickle" in str(error)
-                else error
-            )
-            reason = "it defines no load_data()" if error.args == ("load_data",) else reason
-            reason = "the script exited" if isinstance(error, SystemExit) else reason
-            raise FancyError(
-                f"Cannot read inputs from {path}: {reason}. Give arrays by input name, "
-                "for example with numpy.savez."
-            ) from error
-        batches += found
+        batches += (found := _read(path, list(inputs)))
+        for name, array in (item for batch in found for item in batch.items()):
+            if name in inputs and (shape := inputs[name].shape) and array.ndim != len(shape):
+                raise FancyError(
+                    f"In {path}, {name!r} has the shape {shape_text(array.shape)}, but the model "
+                    f"takes {shape_text(shape)}. Save it with all {len(shape)} axes, also those "
+                    "of length 1."
+                )
     return batches
 
 
