@@ -28,7 +28,7 @@ def recorded_gain() -> str:
     plain, ours = row["plain"], row["ours"]
     return (
         f"On an {results['machine']['gpu']}, our benchmark recorded {plain:.2f} ms for plain "
-        f"TensorRT and {ours:.2f} ms for it, staged: {plain / ours:.1f} times as fast."
+        f"TensorRT and {ours:.2f} ms with the blocks fused: {plain / ours:.1f} times as fast."
     )
 
 
@@ -36,18 +36,23 @@ def main() -> None:
     model, rewritten = model_path(MODEL, OUT), OUT / f"{MODEL}-fp16.onnx"
     ((name, shape),) = entry(MODEL).shapes(1).items()
     given = f"{model} --fp16 --shape {name}:{shape_text(shape)}"
-    step("See which blocks would be fused", f"inspect {given}")
-    step("Put plugins where they gain", f"rewrite {given} -o {rewritten}")
+    print(
+        f"{model} is a style-transfer network with seeded weights.\n"
+        "Its instance norms, each with the ReLU or the residual sum after it, are slow in TensorRT."
+    )
+    step("See which blocks would be fused, and why", f"inspect {given}")
     if obstacle := driver.why_no_gpu() or why_no_engines():
+        step("Fuse each of those blocks into one plugin", f"rewrite {given} -o {rewritten}")
         step("Check it against the original, on the CPU", f"compare {given} --cpu --batches 1")
-        print(f"\n== Result\n{rewritten} has the plugins and gives the original's answers.")
+        print(f"\n== Result\n{rewritten} has the fused blocks, and gives the original's answers.")
         print(recorded_gain())
         print("\n== Next\nRun `make demo` on a machine with an NVIDIA GPU to time it yourself.")
         if not driver.why_no_gpu():
             print(f"This one has a GPU, but: {obstacle}")
     else:
         engine = OUT / f"{MODEL}.engine"
-        step("Time it beside plain TensorRT, and save the faster", f"convert {given} -o {engine}")
+        title = "Fuse them, time that beside plain TensorRT, and save the faster"
+        step(title, f"convert {given} -o {engine}")
         step(
             "Check that file against the original", f"compare {model} --engine {engine} --batches 1"
         )

@@ -19,7 +19,7 @@ from trt_fancy.cli.flags import (
 )
 from trt_fancy.cli.output import progress_bar, say, say_check, say_notes, show_json
 from trt_fancy_plugins.errors import FancyError, MachineError
-from trt_fancy_plugins.saved.manifest import files_of
+from trt_fancy_plugins.saved.manifest import files_of, manifest_path
 
 if TYPE_CHECKING:
     from trt_fancy.conversion.convert import Conversion
@@ -88,7 +88,7 @@ def rewrite(
     no_check: NoCheck = False,
     json: Json = False,
 ) -> None:
-    """Write a portable ONNX model with plugin nodes."""
+    """Write the rewritten model as portable ONNX, and build nothing."""
     from trt_fancy.engine.guarding import rewrite_file
     from trt_fancy.graph.files.filetypes import refuse_overwriting
 
@@ -104,6 +104,7 @@ def rewrite(
     if json:
         show_json(result, output=output, check=check)
         return
+    sites.show_replaced(result.sites)
     _summarise(result, "rewritten")
     say_check(check)
     say(f"Wrote {output}", "green")
@@ -138,7 +139,7 @@ def convert(
     path: PathFlag = "auto",
     json: Json = False,
 ) -> None:
-    """Rewrite a model and build its TensorRT engine, and a staged program where that is better."""
+    """Fuse a model's slow blocks, build its TensorRT engine, and check the result."""
     from trt_fancy.conversion.convert import convert
     from trt_fancy.conversion.describe import inspect_engine
     from trt_fancy.doctor import check_one_engine_once
@@ -194,6 +195,7 @@ def convert(
             notes=notes,
         )
         return
+    sites.show_replaced(done.rewrite.sites)
     _summarise(done.rewrite, "rewritten")
     say_notes(notes)
     types = ", ".join(f"{count} in {dtype}" for dtype, count in built.layer_types.items()) or "none"
@@ -209,3 +211,4 @@ def convert(
     engines.say_engine(report, output)
     for file in (output, *(output.with_name(one["file"]) for one in done.manifest.beside.values())):
         say(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB)", "green")
+    say(f"Wrote {manifest_path(output)}, which describes it. Keep the files together.", "green")

@@ -43,6 +43,8 @@ def say_engine(report: "EngineReport", path: Path) -> None:
             f"The staged program {Path(program.file).name} has {program.engines} engine(s), and "
             f"{_launches(program.layers)}. It needs Python and trt_fancy_plugins."
         )
+    if report.layers and report.interface and (count := len(report.interface.profiles)) > 1:
+        say(f"TensorRT lists its kernels for each of the {count} profiles, so one run has fewer.")
     if program and is_engine:
         say("load, run, bench, compare and deploy use the program in place of the engine.")
     if report.gpus:

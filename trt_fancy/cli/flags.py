@@ -29,7 +29,11 @@ ModelOrEngine = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 PathFlag = Annotated[
-    ExecutionPath, Option("--path", help="One engine with plugin layers, or staged.")
+    ExecutionPath,
+    Option(
+        "--path",
+        help="How plugins run: as layers of one engine, or staged between plain engines.",
+    ),
 ]
 InputsFlag = Annotated[
     list[Path] | None,
@@ -53,6 +57,7 @@ def flag(panel: str, name: str, help: str, metavar: str | None = None, *aliases:
 
 
 _flag = functools.partial(flag, "Model")
+_shapes = functools.partial(flag, "Shapes")
 _pattern = functools.partial(_flag, metavar="PATTERN")
 
 
@@ -65,11 +70,17 @@ def _factor(text: str) -> tuple[str, int]:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    precision: Annotated[Precision | None, _flag("--precision", "Default: fp32.")] = None
+    precision: Annotated[
+        Precision | None, _flag("--precision", "The float type to cast to. Default: fp32.")
+    ] = None
     fp16: Annotated[bool, _flag("--fp16", "The same as --precision fp16, as in trtexec.")] = False
     sites: Annotated[
         Literal["auto", "all", "none", "tuned"],
-        _flag("--sites", "Which sites are replaced. Default: auto."),
+        _flag(
+            "--sites",
+            "Which blocks to replace: those that gain (auto, the default), all, none, "
+            "or those that timing on a GPU chose (tuned).",
+        ),
     ] = "auto"
     no_python: Annotated[
         bool, _flag("--no-python", "Use no plugins, so that trtexec and C++ load the result.")
@@ -78,27 +89,30 @@ class ModelFlags:
         Path | None, _flag("--tuning", "Where --sites tuned saves its choice, or finds it.", "FILE")
     ] = None
     shape: Annotated[
-        Texts, _flag("--shape", "NAME:1x3x224x224, or NAME:MIN,OPT,MAX.", "NAME:SHAPE", "--shapes")
+        Texts,
+        _shapes("--shape", "NAME:1x3x224x224, or NAME:MIN,OPT,MAX.", "NAME:SHAPE", "--shapes"),
     ] = None
     dim: Annotated[
-        Texts, _flag("--dim", "A named dimension of all inputs: SIZE, or MIN,OPT,MAX.", "NAME=SIZE")
+        Texts,
+        _shapes("--dim", "A named dimension of all inputs: SIZE, or MIN,OPT,MAX.", "NAME=SIZE"),
     ] = None
     profile: Annotated[
         Texts,
-        _flag(
+        _shapes(
             "--profile",
             "One of several optimisation profiles, written like --shape and --dim.",
             "SHAPES",
         ),
     ] = None
-    min_shapes: Annotated[str | None, _flag("--minShapes", "As in trtexec.")] = None
-    opt_shapes: Annotated[str | None, _flag("--optShapes", "As in trtexec.")] = None
-    max_shapes: Annotated[str | None, _flag("--maxShapes", "As in trtexec.")] = None
+    min_shapes: Annotated[str | None, _shapes("--minShapes", "As in trtexec.", "SHAPES")] = None
+    opt_shapes: Annotated[str | None, _shapes("--optShapes", "As in trtexec.", "SHAPES")] = None
+    max_shapes: Annotated[str | None, _shapes("--maxShapes", "As in trtexec.", "SHAPES")] = None
     include: Annotated[
-        Texts, _pattern("--include", "Also rewrite sites with this activation or node name.")
+        Texts,
+        _pattern("--include", "Also replace the blocks with this activation, plugin or node name."),
     ] = None
     exclude: Annotated[
-        Texts, _pattern("--exclude", "Leave sites with this activation or node name.")
+        Texts, _pattern("--exclude", "Leave the blocks with this activation, plugin or node name.")
     ] = None
     keep_fp32: Annotated[
         Texts,

@@ -98,7 +98,7 @@ def doctor(json: Json = False) -> None:
         show_json(ok=usable, checks=checks)
     else:
         show_table(
-            ("", "", "detail, or the fix"),
+            ("check", "result", "detail, or the fix"),
             [(c.name, "ok" if c.ok else "no", c.detail) for c in checks],
         )
     if not usable:

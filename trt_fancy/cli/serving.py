@@ -79,9 +79,9 @@ def deploy(
 def serve(
     repository: Annotated[Path, typer.Argument(help="A model repository.")],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: int = 8000,
-    grpc_port: int = 8001,
-    metrics_port: int = 8002,
+    http_port: Annotated[int, Option(help="For HTTP requests.")] = 8000,
+    grpc_port: Annotated[int, Option(help="For gRPC requests.")] = 8001,
+    metrics_port: Annotated[int, Option(help="For Prometheus metrics.")] = 8002,
     timeout: Annotated[float, Option(min=1, help="Seconds to wait for the models to load.")] = 900,
     json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""What inspect says of an ONNX model."""
+"""What inspect says of an ONNX model, and the table of blocks that rewrite and convert share."""
 
 from collections import defaultdict
 from typing import TYPE_CHECKING
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from trt_fancy.rewriting.rewrite import Rewrite, SiteReport
 
 _MAX_ROWS = 16
+_LEFT = "unchanged"
+_NORM_TERMS = ("mean", "variance", "gamma", "beta")
+_TERM_WORDS = {"addend": "add", "offset": "add"}
 
 
 def show_support(found: "list[Unsupported] | None") -> None:
@@ -31,6 +34,8 @@ def show_support(found: "list[Unsupported] | None") -> None:
 
 
 def say_gain(result: "Rewrite", options: "Options") -> None:
+    from trt_fancy.inputs.shapes import model_inputs
+
     if options.sites != "auto" or options.tuned is not None:
         return
     if speedup := result.expected_speedup:
@@ -41,20 +46,27 @@ def say_gain(result: "Rewrite", options: "Options") -> None:
         say("Expected speed: 1.00 times plain TensorRT's, since nothing is replaced.", "bold")
     if any(site.optional or site.rewritten for site in result.sites):
         say("With a GPU, convert measures in place of estimating, and may choose other sites.")
+        known = options.profile(result.model, complete=False)
+        if name := next((name for name in model_inputs(result.model) if name not in known), None):
+            say(f"{name!r} is dynamic, so large sizes were assumed. Give yours with --shape.")
 
 
 def _kind(site: "SiteReport") -> str:
+    """Such as "instance norm + relu". A norm's own parameters go without saying."""
     if site.is_region:
         return site.block
     has_activation = site.activation != "linear" or not site.block
-    parts = " + ".join([site.activation] * has_activation + site.terms)
-    return ", ".join(filter(None, (site.block, parts)))
+    implied = _NORM_TERMS + ("scale", "bias") * (site.block == "batch norm")
+    terms = [_TERM_WORDS.get(term, term) for term in site.terms if term not in implied]
+    return " + ".join(filter(None, [site.block, *[site.activation] * has_activation, *terms]))
 
 
-def _action(site: "SiteReport") -> str:
+def _replacement(site: "SiteReport") -> str:
     if not site.rewritten:
-        return "left"
-    return "rewritten" if site.form is None else f"rewritten: {site.form or 'other layers'}"
+        return _LEFT
+    if site.form is None:
+        return f"{site.plugin} plugin"
+    return f"native form: {site.form}" if site.form else "standard operators"
 
 
 def _whole_blocks(sites: "list[SiteReport]") -> "list[SiteReport]":
@@ -69,14 +81,15 @@ def _whole_blocks(sites: "list[SiteReport]") -> "list[SiteReport]":
     return [site for site in sites if not site.part_of and not is_piece(site)]
 
 
-def show_sites(sites: "list[SiteReport]") -> None:
+def _show_blocks(sites: "list[SiteReport]", with_reasons: bool) -> None:
     """One row for each kind of block, the greatest expected gain first."""
     groups = defaultdict(list)
-    for site in _whole_blocks(sites):
+    for site in sites:
         # Reasons differ in the tensors that they quote, so group by the words before those.
-        groups[_kind(site), _action(site), site.reason.split("'")[0]].append(site)
+        reason = site.reason.split("'")[0] if with_reasons else ""
+        groups[_kind(site), _replacement(site), reason].append(site)
     gains = {key: sum(site.gain or 0 for site in group) for key, group in groups.items()}
-    ordered = sorted(groups, key=lambda key: (key[1] == "left", -gains[key], -len(groups[key])))
+    ordered = sorted(groups, key=lambda key: (key[1] == _LEFT, -gains[key], -len(groups[key])))
     rows = [
         (
             len(groups[key]),
@@ -88,10 +101,24 @@ def show_sites(sites: "list[SiteReport]") -> None:
         )
         for key in ordered[:_MAX_ROWS]
     ]
+    header = ("sites", "block", "first at", "becomes", "saves", "why")[
+        : None if with_reasons else 4
+    ]
     if rows:
-        show_table(("sites", "block", "first at", "action", "saves", "why"), rows)
+        show_table(header, [row[: len(header)] for row in rows])
     if rest := sum(len(groups[key]) for key in ordered[_MAX_ROWS:]):
         say(
             f"... and {rest} more site(s) of {len(ordered) - _MAX_ROWS} other kind(s). "
             "--json lists them all."
         )
+
+
+def show_sites(sites: "list[SiteReport]") -> None:
+    """Every block, with the reason why it is replaced or left."""
+    _show_blocks(blocks := _whole_blocks(sites), with_reasons=True)
+    if hidden := len(sites) - len(blocks):
+        say(f"{hidden} more site(s) overlap these blocks. --json lists them all.")
+
+
+def show_replaced(sites: "list[SiteReport]") -> None:
+    _show_blocks([site for site in sites if site.rewritten], with_reasons=False)
