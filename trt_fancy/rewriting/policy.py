@@ -36,7 +36,7 @@ class Decision:
     """None if the site is left as it is."""
     reason: str
     optional: bool = False
-    """It was left for speed, and `--sites all` would take it."""
+    """It was left for speed, and `--include` would take it."""
     saves: float | None = None
     """What `auto` expects its plugin to gain, in copies of its largest tensor."""
     part_of: str = ""
@@ -104,7 +104,10 @@ def _decide(site: Site, options: Options) -> Decision:
         if named:
             return Decision(named[0], "chosen by timing")
         return Decision(None, "timing did not choose it", optional=True)
-    return Decision(allowed[0], "--sites all") if options.sites == "all" else _auto(site, options)
+    # Among plugins, a form that merely replaces one layer with another has to be timed and checked.
+    if options.sites == "all" and (site.op or options.no_python):
+        return Decision(allowed[0], "--sites all")
+    return _auto(site, options)
 
 
 def _overlaps(sites: Iterable[Site]) -> dict[Site, list[Site]]:

@@ -30,7 +30,7 @@ class SiteReport:
         shape: That of its output, as far as it is known.
         rewritten: Whether it was replaced.
         reason: Why, or why not.
-        optional: It was left for speed, and `sites="all"` would take it.
+        optional: It was left for speed, and `include` would take it.
         inexact: It runs in FP16 on a TensorRT kernel known to be more than 2 ULP off.
         block: What it is besides an activation, such as "batch norm".
         key: Its name in `Options.tuned`.
@@ -138,7 +138,9 @@ def _notes_on_left(sites: list[SiteReport]) -> list[str]:
     if not (left := Counter(site.reason for site in sites if site.optional)):
         return []
     reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
-    return [f"Left {left.total()} site(s) to TensorRT ({reasons}). --sites all rewrites them."]
+    have_plugins = all(site.plugin for site in sites if site.optional)
+    how = "--sites all rewrites them" if have_plugins else "--include rewrites any of them"
+    return [f"Left {left.total()} site(s) to TensorRT ({reasons}). {how}."]
 
 
 def with_reasons(result: Rewrite, reasons: Mapping[str, str]) -> Rewrite:

@@ -18,8 +18,22 @@ def vocoder():
     return bigvgan.build(bands=8, channels=64, rates=(2,), kernels=(3,), dilations=(1, 3))
 
 
-def test_a_fold_at_a_cut_is_a_second_name(vocoder):
-    result = rewrite(vocoder, Options(sites="all", shapes=SHAPES))
+@pytest.fixture(scope="module")
+def convolutions(vocoder):
+    sites = rewrite(vocoder, Options(shapes=SHAPES)).sites
+    return [site.output for site in sites if not site.plugin]
+
+
+@pytest.mark.parametrize("no_python", [False, True])
+def test_sites_all_respells_convolutions_only_without_plugins(vocoder, no_python):
+    result = rewrite(vocoder, Options(sites="all", shapes=SHAPES, no_python=no_python))
+    assert {site.rewritten for site in result.sites if not site.plugin} == {no_python}
+    assert bool(result.plugin_nodes) != no_python
+    assert not any("--sites all" in note for note in result.notes)
+
+
+def test_a_fold_at_a_cut_is_a_second_name(vocoder, convolutions):
+    result = rewrite(vocoder, Options(sites="all", shapes=SHAPES, include=convolutions))
     assert sum(site.form == "folded" for site in result.sites) >= 4
     cut = stages.cut_for(result.model, SHAPES)
     pieces = [stage.model.graph.node for stage in cut.stages if isinstance(stage, Piece)]
@@ -32,8 +46,8 @@ def test_a_fold_at_a_cut_is_a_second_name(vocoder):
 
 @pytest.mark.rtx
 @pytest.mark.builds_plugins
-def test_an_engine_copies_nothing_between_its_plugins(vocoder):
-    options = Options("fp16", "all", SHAPES)
+def test_an_engine_copies_nothing_between_its_plugins(vocoder, convolutions):
+    options = Options("fp16", "all", SHAPES, include=convolutions)
     built = build_engine(rewrite(vocoder, options).model, options.profile(vocoder))
     kinds = " ".join(layer.kind for layer in built.layers)
     assert "copy" not in kinds[: kinds.rindex("kernel plugin kernel plugin")]

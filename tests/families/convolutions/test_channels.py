@@ -104,6 +104,7 @@ def gate(**options):
     [
         ({"sites": "none"}, 254),
         ({"no_python": True}, 254),
+        ({"sites": "all"}, 256),
         ({"sites": "all", "no_python": True}, 256),
         ({"sites": "all", "exclude": "a"}, 254),
         ({"tuned": {"native:padded:y"}}, 256),
