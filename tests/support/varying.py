@@ -64,3 +64,25 @@ VALUE_RANGE = {"s": [(1, 1), (3, 4), (12, 12)]}
 DETECTIONS = graphs.model(
     "m = Mish(x); g = Greater(m, half); y = NonZero(g)", "T[N,8,L] x", "int64[3,?] y", half=0.5
 )
+
+_SPEECH = """e = Conv <pads = [1, 1]> (x, w); h = Mish(e);
+    r = Round(durations); i = Cast <to = 7> (r); total = ReduceSum <keepdims = 0> (i);
+    frames = Range(start, total, step); l = Shape <start = 2> (h); at = Mod(frames, l);
+    g = Gather <axis = 2> (h, at); a = {first}; m = Mish(a); b = ConvTranspose <strides = [2]> (m, w);
+    n = Mish(b); mean = ReduceMean(h, two); y = Add(n, mean); encoded = Identity(h)"""
+
+
+def speech(first="Conv <pads = [1, 1]> (g, w)"):
+    """The sum of the durations decides the length of y. `first` reads the repeated frames."""
+    return graphs.model(
+        _SPEECH.format(first=first),
+        "T[N,8,L] x, T[3] durations",
+        "T[N,8,?] y, T[N,8,L] encoded",
+        **_CONSTANTS,
+        start=np.int64(0),
+        step=np.int64(1),
+    )
+
+
+def speech_feeds(batch, length, frames):
+    return feeds(batch, length, frames % 7) | {"durations": np.float32([frames - 1, 0.2, 0.9])}

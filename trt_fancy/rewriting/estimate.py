@@ -10,7 +10,7 @@ from trt_fancy.graph.shapes.propagator import Premises
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.gpu.view import Shape
 
-_ASSUMED_BATCH, _ASSUMED_LENGTH = 32, 256
+_ASSUMED_BATCH, ASSUMED_LENGTH = 32, 256
 _LAUNCH_US = 4.0
 _ELEMENTS_PER_US = 1.5e6
 """How many 16-bit elements are read or written in a microsecond."""
@@ -25,7 +25,7 @@ class Estimate:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
         assumed = {
             name: tuple(
-                size if size >= 0 else _ASSUMED_LENGTH if axis else _ASSUMED_BATCH
+                size if size >= 0 else ASSUMED_LENGTH if axis else _ASSUMED_BATCH
                 for axis, size in enumerate(info.sizes)
             )
             for name, info in model_inputs(graph.model).items()

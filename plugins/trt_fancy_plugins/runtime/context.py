@@ -15,32 +15,33 @@ from trt_fancy_plugins.trt.flavour import flavour
 
 
 class Context:
-    """Contexts that are given one `scratch` must take turns. Without any, it has its own.
+    """One that `shares_scratch` must be given that memory, and take turns with its other users.
 
     A `lazy` one runs general kernels while TensorRT-RTX compiles those for a new shape.
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        resources: ExitStack,
-        scratch: Buffer | None = None,
-        lazy: bool = False,
+        self, engine: Engine, resources: ExitStack, shares_scratch: bool = False, lazy: bool = False
     ) -> None:
         log.begin()
         self.engine = engine
         self._context, self._config = flavour().new_context(
-            engine.handle, engine.cache and engine.cache.handle, allocates=not scratch, lazy=lazy
+            engine.handle, engine.cache and engine.cache.handle, not shares_scratch, lazy
         )
         if self._context is None:
             raise log.failure("TensorRT could not create an execution context")
-        if scratch:
-            self._context.set_device_memory(scratch.address, scratch.capacity)
         self._allocators: list[Any] = []
         resources.callback(self._close)
 
     def _close(self) -> None:
         del self._context, self._config
+
+    def scratch_needed(self) -> int:
+        """The bytes of scratch memory for the shapes that are set."""
+        return int(self._context.update_device_memory_size_for_shapes())
+
+    def use_scratch(self, scratch: Buffer) -> None:
+        self._context.set_device_memory(scratch.address, scratch.capacity)
 
     def time_layers(self, stream: int) -> dict[str, float]:
         """Runs once, and gives each layer's milliseconds. The context then stays slower."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.runtime.binding import Binding
 from trt_fancy_plugins.runtime.exchange import GpuCall, download, upload
+from trt_fancy_plugins.runtime.halves import Halves
 from trt_fancy_plugins.runtime.loaded import LoadedProgram
 from trt_fancy_plugins.runtime.memory import Stream, pinned_array
 from trt_fancy_plugins.runtime.runner import Runner
@@ -44,9 +46,17 @@ class GpuRunner(Runner):
         with self.on_device(), ExitStack() as unless_loaded, signals.deferred():
             self.stream = Stream(self._resources)
             unless_loaded.callback(self.close)
-            self._program = LoadedProgram(program, self.stream, self._resources, keep_all, lineage)
-            self.interface = self._program.interface
-            self._slots = Slots(self._program, self.stream, self._resources)
+            stream, held = self.stream, self._resources
+            load = partial(
+                LoadedProgram, stream=stream, resources=held, keep_all=keep_all, lineage=lineage
+            )
+            self._slots: Slots | Halves
+            if isinstance(program, Program) and program.data_length:
+                self._slots = Halves(program, program.data_length, load, stream, held)
+                self._programs, self.interface = self._slots.programs, program.interface
+            else:
+                self._programs = [whole := load(program)]
+                self._slots, self.interface = Slots(whole, stream, held), whole.interface
             unless_loaded.pop_all()
 
     def on_device(self) -> AbstractContextManager[int]:
@@ -61,7 +71,8 @@ class GpuRunner(Runner):
     @property
     def layers(self) -> list[Layer]:
         """What its engines launch."""
-        return [layer for engine in self._program.engines for layer in engine.layers]
+        engines = (engine for program in self._programs for engine in program.engines)
+        return [layer for engine in engines for layer in engine.layers]
 
     def _chosen(self, feeds: Feeds, wait: bool = False) -> Binding:
         shapes = {name: array.shape for name, array in feeds.items()}
@@ -138,7 +149,8 @@ class GpuRunner(Runner):
         """
         with self._lock, self.on_device():
             self._prepared(feeds)
-            self._program.groups.save_kernels()
+            for program in self._programs:
+                program.groups.save_kernels()
 
     def time(self, feeds: Mapping[str, Any], repeats: int) -> list[float]:
         """The GPU time of each of `repeats` runs on `feeds` in milliseconds, without copies."""

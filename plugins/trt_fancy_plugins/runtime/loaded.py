@@ -30,6 +30,9 @@ class LoadedProgram:
     the inputs, the outputs and the block that holds the tensors between stages.
 
     `keep_all` gives each of those tensors memory of its own, so that it can be read after a run.
+
+    A program that runs `after` another reads that one's inputs and outputs where they are. The
+    data decides its sizes, within a very wide range, so its scratch memory grows only as needed.
     """
 
     def __init__(
@@ -39,8 +42,9 @@ class LoadedProgram:
         resources: ExitStack,
         keep_all: bool,
         lineage: str,
+        after: "LoadedProgram | None" = None,
     ) -> None:
-        self._stream, self._keep_all = stream, keep_all
+        self._stream, self._keep_all, self._grows_scratch = stream, keep_all, after is not None
         plans = [program] if isinstance(program, bytes) else program.plans
         self.engines = [Engine(plan, resources) for plan in plans]
         if isinstance(program, bytes):
@@ -57,11 +61,16 @@ class LoadedProgram:
         precompile(program.sources, driver.current_gpu().architecture)
         self.groups = EngineGroups(program, self.engines, resources, lineage)
         scratch = max((engine.handle.device_memory_size_v2 for engine in self.engines), default=0)
-        self._scratch, self._between = Buffer(resources, scratch), Buffer(resources)
+        self._scratch = Buffer(resources, 0 if self._grows_scratch else scratch)
+        self._between = Buffer(resources)
+        self._inputs: dict[str, Buffer]
+        self._outputs: dict[str, Buffer]
         self._inputs, self._outputs = (
             {name: Buffer(resources, mirrored=True) for name in side}
             for side in (self.interface.inputs, self.interface.outputs)
         )
+        if after:
+            self._inputs |= after._outputs | after._inputs
         self._constants: dict[str, Buffer] = {}
         for name, data in program.constants.items():
             self._constants[name] = self._outputs.get(name) or Buffer(resources)
@@ -70,7 +79,7 @@ class LoadedProgram:
     @property
     def addresses(self) -> list[int]:
         """A buffer that grows moves, and a binding to its old address is then of no use."""
-        buffers = (self._between, *self._inputs.values(), *self._outputs.values())
+        buffers = (self._scratch, self._between, *self._inputs.values(), *self._outputs.values())
         return [buffer.address for buffer in buffers]
 
     def _planner(self, stage: PluginStage) -> Planner:
@@ -81,9 +90,14 @@ class LoadedProgram:
     def new_steps(self, resources: ExitStack, lazy: bool) -> list[Step]:
         """With an execution context for each engine. TensorRT-RTX compiles as it makes those."""
         held = {engine: resources.enter_context(ExitStack()) for engine in self.engines}
-        made = self.groups.side_by_side(
-            lambda engine: Context(engine, held[engine], self._scratch, lazy)
-        )
+
+        def context_for(engine: Engine) -> Context:
+            context = Context(engine, held[engine], shares_scratch=True, lazy=lazy)
+            if not self._grows_scratch:
+                context.use_scratch(self._scratch)
+            return context
+
+        made = self.groups.side_by_side(context_for)
         contexts = (made[engine] for engine in self.engines)
         return [
             PluginStep(stage, self._tensors, self._planner(stage))
@@ -141,12 +155,14 @@ class LoadedProgram:
         """`values` are those of the inputs that decide a shape. No earlier run may be under way."""
         interface, inputs, fixed = self.interface, {}, {}
         profile = interface.choose(shapes, values)
-        for step in steps:
-            if isinstance(step, EngineStep):
-                step.context.use_profile(profile, self._stream.handle)
-        for name, spec in interface.inputs.items():
+        contexts = [step.context for step in steps if isinstance(step, EngineStep)]
+        for context in contexts:
+            context.use_profile(profile, self._stream.handle)
+        for name, shape in shapes.items():
             buffer = Buffer(resources, mirrored=True) if name in values else self._inputs[name]
-            tensor = Tensor(buffer, numpy_type(spec.dtype), shapes[name])
+            tensor = Tensor(
+                buffer, numpy_type((interface.inputs.get(name) or self._tensors[name]).dtype), shape
+            )
             buffer.reserve(tensor.nbytes)
             if name in values:  # one stage may read them on the host, and another on the GPU
                 tensor.host.flat[:] = values[name]
@@ -155,6 +171,10 @@ class LoadedProgram:
             else:
                 inputs[name] = tensor
         sizes = self.sizes(steps, shapes, fixed)
+        if self._grows_scratch:
+            self._scratch.reserve(max(context.scratch_needed() for context in contexts))
+            for context in contexts:
+                context.use_scratch(self._scratch)
         for name, buffer in self._constants.items():
             fixed[name] = Tensor(buffer, numpy_type(self._tensors[name].dtype), sizes.shape(name))
         made, workspaces = self._place_between(steps, sizes)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from trt_fancy_plugins import files
 from trt_fancy_plugins.saved.document import FORMAT, Document, Json
-from trt_fancy_plugins.saved.program import Boundary
+from trt_fancy_plugins.saved.program import Boundary, DataLength
 
 _HEADER = "trt-fancy.json"
 _NAME_OFFSET = 30
@@ -34,6 +34,7 @@ class Header(Document):
     """The member that stores each constant tensor."""
     stages: list[Json]
     """In an engine's stage, "plan" is the name of a member."""
+    data_length: DataLength | None = None
 
     @staticmethod
     def _migrate(data: Json) -> Json:

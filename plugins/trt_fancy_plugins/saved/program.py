@@ -70,6 +70,18 @@ Stage = EngineStage | PluginStage
 
 
 @dataclass(frozen=True)
+class DataLength:
+    """A number that one stage computes from the data, and that decides sizes in later stages."""
+
+    name: str
+    """The shape tensor as which those stages take it."""
+    source: str
+    """The output of the stage that computes it."""
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
 class Program:
     """Stages that run in order. A single engine is a program of one stage, with no `tensors`."""
 
@@ -78,6 +90,7 @@ class Program:
     tensors: dict[str, Boundary] = field(default_factory=dict)
     constants: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The contents of the tensors that no stage writes and the caller does not give."""
+    data_length: DataLength | None = None
 
     @property
     def plans(self) -> list[bytes]:

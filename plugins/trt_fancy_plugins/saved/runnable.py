@@ -45,6 +45,7 @@ class Runnable:
                 else {**asdict(stage), "plan": stored(f"engines/{index}.plan", stage.plan)}
                 for index, stage in enumerate(program.stages)
             ],
+            "data_length": program.data_length and asdict(program.data_length),
         }
         return Archive(header, members)
 
@@ -65,9 +66,8 @@ def program_in(header: Header, members: Mapping[str, bytes], path: Path) -> Runn
     with Header.reading(path):
         manifest = Manifest.from_json(header.description)
         constants = {name: members[member] for name, member in header.constants.items()}
-        program = Program(
-            manifest.interface, [*map(stage, header.stages)], header.tensors, constants
-        )
+        stages = [*map(stage, header.stages)]
+        program = Program(manifest.interface, stages, header.tensors, constants, header.data_length)
         for size in (size for tensor in program.tensors.values() for size in tensor.shape):
             evaluate(size, {})  # refuses a malformed expression
     return Runnable(program, manifest, images_in(members))

@@ -92,6 +92,7 @@ def build_program(
         [stage for stage, _ in made],
         cut.tensors,
         {name: value.tobytes() for name, value in cut.constants.items()},
+        cut.data_length,
     )
     inner = len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node))
     note = f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels."

@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_fancy.execution.staged import measuring
 from trt_fancy.execution.staged.boundaries import Boundaries
+from trt_fancy.execution.staged.data_length import expose_length
 from trt_fancy.execution.staged.extents import Extents
 from trt_fancy.families.catalogue import join_runs
 from trt_fancy.graph import nodes, walk, weights
@@ -21,7 +22,7 @@ from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
 from trt_fancy_plugins.io.tensors import TensorInfo
 from trt_fancy_plugins.ops import fields
-from trt_fancy_plugins.saved.program import Boundary, PluginStage
+from trt_fancy_plugins.saved.program import Boundary, DataLength, PluginStage
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Partition:
     """The constants that plugins read, or that are outputs of the model."""
     results: list[str]
     """The model's outputs."""
+    data_length: DataLength | None
 
 
 def _needed(
@@ -68,15 +70,21 @@ class _Cutter:
     """
 
     def __init__(self, graph: Graph, profile: Profile, half_hwc: bool) -> None:
-        self._graph, self._profile = graph, profile
+        self._results = [value.name for value in graph.proto.output]
         join_runs(graph)
         self._layout = transpose_plugins(graph, usual_shapes(profile))
+        profile, self._length = expose_length(graph, profile)
+        self._graph, self._profile = graph, profile
         self._extents = Extents(graph, profile)
         self._stored = {tensor.name: tensor for tensor in graph.proto.initializer}
-        self._results = [value.name for value in graph.proto.output]
-        live = _needed([node.proto for node in graph.current_nodes()], self._results)
+        outputs = [value.name for value in graph.proto.output]
+        live = _needed([node.proto for node in graph.current_nodes()], outputs)
         self._roots: dict[str, set[str]] = {n: set() for n in (*self._stored, *profile.contents)}
         """For each static tensor, the other tensors whose shapes it needs."""
+        self._awaited = {self._length.source} if self._length else set()
+        """The host must read these before a stage that depends on them can start."""
+        if self._length:
+            self._roots[self._length.name] = self._awaited
         for node in live:
             self._note_if_static(node)
         plugins = [node for node in live if walk.is_plugin(node)]
@@ -133,14 +141,14 @@ class _Cutter:
             start = max((ready[name] for name in self._waits_for(node)), default=0)
             level, done = (start + 1, start + 2) if walk.is_plugin(node) else (start, start)
             levels.append(level)
-            ready.update(dict.fromkeys(node.output, done))
+            ready.update({name: done + 2 * (name in self._awaited) for name in node.output})
         last = max(ready.values(), default=0)
         due: dict[str, int] = defaultdict(lambda: last)
         for index, node in reversed(list(enumerate(self._scheduled))):
             if not walk.is_plugin(node):
                 levels[index] = min(due[name] for name in node.output)
             for name in self._waits_for(node):
-                due[name] = min(due[name], levels[index] // 2 * 2)
+                due[name] = min(due[name], levels[index] // 2 * 2 - 2 * (name in self._awaited))
         return levels
 
     def _with_statics(self, members: list[NodeProto]) -> list[NodeProto]:
@@ -247,7 +255,7 @@ class _Cutter:
         for node, level in zip(self._scheduled, self._levels(), strict=True):
             by_level[level].append(node)
         originals = {last: name for name, last in self._layout.transposed.items()}
-        wanted = set(self._results)
+        wanted = {*self._results, *self._awaited}
         stages: list[Piece | PluginStage] = []
         for level, members in sorted(by_level.items(), reverse=True):
             added: list[Piece | PluginStage] = []
@@ -287,6 +295,7 @@ class _Cutter:
             formats={name: formats[name] for name in infos if name in formats},
             constants=self._constants,
             results=self._results,
+            data_length=self._length,
         )
 
 

@@ -30,7 +30,7 @@ _NOT_ON_THE_HOST = {
         "TopK",
     ),
 }
-_INTEGERS = ("int32", "int64")
+INTEGERS = ("int32", "int64")
 MAX_LENGTH = 2**31 - 1
 
 
@@ -50,7 +50,7 @@ def _is_refused(name: str, scope: Scope) -> bool:
         scope = scope.parent
     infos = [info_of(value.type) for value in scope.proto.input if value.name in found]
     fixed = [info for info in infos if info.shape is not None and min(info.sizes, default=0) >= 0]
-    return any(info.dtype not in _INTEGERS for info in fixed)
+    return any(info.dtype not in INTEGERS for info in fixed)
 
 
 def _first_integers(size: str, scope: Scope) -> list[str]:
@@ -58,7 +58,7 @@ def _first_integers(size: str, scope: Scope) -> list[str]:
 
     def are_integers(name: str) -> bool:
         live = [each for each in _host_sources(name, scope) if not scope.is_static(each)]
-        return all(scope.dtype(each) in _INTEGERS for each in (name, *live))
+        return all(scope.dtype(each) in INTEGERS for each in (name, *live))
 
     found = reach([size], lambda name: _host_sources(name, scope) if are_integers(name) else [])
     return [name for name in found if not are_integers(name)]

@@ -1,0 +1,130 @@
+"""Finds a length that the data decides, such as the frames that a speech model gives a text.
+
+An engine can compute such a length, but the next one must be told it before it runs. So the graph
+is cut there: one stage outputs the number, and later stages take it as a shape tensor.
+"""
+
+from bisect import bisect_left
+
+import numpy as np
+from onnx import helper
+
+from trt_fancy.graph import walk
+from trt_fancy.graph.dataflow import reach
+from trt_fancy.graph.ops import categories as ops
+from trt_fancy.graph.scope import Graph, Node
+from trt_fancy.graph.shapes.inference import type_proto
+from trt_fancy.graph.shapes.propagator import Premises, Propagator
+from trt_fancy.rewriting.estimate import ASSUMED_LENGTH
+from trt_fancy.rewriting.lowering.data_sizes import INTEGERS, SIZE_INPUTS
+from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.io.profiles import Profile, ShapeRange
+from trt_fancy_plugins.io.tensors import TensorInfo
+from trt_fancy_plugins.saved.program import DataLength
+
+_MAX_ELEMENTS = 2**31 - 1
+"""Not all of TensorRT's layers take a larger tensor."""
+_LENGTHS = [*(1 << power for power in range(31)), _MAX_ELEMENTS]
+
+
+def _before_plugins(graph: Graph) -> list[Node]:
+    plugins = (node for node in graph.nodes if walk.is_plugin(node.proto))
+    return reach(plugins, lambda node: filter(None, map(graph.producer, node.sources)))
+
+
+def _numbers_from_data(graph: Graph, profile: Profile) -> list[str]:
+    """The integer tensors at which the data enters the sizes that plugins depend on."""
+
+    def sources(name: str) -> list[str]:
+        node = graph.producer(name)
+        return [each for each in node.sources if not graph.is_static(each)] if node else []
+
+    def is_number(name: str) -> bool:
+        return graph.dtype(name) in INTEGERS and graph.shape(name) in ((), (1,))
+
+    def earlier(name: str) -> list[str]:
+        found = sources(name)
+        is_list = not is_number(name) and all(graph.dtype(each) in INTEGERS for each in found)
+        return found if is_list or all(map(is_number, found)) else []
+
+    def is_given(name: str) -> bool:
+        return all(sources(each) or each in profile.contents for each in reach([name], sources))
+
+    given = (n.input(i) for n in _before_plugins(graph) for i in SIZE_INPUTS.get(n.op, ()))
+    sizes = [name for name in given if name and not graph.is_static(name)]
+    firsts = [name for name in reach(sizes, earlier) if not earlier(name) and not is_given(name)]
+    return firsts if all(graph.producer(name) and is_number(name) for name in firsts) else []
+
+
+def _at(graph: Graph, part: Profile, end: str) -> Propagator:
+    shapes = {name: getattr(span, end) for name, span in part.items()}
+    values = {
+        name: np.array(getattr(span, end), graph.dtype(name)).reshape(shapes[name])
+        for name, span in part.contents.items()
+    }
+    return graph.propagator(Premises(shapes, values, is_strict=True))
+
+
+def _plugins_have_shapes(graph: Graph, facts: Propagator) -> bool:
+    plugins = (node for node in graph.nodes if walk.is_plugin(node.proto))
+    try:
+        return all(facts.info(node.output).count is not None for node in plugins)
+    except FancyError:
+        return False
+
+
+def _runs(graph: Graph, profile: Profile) -> bool:
+    """Whether the plugins have shapes, and every window has something to cover."""
+    facts = _at(graph, profile.each[0], "opt")
+    windows = (node for node in graph.nodes if node.op in ops.CONVOLUTIONS | ops.POOLS)
+    return _plugins_have_shapes(graph, facts) and all(
+        0 not in facts.info(name).sizes[2:] for n in windows for name in (n.input(0), n.output)
+    )
+
+
+def _overflows(graph: Graph, profile: Profile) -> bool:
+    points = (_at(graph, part, "max") for part in profile.each)
+    return any(
+        (facts.info(node.output).count or 0) >= _MAX_ELEMENTS
+        for facts in points
+        for node in graph.nodes
+    )
+
+
+def _as_input(graph: Graph, name: str, info: TensorInfo) -> str:
+    """Returns the name of the output that the tensor's producer gives instead."""
+    maker, source = graph.producer(name), graph.new_name(f"{name}.measured")
+    assert maker
+    maker.set_outputs([source if each == name else each for each in maker.proto.output])
+    graph.proto.input.append(helper.make_value_info(name, type_proto(info)))
+    graph.proto.output.append(helper.make_value_info(source, type_proto(info)))
+    graph.outputs.add(source)
+    graph.tidy()
+    return source
+
+
+def expose_length(graph: Graph, profile: Profile) -> tuple[Profile, DataLength | None]:
+    """Makes the length an input of `graph`, if exactly one decides the sizes at its plugins.
+
+    Returns the profile with that input. Its range is as wide as the model and TensorRT allow.
+    """
+    found = _numbers_from_data(graph, profile)
+    if len(found) != 1 or _plugins_have_shapes(graph, _at(graph, profile.each[0], "opt")):
+        return profile, None
+    (name,) = found
+    shape = (1,) * len(graph.shape(name) or ())
+    source = _as_input(graph, name, TensorInfo(graph.dtype(name), shape))
+
+    def within(*values: int) -> Profile:
+        fixed, span = {name: ShapeRange(*[shape] * 3)}, ShapeRange(*((n,) for n in values))
+        return Profile.around([Profile(p | fixed, p.contents | {name: span}) for p in profile.each])
+
+    fitting = bisect_left(_LENGTHS, True, key=lambda n: _overflows(graph, within(n, n, n)))
+    if not 0 < fitting < len(_LENGTHS):  # an index, which may be negative, and not a length
+        raise FancyError(
+            f"The staged path needs shapes that depend on {name!r}, which the data decides. "
+            "Use --sites none, or a TensorRT that hosts plugins."
+        )
+    usual = min(ASSUMED_LENGTH, high := _LENGTHS[fitting - 1])
+    low = bisect_left(range(usual), True, key=lambda n: _runs(graph, within(n, n, n)))
+    return within(low, usual, high), DataLength(name, source, low, high)
