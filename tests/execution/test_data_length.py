@@ -45,6 +45,15 @@ def test_the_length_follows_the_data_of_each_call(load, options):
             assert_computes(runner, SPEECH, varying.speech_feeds(*call))
 
 
+def test_a_kept_graph_survives_the_growth_of_the_scratch_memory(load):
+    """The second call has longer tensors than the first, but none that is larger."""
+    wide, long = varying.speech_feeds(3, 12, 20), varying.speech_feeds(1, 12, 55)
+    with load(SPEECH, ONE_RANGE) as runner:
+        runner.prepare(wide)
+        runner.prepare(long)
+        assert_computes(runner, SPEECH, wide)
+
+
 def test_both_halves_replay_their_graphs(load):
     with load(SPEECH, ONE_RANGE) as runner:
         runner.prepare(varying.speech_feeds(2, 12, 9))
