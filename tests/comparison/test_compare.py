@@ -198,6 +198,14 @@ def test_random_integers_suit_their_use():
     np.testing.assert_equal(feeds, random_feeds(TEXT_INTERFACE, 1, index_limits(TEXT)))
 
 
+@pytest.mark.parametrize(("x", "is_setting"), [("T[1,3] x", True), ("T[3] x", False)])
+def test_a_few_floats_beside_a_larger_input_are_drawn_as_settings(x, is_setting):
+    proto = model("y = Div(x, speed)", f"{x}, T[3] speed", "T[1,3] y")
+    interface = interface_of(proto, resolve_profile(proto, None))
+    speeds = np.array([random_feeds(interface, seed)["speed"] for seed in range(9)])
+    assert (0.5 <= speeds.min() < speeds.max() <= 1) == is_setting
+
+
 def test_random_indices_find_a_table_inside_a_function():
     lookup = '<domain: "local", opset_import: ["" : 18]> Look (t, i) => (r) { r = Gather(t, i) }'
     proto = model(

@@ -9,6 +9,8 @@ import numpy as np
 from trt_fancy_plugins.io.interface import Feeds, Inputs, Interface
 from trt_fancy_plugins.io.tensors import is_float, numpy_type
 
+_FEW = 4
+
 
 def _profile_at(interface: Interface, at: str) -> Inputs:
     """The first profile for "opt", and otherwise the one that reaches the furthest that way."""
@@ -20,18 +22,26 @@ def _profile_at(interface: Interface, at: str) -> Inputs:
     return profiles[0] if at == "opt" else (min if at == "min" else max)(profiles, key=size)
 
 
+def _settings(inputs: Inputs) -> set[str]:
+    """The scalars and short vectors beside a larger input, such as a speed or a temperature."""
+    largest = {name: spec.shapes.max for name, spec in inputs.items()}
+    few = {name for name, shape in largest.items() if len(shape) <= 1 and math.prod(shape) <= _FEW}
+    return few if len(few) < len(inputs) else set()
+
+
 def random_feeds(
     interface: Interface, seed: int = 0, limits: Mapping[str, int] | None = None, at: str = "opt"
 ) -> Feeds:
     """Draws normal floats, indices within their tables, and masks that pad the end of some rows.
 
-    An input that is named as a length gets the full length.
+    An input that is named as a length gets the full length. A float setting lies between 0.5
+    and 1, since a model may make no sense at zero or below.
     """
     rng = np.random.default_rng(seed)
     inputs = _profile_at(interface, at)
     shapes = {name: getattr(spec.shapes, at) for name, spec in inputs.items()}
     longest = min((shape[-1] for shape in shapes.values() if len(shape) > 1), default=1)
-    feeds = {}
+    feeds, settings = {}, _settings(inputs)
     for name, spec in inputs.items():
         shape = shapes[name]
         value: Any
@@ -41,6 +51,8 @@ def random_feeds(
             value = np.arange(shape[-1]) < rng.integers(
                 (shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1)
             )
+        elif is_float(spec.dtype) and name in settings:
+            value = rng.uniform(0.5, 1, shape)
         elif is_float(spec.dtype):
             value = rng.standard_normal(shape, np.float32)
         elif "length" in name.lower():
