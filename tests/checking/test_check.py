@@ -169,6 +169,18 @@ def test_a_length_that_depends_on_the_data_may_differ_a_little():
     assert not outcome.check.repair and not outcome.record.excerpts
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_length_and_loudness_are_judged_by_the_originals_draws(seed):
+    body = f"""u = RandomUniform <seed = {seed}.0, shape = [1], low = 1.0, high = 4.0> ();
+        f = Mul(u, frames); n = Cast <to = 7> (f); t = Tanh(m); v = Reshape(t, rest);
+        s = Slice(v, zero, n); y = Mul(s, u)"""
+    original = layers(body, "T[K] y", frames=12.0, rest=ints(-1), zero=ints(0))
+    with open_reference(original, RANGE.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add([{"x": noise(4, 16).astype("f")}])
+        assert all(reference.judge(runner, reference.samples[0]).passed for _ in range(4))
+
+
 def test_fp64_that_needs_its_digits_is_refused():
     original = model("y = Sub(x, start)", "double[16] x", "double[16] y")
     original.graph.initializer.append(graphs.numpy_helper.from_array(np.array(1.7e9), "start"))
@@ -185,6 +197,11 @@ HIDING = {
         "g = RandomNormalLike(s); z = Add(s, g); y = ArgMax <axis = 1> (z)",
         "int64[N,1] y",
     ),
+    "a random length": (
+        """u = RandomUniform <seed = 1.0, shape = [1], low = 900.0, high = 999.0> ();
+        e = Cast <to = 7> (u); g = Slice(s, k, e, one); y = Greater(g, level)""",
+        "bool[N,K] y",
+    ),
     "a small mask": ("y = Greater(s, level)", "bool[N,4000] y"),
 }
 
@@ -193,7 +210,7 @@ HIDING = {
 def test_an_overflow_does_not_hide_behind_labels(tail):
     body, outputs = HIDING[tail]
     constants = {"big": noise(16, 16) * 99, "gain": np.ones(16), "wide": noise(16, 4000) / 40}
-    original = layers(f"{LOUD}; {body}", outputs, **constants, k=ints(300), level=0.22)
+    original = layers(f"{LOUD}; {body}", outputs, **constants, k=ints(300), one=ints(1), level=0.22)
     assert "--rescale" in check(original).repair.flags
 
 

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from onnx import ModelProto
@@ -31,6 +31,7 @@ _PERTURBATION = 0.1
 _MARGIN = 2
 """A result may be this many times as far off as the original is from itself, and its spread this
 many times as large or as small."""
+_MORE_DRAWS = 16
 _TIMEOUT = 5
 
 
@@ -79,6 +80,10 @@ class Verdict:
 Verdicts = list[Verdict]
 
 
+def _other_shape(got: np.ndarray, true: np.ndarray) -> str:
+    return f"has the shape {shape_text(got.shape)} and not {shape_text(true.shape)}"
+
+
 class Reference(Sampler):
     """Judges other models on the original's samples. `precision` sets the limits."""
 
@@ -90,6 +95,10 @@ class Reference(Sampler):
     @cached_property
     def sized_by_data(self) -> frozenset[str]:
         return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
+
+    @cached_property
+    def _is_random(self) -> bool:
+        return any(map(walk.is_random, walk.model_nodes(self.original)))
 
     def constant_outputs(self) -> list[str]:
         """Finds the float outputs that repeat one number, or hold none, in every sample."""
@@ -110,7 +119,9 @@ class Reference(Sampler):
         found, step = dict.fromkeys(sample.true, 0.0), _PERTURBATION * LIMITS[self.precision]
         for outputs in variants(self.original, self._runner, sample.feeds, step):
             for name, meter in self.meters(sample).items():
-                if math.isfinite(error := meter.error(outputs[name])):
+                # A draw of another length shows how much a random model varies, too.
+                draw = np.resize(outputs[name], meter.shape) if self._is_random else outputs[name]
+                if math.isfinite(error := meter.error(draw)):
                     found[name] = max(found[name], error)
         return found
 
@@ -121,11 +132,26 @@ class Reference(Sampler):
             limit *= max(float(usual) / meter.spread, 1)
         return max(limit, _MARGIN * self._variation(sample)[name])
 
-    def _problem_of_scale(self, got: np.ndarray, meter: ErrorMeter) -> str:
-        if meter.has_labels or min(got.size, meter.true.size) < FEW:
+    def _draws(self, sample: Sample, name: str) -> Iterator[np.ndarray]:
+        """The original's output and, if that is random, others that it might as well have given."""
+        yield sample.true[name]
+        if self._is_random:
+            yield from (self._run(sample.feeds).true[name] for _ in range(_MORE_DRAWS))
+
+    def _unlike(self, got: np.ndarray, true: np.ndarray, has_labels: bool) -> str:
+        """Compares only the sizes and the spreads."""
+        sizes = zip(got.shape, true.shape, strict=False)
+        if got.ndim != true.ndim or any(abs(a - b) > 2 + b / 4 for a, b in sizes):
+            return _other_shape(got, true)
+        if has_labels or min(got.size, true.size) < FEW:
             return ""
-        ratio = ErrorMeter(got, self.precision, is_rounded=True).spread / meter.spread
+        ours, usual = (ErrorMeter(a, self.precision, is_rounded=True).spread for a in (got, true))
+        ratio = ours / usual
         return "" if 1 / _MARGIN <= ratio <= _MARGIN else f"has {ratio:.2g} times its true spread"
+
+    def _unlike_any_draw(self, sample: Sample, name: str, got: np.ndarray) -> str:
+        unlike = partial(self._unlike, got, has_labels=self.meters(sample)[name].has_labels)
+        return unlike(sample.true[name]) if all(map(unlike, self._draws(sample, name))) else ""
 
     def _check(self, sample: Sample, name: str, got: np.ndarray) -> OutputCheck:
         limit, meter, true = LIMITS[self.precision], self.meters(sample)[name], sample.true[name]
@@ -134,17 +160,14 @@ class Reference(Sampler):
         if math.isfinite(error):
             if error > (raised := self._raised_limit(sample, name)):
                 return OutputCheck(name, error, raised, raised > limit)
-            return OutputCheck(name, error, raised, True, self._problem_of_scale(got, meter))
+            return OutputCheck(name, error, raised, True, self._unlike_any_draw(sample, name, got))
         is_lost = is_float(got.dtype.name) and not np.isfinite(got).all()
         if got.shape == true.shape or (is_lost and np.isfinite(true).all()):
             problem = "has NaN or infinite values" if is_lost else "has lost its mask"
             return OutputCheck(name, error, limit, problem=problem)
-        sizes = zip(got.shape, true.shape, strict=False)
-        is_near = got.ndim == true.ndim and all(abs(a - b) <= 2 + b / 4 for a, b in sizes)
-        if is_near and name in self.sized_by_data:
-            return OutputCheck(name, None, limit, problem=self._problem_of_scale(got, meter))
-        problem = f"has the shape {shape_text(got.shape)} and not {shape_text(true.shape)}"
-        return OutputCheck(name, error, limit, problem=problem)
+        if name in self.sized_by_data:
+            return OutputCheck(name, None, limit, problem=self._unlike_any_draw(sample, name, got))
+        return OutputCheck(name, error, limit, problem=_other_shape(got, true))
 
     def judge(self, runner: Runner, sample: Sample) -> Verdict:
         try:

@@ -31,8 +31,8 @@ class OutputCheck:
 
     @property
     def is_inconclusive(self) -> bool:
-        """Whether the limit is so wide that the output cannot show a fault."""
-        return self.limit > 0.5
+        """Whether the output cannot show a fault, for its wide limit or its other length."""
+        return self.limit > 0.5 or self.error is None
 
     @property
     def error_ratio(self) -> float:
