@@ -138,8 +138,9 @@ def _notes_on_left(sites: list[SiteReport]) -> list[str]:
     if not (left := Counter(site.reason for site in sites if site.optional)):
         return []
     reasons = "; ".join(f"{count}: {reason}" for reason, count in left.most_common())
-    have_plugins = all(site.plugin for site in sites if site.optional)
-    how = "--sites all rewrites them" if have_plugins else "--include rewrites any of them"
+    with_plugin = sum(bool(site.plugin) for site in sites if site.optional)
+    which = "them" if with_plugin == left.total() else "those that have a plugin"
+    how = f"--sites all rewrites {which}" if with_plugin else "--include rewrites any of them"
     return [f"Left {left.total()} site(s) to TensorRT ({reasons}). {how}."]
 
 
