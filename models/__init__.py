@@ -17,6 +17,7 @@ from models import (
     light,
     normalised,
     public,
+    speech,
     stylegan2,
     stylegan3,
 )
@@ -37,7 +38,6 @@ class Entry:
 _IMAGE = (3, 224, 224)
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (64,))
 _minilm = partial(downloads.from_hub, "Xenova/all-MiniLM-L6-v2")
-_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 MODELS = {
     "darknet": Entry(darknet.build, {"images": (3, 256, 256)}),
@@ -52,7 +52,7 @@ MODELS = {
     "minilm": Entry(partial(_minilm, "onnx/model.onnx"), _TOKENS),
     "minilm-quantized": Entry(partial(_minilm, "onnx/model_quantized.onnx"), _TOKENS),
     "piper": Entry(
-        partial(downloads.from_hub, "rhasspy/piper-voices", _VOICE),
+        partial(downloads.from_hub, *speech.PIPER),
         {"input": (40,), "input_lengths": ()},
     ),
     "ocr-detector": Entry(
@@ -79,7 +79,7 @@ MODELS = {
     "sd-vae-decoder": Entry(diffusion.decoder, {"latent": (4, 64, 64)}),
     "sd-unet": Entry(diffusion.unet, {"latent": (4, 64, 64), "time": (320,), "text": (77, 768)}),
     "kokoro": Entry(
-        partial(downloads.from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        partial(downloads.from_hub, *speech.KOKORO),
         {"input_ids": (40,)},
     ),
 }

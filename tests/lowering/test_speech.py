@@ -6,15 +6,14 @@ import pytest
 
 import trt_fancy
 from models import model_path
+from models.speech import SHAPES, piper_says
 from tests.support import graphs
+from tests.support.host_runner import host_runner
 from trt_fancy import Options
 from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.lowering.table import lower
 
 pytestmark = pytest.mark.network
-
-TEXTS = [(1, 8), (1, 64), (1, 256)]
-SHAPES = {"kokoro": {"input_ids": TEXTS}, "piper": {"input": TEXTS, "input_lengths": (1,)}}
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +28,18 @@ def test_it_converts_with_a_range_of_text_lengths(name, precision, tmp_path):
     options = Options(precision, shapes=SHAPES[name])
     done = trt_fancy.convert(model_path(name), tmp_path / "m.engine", options, check=False)
     assert done.built.plan and done.manifest.precision == precision
+
+
+def test_piper_speaks_from_stages_with_plugins_on_both_sides_of_its_length(monkeypatch):
+    model, feeds = onnx.load(model_path("piper")), piper_says()
+    sites = ["/enc_p/encoder/norm_layers_1.0/*", "/dec/resblocks.0/*"]
+    options = Options(sites="none", shapes=SHAPES["piper"], include=sites)
+    result = trt_fancy.rewrite(model, options)
+    with host_runner(result.model, options.profile(model), monkeypatch) as runner:
+        (got,) = runner.infer(feeds).values()
+        stages = [step.stage.name for step in runner.binding.steps if hasattr(step, "stage")]
+    assert stages[0].startswith("/enc_p") and stages[-1].startswith("/dec")
+    np.testing.assert_allclose(got, graphs.run(model, feeds)[0], atol=1e-4, strict=True)
 
 
 def outputs_when_lowered(graph, feeds, is_needed=lambda rule: True):

@@ -1,0 +1,57 @@
+"""Piper and Kokoro speak a sentence from the file that `convert --fp16` writes, and from the same
+lowered graph with `--sites none`. Each waveform is set against ONNX Runtime's."""
+
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import jobs, sides
+from benchmarks.jobs import Job, Sheet, phase, record
+from models import model_path, speech
+from trt_fancy import Options, convert, load
+from trt_fancy.comparison.sound import spectral_distance
+from trt_fancy.execution.portable import PortableRunner
+from trt_fancy.graph.files.io import load_model
+
+
+def against(got: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """A duration that rounds the other way changes the length, so the common part counts."""
+    common = min(got.size, true.size)
+    ours, theirs = ([wave.ravel()[:common]] for wave in (got, true))
+    return {"samples": got.size, "spectral_db": round(spectral_distance(ours, theirs), 3)}
+
+
+def measure(name: str, voice: Path | None) -> None:
+    model, options = load_model(model_path(name)), Options("fp16", shapes=speech.SHAPES[name])
+    feeds = speech.piper_says() if name == "piper" else speech.kokoro_says(voice)
+    with phase("reference"), PortableRunner(model, options.profile(model)) as original:
+        (true,) = original.infer(feeds).values()
+    with ExitStack() as resources:
+        folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+        with phase("convert"):
+            files = {"ours": folder / "ours.engine"}
+            sides.noted(done := convert(model, files["ours"], options, inputs=[feeds]))
+            files["plain"] = sides.rival("plain", done, model, options, folder)
+        with phase("time"):
+            runners = {side: resources.enter_context(load(file)) for side, file in files.items()}
+            started = {side: sides.started(runner, feeds) for side, runner in runners.items()}
+            errors = {side: against(wave, true) for side, (_, wave) in started.items()}
+            record(path=runners["ours"].path, samples=true.size, errors=errors)
+            record(**sides.medians({side: timer for side, (timer, _) in started.items()}))
+
+
+def main() -> None:
+    parser = jobs.arguments(__doc__, "speech")
+    parser.add_argument("models", nargs="*", default=list(speech.SHAPES), help="piper, kokoro")
+    parser.add_argument("--voice", type=Path, help="one of Kokoro's voices/*.bin files")
+    given = parser.parse_args()
+    sheet = Sheet(given.json, given.dump)
+    work = [Job(sheet, {"model": n}, partial(measure, n, given.voice)) for n in given.models]
+    jobs.run(work, given.workers, given.patience, given.seconds)
+
+
+if __name__ == "__main__":
+    main()
