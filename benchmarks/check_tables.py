@@ -6,7 +6,6 @@ import statistics
 from benchmarks.model_tables import Row, is_plain, ratio
 from benchmarks.report import measured_on, results, table
 
-_NONE = "These have not been measured."
 _WRONG = 0.05
 """What the check allows in FP16."""
 
@@ -31,7 +30,7 @@ def _far_off(row: Row) -> str:
 def unseen() -> str:
     every = results("unseen")["rows"]
     if not (rows := [row for row in every if "error_to_torch" in row]):
-        return _NONE
+        return ""
     errors = [row["error_to_torch"] for row in rows if math.isfinite(row["error_to_torch"])]
     shares = [
         r["seconds"]["convert"] / (r["seconds"]["convert"] - r["check_seconds"]) for r in rows
@@ -78,7 +77,7 @@ def held_out() -> str:
         for row in (*timed, *(row for row in rows if is_plain(row) and row["batch"] == 32))
     ]
     header = ("Model", "Batch", "Plugins", "Native forms", "Plain, ms", "Ours, ms", "Over plain")
-    return table((*header, "Error"), lines) if lines else _NONE
+    return table((*header, "Error"), lines) if lines else ""
 
 
 def repairs() -> str:
@@ -92,6 +91,6 @@ def repairs() -> str:
         for row in rows
     ]
     if not lines:
-        return _NONE
+        return ""
     header = ("Model", "Side", "Error", "ms", "Repair, or failure")
     return f"{table(header, lines)}\n\n{measured_on('repairs')}"

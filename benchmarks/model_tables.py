@@ -58,9 +58,9 @@ def _errors(row: Row, *sides: str) -> str:
 
 
 def _captioned(header: tuple[str, ...], lines: list[tuple[Any, ...]]) -> str:
-    """Columns without any figure are left out."""
+    """Columns without any figure are left out, and so is a table without rows."""
     if not lines:
-        return "These have not been measured."
+        return ""
     kept = [i for i in range(len(header)) if any(str(line[i]).strip("-/ ") for line in lines)]
     header, *cells = ([line[i] for i in kept] for line in (header, *lines))
     return f"{table(header, cells)}\n\n{measured_on('whole_models')}"

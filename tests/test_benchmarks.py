@@ -90,7 +90,6 @@ def test_tables_take_rows_with_gaps(tmp_path, monkeypatch):
         "gains": "| 8 | 1.50 | 1.20 |",
         "regions": "| NAFNet, 720p | 1 | 2 | 3.00 | 2.00 | 1.50 |",
         "no_python": "| 6.00 | 5.00 | 1.20 | 1.50 |",
-        "norm_models": "not been measured",
         "other_models": "Not timed, at batch 4: dac",
         "unseen": "| Over 5% off | 1: b (not finite",
         "held_out": "| b | 32 | 0 | 0 | - | - | the same engine |",
@@ -98,6 +97,7 @@ def test_tables_take_rows_with_gaps(tmp_path, monkeypatch):
     }
     for block, text in expected.items():
         assert text in publish.BLOCKS[block]()
+    assert publish.BLOCKS["norm_models"]() == ""
 
 
 @pytest.mark.runs_engines
