@@ -214,6 +214,12 @@ def test_an_overflow_does_not_hide_behind_labels(tail):
     assert "--rescale" in check(original).repair.flags
 
 
+def test_an_end_at_which_the_original_fails_gets_a_warning():
+    original = layers("y = Add(m, rows)", rows=noise(2, 16))
+    found = check(original, Options("fp16", "none", {"x": [(2, 16), (2, 16), (5, 16)]}))
+    assert found.shapes == ["x:2x16"] and found.warnings[0].startswith("The max shapes were not")
+
+
 def test_every_profile_is_run():
     parts = [{"x": [(low, 16), (low + 1, 16), (low + 2, 16)]} for low in (1, 10, 20)]
     found = Device(fusing("MatMul", "Tanh", size=11)).checked(

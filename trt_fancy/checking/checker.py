@@ -70,7 +70,7 @@ class CheckedResult(Generic[T]):
 class Checker(Generic[T]):
     def __init__(self, model: ModelProto, reference: Reference, gpu: CheckingGpu | None) -> None:
         self._model, self._reference, self._gpu = model, reference, gpu
-        self.warnings: list[str] = []
+        self.warnings = list(reference.warnings)
         self._has_inputs = not all(sample.is_random for sample in reference.samples)
         self._milliseconds: list[float] = []
         self._is_repairing = False

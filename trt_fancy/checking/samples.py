@@ -66,6 +66,7 @@ class Sampler:
         self.samples: list[Sample] = []
         self.left_out: list[str] = []
         """Which of the "min" and "max" shapes would have taken too long."""
+        self.warnings: list[str] = []
         self._is_positive = False
         self._fitting: dict[str, tuple[int, ...]] = {}
 
@@ -134,6 +135,11 @@ class Sampler:
             except FancyError as error:
                 _log.info("The original does not run on random data at %s: %s", end, error)
                 failure = failure or error
+                if is_extra:
+                    self.warnings.append(
+                        f"The {end} shapes were not checked, since the original does not run on "
+                        f"random data there. {error}"
+                    )
         if failure and not drawn:
             raise failure
         self.samples += drawn
