@@ -1,5 +1,8 @@
 """The errors that reach users. Every message names the cause and, where there is one, the fix."""
 
+import traceback
+from pathlib import Path
+
 
 class FancyError(Exception):
     """Bad input or usage."""
@@ -17,3 +20,11 @@ class WrongResult(FancyError):
     """A converted model does not give the original's results."""
 
     exit_code = 1
+
+
+def failure_of(script: Path, error: BaseException) -> str:
+    """The exception and the user's script's line that led to it, in place of a traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == script.resolve()]
+    place = f"line {lines[-1]} raised " if lines else ""  # a SyntaxError names its own line
+    return f"{place}{type(error).__name__}: {error}".rstrip(".: ")

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trt_fancy.cli.flags import ModelFlags, Texts, flag
-from trt_fancy.inputs.scripts import failure_of
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, failure_of
 from trt_fancy_plugins.files import read_input
 
 if TYPE_CHECKING:

@@ -16,10 +16,9 @@ from onnx import ModelProto
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops.categories import RESHAPES
 from trt_fancy.graph.scope import Graph
-from trt_fancy.inputs.scripts import failure_of
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins import files
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, failure_of
 from trt_fancy_plugins.files import read_input
 from trt_fancy_plugins.io.interface import Feeds, without_bf16
 from trt_fancy_plugins.io.tensors import shape_text

@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.errors import FancyError, failure_of
 from trt_fancy_plugins.formulas.activation import Activation, check_derivatives
 from trt_fancy_plugins.formulas.expression import parse
 from trt_fancy_plugins.formulas.table import BUILT_IN
@@ -72,7 +72,7 @@ def add_embedded(activation: Activation) -> bool:
 
 def _execute(source: str | Path) -> Path:
     path = Path(source)
-    if path.suffix != ".py":
+    if path.suffix.lower() != ".py":
         return Path(importlib.import_module(str(source)).__file__ or "")
     runpy.run_path(str(path))
     return path
@@ -88,7 +88,8 @@ def load_activations(source: str | Path) -> None:
         with redirect_stdout(sys.stderr):  # stdout belongs to the report
             path = _execute(source)
     except (Exception, SystemExit) as error:
-        raise FancyError(f"Cannot load activations from {source}: {error}") from error
+        cause = error if isinstance(error, FancyError) else f"{failure_of(Path(source), error)}."
+        raise FancyError(f"Cannot load activations from {source}: {cause}") from error
     if path.is_file() and path.resolve() not in loaded_files:
         loaded_files.append(path.resolve())
 
