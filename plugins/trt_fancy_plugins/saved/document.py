@@ -76,7 +76,7 @@ class Document:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Call it inside `reading`, which turns its errors into a message for the user."""
         data = dict(stored)
-        if (version := data.pop("format")) > FORMAT:
+        if (version := msgspec.convert(data.pop("format"), int)) > FORMAT:
             raise _NewerFormat(version)
         if "interface" in data:
             data["interface"] = Interface.from_json(data["interface"])
