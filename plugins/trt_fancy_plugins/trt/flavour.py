@@ -250,8 +250,9 @@ def _load() -> Flavour:
             except (ImportError, OSError) as error:
                 problem = f"does not import ({error})"
     raise MachineError(
-        f"TensorRT {problem}. Install one: pip install tensorrt (data-centre GPUs), or "
-        "pip install tensorrt-rtx (RTX GPUs, or building without a GPU)."
+        f"TensorRT {problem}. Install trt-fancy with an extra, which also brings NVRTC and "
+        'cuda-bindings: pip install ".[tensorrt]" (data-centre GPUs), or pip install ".[rtx]" '
+        "(RTX GPUs, or building without a GPU)."
     )
 
 
