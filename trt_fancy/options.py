@@ -149,9 +149,13 @@ def with_shapes_of(options: Options, model: ModelProto, batches: Sequence[Feeds]
         is_open = name not in known or not all(map(known[name].contains, seen))
         is_given = name in named or (name in known and (options.dims or options.profiles))
         if seen and is_open and not is_given and info.count is None:
-            if len({len(shape) for shape in seen}) > 1:
+            if len(ranks := {len(shape) for shape in seen}) > 1:
                 raise FancyError(
                     f"The batches give {name!r} different ranks. The model expects {expected}."
+                )
+            if info.shape and ranks != {info.rank}:
+                raise FancyError(
+                    f"Input {name!r} has shape {shape_text(seen[0])}. The model expects {expected}."
                 )
             spanned[name] = ShapeRange.around([ShapeRange(*[shape] * 3) for shape in seen])
     return replace(options, shapes={**options.shapes, **spanned}) if spanned else options

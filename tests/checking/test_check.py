@@ -220,6 +220,11 @@ def test_an_end_at_which_the_original_fails_gets_a_warning():
     assert found.shapes == ["x:2x16"] and found.warnings[0].startswith("The max shapes were not")
 
 
+def test_inputs_of_another_rank_are_named():
+    with pytest.raises(FancyError, match=r"Input 'x' has shape 16\. The model expects"):
+        check(layers(), HALF, [{"x": noise(16)}])
+
+
 def test_every_profile_is_run():
     parts = [{"x": [(low, 16), (low + 1, 16), (low + 2, 16)]} for low in (1, 10, 20)]
     found = Device(fusing("MatMul", "Tanh", size=11)).checked(
