@@ -147,7 +147,7 @@ def gains() -> str:
             groups[f"{kind} ({{}})", row["batch"], page].append(row)
     for row in results("whole_models")["rows"]:
         if row["model"] in common and is_plain(row):
-            groups["Common networks that `auto` leaves alone ({})", row["batch"], page].append(row)
+            groups["Common networks that were left alone ({})", row["batch"], page].append(row)
     lines = [
         (
             *(f"[{title.format(len(own))}](docs/{link})", batch),

@@ -188,7 +188,7 @@ def test_auto_takes_only_what_pays_and_says_what_it_left():
     assert (
         "Left 2 site(s)" in notes and "fuses it into the Conv" in notes and "--sites all" in notes
     )
-    assert "FP16 gelu is inexact" in notes and "--include gelu" in notes
+    assert "FP16 is inexact for gelu" in notes and "--include gelu" in notes
     assert choice(size=16)[0] == []
     assert "inexact" not in choice("fp32")[1]
 

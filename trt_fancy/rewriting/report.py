@@ -165,7 +165,7 @@ def site_notes(sites: list[SiteReport], found: Collection[Site], options: Option
     if inexact := sorted({site.activation for site in sites if site.inexact}):
         flags = " ".join(f"--include {name}" for name in inexact)
         notes.append(
-            f"TensorRT's own FP16 {', '.join(inexact)} is inexact. For results within 1 ULP, "
+            f"TensorRT's own FP16 is inexact for {', '.join(inexact)}. For results within 1 ULP, "
             f"add {flags} (or --sites all)."
         )
     wanted = (site for site in found if options.no_python and site.op and not site.native)
