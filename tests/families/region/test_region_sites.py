@@ -267,3 +267,23 @@ def test_with_no_profile_auto_takes_a_norm_of_activations_and_not_one_of_weights
     model = graphs.model(body, inputs, "T[1,512,4,4] y", k=k, within=ints(1, 2, 3))
     (region,) = (site for site in rewrite(model, Options("fp16")).sites if site.is_region)
     assert not region.rewritten and "full size" in region.reason
+
+
+@pytest.mark.parametrize(
+    ("axes", "shapes"),
+    [([1], [(2, 0, 3, 8)]), ([1, 2, 3], [(2, 0, 3, 8), (300, 3, 0, 8)]), ([2], [(2, 3, 0, 8)])],
+)
+def test_statistics_of_an_empty_axis_are_onnxs(backend, axes, shapes):
+    body = """t = Tanh(x); y = Mul(t, x); s = ReduceSum(y, axes); z = Cos(s)
+        most = ReduceMax(y, axes); least = ReduceMin(y, axes)"""
+    outputs = ", ".join(f"T[?,?,?,?] {name}" for name in ("y", "z", "most", "least"))
+    model = graphs.model(body, "T[N,H,W,8] x", outputs, axes=graphs.ints(*axes))
+    (op,) = graphs.ops(result := rewrite(model, graphs.REGIONS))
+    for x in (np.zeros(shape, np.float32) for shape in shapes):
+        true = dict(zip(("y", "z", "most", "least"), graphs.run(model, {"x": x}), strict=True))
+        made = zip(backend.execute_all(op, x), op.expected([x]), strict=True)
+        for name, (got, (reference, _)) in zip(
+            result.model.graph.node[0].output, made, strict=True
+        ):
+            np.testing.assert_array_equal(got, true[name], strict=True)
+            np.testing.assert_array_equal(reference, true[name])

@@ -82,11 +82,20 @@ def domain(program: Program, shapes: Sequence[Shape]) -> Shape:
     return tuple(lengths)
 
 
+def loses_values(program: Program, shapes: Sequence[Shape]) -> bool:
+    """Whether an output or a statistic has length 1 along an axis that is empty elsewhere."""
+    lengths = known_lengths(program, shapes)
+    empty = {axis for own in lengths for axis, length in own.items() if not length}
+    needed = [out.value for out in program.outputs]
+    needed += [step.arguments[0] for step in program.statistics.values()]
+    return any(all(lengths[x].values()) and not empty.isdisjoint(lengths[x]) for x in needed)
+
+
 def sum_divisors(program: Program, shapes: Sequence[Shape], domain: Shape) -> list[float]:
     """What each statistic's sum over the whole `domain` is divided by. That of a "sum" is 1, unless
     its argument is broadcast along a reduced axis."""
-    lengths, count = known_lengths(program, shapes), math.prod(domain[a] for a in program.reduced)
+    lengths = known_lengths(program, shapes)
     return [
-        count / math.prod(lengths[x][axis] for axis in program.reduced) if name == "sum" else count
+        math.prod(domain[a] for a in program.reduced if name != "sum" or lengths[x][a] == 1)
         for name, (x,) in program.statistics.values()
     ]

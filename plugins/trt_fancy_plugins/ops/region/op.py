@@ -106,10 +106,10 @@ class Region(GeneratedOperator):
     def plan_for(self, inputs: Sequence[View], outputs: Sequence[View], aligned: bool) -> Plan:
         if all(0 in view.shape for view in outputs):
             return Plan()
-        if any(0 in view.shape for view in inputs):
+        if lengths.loses_values(self.program, shapes := [view.shape for view in inputs]):
             raise FancyError(
-                f"Its inputs, of shapes {[view.shape for view in inputs]}, are empty, and an "
-                "output is not. Leave the region to TensorRT with --exclude."
+                f"Its inputs, of shapes {shapes}, broadcast a length of 1 to 0, and an output is "
+                "not empty. Leave the region to TensorRT with --exclude."
             )
         return self.planner(inputs, outputs, aligned).plan()
 

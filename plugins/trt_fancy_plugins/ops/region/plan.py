@@ -127,7 +127,7 @@ class Planner:
         runs = [*(list(map(self._length, way.outer)) or [1]), *(row_runs or [1])]
         addresses = bytes(8 * len(self._alignments))
         packed = struct.pack(f"<{len(table)}Q{len(strides)}I", *self._starts, *strides)
-        return addresses + packed + b"".join(map(pack_divisor, runs))
+        return addresses + packed + b"".join(pack_divisor(run or 1) for run in runs)
 
     @cached_property
     def _alignments(self) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ _ARITHMETIC = ("+", "-", "*", "/", "neg", "abs", "max", "min", "clip", "relu", "
 _REDUCE: dict[str, Callable[..., np.ndarray]] = dict(
     zip(STATISTICS, (np.mean, np.sum, np.var, np.max, np.min), strict=True)
 )
+_OF_NOTHING = dict(zip(STATISTICS, (np.nan, 0, np.nan, -np.inf, np.inf), strict=True))
 
 
 def _along_axes(program: Program, port: Port, array: np.ndarray, own: dict[int, int]) -> np.ndarray:
@@ -89,7 +90,7 @@ def evaluate(
                 values.append(_REDUCE[name](xs[0], program.reduced, keepdims=True))
                 errors.append(_statistic_error(name, xs[0], es[0], values[-1], program.reduced))
             else:
-                values.append(xs[0].sum(program.reduced, keepdims=True))
+                values.append(xs[0].sum(program.reduced, keepdims=True) + _OF_NOTHING[name])
                 errors.append(0.0)
     for out in program.outputs:
         y, info = values[out.value], ml_dtypes.finfo(np.dtype(out.dtype))

@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     rows: int
 
     def splits(self, extent: Extent) -> int:
-        return ceil_div(extent.rows, self.rows)
+        return ceil_div(extent.rows, self.rows) if extent.rows else 1
 
     def merges(self, extent: Extent) -> bool:
         """Whether a launch of its own adds up the partial results."""
@@ -104,6 +104,8 @@ def _time(shape: Tiling, mode: Mode, extent: Extent, depth: int, passes: int) ->
 
 def choose(traversal: Traversal, extent: Extent, depth: int, passes: int) -> Tiling:
     """`passes` over the rows are needed for statistics, and 0 if there are none."""
+    if not extent.rows:  # the statistics of nothing are written all the same
+        return shapes(traversal, extent._replace(rows=1), depth)[0]
     options, mode = shapes(traversal, extent, depth), traversal.mode
     options = [shape for shape in options if shape.width <= 64] or options[-1:]
 
