@@ -5,8 +5,8 @@ TensorRT would have there.
 """
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -30,16 +30,25 @@ from trt_fancy_plugins.ops.operator import GeneratedOperator
 class ChosenRegion:
     """A region by the names of its tensors, which outlast the cast and a copy of the model.
 
-    makers: the name of the node that makes each output.
     casts: the tensors that the model itself rounds to 16 bits.
     """
 
     op: GeneratedOperator
     inputs: Sequence[Operand | TensorProto]
     outputs: Sequence[str]
-    makers: Sequence[str]
     anchor: NodeProto
     casts: frozenset[str]
+
+    @property
+    def reads(self) -> set[str]:
+        return {given for given in self.inputs if isinstance(given, str)}
+
+    def renamed(self, new: Mapping[str, str]) -> "ChosenRegion":
+        """The same, with each tensor under the name that its node now gives it."""
+        inputs = [new.get(x, x) if isinstance(x, str) else x for x in self.inputs]
+        outputs = [new.get(name, name) for name in self.outputs]
+        casts = frozenset(new.get(name, name) for name in self.casts)
+        return replace(self, inputs=inputs, outputs=outputs, casts=casts)
 
 
 def _chosen(
@@ -54,7 +63,7 @@ def _chosen(
     anchor.name = like.name
     makers = [node for node in map(graph.producer, outputs) if node]
     casts = (n.output for n in makers if n.op in CASTS and graph.dtype(n.output) != "float32")
-    return ChosenRegion(op, inputs, outputs, [n.name for n in makers], anchor, frozenset(casts))
+    return ChosenRegion(op, inputs, outputs, anchor, frozenset(casts))
 
 
 def _lasting(graph: Graph, name: str) -> Operand | TensorProto:
@@ -98,13 +107,6 @@ def set_aside(graph: Graph, sites: Sequence[Site]) -> list[ChosenRegion]:
     return chosen
 
 
-def _maker(graph: Graph, tensor: str, name: str) -> Node:
-    """The node of that `name`, which made `tensor` until the cast put Casts of its own between."""
-    node = graph.producer(tensor)
-    assert node
-    return _maker(graph, node.input(0), name) if node.op == "Cast" and node.name != name else node
-
-
 def _absorb_cast(graph: Graph, node: Node, position: int) -> str | None:
     """If only one Cast reads that output, makes the plugin write that type, and returns it."""
     name = node.proto.output[position]
@@ -135,7 +137,7 @@ def _named(graph: Graph, out: Insertion, given: Operand | TensorProto, wish: str
 
 def splice_regions(graph: Graph, regions: Sequence[ChosenRegion]) -> dict[str, Node]:
     """Returns the new nodes, by each of their outputs."""
-    makers = [list(map(partial(_maker, graph), each.outputs, each.makers)) for each in regions]
+    makers = [list(filter(None, map(graph.producer, each.outputs))) for each in regions]
     types = {node.output: graph.dtype(node.output) for own in makers for node in own}
     added = []
     for region, own in zip(regions, makers, strict=True):
@@ -143,16 +145,15 @@ def splice_regions(graph: Graph, regions: Sequence[ChosenRegion]) -> dict[str, N
         roles = (f"{region.outputs[0]}.{role}" for role in region.op.input_names)
         inputs = list(map(partial(_named, graph, out), region.inputs, roles))
         graph.remove(*own)
-        node = nodes.make_node(region.op, inputs, [node.output for node in own], region.anchor.name)
+        node = nodes.make_node(region.op, inputs, region.outputs, region.anchor.name)
         added.append((out.add(describe_like(node, region.anchor)), region))
     graph.sort()
     graph.tidy()
     library = FunctionLibrary(graph.model)
     for node, region in added:
-        given = zip(list(node.proto.output), region.outputs, strict=True)
         dtypes = [
-            (None if own in region.casts else _absorb_cast(graph, node, position)) or types[name]
-            for position, (name, own) in enumerate(given)
+            (None if name in region.casts else _absorb_cast(graph, node, position)) or types[name]
+            for position, name in enumerate(region.outputs)
         ]
         op = region.op.with_output_types(dtypes)
         node.set_attributes(**op.to_fields())

@@ -175,7 +175,10 @@ def _cast(state: _State) -> None:
     if wanted != "fp32":
         inside = set[str]().union(*state.site_tensors.values())
         state.regions = [*state.regions, *reopen(state.graph)]
-        cast = cast_graph(state.graph, PRECISIONS[wanted], kept, state.options.cast_io, inside)
+        read = set[str]().union(*(region.reads for region in state.regions))
+        half, cast_io = PRECISIONS[wanted], state.options.cast_io
+        cast = cast_graph(state.graph, half, kept, cast_io, inside, read)
+        state.regions = [region.renamed(cast.renamed) for region in state.regions]
         state.kept_fp32, state.narrowed = cast.kept_fp32, cast.narrowed
         state.notes += cast.notes
         if not cast.narrowed and state.precision == "fp32":

@@ -220,6 +220,35 @@ def test_neighbouring_regions_both_outlast_a_cast():
     assert rewrite(rewrite(model, graphs.REGIONS).model, Options("fp16")).plugin_nodes == 2
 
 
+@pytest.mark.parametrize("shown", ["", ", T[?,?,?,?] n"])
+def test_in_a_16_bit_file_regions_hand_on_what_the_cast_has_widened(backend, shown):
+    body = """a = Relu(x); t = Mul(a, a); s = ReduceSum(t, positions); n = Sqrt(s)
+        m = ReduceMean(s, one); r = Div(s, m); g = Tanh(a); y = Mul(g, r)"""
+    constants = {"positions": ints(2, 3), "one": ints(1)}
+    half, single = (
+        graphs.model(body, "T[2,8,6,6] x", f"T[?,?,?,?] y{shown}", T=T, **constants)
+        for T in ("float16", "float")
+    )
+    x = np.float16(100 * noise(2, 8, 6, 6))  # its sums of squares overflow FP16
+    result = rewrite(half, Options("fp16", "all"))
+    assert result.plugin_nodes == 2
+    got = stages.run_stages(stages.cut_for(result.model, {}), {"x": x}, backend)
+    for own, true in zip(got.values(), graphs.run(single, {"x": np.float32(x)}), strict=True):
+        np.testing.assert_allclose(own, true, rtol=2e-3, atol=2e-3)
+
+
+def test_its_batch_norm_is_not_also_folded_into_a_new_convolution():
+    body = """p = Reshape(x, planes); q = Conv <pads = [1, 1, 1, 1]> (p, blur); r = Reshape(q, whole)
+        n = BatchNormalization(r, gamma, beta, mean, var); m = ReduceMean(n, positions)
+        d = Sub(n, m); y = Mul(d, n)"""
+    shapes = {"planes": ints(8, 1, 3, 5), "whole": ints(2, 4, 3, 5), "positions": ints(2, 3)}
+    blur = np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16
+    model = graphs.model(body, blur=blur, **shapes, **graphs.statistics())
+    result = rewrite(model, Options("fp16", include=["FancyRegion"]))
+    assert {site.form for site in result.sites if site.rewritten} == {"depthwise", None}
+    graphs.assert_same(model, result.model, tolerance=5e-3)
+
+
 def test_a_condition_with_a_batch_of_its_own_is_read_in_place():
     body = """p, q = Split <axis = 1, num_outputs = 2> (c); g = Unsqueeze(p, at); s = Mul(x, g)
         h = Unsqueeze(q, at); t = Add(s, h); u = Sin(t); y = Mul(u, t)"""

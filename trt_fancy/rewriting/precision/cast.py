@@ -34,6 +34,8 @@ class CastReport:
     kept_fp32: dict[str, list[str]]
     """The names of the nodes kept in FP32, by reason."""
     notes: list[str]
+    renamed: dict[str, str]
+    """In the main graph, the new name of each result whose old one went to a Cast, or is gone."""
 
 
 class _Caster:
@@ -45,7 +47,7 @@ class _Caster:
         self._read_as: dict[str, set[str | None]] = defaultdict(set)
         self._versions = ChainMap[str, dict[str, str]]()
         """Each tensor's name in each type that it exists in. The type it is made in is first."""
-        self.report = CastReport({}, {}, [])
+        self.report = CastReport({}, {}, [], {})
         for scope in graph.walk():
             for name in scope.outputs:
                 self._read_as[name].add(FP32)
@@ -100,6 +102,7 @@ class _Caster:
                 node.set_outputs(inner if old == name else old for old in node.proto.output)
                 scope.after(node).cast(inner, io_type, output=name)
                 self._versions[name] = {dtype: inner, io_type: name}
+                self.report.renamed.update({} if scope.parent else {name: inner})
 
     def edit(self, scope: Scope, io_type: str) -> None:
         """`io_type` is the type that the scope's FP32 inputs and outputs are to have."""
@@ -174,22 +177,25 @@ def cast_graph(
     keep_fp32: Set[str] = frozenset(),
     cast_io: bool = False,
     site_tensors: Set[str] = frozenset(),
+    needed: Set[str] = frozenset(),
 ) -> CastReport:
     """Casts `graph` in place, and leaves it tidied and assuming its declared input shapes.
 
     keep_fp32: the first outputs of the nodes that the user wants in FP32.
     site_tensors: the tensors inside sites, whether or not a plugin has replaced them.
+    needed: the tensors that nodes will read later, and that must not be folded away.
     """
     graph.tidy()
     Inliner(graph)  # one function may be called both in FP32 and in 16 bits
     graph.assume(None)  # the types must suit every shape that the file allows
     forced = {node: ASKED for node, _ in in_order(graph) if node.output in keep_fp32}
-    fold_batch_norms(graph, forced)
+    fold_batch_norms(graph, forced, needed)
     if half == "float16":
         detach_biases(graph, forced)
-    upcast_nodes(graph, forced, site_tensors)
+    renamed = upcast_nodes(graph, forced, site_tensors)
     kept = node_types.find_fp32_nodes(graph, half, forced, site_tensors, cast_io)
     caster = _Caster(graph, half, kept)
+    caster.report.renamed.update(renamed)
     caster.report.notes.extend(_notes(graph, kept, cast_io))
     static = _static_fp32_nodes(graph)
     caster.edit(graph, io_type=half if cast_io else FP32)

@@ -1,5 +1,7 @@
 """Folds batch norms in float64 before the cast, since a variance can exceed the range of FP16."""
 
+from collections.abc import Set
+
 import numpy as np
 
 from trt_fancy.graph.dataflow import in_order
@@ -32,10 +34,11 @@ def _fold_into_conv(norm: Node, scope: Scope, scale: np.ndarray, shift: np.ndarr
     return conv
 
 
-def fold_batch_norms(graph: Graph, forced: dict[Node, str]) -> None:
+def fold_batch_norms(graph: Graph, forced: dict[Node, str], needed: Set[str]) -> None:
     """Moves each batch norm into the Conv before it, or else gives it mean 0 and variance 1.
 
     `forced` has the nodes that must stay in FP32. A Conv takes the place of its batch norm there.
+    A Conv whose result is `needed` is left as it is.
     """
     norms = [(node, scope) for node, scope in in_order(graph) if node.op == "BatchNormalization"]
     graph.detach_type_readers({n.input(0) for n, scope in norms if is_fp32(n.input(0), scope)})
@@ -43,7 +46,7 @@ def fold_batch_norms(graph: Graph, forced: dict[Node, str]) -> None:
         if not is_fp32(node.output, scope) or not (folded := batchnorm.folded(node, scope)):
             continue
         scale, shift = folded
-        if conv := _fold_into_conv(node, scope, scale, shift):
+        if node.input(0) not in needed and (conv := _fold_into_conv(node, scope, scale, shift)):
             if node in forced:
                 forced[conv] = forced.pop(node)
         elif batchnorm.epsilon(node) != _EPSILON or np.any(scope.constant(node.sources[4]) != 1):

@@ -43,9 +43,11 @@ def _choose(scope: Scope, needs: Mapping[Node, str]) -> set[Node]:
     return {*reach(statistics, neighbours), *(n for n in scope.nodes if needs.get(n) == ASKED)}
 
 
-def _upcast(scope: Scope, chosen: Set[Node], library: FunctionLibrary) -> None:
-    """Puts Casts around the chosen nodes. The old names stay 16-bit, for any other consumer."""
+def _upcast(scope: Scope, chosen: Set[Node], library: FunctionLibrary) -> dict[str, str]:
+    """Puts Casts around the chosen nodes, and returns the new names of their results. The old
+    names stay 16-bit, for any other consumer."""
     fp32: dict[str, str] = {}
+    renamed = {}
     for node in filter(chosen.__contains__, scope.nodes):
         if walk.is_plugin(node.proto):
             rank = scope.info(node.sources[0]).rank
@@ -57,26 +59,32 @@ def _upcast(scope: Scope, chosen: Set[Node], library: FunctionLibrary) -> None:
                     scope.before(node).cast(name, FP32, output=fp32[name])
                 else:
                     scope.after(node).cast(fp32[name], dtype, output=name)
+                    renamed[name] = fp32[name]
         node.proto.name = node.name
         node.set_inputs(fp32.get(name, name) for name in node.proto.input)
         node.set_outputs(fp32.get(name, name) for name in node.proto.output)
+    return renamed
 
 
-def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) -> None:
-    """`forced` has the nodes that must be FP32, with the reasons. It gains the nodes that move."""
+def upcast_nodes(graph: Graph, forced: dict[Node, str], site_tensors: Set[str]) -> dict[str, str]:
+    """`forced` has the nodes that must be FP32, with the reasons. It gains the nodes that move.
+
+    Returns the new names of their results in the main graph.
+    """
     candidates = {node: scope for node, scope in in_order(graph) if _can_upcast(node, scope)}
     if not candidates:
-        return
+        return {}
     types = {scope.dtype(name) for node, scope in candidates.items() for name in node.sources}
     half = "float16" if "float16" in types else "bfloat16"
     graph.assume_fp32(HALF_TYPES)
     kept = find_fp32_nodes(graph, half, forced, site_tensors, cast_io=True).nodes
     graph.assume(None)
     needs = {node: reason for node, reason in kept.items() if node in candidates}
-    library = FunctionLibrary(graph.model)
+    library, renamed = FunctionLibrary(graph.model), {}
     for scope in graph.walk():
         chosen = _choose(scope, needs)
-        _upcast(scope, chosen, library)
+        renamed[scope] = _upcast(scope, chosen, library)
         forced.update({node: needs[node] for node in chosen})
     if graph.tidy():
         library.commit()
+    return renamed[graph]
