@@ -109,6 +109,15 @@ def test_a_site_that_is_left_loads_no_weights(sites, monkeypatch):
     assert len(result.sites) == 1 and op_types(result) == ["ConvTranspose"]
 
 
+def test_a_weighted_sum_of_squares_stays_in_fp32_when_it_is_folded():
+    body = """s = Mul(x, x); c = Conv <pads = [3, 3]> (s, w); h = Mul(c, half); e = Add(h, half)
+        k = Max(e, half); r = Sqrt(k); y = Div(x, r)"""
+    original = model(body, "T[N,32,256] x", "T[N,32,256] y", w=noise(32, 32, 7) ** 2, half=0.5)
+    result = rewrite(original, Options("fp16", "all", no_python=True))
+    assert [site.form for site in result.sites if site.rewritten] == ["folded"]
+    assert not result.narrowed
+
+
 def test_keep_fp32_holds_for_the_folded_convolution():
     body = f"a = {NARROW[0]} (x, w); y = {NARROW[0]} (a, w)"
     original = model(body, "T[N,32,256] x", "T[N,32,256] y", w=noise(*NARROW[1]) / 16)

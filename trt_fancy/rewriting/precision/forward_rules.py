@@ -43,7 +43,6 @@ _MOVES_AND_SUMS = ops.DATA_MOVEMENT | ops.SUMS
 _KEEP_RANGE = _MOVES_AND_SUMS | ops.ARITHMETIC | {"ConstantOfShape", "ReduceMax", "ReduceMin"}
 _KEEP_COUNTS = _KEEP_RANGE | ops.ROUNDINGS | {"CumSum"}
 _AFTER_SQUARES = _MOVES_AND_SUMS | ops.PRODUCTS | {"Add", "Clip", "Div", "Max", "Mul", "Sub"}
-_IDLE = ops.CASTS | {"Squeeze", "Unsqueeze"}
 _MAX_STEPS = 6  # of a search from a square to its sum, or from an integer back to its counts
 
 
@@ -67,6 +66,7 @@ def _sums_squares(node: Node, scope: Scope) -> bool:
     """Whether a node sums squares, or makes squares for a sum, a root or a logarithm nearby.
 
     Snake's square of a sine is bounded, and a squared activation before a layer is not a variance.
+    Moving data is no step, so the answer is the same for a convolution in any of its forms.
     """
     if node.op == "Einsum" and len(set(node.sources)) == 1:
         terms, _ = equation_of(node)
@@ -81,7 +81,7 @@ def _sums_squares(node: Node, scope: Scope) -> bool:
             compresses = op == "Log" or 0 < abs(power(reader, scope) or 0) < 1
             if compresses or (op in ops.SUMS and not after_product):
                 return True
-            taken = steps + (op not in (_IDLE if after_product else ops.DATA_MOVEMENT))
+            taken = steps + (op not in ops.DATA_MOVEMENT)
             is_operand = walk.is_plugin(reader.proto) and reader.sources[0] != current.output
             if (op in _AFTER_SQUARES or is_operand) and taken < _MAX_STEPS and reader not in seen:
                 seen.add(reader)
