@@ -83,9 +83,19 @@ def test_the_range_is_as_wide_as_the_model_and_tensorrt_allow(first, low):
 _COUNTED = "p = Mish(x); s = ReduceMax <keepdims = 0> (p); k = Cast <to = 7> (s); "
 
 
-def counted(body):
-    constants = {"start": np.int64(0), "step": np.int64(1), "zero": graphs.ints(0)}
-    return graphs.model(_COUNTED + body, "T[N,8,L] x", "T[?] y", **constants)
+_FRAMES = "u = Unsqueeze(k, zero); r = Range(start, k, step); c = Cast <to = 1> (r); "
+SEVEN = {"x": np.full((1, 8, 12), 7.5, np.float32)}
+
+
+def counted(body, outputs="T[?] y", **constants):
+    constants |= {"start": np.int64(0), "step": np.int64(1), "zero": graphs.ints(0)}
+    return graphs.model(_COUNTED + body, "T[N,8,L] x", outputs, **constants)
+
+
+def test_the_length_may_be_an_output(load):
+    model = counted(_FRAMES + "y = Mish(c)", "T[?] y, int64 k")
+    with load(model, ONE_RANGE) as runner:
+        assert_computes(runner, model, SEVEN)
 
 
 def test_a_length_may_be_zero(load):

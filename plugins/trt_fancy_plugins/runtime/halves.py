@@ -37,7 +37,8 @@ def halves(program: Program, length: DataLength) -> tuple[Program, Program]:
     handed = {
         n: TensorInfo(tensors[n].dtype) for stage in early for n in stage.outputs if n in read
     }
-    last = {n: whole.outputs[n] for stage in late for n in stage.outputs if n in whole.outputs}
+    made_late = {length.name, *(name for stage in late for name in stage.outputs)}
+    last = {name: info for name, info in whole.outputs.items() if name in made_late}
     others = {name: info for name, info in whole.outputs.items() if name not in last}
     shape = (1,) * len(tensors[length.name].shape)
     span = ShapeRange((length.low,), (length.low,), (length.high,))
