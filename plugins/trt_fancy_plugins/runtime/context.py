@@ -37,11 +37,17 @@ class Context:
         del self._context, self._config
 
     def scratch_needed(self) -> int:
-        """The bytes of scratch memory for the shapes that are set."""
-        return int(self._context.update_device_memory_size_for_shapes())
+        """The bytes of scratch memory for the shapes that are set. TensorRT may be unable to tell,
+        if the data decides a shape inside the engine, and then its bound for all shapes counts."""
+        log.begin()
+        nbytes = self._context.update_device_memory_size_for_shapes()
+        return int(self.engine.handle.device_memory_size_v2 if log.has_errors() else nbytes)
 
     def use_scratch(self, scratch: Buffer) -> None:
+        log.begin()
         self._context.set_device_memory(scratch.address, scratch.capacity)
+        if log.has_errors():
+            raise log.failure("TensorRT refused its scratch memory")
 
     def time_layers(self, stream: int) -> dict[str, float]:
         """Runs once, and gives each layer's milliseconds. The context then stays slower."""

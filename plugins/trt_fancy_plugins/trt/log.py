@@ -74,6 +74,11 @@ def begin() -> None:
         vars(_thread).pop(name, None)
 
 
+def has_errors() -> bool:
+    """Whether TensorRT logged one since `begin`, which is all that some calls tell of a failure."""
+    return bool(vars(_thread).get("errors"))
+
+
 def take_listing() -> str:
     """The layer list that this thread's last build logged, if it logged one."""
     return vars(_thread).pop("listing", "")
