@@ -45,7 +45,7 @@ class Runnable:
                 else {**asdict(stage), "plan": stored(f"engines/{index}.plan", stage.plan)}
                 for index, stage in enumerate(program.stages)
             ],
-            "data_length": program.data_length and asdict(program.data_length),
+            **({"data_length": asdict(program.data_length)} if program.data_length else {}),
         }
         return Archive(header, members)
 
