@@ -1,5 +1,7 @@
 """Staged programs in which the data decides a length, as in a speech model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tests.support import graphs, varying
 from tests.support.host_runner import host_runner
 from tests.support.stages import cut_for
 from trt_fancy import FancyError, Options, rewrite
-from trt_fancy_plugins.saved.program import PluginStage
+from trt_fancy_plugins.saved.program import DataLength, PluginStage
 from trt_fancy_plugins.saved.reading import read_saved
 
 SPEECH = varying.speech()
@@ -66,7 +68,7 @@ def test_both_halves_replay_their_graphs(load):
 @pytest.mark.parametrize("frames", [0, -3, 2**31])
 def test_a_length_out_of_range_is_refused_and_does_no_harm(load, frames):
     with load(SPEECH, ONE_RANGE) as runner:
-        with pytest.raises(FancyError, match=r"give 'total' the value .* takes 1 to 33,554,432"):
+        with pytest.raises(FancyError, match=r"give 'total' the value .* takes 1 to "):
             runner.infer(varying.speech_feeds(1, 12, frames))
         assert_computes(runner, SPEECH, varying.speech_feeds(1, 12, 4))
 
@@ -105,6 +107,34 @@ def test_a_length_may_be_zero(load):
             assert_computes(runner, model, {"x": np.full((1, 8, 12), value + 0.5, np.float32)})
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "v = Reshape(k, one); m = ReduceMax <keepdims = 0> (v); r = Range(start, m, step); c = Cast <to = 1> (r)",
+        "u = Unsqueeze(k, zero); v = Reshape(p, rest); c = Resize(v, , , u)",
+        _FRAMES + "t = Slice(table, zero, u); d = Mish(c); e = Add(d, t); f = Neg(e); c2 = Mish(f)",
+    ],
+    ids=["the longest of one", "a resize", "a table of positions"],
+)
+def test_the_ways_in_which_models_use_a_length(load, body):
+    last = body.rpartition("; ")[2].split()[0]
+    constants = {"one": graphs.ints(1), "rest": graphs.ints(-1), "table": graphs.noise(300)}
+    model = counted(f"{body}; y = Mish({last})", **constants)
+    with load(model, ONE_RANGE) as runner:
+        assert_computes(runner, model, SEVEN)
+    assert (cut_of(model).data_length.high == 300) == ("table" in body)
+
+
+@pytest.mark.rtx
+def test_the_range_fits_the_builders_workspace(tmp_path):
+    """y has 192 bytes for each frame, and may take an eighth of the workspace."""
+    options = replace(ONE_RANGE, builder=trt_fancy.Builder(workspace=2**30))
+    done = trt_fancy.convert(SPEECH, tmp_path / "m.engine", options, path="staged", check=False)
+    assert read_saved(done.program).work.data_length == DataLength(
+        "total", "total.measured", 1, 2**19
+    )
+
+
 def test_a_length_that_no_plugin_sees_stays_inside_its_engine():
     cut = cut_of(
         counted("r = Range(start, k, step); c = Cast <to = 1> (r); t = ReduceSum(c); y = Mish(t)")
@@ -117,9 +147,3 @@ def test_an_index_is_not_taken_for_a_length():
     body = "u = Unsqueeze(k, zero); f = Flatten <axis = 0> (x); v = Squeeze(f, zero); "
     with pytest.raises(FancyError, match="depend on 'k', which the data decides"):
         cut_of(counted(body + "c = Slice(v, zero, u); y = Mish(c)"))
-
-
-@pytest.mark.rtx
-def test_the_saved_program_keeps_the_length(tmp_path):
-    done = trt_fancy.convert(SPEECH, tmp_path / "m.engine", ONE_RANGE, path="staged", check=False)
-    assert read_saved(done.program).work.data_length == cut_of(SPEECH).data_length

@@ -1,5 +1,6 @@
 """Builds the pieces of a partition, which makes it a program. TensorRT-RTX needs no GPU."""
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +53,15 @@ def _on_this_gpu() -> Callable[[], AbstractContextManager[object]]:
     return lambda: driver.on_device(index)
 
 
+def _workspace(options: Options) -> float:
+    """Unless it is given, TensorRT takes the GPU's whole memory for its limit."""
+    if options.builder.workspace is not None:
+        return options.builder.workspace
+    if driver.why_no_gpu():
+        return math.inf
+    return int(driver.call("cuDeviceTotalMem", driver.current_gpu().index))
+
+
 def build_program(
     model: ModelProto,
     profile: Profile,
@@ -59,7 +69,8 @@ def build_program(
     progress: Progress | None = None,
 ) -> Staged:
     """Each stage is built once, for all the shapes of `profile`."""
-    cut, on_this_gpu = partition(model, profile, flavour().has_half_hwc), _on_this_gpu()
+    cut = partition(model, profile, flavour().has_half_hwc, _workspace(options or Options()))
+    on_this_gpu = _on_this_gpu()
 
     def build(stage: Piece | PluginStage) -> tuple[Stage, list[Layer]]:
         if isinstance(stage, PluginStage):

@@ -5,6 +5,8 @@ is cut there: one stage outputs the number, and later stages take it as a shape 
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from onnx import helper
@@ -13,17 +15,21 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node
+from trt_fancy.graph.shapes.constants import FOLDABLE
 from trt_fancy.graph.shapes.inference import type_proto
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.rewriting.estimate import ASSUMED_LENGTH
 from trt_fancy.rewriting.lowering.data_sizes import INTEGERS, SIZE_INPUTS
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.io.profiles import Profile, ShapeRange
-from trt_fancy_plugins.io.tensors import TensorInfo
+from trt_fancy_plugins.io.tensors import TensorInfo, numpy_type
 from trt_fancy_plugins.saved.program import DataLength
 
 _MAX_ELEMENTS = 2**31 - 1
 """Not all of TensorRT's layers take a larger tensor."""
+_SHARE_OF_WORKSPACE = 8
+"""An engine's scratch memory must fit the builder's workspace, and holds several tensors."""
+_SIZE_INPUTS = SIZE_INPUTS | {"Resize": (3,)}
 _LENGTHS = [*(1 << power for power in range(31)), _MAX_ELEMENTS]
 
 
@@ -45,12 +51,13 @@ def _numbers_from_data(graph: Graph, profile: Profile) -> list[str]:
     def earlier(name: str) -> list[str]:
         found = sources(name)
         is_list = not is_number(name) and all(graph.dtype(each) in INTEGERS for each in found)
-        return found if is_list or all(map(is_number, found)) else []
+        is_followed = (node := graph.producer(name)) and node.op in FOLDABLE
+        return found if is_followed and (is_list or all(map(is_number, found))) else []
 
     def is_given(name: str) -> bool:
         return all(sources(each) or each in profile.contents for each in reach([name], sources))
 
-    given = (n.input(i) for n in _before_plugins(graph) for i in SIZE_INPUTS.get(n.op, ()))
+    given = (n.input(i) for n in _before_plugins(graph) for i in _SIZE_INPUTS.get(n.op, ()))
     sizes = [name for name in given if name and not graph.is_static(name)]
     firsts = [name for name in reach(sizes, earlier) if not earlier(name) and not is_given(name)]
     return firsts if all(graph.producer(name) and is_number(name) for name in firsts) else []
@@ -82,13 +89,32 @@ def _runs(graph: Graph, profile: Profile) -> bool:
     )
 
 
-def _overflows(graph: Graph, profile: Profile) -> bool:
-    points = (_at(graph, part, "max") for part in profile.each)
-    return any(
-        (facts.info(node.output).count or 0) >= _MAX_ELEMENTS
-        for facts in points
-        for node in graph.nodes
-    )
+def _tensors(graph: Graph, profile: Profile) -> list[TensorInfo]:
+    """Those with known shapes, at the max shapes of each profile. Empty if a plugin has none."""
+    points = [_at(graph, part, "max") for part in profile.each]
+    if not all(_plugins_have_shapes(graph, facts) for facts in points):
+        return []
+    infos = (facts.info(node.output) for facts in points for node in graph.nodes)
+    return [info for info in infos if info.dtype and info.count]
+
+
+def _longest(tensors_at: Callable[[int], list[TensorInfo]], low: int, workspace: float) -> int:
+    """The greatest length that the model allows, as a table of positions limits it, or else the
+    greatest power of two that TensorRT does. 0 if the number is no length, since nothing grows."""
+
+    def is_too_long(length: int) -> bool:
+        sizes = [(t.count or 0, numpy_type(t.dtype).itemsize) for t in tensors_at(length)]
+        most = workspace / _SHARE_OF_WORKSPACE
+        return not sizes or any(n >= _MAX_ELEMENTS or n * size > most for n, size in sizes)
+
+    lengths = [low, *(length for length in _LENGTHS if length > low)]
+    if not 0 < (first := bisect_left(lengths, True, key=is_too_long)) < len(lengths):
+        return 0
+    high, beyond = lengths[first - 1 : first + 1]
+    if not tensors_at(beyond):
+        high += bisect_left(range(high + 1, beyond), True, key=is_too_long)
+    least, most = (sum(t.count or 0 for t in tensors_at(length)) for length in (low, high))
+    return high if most > least else 0
 
 
 def _as_input(graph: Graph, name: str, info: TensorInfo) -> str:
@@ -103,10 +129,13 @@ def _as_input(graph: Graph, name: str, info: TensorInfo) -> str:
     return source
 
 
-def expose_length(graph: Graph, profile: Profile) -> tuple[Profile, DataLength | None]:
+def expose_length(
+    graph: Graph, profile: Profile, workspace: float
+) -> tuple[Profile, DataLength | None]:
     """Makes the length an input of `graph`, if exactly one decides the sizes at its plugins.
 
-    Returns the profile with that input. Its range is as wide as the model and TensorRT allow.
+    Returns the profile with that input. Its range is as wide as the model and TensorRT allow,
+    with the builder's `workspace` in bytes.
     """
     found = _numbers_from_data(graph, profile)
     if len(found) != 1 or _plugins_have_shapes(graph, _at(graph, profile.each[0], "opt")):
@@ -119,12 +148,13 @@ def expose_length(graph: Graph, profile: Profile) -> tuple[Profile, DataLength |
         fixed, span = {name: ShapeRange(*[shape] * 3)}, ShapeRange(*((n,) for n in values))
         return Profile.around([Profile(p | fixed, p.contents | {name: span}) for p in profile.each])
 
-    fitting = bisect_left(_LENGTHS, True, key=lambda n: _overflows(graph, within(n, n, n)))
-    if not 0 < fitting < len(_LENGTHS):  # an index, which may be negative, and not a length
+    runs = cache(lambda n: _runs(graph, within(n, n, n)))
+    low = bisect_left(range(next(filter(runs, _LENGTHS[:10]), 0)), True, key=runs)
+    if not (high := _longest(cache(lambda n: _tensors(graph, within(n, n, n))), low, workspace)):
         raise FancyError(
             f"The staged path needs shapes that depend on {name!r}, which the data decides. "
             "Use --sites none, or a TensorRT that hosts plugins."
         )
-    usual = min(ASSUMED_LENGTH, high := _LENGTHS[fitting - 1])
-    low = bisect_left(range(usual), True, key=lambda n: _runs(graph, within(n, n, n)))
-    return within(low, usual, high), DataLength(name, source, low, high)
+    return within(low, max(low, min(ASSUMED_LENGTH, high)), high), DataLength(
+        name, source, low, high
+    )

@@ -1,5 +1,6 @@
 """Cuts a rewritten graph at its plugin nodes, for all the shapes of a profile. Needs no GPU."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -69,11 +70,11 @@ class _Cutter:
     tensors that it needs, since TensorRT must know a shape before the engine runs.
     """
 
-    def __init__(self, graph: Graph, profile: Profile, half_hwc: bool) -> None:
+    def __init__(self, graph: Graph, profile: Profile, half_hwc: bool, workspace: float) -> None:
         self._results = [value.name for value in graph.proto.output]
         join_runs(graph)
         self._layout = transpose_plugins(graph, usual_shapes(profile))
-        profile, self._length = expose_length(graph, profile)
+        profile, self._length = expose_length(graph, profile, workspace)
         self._graph, self._profile = graph, profile
         self._extents = Extents(graph, profile)
         self._stored = {tensor.name: tensor for tensor in graph.proto.initializer}
@@ -179,8 +180,8 @@ class _Cutter:
         if ranges is None or not self._extents.facts.info(name).dtype:
             raise FancyError(
                 f"The staged path needs the shape of {name!r}, which does not follow from the "
-                "input shapes. Check that they suit the model. If they do, use --sites none, or a "
-                "TensorRT that hosts plugins."
+                "input shapes. Either they do not suit the model, or the data decides that shape. In the "
+                "second case, use --sites none, or a TensorRT that hosts plugins."
             )
         return ranges
 
@@ -299,12 +300,14 @@ class _Cutter:
         )
 
 
-def partition(model: ModelProto, profile: Profile, half_hwc: bool = True) -> Partition:
+def partition(
+    model: ModelProto, profile: Profile, half_hwc: bool = True, workspace: float = math.inf
+) -> Partition:
     """Plugin nodes inside a loop or branch cannot be cut out; TensorRT runs their functions.
 
-    `half_hwc` says that FP16 tensors may have the format HWC.
+    `half_hwc` says that FP16 tensors may have the format HWC. `workspace` is the builder's.
     """
     graph = Graph(walk.copy_of(model))
     outermost = {node.output for node in graph.nodes if walk.is_plugin(node.proto)}
     Inliner(graph, lambda node: not (walk.is_plugin(node) and node.output[0] in outermost))
-    return _Cutter(graph, profile, half_hwc).cut()
+    return _Cutter(graph, profile, half_hwc, workspace).cut()
