@@ -9,7 +9,7 @@ from tests.support.graphs import ints, model, noise
 from trt_fancy import FancyError, Options, WrongResult, rewrite
 from trt_fancy.checking.checked import checked_rewrite
 from trt_fancy.checking.reference import Reference
-from trt_fancy.comparison.case import open_reference
+from trt_fancy.comparison.case import on_cpu, open_reference
 from trt_fancy_plugins import MachineError
 
 HALF = Options("fp16", "none")
@@ -179,6 +179,21 @@ def test_a_random_length_and_loudness_are_judged_by_the_originals_draws(seed):
         reference = Reference(original, runner, "fp16")
         reference.add([{"x": noise(4, 16).astype("f")}])
         assert all(reference.judge(runner, reference.samples[0]).passed for _ in range(4))
+
+
+def test_one_random_output_does_not_excuse_another():
+    body = "n = RandomNormalLike(m); t = Tanh(m); v = Reshape(t, rest); c = Greater(v, level); y = Compress(v, c)"
+    original = layers(body, "T[K] y, T[N,16] n", rest=ints(-1), level=0.3)
+    with open_reference(original, RANGE.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add([{"x": noise(9, 16).astype("f")}])
+        negated = layers(
+            f"{body.replace('y = ', 'k = ')}; y = Neg(k)",
+            "T[K] y, T[N,16] n",
+            rest=ints(-1),
+            level=0.3,
+        )
+        assert not reference.judge_model(negated, on_cpu, reference.samples)[0].passed
 
 
 def test_fp64_that_needs_its_digits_is_refused():

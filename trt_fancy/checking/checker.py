@@ -197,6 +197,9 @@ class Checker(Generic[T]):
         self.warnings += [
             f"Output {output.name!r} varies so much by itself that only its spread, and the values "
             "that it is ranked or sampled from, could be checked."
+            if output.error is not None
+            else f"The data or chance decides the length of output {output.name!r}, and a length "
+            "differed from the original's, so its values could not be compared one by one."
             for output in attempt.verdict.outputs
             if output.is_inconclusive
         ]

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import numpy as np
 from onnx import ModelProto
@@ -31,7 +31,8 @@ _PERTURBATION = 0.1
 _MARGIN = 2
 """A result may be this many times as far off as the original is from itself, and its spread this
 many times as large or as small."""
-_MORE_DRAWS = 16
+_MORE_DRAWS, _DRAW_MARGIN = 16, 1.25
+"""A random output may lie this factor outside the range of so many runs of the original."""
 _TIMEOUT = 5
 
 
@@ -91,14 +92,11 @@ class Reference(Sampler):
         super().__init__(original, runner)
         self.precision = precision
         self.meters, self._variation = cache(self._meters), cache(self._measure_variation)
+        self._draws = cache(self._run_again)
 
     @cached_property
     def sized_by_data(self) -> frozenset[str]:
         return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
-
-    @cached_property
-    def _is_random(self) -> bool:
-        return any(map(walk.is_random, walk.model_nodes(self.original)))
 
     def constant_outputs(self) -> list[str]:
         """Finds the float outputs that repeat one number, or hold none, in every sample."""
@@ -119,9 +117,7 @@ class Reference(Sampler):
         found, step = dict.fromkeys(sample.true, 0.0), _PERTURBATION * LIMITS[self.precision]
         for outputs in variants(self.original, self._runner, sample.feeds, step):
             for name, meter in self.meters(sample).items():
-                # A draw of another length shows how much a random model varies, too.
-                draw = np.resize(outputs[name], meter.shape) if self._is_random else outputs[name]
-                if math.isfinite(error := meter.error(draw)):
+                if math.isfinite(error := meter.error(outputs[name])):
                     found[name] = max(found[name], error)
         return found
 
@@ -132,41 +128,52 @@ class Reference(Sampler):
             limit *= max(float(usual) / meter.spread, 1)
         return max(limit, _MARGIN * self._variation(sample)[name])
 
-    def _draws(self, sample: Sample, name: str) -> Iterator[np.ndarray]:
-        """The original's output and, if that is random, others that it might as well have given."""
-        yield sample.true[name]
-        if self._is_random:
-            yield from (self._run(sample.feeds).true[name] for _ in range(_MORE_DRAWS))
+    def _run_again(self, sample: Sample) -> list[Feeds]:
+        """Other outputs that the original might as well have given, if it is random."""
+        is_random = any(map(walk.is_random, walk.model_nodes(self.original)))
+        return [self._run(sample.feeds).true for _ in range(_MORE_DRAWS if is_random else 0)]
 
-    def _unlike(self, got: np.ndarray, true: np.ndarray, has_labels: bool) -> str:
-        """Compares only the sizes and the spreads."""
+    def _spread(self, array: np.ndarray) -> float:
+        return ErrorMeter(array, self.precision, is_rounded=True).spread
+
+    def _unlike(self, sample: Sample, name: str, got: np.ndarray) -> str:
+        """Compares only the sizes and the spread, with those of any run of the original."""
+        meter, true = self.meters(sample)[name], sample.true[name]
+
+        def is_among_draws(measure: Callable[[np.ndarray], float]) -> bool:
+            seen = [measure(outputs[name]) for outputs in self._draws(sample)] or [math.nan]
+            return min(seen) / _DRAW_MARGIN <= measure(got) <= max(seen) * _DRAW_MARGIN
+
         sizes = zip(got.shape, true.shape, strict=False)
-        if got.ndim != true.ndim or any(abs(a - b) > 2 + b / 4 for a, b in sizes):
+        is_near = all(abs(a - b) <= 2 + b / 4 for a, b in sizes)
+        if got.ndim != true.ndim or not (is_near or is_among_draws(np.size)):
             return _other_shape(got, true)
-        if has_labels or min(got.size, true.size) < FEW:
+        if meter.has_labels or min(got.size, true.size) < FEW:
             return ""
-        ours, usual = (ErrorMeter(a, self.precision, is_rounded=True).spread for a in (got, true))
-        ratio = ours / usual
-        return "" if 1 / _MARGIN <= ratio <= _MARGIN else f"has {ratio:.2g} times its true spread"
+        ratio = self._spread(got) / meter.spread
+        is_usual = 1 / _MARGIN <= ratio <= _MARGIN or is_among_draws(self._spread)
+        return "" if is_usual else f"has {ratio:.2g} times its true spread"
 
-    def _unlike_any_draw(self, sample: Sample, name: str, got: np.ndarray) -> str:
-        unlike = partial(self._unlike, got, has_labels=self.meters(sample)[name].has_labels)
-        return unlike(sample.true[name]) if all(map(unlike, self._draws(sample, name))) else ""
+    def _has_random_length(self, sample: Sample, name: str) -> bool:
+        draws = self._draws(sample) if name in self.sized_by_data else []
+        return any(outputs[name].shape != sample.true[name].shape for outputs in draws)
 
     def _check(self, sample: Sample, name: str, got: np.ndarray) -> OutputCheck:
         limit, meter, true = LIMITS[self.precision], self.meters(sample)[name], sample.true[name]
         if (error := meter.error(got)) <= limit:
             return OutputCheck(name, error, limit)
         if math.isfinite(error):
-            if error > (raised := self._raised_limit(sample, name)):
-                return OutputCheck(name, error, raised, raised > limit)
-            return OutputCheck(name, error, raised, True, self._unlike_any_draw(sample, name, got))
+            if error <= (raised := self._raised_limit(sample, name)):
+                return OutputCheck(name, error, raised, True, self._unlike(sample, name, got))
+            if self._has_random_length(sample, name):  # the two lengths are equal by chance
+                return OutputCheck(name, None, limit, problem=self._unlike(sample, name, got))
+            return OutputCheck(name, error, raised, raised > limit)
         is_lost = is_float(got.dtype.name) and not np.isfinite(got).all()
         if got.shape == true.shape or (is_lost and np.isfinite(true).all()):
             problem = "has NaN or infinite values" if is_lost else "has lost its mask"
             return OutputCheck(name, error, limit, problem=problem)
         if name in self.sized_by_data:
-            return OutputCheck(name, None, limit, problem=self._unlike_any_draw(sample, name, got))
+            return OutputCheck(name, None, limit, problem=self._unlike(sample, name, got))
         return OutputCheck(name, error, limit, problem=_other_shape(got, true))
 
     def judge(self, runner: Runner, sample: Sample) -> Verdict:
