@@ -130,6 +130,7 @@ def test_the_range_fits_the_builders_workspace(tmp_path):
     """y has 192 bytes for each frame, and may take an eighth of the workspace."""
     options = replace(ONE_RANGE, builder=trt_fancy.Builder(workspace=2**30))
     done = trt_fancy.convert(SPEECH, tmp_path / "m.engine", options, path="staged", check=False)
+    assert "The program takes 1 to 524,288." in " ".join(done.rewrite.notes)
     assert read_saved(done.program).work.data_length == DataLength(
         "total", "total.measured", 1, 2**19
     )

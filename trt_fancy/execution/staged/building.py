@@ -62,6 +62,20 @@ def _workspace(options: Options) -> float:
     return int(driver.call("cuDeviceTotalMem", driver.current_gpu().index))
 
 
+def _notes(model: ModelProto, program: Program) -> list[str]:
+    notes = []
+    if inner := len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node)):
+        notes.append(
+            f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels."
+        )
+    if length := program.data_length:
+        notes.append(
+            f"The data decides the length {length.name!r}. The program takes {length.low:,} to "
+            f"{length.high:,}."
+        )
+    return notes
+
+
 def build_program(
     model: ModelProto,
     profile: Profile,
@@ -105,8 +119,6 @@ def build_program(
         {name: value.tobytes() for name, value in cut.constants.items()},
         cut.data_length,
     )
-    inner = len(walk.plugin_nodes(model)) - sum(map(walk.is_plugin, model.graph.node))
-    note = f"{inner} plugin node(s) inside loops or branches run on TensorRT's own kernels."
     return Staged(
-        program, [layer for _, layers in made for layer in layers], [note] if inner else []
+        program, [layer for _, layers in made for layer in layers], _notes(model, program)
     )

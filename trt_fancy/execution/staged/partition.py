@@ -180,8 +180,8 @@ class _Cutter:
         if ranges is None or not self._extents.facts.info(name).dtype:
             raise FancyError(
                 f"The staged path needs the shape of {name!r}, which does not follow from the "
-                "input shapes. Either they do not suit the model, or the data decides that shape. In the "
-                "second case, use --sites none, or a TensorRT that hosts plugins."
+                "input shapes. Check that they suit the model. If the data decides that shape, use "
+                "--sites none, or a TensorRT that hosts plugins."
             )
         return ranges
 
