@@ -111,14 +111,13 @@ def test_a_length_may_be_zero(load):
     "body",
     [
         "v = Reshape(k, one); m = ReduceMax <keepdims = 0> (v); r = Range(start, m, step); c = Cast <to = 1> (r)",
-        "u = Unsqueeze(k, zero); v = Reshape(p, rest); c = Resize(v, , , u)",
         _FRAMES + "t = Slice(table, zero, u); d = Mish(c); e = Add(d, t); f = Neg(e); c2 = Mish(f)",
     ],
-    ids=["the longest of one", "a resize", "a table of positions"],
+    ids=["the longest of one", "a table of positions"],
 )
 def test_the_ways_in_which_models_use_a_length(load, body):
     last = body.rpartition("; ")[2].split()[0]
-    constants = {"one": graphs.ints(1), "rest": graphs.ints(-1), "table": graphs.noise(300)}
+    constants = {"one": graphs.ints(1), "table": graphs.noise(300)}
     model = counted(f"{body}; y = Mish({last})", **constants)
     with load(model, ONE_RANGE) as runner:
         assert_computes(runner, model, SEVEN)

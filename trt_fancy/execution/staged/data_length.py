@@ -29,7 +29,6 @@ _MAX_ELEMENTS = 2**31 - 1
 """Not all of TensorRT's layers take a larger tensor."""
 _SHARE_OF_WORKSPACE = 8
 """An engine's scratch memory must fit the builder's workspace, and holds several tensors."""
-_SIZE_INPUTS = SIZE_INPUTS | {"Resize": (3,)}
 _LENGTHS = [*(1 << power for power in range(31)), _MAX_ELEMENTS]
 
 
@@ -57,7 +56,7 @@ def _numbers_from_data(graph: Graph, profile: Profile) -> list[str]:
     def is_given(name: str) -> bool:
         return all(sources(each) or each in profile.contents for each in reach([name], sources))
 
-    given = (n.input(i) for n in _before_plugins(graph) for i in _SIZE_INPUTS.get(n.op, ()))
+    given = (n.input(i) for n in _before_plugins(graph) for i in SIZE_INPUTS.get(n.op, ()))
     sizes = [name for name in given if name and not graph.is_static(name)]
     firsts = [name for name in reach(sizes, earlier) if not earlier(name) and not is_given(name)]
     return firsts if all(graph.producer(name) and is_number(name) for name in firsts) else []
