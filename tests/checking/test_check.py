@@ -7,6 +7,7 @@ from tests.support import graphs
 from tests.support.faulty import Device, fusing
 from tests.support.graphs import ints, model, noise
 from trt_fancy import FancyError, Options, WrongResult, rewrite
+from trt_fancy.checking import samples
 from trt_fancy.checking.checked import checked_rewrite
 from trt_fancy.checking.reference import Reference
 from trt_fancy.comparison.case import on_cpu, open_reference
@@ -227,6 +228,22 @@ def test_an_overflow_does_not_hide_behind_labels(tail):
     constants = {"big": noise(16, 16) * 99, "gain": np.ones(16), "wide": noise(16, 4000) / 40}
     original = layers(f"{LOUD}; {body}", outputs, **constants, k=ints(300), one=ints(1), level=0.22)
     assert "--rescale" in check(original).repair.flags
+
+
+def test_an_end_is_left_out_if_its_data_makes_it_take_too_long(monkeypatch):
+    """Only a batch of over four rows gives thousands of them."""
+    monkeypatch.setattr(samples, "_GRACE_SECONDS", 0.05)
+    layer = "; ".join(f"h{i + 1} = MatMul(h{i}, big)" for i in range(300))
+    body = f"""e = Slice(m, four, end, zero); a = Abs(e); t = ReduceSum(a); f = Mul(t, many);
+        n = Cast <to = 7> (f); k = Reshape(n, rest); s = Concat <axis = 0> (k, width);
+        h0 = ConstantOfShape(s); {layer}; y = Add(h300, t)"""
+    sizes = {"four": 4, "end": 99, "zero": 0, "rest": -1, "width": 512}
+    constants = {name: ints(size) for name, size in sizes.items()}
+    original = layers(body, "T[K,512] y", many=200.0, big=noise(512, 512) / 23, **constants)
+    with open_reference(original, RANGE.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add_random(lambda seconds: True)
+    assert "max" in reference.left_out and not reference.warnings
 
 
 def test_an_end_at_which_the_original_fails_gets_a_warning():

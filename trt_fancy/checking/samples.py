@@ -11,7 +11,9 @@ from functools import cache, cached_property
 import numpy as np
 from onnx import ModelProto
 
+from trt_fancy.checking.variation import sized_by_data
 from trt_fancy.comparison.case import expanded, run_on, shapes_of, shapes_text
+from trt_fancy.execution.portable import LoopTimeout
 from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import index_limits
 from trt_fancy.inputs.seeded import random_feeds
@@ -27,6 +29,7 @@ _GROWTH = 1.5
 """A run's time grows with this power of its size, between a convolution's and attention's."""
 _MOSTLY_SETUP = 0.05
 """A first run that is shorter than this tells little of the next ones."""
+_GRACE_SECONDS = 2
 _MORE_SEEDS = range(100, 104)
 _BYTES_AT_THE_PEAK = 16
 """The memory for each element of the largest tensor: an FP32 input, output and their copies."""
@@ -79,9 +82,9 @@ class Sampler:
     def _index_limits(self) -> dict[str, int]:
         return index_limits(self.graph.model)
 
-    def _run(self, feeds: Feeds) -> Sample:
+    def _run(self, feeds: Feeds, limit: float | None = None) -> Sample:
         start = time.monotonic()
-        return Sample(feeds, run_on(self._runner, feeds), time.monotonic() - start)
+        return Sample(feeds, run_on(self._runner, feeds, limit=limit), time.monotonic() - start)
 
     def add(self, given: Iterable[Feeds]) -> None:
         self.samples += [replace(self._run(batch), is_random=False) for batch in given]
@@ -96,7 +99,14 @@ class Sampler:
             raise MachineError("At these shapes the original needs more memory than there is here.")
         self._fitting = shapes
 
-    def _draw(self, seed: int, end: str = "opt", index: int = 0, is_known: bool = False) -> Sample:
+    def _draw(
+        self,
+        seed: int,
+        end: str = "opt",
+        index: int = 0,
+        is_known: bool = False,
+        limit: float | None = None,
+    ) -> Sample:
         """Draws from the profile `index`, with recipes if the sample is for the known answer. If
         normal values give NaN, as under a logarithm, it takes positive ones."""
         whole = self._runner.interface
@@ -106,16 +116,32 @@ class Sampler:
         if self._is_positive:
             feeds = {n: abs(a) if is_float(a.dtype.name) else a for n, a in feeds.items()}
         recipes = {name: Recipe.like(array) for name, array in feeds.items()} if is_known else {}
-        sample = self._run(feeds_from(recipes, whole) if is_known else feeds)
+        sample = self._run(feeds_from(recipes, whole) if is_known else feeds, limit)
         if _has_nan(sample.true) and not self._is_positive:
             self._is_positive = True
-            return self._draw(seed, end, index, is_known)
+            return self._draw(seed, end, index, is_known, limit)
         return replace(sample, recipes=recipes)
 
     def _warm_seconds(self, first: Sample) -> float:
         if first.seconds >= _MOSTLY_SETUP:
             return first.seconds
         return min(self._run(first.feeds).seconds for _ in range(3))
+
+    def _at_end(self, seed: int, end: str, usual: Sample, seconds: float) -> list[Sample]:
+        """Draws at the "min" or "max" shapes, which should take that many `seconds`."""
+        # A random voice can make a speech model talk for minutes, and fill the memory.
+        may_soar = sized_by_data(self.graph, usual.feeds, self.profile.contents)
+        try:
+            return [self._draw(seed, end, limit=2 * seconds + _GRACE_SECONDS if may_soar else None)]
+        except FancyError as error:
+            if may_soar and isinstance(error, LoopTimeout):
+                self.left_out.append(end)
+            else:
+                self.warnings.append(
+                    f"The {end} shapes were not checked, since the original does not run on "
+                    f"random data there. {error}"
+                )
+            return []
 
     def add_random(self, affords: Callable[[float], bool]) -> None:
         """Draws at the opt shapes of each profile, and at the min and max shapes if the check
@@ -126,20 +152,16 @@ class Sampler:
         places += [(at, 0) for at in ("min", "max") if any(getattr(r, at) != r.opt for r in ranges)]
         drawn, failure = list[Sample](), None
         for seed, (end, index) in enumerate(places):
-            is_extra = drawn and end != "opt"
-            if is_extra and not affords(warm_seconds(drawn[0]) * _growth(profile, end)):
+            if not drawn or end == "opt":
+                try:
+                    drawn.append(self._draw(seed, end, index, is_known=not drawn))
+                except FancyError as error:
+                    _log.info("The original does not run on random data at %s: %s", end, error)
+                    failure = failure or error
+            elif affords(seconds := warm_seconds(drawn[0]) * _growth(profile, end)):
+                drawn += self._at_end(seed, end, drawn[0], seconds)
+            else:
                 self.left_out.append(end)
-                continue
-            try:
-                drawn.append(self._draw(seed, end, index, is_known=not drawn))
-            except FancyError as error:
-                _log.info("The original does not run on random data at %s: %s", end, error)
-                failure = failure or error
-                if is_extra:
-                    self.warnings.append(
-                        f"The {end} shapes were not checked, since the original does not run on "
-                        f"random data there. {error}"
-                    )
         if failure and not drawn:
             raise failure
         self.samples += drawn

@@ -56,11 +56,12 @@ def in_tensorrt(model: ModelProto, profile: Profile, options: Options | None = N
     return GpuRunner(build_engine(with_engine_io(model), profile, options).plan)
 
 
-def run_on(runner: Runner, batch: Feeds, timeout: float = 600) -> Feeds:
+def run_on(runner: Runner, batch: Feeds, timeout: float = 600, limit: float | None = None) -> Feeds:
     """Runs a batch with no warning about types, and widens BF16 outputs. On the CPU, a Loop gets
-    `timeout` seconds, since one that waits for a value to shrink never ends on an infinity."""
+    `timeout` seconds, since one that waits for a value to shrink never ends on an infinity.
+    `limit` holds for any model."""
     if isinstance(runner, PortableRunner):
-        runner.loop_timeout = timeout
+        runner.loop_timeout, runner.time_limit = timeout, limit
     outputs = runner.infer(runner.interface.conform(batch)[0])
     return {name: without_bf16(array) for name, array in outputs.items()}
 

@@ -19,7 +19,7 @@ from trt_fancy_plugins.runtime.runner import Runner
 
 
 class LoopTimeout(FancyError):
-    """A run was stopped, because a Loop did not end in time."""
+    """A run was stopped, because a Loop did not end in time, or at its time limit."""
 
 
 @contextmanager
@@ -48,6 +48,8 @@ class PortableRunner(Runner):
     path = "ONNX Runtime on the CPU"
     loop_timeout: float | None = None
     """If the model has a Loop, a run that takes more seconds than this raises LoopTimeout."""
+    time_limit: float | None = None
+    """The same, for any model."""
 
     def __init__(self, model: ModelProto, profile: Profile, rounded: Collection[str] = ()) -> None:
         super().__init__()
@@ -71,7 +73,7 @@ class PortableRunner(Runner):
 
     def _infer(self, feeds: Feeds) -> Feeds:
         names = list(self.interface.outputs)
-        timeout = self.loop_timeout if self._has_loop else None
+        timeout = self.time_limit or (self.loop_timeout if self._has_loop else None)
         with _explained("run the model on these inputs", timeout) as options:
             inputs = {name: without_bf16(array) for name, array in feeds.items()}
             arrays = self._session.run(names, inputs, options)
