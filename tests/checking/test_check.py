@@ -1,5 +1,7 @@
 """What the check runs, and what it lets pass."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -180,6 +182,21 @@ def test_a_random_length_and_loudness_are_judged_by_the_originals_draws(seed):
         reference = Reference(original, runner, "fp16")
         reference.add([{"x": noise(4, 16).astype("f")}])
         assert all(reference.judge(runner, reference.samples[0]).passed for _ in range(4))
+
+
+@pytest.mark.parametrize(
+    ("factors", "passes"), [([0.01, 1], True), ([0.01, 0.01], False), ([np.nan, 1], False)]
+)
+def test_one_quiet_draw_is_chance_and_a_nan_is_not(factors, passes):
+    original, factors = VARYING["random"], iter(factors)
+    with open_reference(original, RANGE.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add([{"x": noise(9, 16).astype("f")}])
+        ours = SimpleNamespace(
+            interface=runner.interface,
+            infer=lambda feeds: {"y": runner.infer(feeds)["y"] * np.float32(next(factors))},
+        )
+        assert reference.judge(ours, reference.samples[0]).passed == passes
 
 
 def test_one_random_output_does_not_excuse_another():

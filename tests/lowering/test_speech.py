@@ -25,9 +25,11 @@ def _needs_the_hub():
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_converts_with_a_range_of_text_lengths(name, precision, tmp_path):
-    options = Options(precision, shapes=SHAPES[name])
-    done = trt_fancy.convert(model_path(name), tmp_path / "m.engine", options, check=False)
+    """Kokoro's check takes minutes, and needs a real voice."""
+    options, check = Options(precision, shapes=SHAPES[name]), (name, precision) == ("piper", "fp16")
+    done = trt_fancy.convert(model_path(name), tmp_path / "m.engine", options, check=check)
     assert done.built.plan and done.manifest.precision == precision
+    assert not check or (done.check.outputs and not done.check.repair)
 
 
 def test_piper_speaks_from_stages_with_plugins_on_both_sides_of_its_length(monkeypatch):

@@ -33,6 +33,7 @@ _MARGIN = 2
 many times as large or as small."""
 _MORE_DRAWS, _DRAW_MARGIN = 16, 1.25
 """A random output may lie this factor outside the range of so many runs of the original."""
+_TRIES = 2
 _TIMEOUT = 5
 
 
@@ -176,7 +177,8 @@ class Reference(Sampler):
             return OutputCheck(name, None, limit, problem=self._unlike(sample, name, got))
         return OutputCheck(name, error, limit, problem=_other_shape(got, true))
 
-    def judge(self, runner: Runner, sample: Sample) -> Verdict:
+    def judge(self, runner: Runner, sample: Sample, tries: int = _TRIES) -> Verdict:
+        """A random model gets several `tries`, if only a spread or a length is unusual."""
         try:
             got = run_on(runner, sample.feeds, _TIMEOUT * (1 + 5 * sample.seconds))
         except LoopTimeout:
@@ -184,6 +186,9 @@ class Reference(Sampler):
             outputs = [OutputCheck(name, math.inf, 1, problem=problem) for name in sample.true]
             return Verdict(outputs, sample)
         verdict = Verdict([self._check(sample, name, got[name]) for name in sample.true], sample)
+        may_be_chance = all((output.error or 0) <= output.limit for output in verdict.outputs)
+        if not verdict.passed and may_be_chance and tries > 1 and self._draws(sample):
+            return self.judge(runner, sample, tries - 1)
         return replace(verdict, known=got) if sample.recipes and verdict.passed else verdict
 
     def judge_replay(self, runner: Runner, sample: Sample) -> Verdict:
