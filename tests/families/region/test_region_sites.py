@@ -249,6 +249,14 @@ def test_its_batch_norm_is_not_also_folded_into_a_new_convolution():
     graphs.assert_same(model, result.model, tolerance=5e-3)
 
 
+@pytest.mark.parametrize("ending", ["y = Neg(x)", "y = Add(g, x)"])
+def test_nodes_that_no_output_needs_are_in_no_region(ending):
+    body = f"""t = Tanh(x); g = Mul(t, x); s = Sin(g); unused = Softmax(s); last = Mish(unused)
+        {ending}"""
+    model = graphs.model(body)
+    graphs.assert_same(model, rewrite(model, graphs.REGIONS).model)
+
+
 def test_a_condition_with_a_batch_of_its_own_is_read_in_place():
     body = """p, q = Split <axis = 1, num_outputs = 2> (c); g = Unsqueeze(p, at); s = Mul(x, g)
         h = Unsqueeze(q, at); t = Add(s, h); u = Sin(t); y = Mul(u, t)"""

@@ -10,6 +10,23 @@ from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.snapshot import fill
 
 
+def _needed(scope: Scope) -> set[Node]:
+    """The run-time nodes on whose values an output depends. Any other may be gone by the time that
+    regions are replaced."""
+    found = set[Node]()
+    for node in reversed(scope.nodes):
+        if not scope.is_static(node.output) and any(
+            name in scope.outputs
+            or any(
+                r in found and (name in r.sources or scope.subgraphs(r))
+                for r in scope.readers(name)
+            )
+            for name in node.proto.output
+        ):
+            found.add(node)
+    return found
+
+
 class Groups:
     """members: the nodes that compute, and the views of their results.
 
@@ -19,9 +36,9 @@ class Groups:
     def __init__(self, scope: Scope, taken: Container[Node]) -> None:
         self._scope, self.members, self.transparent = scope, set[Node](), set[Node]()
         self._measured: dict[str, frozenset[str]] = {}
+        needed = _needed(scope)
         for node in scope.nodes:
-            is_read = any(scope.readers(n) or n in scope.outputs for n in node.proto.output)
-            if node in taken or not is_read or scope.is_static(node.output):
+            if node in taken or node not in needed:
                 continue
             is_view = node.op in operators.VIEWS or node.op == "Expand"
             if is_view and not all(map(scope.is_static, node.sources[1:])):
