@@ -46,7 +46,7 @@ def chosen(monkeypatch):
     [
         ({}, ["native:sure:a", "region:y"]),
         ({"region_saves": 0.5}, ["native:sure:a", "m"]),
-        ({"region_saves": 0.5, "sites": "all"}, ["native:guess:a", "region:y"]),
+        ({"region_saves": 0.5, "sites": "all"}, ["native:sure:a", "region:y"]),
         ({"sites": "none"}, []),
         ({"no_python": True}, ["native:sure:a"]),
         ({"no_python": True, "sites": "all"}, ["native:guess:a", "native:guess:m"]),
