@@ -74,6 +74,19 @@ def selected_elements():
     return model(body, "T[3,5] x", "T[K] y"), None
 
 
+def confident_boxes():
+    body = """s = Gather <axis = 1> (x, i3); k = Greater(s, zero); n = NonZero(k); at = Transpose(n)
+        v = GatherND(x, at); y = Tanh(v)"""
+    return model(body, "T[192,7] x", "T[K,7] y"), None
+
+
+def length_from_many_durations():
+    body = """s = CumSum(x, i0); last_sum = Slice(s, last, end); n = Squeeze(last_sum, v0)
+        t = Range(i0, n, i1); f = Cast <to = 1> (t); y = Tanh(f)"""
+    body = "a = Abs(d); r = Ceil(a); x = Cast <to = 7> (r); " + body
+    return model(body, "T[100] d", "T[K] y"), {"d": np.float32([0.5, 1.5] * 50)}
+
+
 def length_from_floats():
     body = """a = Abs(x); n = Ceil(a); total = ReduceSum <keepdims = 0> (n); t = Range(zero, total, one)
         y = Mul(t, step)"""
@@ -97,6 +110,8 @@ EXAMPLES = {
         masked_assign,
         masked_columns,
         selected_elements,
+        confident_boxes,
+        length_from_many_durations,
         length_from_floats,
         sequence_ops,
         long_sort,

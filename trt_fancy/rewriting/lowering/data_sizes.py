@@ -32,6 +32,7 @@ _NOT_ON_THE_HOST = {
 }
 INTEGERS = ("int32", "int64")
 MAX_LENGTH = 2**31 - 1
+_MAX_ON_THE_HOST = 63
 
 
 def _host_sources(name: str, scope: Scope) -> list[str]:
@@ -69,6 +70,13 @@ def _through_cumsum(out: Derived, tensor: str, output: str = "") -> str:
     return out.emit("Squeeze", summed, axes=[0], output=output)
 
 
+def _reroute(name: str, maker: Node, scope: Scope) -> None:
+    """Has a CumSum stand between a tensor and the node that makes it."""
+    inner = scope.new_name(f"{name}.computed")
+    maker.set_outputs([inner if each == name else each for each in maker.proto.output])
+    _through_cumsum(Derived(maker, scope, behind=True), inner, name)
+
+
 def on_device(node: Node, scope: Scope) -> bool:
     given = filter(None, map(node.input, SIZE_INPUTS[node.op]))
     sizes = [size for size in given if _is_refused(size, scope) and not scope.is_static(size)]
@@ -78,13 +86,36 @@ def on_device(node: Node, scope: Scope) -> bool:
     require_opset_11(scope)
     for name in refused:
         if maker := (home := home_of(name, scope)).producer(name):
-            inner = scope.new_name(f"{name}.computed")
-            maker.set_outputs([inner if each == name else each for each in maker.proto.output])
-            _through_cumsum(Derived(maker, home, behind=True), inner, name)
+            _reroute(name, maker, home)
         else:
             same = _through_cumsum(Derived(node, scope), name)
             node.set_inputs([same if each == name else each for each in node.proto.input])
     return True
+
+
+def _picks_from_long_sums(name: str, scope: Scope) -> bool:
+    """Whether the tensor is a few values out of a CumSum that may be too long for the host."""
+    maker = scope.producer(name)
+    sums = (
+        maker and maker.op != "CumSum" and home_of(maker.input(0), scope).producer(maker.input(0))
+    )
+    if not (maker and sums and sums.op == "CumSum") or maker.op in ops.VIEWS:
+        return False
+    few, many = (scope.info(each).count for each in (name, sums.output))
+    is_few = few is not None and few <= _MAX_ON_THE_HOST
+    return is_few and not scope.is_static(name) and (many is None or many > _MAX_ON_THE_HOST)
+
+
+def pick_on_device(node: Node, scope: Scope) -> bool:
+    """At a fixed shape, TensorRT would copy all of the sums to the host, and then refuse them."""
+    sizes = filter(None, map(node.input, SIZE_INPUTS[node.op]))
+    found = [(n, home_of(n, scope)) for n in reach(sizes, lambda n: _host_sources(n, scope))]
+    picked = [(name, home) for name, home in found if _picks_from_long_sums(name, home)]
+    for name, home in picked:
+        maker = home.producer(name)
+        assert maker
+        _reroute(name, maker, home)
+    return bool(picked)
 
 
 def _is_from_a_layer(name: str, scope: Scope) -> bool:

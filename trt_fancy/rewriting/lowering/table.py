@@ -71,6 +71,11 @@ RULES = [
     Rule("NonZero as a running count", {"NonZero"}, masks.count_nonzero, _RTX),
     Rule("long TopK in rounds", {"TopK"}, sorting.take_in_rounds),
     Rule("size from the data, computed on the GPU", data_sizes.SIZE_INPUTS, data_sizes.on_device),
+    Rule(
+        "size from a running sum, picked on the GPU",
+        data_sizes.SIZE_INPUTS,
+        data_sizes.pick_on_device,
+    ),
     Rule("bound on a length from the data", {"Range"}, data_sizes.bound_range),
     Rule("zeros added to a Conv, dropped", {"Add"}, one_dimensional.drop_zeros, _RTX),
     Rule("1-D Resize as 2-D", {"Resize"}, one_dimensional.resize_as_image, _RTX),
