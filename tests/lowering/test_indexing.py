@@ -99,6 +99,13 @@ def sequence_ops():
     return model(body, "T[3,5] x", "T[3,5] y"), None
 
 
+def extremes_of_a_vector():
+    body = """y = ArgMax(x); low = ArgMin <keepdims = 0, axis = -1, select_last_index = 1> (x)
+        hot = Hardmax(x)"""
+    feeds = {"x": np.float32([1, -2, 7, -2, 3])}
+    return model(body, "T[5] x", "int64[1] y, int64 low, T[5] hot"), feeds
+
+
 def long_sort():
     body = "s, i = TopK <largest = 0> (x, k); y = Sigmoid(s)"
     return model(body, "T[2,5000] x", "T[2,4500] y", k=ints(4500)), None
@@ -114,6 +121,7 @@ EXAMPLES = {
         length_from_many_durations,
         length_from_floats,
         sequence_ops,
+        extremes_of_a_vector,
         long_sort,
     )
 }
