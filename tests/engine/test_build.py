@@ -115,6 +115,13 @@ def test_a_loop_whose_condition_is_an_input(tmp_path):
     ]
 
 
+def test_a_loop_whose_body_reads_a_condition_that_was_left_out(tmp_path):
+    body = "b (int64 i, bool c, T[2,4] s) => (bool d, T[2,4] t) { d = Identity(c); t = Tanh(s) }"
+    model = graphs.model(f"y = Loop(n, , x) <body = {body}>", "T[2,4] x", "T[2,4] y", n=np.int64(3))
+    assert trt_fancy.convert(model, tmp_path / "m.engine").built.plan
+    graphs.assert_same(model, for_parser(model, resolve_profile(model, None)))
+
+
 def test_elus_beside_an_lstm():
     body = """h = LSTM <hidden_size = 4> (x, w, w); a = Elu <alpha = 0.5> (h); b = MatMul(a, k);
     y = Elu(b)"""

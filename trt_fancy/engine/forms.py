@@ -32,11 +32,16 @@ def state_defaults(graph: Graph, target: BuildTarget | None) -> None:
 
 
 def copy_loop_conditions(graph: Graph, target: BuildTarget | None) -> None:
-    """The parser gives a Loop's condition its name in the body, even if it is a model's input."""
+    """The parser gives a Loop's condition its name in the body, even if it is a model's input.
+    Where the condition is left out, the body cannot read it."""
     inputs = {value.name for value in graph.proto.input}
-    for _, node in _nodes_of(graph, "Loop"):
+    for scope, node in _nodes_of(graph, "Loop"):
+        (body,) = scope.subgraphs(node)
+        condition = body.proto.input[1].name
         if node.input(1) in inputs:
             node.set_input(1, graph.at_start().emit("Identity", node.input(1)))
+        elif not node.input(1) and (body.readers(condition) or condition in body.outputs):
+            node.set_input(1, scope.before(node).constant(True, bool))
 
 
 def express_elu_as_selu(graph: Graph, target: BuildTarget | None) -> None:

@@ -1,4 +1,4 @@
-"""TopK for more elements than TensorRT takes."""
+"""TopK for more elements than TensorRT takes, and ArgMax of a vector."""
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.derived import Declined, Derived, require_opset_11
