@@ -73,7 +73,7 @@ def test_a_site_with_two_outputs_can_become_standard_layers(monkeypatch):
 
     monkeypatch.setattr(survey, "find_sites", find_sites)
     original = model("d = Mul(x, two); t = Tanh(d); a = Abs(d); y = Sub(t, a)", two=2.0)
-    result = rewrite(original, Options(sites="all"))
+    result = rewrite(original, Options(sites="all", no_python=True))
     graphs.assert_same(original, result.model, None, 1e-6)
     assert result.replaced == {("", "native::a")} and not result.plugin_nodes
     assert "Mul" not in op_types(result) and not result.model.graph.initializer
