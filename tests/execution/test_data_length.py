@@ -145,5 +145,5 @@ def test_a_length_that_no_plugin_sees_stays_inside_its_engine():
 def test_an_index_is_not_taken_for_a_length():
     """A negative one counts from the end."""
     body = "u = Unsqueeze(k, zero); f = Flatten <axis = 0> (x); v = Squeeze(f, zero); "
-    with pytest.raises(FancyError, match="depend on 'k', which the data decides"):
+    with pytest.raises(FancyError, match="the shape of 'c', which the data decides"):
         cut_of(counted(body + "c = Slice(v, zero, u); y = Mish(c)"))

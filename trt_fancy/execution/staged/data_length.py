@@ -71,10 +71,16 @@ def _at(graph: Graph, part: Profile, end: str) -> Propagator:
     return graph.propagator(Premises(shapes, values, is_strict=True))
 
 
-def _plugins_have_shapes(graph: Graph, facts: Propagator) -> bool:
+def _without_shape(graph: Graph, facts: Propagator) -> str:
+    """The first tensor that a plugin reads or writes and whose shape is not known, if any."""
     plugins = (node for node in graph.nodes if walk.is_plugin(node.proto))
+    names = (name for node in plugins for name in (*node.sources, node.output))
+    return next((name for name in names if facts.info(name).count is None), "")
+
+
+def _plugins_have_shapes(graph: Graph, facts: Propagator) -> bool:
     try:
-        return all(facts.info(node.output).count is not None for node in plugins)
+        return not _without_shape(graph, facts)
     except FancyError:
         return False
 
@@ -137,7 +143,8 @@ def expose_length(
     with the builder's `workspace` in bytes.
     """
     found = _numbers_from_data(graph, profile)
-    if len(found) != 1 or _plugins_have_shapes(graph, _at(graph, profile.each[0], "opt")):
+    lacking = len(found) == 1 and _without_shape(graph, _at(graph, profile.each[0], "opt"))
+    if not lacking:
         return profile, None
     (name,) = found
     shape = (1,) * len(graph.shape(name) or ())
@@ -151,7 +158,7 @@ def expose_length(
     low = bisect_left(range(next(filter(runs, _LENGTHS[:10]), 0)), True, key=runs)
     if not (high := _longest(cache(lambda n: _tensors(graph, within(n, n, n))), low, workspace)):
         raise FancyError(
-            f"The staged path needs shapes that depend on {name!r}, which the data decides. "
+            f"The staged path needs the shape of {lacking!r}, which the data decides. "
             "Use --sites none, or a TensorRT that hosts plugins."
         )
     return within(low, max(low, min(ASSUMED_LENGTH, high)), high), DataLength(
