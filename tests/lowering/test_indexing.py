@@ -101,9 +101,9 @@ def sequence_ops():
 
 def extremes_of_a_vector():
     body = """y = ArgMax(x); low = ArgMin <keepdims = 0, axis = -1, select_last_index = 1> (x)
-        hot = Hardmax(x)"""
+        hot = Hardmax(x); s = Softmax <axis = 0> (x); l = LogSoftmax(x)"""
     feeds = {"x": np.float32([1, -2, 7, -2, 3])}
-    return model(body, "T[5] x", "int64[1] y, int64 low, T[5] hot"), feeds
+    return model(body, "T[5] x", "int64[1] y, int64 low, T[5] hot, T[5] s, T[5] l"), feeds
 
 
 def long_sort():

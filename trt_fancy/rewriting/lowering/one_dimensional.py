@@ -1,10 +1,29 @@
-"""Layers on 1-D signals that TensorRT-RTX imports, and then fails to build."""
+"""Layers on vectors and 1-D signals that TensorRT refuses, or imports and then fails to build."""
 
 from onnx.numpy_helper import to_array
 
 from trt_fancy.graph.dataflow import producer_op, reach
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.derived import Derived
+
+ALONG_A_ROW = ("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "Softmax")
+
+
+def _with_axis(node: Node, scope: Scope, axis: int) -> bool:
+    """Has the node work on a tensor with one more axis, of length 1."""
+    node.set_input(0, Derived(node, scope).emit("Unsqueeze", node.input(0), axes=[axis]))
+    result = node.output
+    node.set_outputs([scope.new_name(f"{result}.wide")])
+    Derived(node, scope, behind=True).emit("Squeeze", node.output, axes=[axis], output=result)
+    return True
+
+
+def vector_as_row(node: Node, scope: Scope) -> bool:
+    """TensorRT's layers for these operators need at least two axes."""
+    if scope.info(node.input(0)).rank != 1:
+        return False
+    node.set_attributes(axis=1)
+    return _with_axis(node, scope, 0)
 
 
 def _is_zeros(name: str, scope: Scope) -> bool:
@@ -61,8 +80,4 @@ def resize_as_image(node: Node, scope: Scope) -> bool:
         one = out.constant([1], "int64" if place == 3 else "float32")
         longer = out.emit("Concat", node.input(place), one, axis=0)
         node.set_input(place, out.emit("Gather", longer, out.constant([0, 1, 3, 2])))
-    node.set_input(0, out.emit("Unsqueeze", node.input(0), axes=[2]))
-    result = node.output
-    node.set_outputs([scope.new_name(f"{result}.image")])
-    Derived(node, scope, behind=True).emit("Squeeze", node.output, axes=[2], output=result)
-    return True
+    return _with_axis(node, scope, 2)

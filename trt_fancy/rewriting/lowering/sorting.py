@@ -1,4 +1,4 @@
-"""TopK for more elements than TensorRT takes, and ArgMax of a vector."""
+"""TopK for more elements than TensorRT takes."""
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.derived import Declined, Derived, require_opset_11
@@ -38,15 +38,3 @@ def take_in_rounds(node: Node, scope: Scope) -> bool:
             values, indices = _without(out, [values, indices], taken, axis)
     pieces = zip(*parts, strict=True)
     return out.replace(*(out.emit("Concat", *each, axis=axis) for each in pieces))
-
-
-def search_as_row(node: Node, scope: Scope) -> bool:
-    """TensorRT finds the place of an extreme only in a tensor of at least two axes."""
-    if scope.info(node.input(0)).rank != 1:
-        return False
-    node.set_input(0, Derived(node, scope).emit("Unsqueeze", node.input(0), axes=[0]))
-    node.set_attributes(axis=1)
-    result = node.output
-    node.set_outputs([scope.new_name(f"{result}.row")])
-    Derived(node, scope, behind=True).emit("Squeeze", node.output, axes=[0], output=result)
-    return True

@@ -70,11 +70,7 @@ RULES = [
     Rule("masked assignment as Where", {"NonZero"}, masks.compute_every_row, _RTX),
     Rule("NonZero as a running count", {"NonZero"}, masks.count_nonzero, _RTX),
     Rule("long TopK in rounds", {"TopK"}, sorting.take_in_rounds),
-    Rule(
-        "ArgMax of a vector as that of a row",
-        {"ArgMax", "ArgMin", "Hardmax"},
-        sorting.search_as_row,
-    ),
+    Rule("vector as a row", one_dimensional.ALONG_A_ROW, one_dimensional.vector_as_row),
     Rule("size from the data, computed on the GPU", data_sizes.SIZE_INPUTS, data_sizes.on_device),
     Rule(
         "size from a running sum, picked on the GPU",
