@@ -8,16 +8,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 from onnx import helper
 
+from trt_fancy.execution.staged.probing import facts_at
 from trt_fancy.graph import walk
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.graph.shapes.constants import FOLDABLE
 from trt_fancy.graph.shapes.inference import type_proto
-from trt_fancy.graph.shapes.propagator import Premises, Propagator
+from trt_fancy.graph.shapes.propagator import Propagator
 from trt_fancy.rewriting.estimate import ASSUMED_LENGTH
 from trt_fancy.rewriting.lowering.data_sizes import INTEGERS, SIZE_INPUTS
 from trt_fancy_plugins.errors import FancyError
@@ -63,12 +63,8 @@ def _numbers_from_data(graph: Graph, profile: Profile) -> list[str]:
 
 
 def _at(graph: Graph, part: Profile, end: str) -> Propagator:
-    shapes = {name: getattr(span, end) for name, span in part.items()}
-    values = {
-        name: np.array(getattr(span, end), graph.dtype(name)).reshape(shapes[name])
-        for name, span in part.contents.items()
-    }
-    return graph.propagator(Premises(shapes, values, is_strict=True))
+    spans = part | part.contents
+    return facts_at(graph, part, {name: getattr(span, end) for name, span in spans.items()})
 
 
 def _without_shape(graph: Graph, facts: Propagator) -> str:
@@ -161,6 +157,5 @@ def expose_length(
             f"The staged path needs the shape of {lacking!r}, which the data decides. "
             "Use --sites none, or a TensorRT that hosts plugins."
         )
-    return within(low, max(low, min(ASSUMED_LENGTH, high)), high), DataLength(
-        name, source, low, high
-    )
+    usual = max(low, min(ASSUMED_LENGTH, high))
+    return within(low, usual, high), DataLength(name, source, low, high)

@@ -1,7 +1,7 @@
 """Finds a model's real shapes at chosen points of a profile, and from those a size's bounds."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from trt_fancy.graph.scope import Graph
 from trt_fancy.graph.shapes.propagator import Premises, Propagator
 from trt_fancy.inputs.shapes import model_inputs
 from trt_fancy_plugins.errors import FancyError
+from trt_fancy_plugins.gpu.view import Shape
 from trt_fancy_plugins.io.profiles import Profile
 
 _log = logging.getLogger(__name__)
@@ -38,6 +39,13 @@ def size_at(name: str, axis: int, point: Propagator | None) -> int | None:
     return sizes[axis] if axis < len(sizes) and sizes[axis] >= 0 else None
 
 
+def facts_at(graph: Graph, part: Profile, point: Mapping[str, Shape]) -> Propagator:
+    """The real shapes at one point, which has each input's shape, or a shape tensor's values."""
+    shapes = {**point, **{name: part[name].opt for name in part.contents}}
+    values = {n: np.array(point[n], graph.dtype(n)).reshape(shapes[n]) for n in part.contents}
+    return graph.propagator(Premises(shapes, values, is_strict=True))
+
+
 class Probes:
     """A propagator for each of several points of one profile, or None where a plugin cannot run.
 
@@ -58,12 +66,7 @@ class Probes:
 
         @cache
         def propagate(*point: tuple[int, ...]) -> Propagator:
-            given = dict(zip(inputs, point, strict=True))
-            shapes = given | {name: part[name].opt for name in part.contents}
-            values = {
-                n: np.array(given[n], inputs[n].dtype).reshape(shapes[n]) for n in part.contents
-            }
-            facts = graph.propagator(Premises(shapes, values, is_strict=True))
+            facts = facts_at(graph, part, dict(zip(inputs, point, strict=True)))
             for name in plugins:
                 facts.shape(name)  # raises if the plugin's inputs do not suit it
             return facts
