@@ -4,14 +4,14 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_fancy.checking.report import OutputCheck
 from trt_fancy.checking.samples import Sample, Sampler
-from trt_fancy.checking.variation import ending_at, last_steady, sized_by_data, variants
+from trt_fancy.checking.variation import ending_at, last_steady, variants
 from trt_fancy.comparison.case import as_reference, run_on
 from trt_fancy.comparison.distance import FEW, LIMITS, ErrorMeter
 from trt_fancy.comparison.levels import rounded_outputs
@@ -94,10 +94,6 @@ class Reference(Sampler):
         self.precision = precision
         self.meters, self._variation = cache(self._meters), cache(self._measure_variation)
         self._draws = cache(self._run_again)
-
-    @cached_property
-    def sized_by_data(self) -> frozenset[str]:
-        return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
 
     def constant_outputs(self) -> list[str]:
         """Finds the float outputs that repeat one number, or hold none, in every sample."""

@@ -79,6 +79,10 @@ class Sampler:
         return expanded(self.original)
 
     @cached_property
+    def sized_by_data(self) -> frozenset[str]:
+        return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
+
+    @cached_property
     def _index_limits(self) -> dict[str, int]:
         return index_limits(self.graph.model)
 
@@ -127,21 +131,20 @@ class Sampler:
             return first.seconds
         return min(self._run(first.feeds).seconds for _ in range(3))
 
-    def _at_end(self, seed: int, end: str, usual: Sample, seconds: float) -> list[Sample]:
+    def _add_end(self, seed: int, end: str, seconds: float) -> None:
         """Draws at the "min" or "max" shapes, which should take that many `seconds`."""
         # A random voice can make a speech model talk for minutes, and fill the memory.
-        may_soar = sized_by_data(self.graph, usual.feeds, self.profile.contents)
+        limit = 2 * seconds + _GRACE_SECONDS if self.sized_by_data else None
         try:
-            return [self._draw(seed, end, limit=2 * seconds + _GRACE_SECONDS if may_soar else None)]
+            self.samples.append(self._draw(seed, end, limit=limit))
         except FancyError as error:
-            if may_soar and isinstance(error, LoopTimeout):
+            if limit and isinstance(error, LoopTimeout):
                 self.left_out.append(end)
             else:
                 self.warnings.append(
                     f"The {end} shapes were not checked, since the original does not run on "
                     f"random data there. {error}"
                 )
-            return []
 
     def add_random(self, affords: Callable[[float], bool]) -> None:
         """Draws at the opt shapes of each profile, and at the min and max shapes if the check
@@ -150,21 +153,22 @@ class Sampler:
         ranges = (*profile.values(), *profile.contents.values())
         places = [("opt", index) for index in range(len(profile.each))]
         places += [(at, 0) for at in ("min", "max") if any(getattr(r, at) != r.opt for r in ranges)]
-        drawn, failure = list[Sample](), None
+        first: Sample | None = None
+        failure = None
         for seed, (end, index) in enumerate(places):
-            if not drawn or end == "opt":
+            if not first or end == "opt":
                 try:
-                    drawn.append(self._draw(seed, end, index, is_known=not drawn))
+                    self.samples.append(self._draw(seed, end, index, is_known=not first))
+                    first = first or self.samples[-1]
                 except FancyError as error:
                     _log.info("The original does not run on random data at %s: %s", end, error)
                     failure = failure or error
-            elif affords(seconds := warm_seconds(drawn[0]) * _growth(profile, end)):
-                drawn += self._at_end(seed, end, drawn[0], seconds)
+            elif affords(seconds := warm_seconds(first) * _growth(profile, end)):
+                self._add_end(seed, end, seconds)
             else:
                 self.left_out.append(end)
-        if failure and not drawn:
+        if failure and not first:
             raise failure
-        self.samples += drawn
 
     @cached_property
     def peers(self) -> list[Sample]:
