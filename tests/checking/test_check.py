@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -74,6 +76,25 @@ def test_an_engine_that_does_not_run_here_is_checked_on_the_cpu():
     outcome = Device().checked(layers(), RANGE, opener=refuse)
     assert "the CPU checks it. It is for another GPU." in outcome.check.warnings[0]
     assert outcome.check.outputs and outcome.record.excerpts and not outcome.record.gpu
+
+
+def failing_with(error):
+    def opener(proto, profile):
+        runner = Device().open(proto, profile)
+        runner._infer = mock.Mock(side_effect=error)
+        return runner
+
+    return opener
+
+
+def test_an_engine_that_loads_and_then_fails_is_refused():
+    with pytest.raises(WrongResult, match=r"fails at x:4x16, where the original runs.*Bad shape"):
+        Device().checked(layers(), RANGE, opener=failing_with(FancyError("Bad shape.")))
+
+
+def test_an_engine_that_runs_out_of_memory_is_checked_on_the_cpu():
+    outcome = Device().checked(layers(), RANGE, opener=failing_with(MachineError("No memory.")))
+    assert "the CPU checks it. No memory." in outcome.check.warnings[0]
 
 
 def test_random_data_does_not_overrule_real_data():

@@ -22,7 +22,7 @@ from trt_fancy.execution.rounding import has_float64
 from trt_fancy.graph import walk
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite
-from trt_fancy_plugins.errors import FancyError, WrongResult
+from trt_fancy_plugins.errors import FancyError, MachineError, WrongResult
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.runtime.gpu import GpuRunner
 from trt_fancy_plugins.runtime.runner import Runner
@@ -75,6 +75,11 @@ class Checker(Generic[T]):
         self._milliseconds: list[float] = []
         self._is_repairing = False
 
+    @property
+    def _advice_on_data(self) -> str:
+        advice = "If random data does not suit the model, give real data with --inputs. "
+        return "" if self._has_inputs else advice
+
     def _on_gpu(self, runner: Runner) -> list[Verdict]:
         reference, found = self._reference, list[Verdict]()
         for index, sample in enumerate(list(reference.samples)):
@@ -87,8 +92,14 @@ class Checker(Generic[T]):
                         f"The engine crashes on the GPU at {sample.shapes}, so nothing was "
                         f"written. {fault} Try --sites none, or other shapes."
                     ) from error
-                if not (index and sample.is_random) or self._is_repairing:
+                is_needed = not (index and sample.is_random)
+                if self._is_repairing or (is_needed and isinstance(error, MachineError)):
                     raise
+                if is_needed:
+                    raise WrongResult(
+                        f"The engine fails at {sample.shapes}, where the original runs, so nothing "
+                        f"was written. {error} {self._advice_on_data}--no-check skips this check."
+                    ) from error
                 self.warnings.append(f"It does not run at {sample.shapes}. {error}")
                 reference.samples.remove(sample)
         return found
@@ -154,11 +165,9 @@ class Checker(Generic[T]):
             advice = f"Leave out --cast-io, in case the inputs or outputs need FP32. {advice}"
         if has_float64(self._model):
             advice = f"The model has FP64 values, which TensorRT computes in FP32. {advice}"
-        if not self._has_inputs:
-            advice += " If random data does not suit the model, give real data with --inputs."
         return WrongResult(
             f"The result is wrong, and no repair helped, so nothing was written. On {data}, "
-            f"{first.verdict.fault}. {advice} --no-check skips this check."
+            f"{first.verdict.fault}. {advice} {self._advice_on_data}--no-check skips this check."
         )
 
     def repaired(
