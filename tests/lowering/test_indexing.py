@@ -435,6 +435,29 @@ def test_a_resize_behind_a_recurrent_layer_gets_a_height(kind):
     graphs.assert_same(original, new, {"x": floats(7, 1, 4)})
 
 
+def shrunk(up, down, mode="linear"):
+    body = f'u = Resize(x, , up); y = Resize <mode = "{mode}"> (u, , down)'
+    return model(body, "T[1,2,L] x", "T[1,2,?] y", up=[1, 1, up], down=[1, 1, down])
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize(("up", "by"), [(300, 300), (6, 3)])
+def test_a_resize_by_a_rounded_fraction_gets_sizes(up, by, mode):
+    new, applied = for_any_tensorrt(original := shrunk(up, 1 / by, mode))
+    assert applied == {"Resize by sizes"} and not for_any_tensorrt(new)[1]
+    for length in (1, 7, 130):
+        graphs.assert_same(original, new, {"x": floats(1, 2, length)})
+
+
+@pytest.mark.parametrize(
+    ("up", "down"),
+    [(4, 1 / 3), (4, 1 / 4), (10, 0.7), (41, 1 / 41)],
+    ids=["no multiple", "exact", "no reciprocal", "rounded down"],
+)
+def test_other_scales_stay(up, down):
+    assert not for_any_tensorrt(shrunk(up, down))[1]
+
+
 DYNAMIC = {"zeros": with_zeros(), **{kind: recurrent(kind) for kind in RESIZES}}
 
 

@@ -1,9 +1,11 @@
 """Layers on vectors and 1-D signals that TensorRT refuses, or imports and then fails to build."""
 
+import numpy as np
 from onnx.numpy_helper import to_array
 
 from trt_fancy.graph.dataflow import producer_op, reach
 from trt_fancy.graph.scope import Node, Scope
+from trt_fancy.graph.shapes.lengths import exact_quotient
 from trt_fancy.rewriting.lowering.derived import Derived
 
 ALONG_A_ROW = ("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "Softmax")
@@ -56,6 +58,29 @@ def _follows_lstm(node: Node, scope: Scope) -> bool:
         return False
     earlier = reach([node], lambda each: filter(None, map(scope.producer, each.sources)))
     return any(each.op == "LSTM" for each in earlier)
+
+
+def _divisor(scale: float) -> int | None:
+    """n, if the scale is the FP32 number nearest to 1/n and is too large by that rounding."""
+    whole = round(1 / scale) if 0 < scale < 1 else 1
+    return whole if scale == np.float32(1 / whole) and scale * whole > 1 else None
+
+
+def resize_by_sizes(node: Node, scope: Scope) -> bool:
+    """Kokoro shrinks a length that the data decides by 1/300. TensorRT-RTX builds that, and then
+    comes to another length than ONNX gives, so the engine fails at its first run."""
+    x, scales = node.input(0), scope.argument(node, "scales") if scope.opset >= 13 else None
+    if not scales or not (by := _divisor(scales[-1])) or set(scales[:-1]) != {1}:
+        return False
+    shape, given, policy = scope.shape(x) or (), node.attributes, "keep_aspect_ratio_policy"
+    if len(shape) != len(scales) or "axes" in given or given.get(policy, b"stretch") != b"stretch":
+        return False
+    if isinstance(shape[-1], int) or exact_quotient(shape[-1], by) is None:
+        return False
+    out = Derived(node, scope)
+    sizes = out.emit("Div", out.emit("Shape", x), out.constant([*scales[:-1], by]))
+    node.set_inputs([x, node.input(1), "", sizes])
+    return True
 
 
 def resize_as_image(node: Node, scope: Scope) -> bool:

@@ -79,6 +79,7 @@ RULES = [
     ),
     Rule("bound on a length from the data", {"Range"}, data_sizes.bound_range),
     Rule("zeros added to a Conv, dropped", {"Add"}, one_dimensional.drop_zeros, _RTX),
+    Rule("Resize by sizes", {"Resize"}, one_dimensional.resize_by_sizes, _RTX),
     Rule("1-D Resize as 2-D", {"Resize"}, one_dimensional.resize_as_image, _RTX),
     Rule("MelWeightMatrix as a constant", {"MelWeightMatrix"}, stft.fold_mel_matrix),
     Rule("STFT with its arguments folded", {"STFT"}, stft.fold_arguments),
