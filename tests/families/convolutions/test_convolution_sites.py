@@ -12,6 +12,7 @@ from trt_fancy.graph.scope import Graph
 NATIVE = Options(sites="all", no_python=True)
 STEM = "Conv <strides = [2, 2], pads = [3, 3, 3, 3]>", (8, 3, 7, 7)
 NARROW = "Conv <pads = [3, 3]>", (32, 32, 7)
+DILATED = "Conv <dilations = [9], pads = [27, 27]>", (136, 136, 7)
 UPSAMPLING = "ConvTranspose <strides = [2], pads = [1, 1]>", (16, 8, 4)
 
 
@@ -28,6 +29,8 @@ def single(node, shape, sizes, opset=18):
         (NARROW, "N,32,258", 18, "folded"),
         (("Conv <strides = [4, 4]>", (8, 3, 4, 4)), "N,3,65,68", 18, "space-to-depth"),
         (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,8", 18, "folded"),
+        (DILATED, "N,136,L", 13, "interleaved"),
+        (DILATED, "N,136,301", 9, "interleaved"),
         (UPSAMPLING, "N,16,L", 13, "phases"),
         (("Conv", (34, 96, 1, 1)), "N,96,1,1", 18, "product"),
         (("Conv", (96, 34, 1)), "N,34,1", 9, "product"),
@@ -53,6 +56,8 @@ def test_each_kind(node, sizes, opset, form):
         (("Conv <strides = [2, 2]>", (8, 3, 3, 3)), "N,3,H,W"),
         (NARROW, "N,32,257"),
         (("Conv <dilations = [9], pads = [9, 9]>", (32, 32, 3)), "N,32,256"),
+        (("Conv <dilations = [9], pads = [9, 9]>", (136, 136, 3)), "N,136,256"),
+        (("Conv <dilations = [9], pads = [26, 27]>", (136, 136, 7)), "N,136,256"),
         (("Conv <group = 32>", (32, 1, 3, 3)), "N,32,16,16"),
         (("Conv <pads = [3, 3]>", (128, 128, 7)), "N,128,256"),
     ],
@@ -133,6 +138,7 @@ def test_keep_fp32_holds_for_the_folded_convolution():
         (STEM, "N,3,H,W", [(1, 3, 33, 38), (4, 3, 224, 225)]),
         (("Conv <strides = [16, 16]>", (96, 3, 16, 16)), "N,3,224,224", [(4, 3, 224, 224)]),
         (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,64", [(4, 24, 65, 64)]),
+        (DILATED, "N,136,L", [(1, 136, 5), (2, 136, 999), (4, 136, 4096)]),
         (NARROW, "N,32,4096", [(1, 32, 4096), (4, 32, 4096)]),
         (("ConvTranspose <strides = [2, 2]>", (32, 16, 3, 3)), "N,32,H,W", [(4, 32, 63, 50)]),
         (("Conv <group = 32>", (128, 4, 3, 3)), "N,128,28,28", [(4, 128, 28, 28)]),

@@ -6,16 +6,17 @@ import pytest
 from tests.support.graphs import assert_same, model, noise
 from trt_fancy.families.convolutions.convolution import read_convolution
 from trt_fancy.families.convolutions.folding import fold
+from trt_fancy.families.convolutions.interleaving import interleave
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
 
 
-def folded(original, by=1, spare=0):
-    """The model with its last node folded, or None if that has no such form."""
+def folded(original, *arguments, form=fold, **keywords):
+    """The model with its last node in that form, or None if it has none."""
     graph = Graph(walk.copy_of(original))
     node = graph.nodes[-1]
     convolution = read_convolution(node, graph)
-    if not (folding := convolution and fold(convolution, by, spare)):
+    if not (folding := convolution and form(convolution, *arguments, **keywords)):
         return None
     graph.remove(node)
     (result,) = folding.emit(graph.before(node))
@@ -62,6 +63,21 @@ def test_any_geometry(op, seed):
     result = folded(original, by, spare=seed % 3)
     for shape in set(shapes):
         assert_same(original, result, {"x": noise(*shape).astype(np.float32)}, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_dilation_is_interleaved(seed):
+    rng = np.random.default_rng(seed)
+    dilation, taps, begin, end = map(int, rng.integers([2, 1, 0, 0], [12, 6, 5, 5]))
+    least = max((taps - 1 - begin - end) * dilation, 0) + 1
+    lengths = [least + more for more in (0, 1, dilation - 1, dilation, 23)]
+    lengths = lengths if seed % 2 else [lengths[seed % 5]]
+    attributes = f"dilations = [{dilation}], pads = [{begin * dilation}, {end * dilation}]"
+    body, declared = f"y = Conv <{attributes}> (x, w, b)", "L" if seed % 2 else lengths[0]
+    original = model(body, f"T[N,3,{declared}] x", "T[?,?,?] y", w=noise(5, 3, taps), b=noise(5))
+    result = folded(original, form=interleave)
+    for length in lengths:
+        assert_same(original, result, {"x": noise(2, 3, length).astype(np.float32)}, 1e-4)
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Set
 from trt_fancy.families.convolutions.convolution import Convolution, is_small, read_convolution
 from trt_fancy.families.convolutions.folding import Folding, fold
 from trt_fancy.families.convolutions.groups import Merging
+from trt_fancy.families.convolutions.interleaving import Interleaving, interleave
 from trt_fancy.families.convolutions.products import Product, has_one_position
 from trt_fancy.families.site import NativeLayers, Site
 from trt_fancy.graph.dataflow import reach
@@ -30,6 +31,8 @@ whether it has few outputs."""
 _MORE_TAPS, _MORE_TAPS_IN_A_RUN = 1.4, 2.5
 """Folding spreads a dilated kernel over more taps. Beyond the first ratio that is slower, but up to
 the second it is still cheaper than the copies that it takes to leave a run of folded ones."""
+_FAST_REACH = 31
+"""Where its first and last taps are further apart, a convolution takes 1.5 to 3 times as long."""
 _MIN_WEIGHTS = 2048
 _IN_A_RUN = POINTWISE | {"BatchNormalization"}
 
@@ -86,6 +89,13 @@ def _narrow(convolution: Convolution) -> Folding | None:
     return None
 
 
+def _far_reaching(convolution: Convolution) -> Interleaving | None:
+    axis = convolution.axes[-1]
+    reaches_far = axis.dilation > 1 and axis.dilation * (axis.taps - 1) > _FAST_REACH
+    is_wide = min(convolution.inputs, convolution.outputs) > 2 * _TILE
+    return interleave(convolution) if reaches_far and is_wide else None
+
+
 def _upsampling(convolution: Convolution) -> Folding | None:
     axes = convolution.axes
     if not convolution.is_transposed or any(axis.dilation > 1 for axis in axes):
@@ -107,10 +117,12 @@ def _one_position(convolution: Convolution) -> Product | None:
     return Product(convolution) if is_large and has_one_position(convolution) else None
 
 
-_KINDS: dict[str, tuple[Callable[[Convolution], Folding | Merging | Product | None], str]] = {
+_Form = Folding | Interleaving | Merging | Product
+_KINDS: dict[str, tuple[Callable[[Convolution], _Form | None], str]] = {
     "convolution of one position": (_one_position, "product"),
     "stem": (_stem, "space-to-depth"),
     "narrow convolution": (_narrow, "folded"),
+    "dilated convolution": (_far_reaching, "interleaved"),
     "transposed convolution": (_upsampling, "phases"),
     "small groups": (_small_groups, "merged"),
 }
