@@ -13,6 +13,7 @@ NATIVE = Options(sites="all", no_python=True)
 STEM = "Conv <strides = [2, 2], pads = [3, 3, 3, 3]>", (8, 3, 7, 7)
 NARROW = "Conv <pads = [3, 3]>", (32, 32, 7)
 DILATED = "Conv <dilations = [9], pads = [27, 27]>", (136, 136, 7)
+BY_EIGHT = "ConvTranspose <strides = [8], pads = [4, 4]>", (512, 16, 16)
 UPSAMPLING = "ConvTranspose <strides = [2], pads = [1, 1]>", (16, 8, 4)
 
 
@@ -93,6 +94,12 @@ def test_a_length_that_onnx_infers_wrongly_is_not_used():
     np.testing.assert_allclose(*run(result.model, feeds), *run(original, feeds), atol=1e-4)
 
 
+def test_a_wide_upsampling_gets_no_tap_of_zeros():
+    original = single(*BY_EIGHT, "N,512,L")
+    graph = Graph(rewritten(original, NATIVE, random_inputs(original, 1, 5), 1e-4).model)
+    assert [graph.shape(n.input(1)) for n in graph.nodes if n.op == "Conv"] == [(128, 512, 2)]
+
+
 def test_a_small_stem_is_a_site_before_a_silu():
     body = "a = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, w); s = Sigmoid(a); y = Mul(a, s)"
     original = model(body, "T[N,3,H,W] x", "T[N,8,?,?] y", w=noise(8, 3, 3, 3))
@@ -139,6 +146,7 @@ def test_keep_fp32_holds_for_the_folded_convolution():
         (("Conv <strides = [16, 16]>", (96, 3, 16, 16)), "N,3,224,224", [(4, 3, 224, 224)]),
         (("Conv <pads = [1, 1, 1, 1]>", (3, 24, 3, 3)), "N,24,H,64", [(4, 24, 65, 64)]),
         (DILATED, "N,136,L", [(1, 136, 5), (2, 136, 999), (4, 136, 4096)]),
+        (BY_EIGHT, "N,512,L", [(1, 512, 1), (4, 512, 255)]),
         (NARROW, "N,32,4096", [(1, 32, 4096), (4, 32, 4096)]),
         (("ConvTranspose <strides = [2, 2]>", (32, 16, 3, 3)), "N,32,H,W", [(4, 32, 63, 50)]),
         (("Conv <group = 32>", (128, 4, 3, 3)), "N,128,28,28", [(4, 128, 28, 28)]),

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.graphs import assert_same, model, noise
 from trt_fancy.families.convolutions.convolution import read_convolution
-from trt_fancy.families.convolutions.folding import fold
+from trt_fancy.families.convolutions.folding import fold, fold_and_crop
 from trt_fancy.families.convolutions.interleaving import interleave
 from trt_fancy.graph import walk
 from trt_fancy.graph.scope import Graph
@@ -61,6 +61,14 @@ def random_case(seed, op):
 def test_any_geometry(op, seed):
     original, by, shapes = random_case(seed, op)
     result = folded(original, by, spare=seed % 3)
+    for shape in set(shapes):
+        assert_same(original, result, {"x": noise(*shape).astype(np.float32)}, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_transposed_geometry_is_cropped_afterwards(seed):
+    original, _, shapes = random_case(seed, "ConvTranspose")
+    result = folded(original, form=fold_and_crop)
     for shape in set(shapes):
         assert_same(original, result, {"x": noise(*shape).astype(np.float32)}, 1e-4)
 

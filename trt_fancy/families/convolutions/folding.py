@@ -8,7 +8,7 @@ fixed distance in i. So the taps can be laid out in a new kernel, with zeros eve
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ import numpy as np
 from trt_fancy.families.convolutions import phases
 from trt_fancy.families.convolutions.convolution import Axis, Convolution
 from trt_fancy.graph.builder import NodeBuilder
+
+_TO_THE_END = 2**31 - 1
 
 
 class Tap(NamedTuple):
@@ -34,7 +36,8 @@ class FoldedAxis:
     fold_in, fold_out: how many positions of the input and of the output share a folded one.
     padding: the zeros after the input that fill its last folded position. If `is_ragged`, that
         number varies with the length, and this is the largest.
-    surplus: the positions at the end of the unfolded result that the original does not have.
+    surplus, early: the positions at the end of the unfolded result, and at its start, that the
+        original does not have.
     """
 
     window: Axis
@@ -44,6 +47,7 @@ class FoldedAxis:
     padding: int
     is_ragged: bool
     surplus: int
+    early: int = 0
 
 
 def _links(axis: Axis, fold_in: int, fold_out: int) -> list[Tap]:
@@ -109,7 +113,7 @@ class Folding:
 
     @property
     def pads_or_crops(self) -> bool:
-        return any(axis.padding or axis.surplus for axis in self.axes)
+        return any(axis.padding or axis.surplus or axis.early for axis in self.axes)
 
     def weight(self) -> np.ndarray:
         convolution, axes = self.convolution, self.axes
@@ -146,9 +150,10 @@ class Folding:
         )
         lengths = [window.output_length for window in windows]
         y = phases.unfold(out, y, convolution.outputs, [axis.fold_out for axis in axes], lengths)
-        if cropped := {at: -axis.surplus for at, axis in enumerate(axes, 2) if axis.surplus}:
-            ends = list(cropped.values())
-            y = out.emit("Slice", y, starts=[0] * len(ends), ends=ends, axes=list(cropped))
+        if cropped := {at: axis for at, axis in enumerate(axes, 2) if axis.surplus or axis.early}:
+            starts = [axis.early for axis in cropped.values()]
+            ends = [-axis.surplus or _TO_THE_END for axis in cropped.values()]
+            y = out.emit("Slice", y, starts=starts, ends=ends, axes=list(cropped))
         return [y]
 
 
@@ -165,3 +170,15 @@ def fold(convolution: Convolution, by: int = 1, spare: int = 0) -> Folding | Non
     if convolution.scope.opset < phases.RAGGED_FROM_OPSET and any(a.is_ragged for a in found):
         return None
     return Folding(convolution, found, spare)
+
+
+def fold_and_crop(convolution: Convolution) -> Folding | None:
+    """Folds a ConvTranspose as if nothing were cut from the start of its result, and cuts later.
+
+    That costs a copy. But a padding of half the stride would spread two taps over three.
+    """
+    axes = convolution.axes
+    if not (whole := fold(replace(convolution, axes=tuple(replace(a, begin=0) for a in axes)))):
+        return None
+    pairs = zip(whole.axes, axes, strict=True)
+    return Folding(convolution, [replace(folded, early=axis.begin) for folded, axis in pairs])

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Set
 
 from trt_fancy.families.convolutions.convolution import Convolution, is_small, read_convolution
-from trt_fancy.families.convolutions.folding import Folding, fold
+from trt_fancy.families.convolutions.folding import Folding, fold, fold_and_crop
 from trt_fancy.families.convolutions.groups import Merging
 from trt_fancy.families.convolutions.interleaving import Interleaving, interleave
 from trt_fancy.families.convolutions.products import Product, has_one_position
@@ -33,6 +33,8 @@ _MORE_TAPS, _MORE_TAPS_IN_A_RUN = 1.4, 2.5
 the second it is still cheaper than the copies that it takes to leave a run of folded ones."""
 _FAST_REACH = 31
 """Where its first and last taps are further apart, a convolution takes 1.5 to 3 times as long."""
+_COMPUTE_BOUND = 512
+"""From this many input channels on, a tap takes longer than a copy of the result."""
 _MIN_WEIGHTS = 2048
 _IN_A_RUN = POINTWISE | {"BatchNormalization"}
 
@@ -100,7 +102,13 @@ def _upsampling(convolution: Convolution) -> Folding | None:
     axes = convolution.axes
     if not convolution.is_transposed or any(axis.dilation > 1 for axis in axes):
         return None
-    return fold(convolution) if 1 < max(axis.stride for axis in axes) <= 4 else None
+    stride = max(axis.stride for axis in axes)
+    if stride == 1 or not (folding := fold(convolution)):
+        return None
+    if len(axes) > 1 or convolution.inputs < _COMPUTE_BOUND:
+        return folding if stride <= 4 else None
+    forms = filter(None, (folding, fold_and_crop(convolution)))
+    return min(forms, key=lambda form: form.axes[0].window.taps)
 
 
 def _small_groups(convolution: Convolution) -> Merging | None:
