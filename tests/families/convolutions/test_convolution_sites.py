@@ -33,10 +33,12 @@ def single(node, shape, sizes, opset=18):
         (DILATED, "N,136,L", 13, "interleaved"),
         (DILATED, "N,136,301", 9, "interleaved"),
         (UPSAMPLING, "N,16,L", 13, "phases"),
+        (("ConvTranspose <strides = [2, 2]>", (256, 256, 2, 2)), "1,256,4,4", 18, "phases"),
         (("Conv", (34, 96, 1, 1)), "N,96,1,1", 18, "product"),
         (("Conv", (96, 34, 1)), "N,34,1", 9, "product"),
         (("ConvTranspose <strides = [2, 2, 2]>", (5, 3, 2, 2, 2)), "N,5,D,H,W", 18, "phases"),
         (("Conv <group = 32, pads = [1, 0, 1, 2]>", (128, 4, 1, 3)), "N,128,H,W", 18, "merged"),
+        (("Conv <group = 12, strides = [2, 2]>", (192, 16, 1, 1)), "N,192,H,W", 18, "merged"),
         (("Conv <group = 22, strides = [2]>", (66, 5, 1)), "N,110,L", 9, "merged"),
     ],
 )

@@ -12,7 +12,8 @@ from trt_fancy.graph.shapes.lengths import Length
 from trt_fancy_plugins.gpu.view import FLOAT_TYPES
 
 _MIN_ELEMENTS = 1 << 18
-"""With fewer in its input and in its output, a convolution's time is that of its launch."""
+"""With fewer in its input and in its output, a convolution's time is that of its launch. A
+ConvTranspose needs that few weights too."""
 _ASSUMED_SIZES = 32, 4096
 """For a batch, and for any other size, that is left open."""
 
@@ -116,7 +117,8 @@ def _axis(node: Node, index: int, length: Length, kernel: list[int]) -> Axis | N
 
 def is_small(node: Node, scope: Scope) -> bool:
     """Whether no rewrite of the node could pay, at the shapes that the graph was given."""
-    shapes = (scope.info(name).sizes for name in (node.input(0), node.output))
+    weighty = [node.input(1)] if node.op == "ConvTranspose" else []
+    shapes = (scope.info(name).sizes for name in (node.input(0), node.output, *weighty))
     return all(
         math.prod(n if n >= 0 else _ASSUMED_SIZES[axis > 0] for axis, n in enumerate(sizes))
         < _MIN_ELEMENTS

@@ -114,9 +114,9 @@ def _upsampling(convolution: Convolution) -> Folding | None:
 def _small_groups(convolution: Convolution) -> Merging | None:
     groups = convolution.groups
     width = max(convolution.inputs, convolution.outputs) // groups
-    if convolution.is_transposed or convolution.inputs == groups or width > _TILE // 8:
+    if convolution.is_transposed or convolution.inputs == groups or width > _TILE // 4:
         return None
-    counts = (count for count in range(_TILE // width, 1, -1) if groups % count == 0)
+    counts = (count for count in range(max(_TILE // width, 8), 1, -1) if groups % count == 0)
     return Merging(convolution, count) if (count := next(counts, 0)) else None
 
 
