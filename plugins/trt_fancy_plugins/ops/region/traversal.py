@@ -12,6 +12,8 @@ from enum import Enum
 from trt_fancy_plugins.ops.region.program import DYNAMIC, Axes, Port, Program
 
 THREADS = 256
+_FEW_ROWS = 16
+_Runs = tuple[Axes, ...]
 
 
 class Mode(Enum):
@@ -82,6 +84,14 @@ def _most_lanes(program: Program, columns: Axes, widest: int) -> int:
     return math.gcd(*multiples)
 
 
+def _outer_and_rows(program: Program, kept: _Runs) -> tuple[_Runs, _Runs]:
+    """The rows are the innermost run. If that is too short to occupy a block, as the repeats of an
+    upsampling are, they are all the runs."""
+    if kept and _is_fixed(program, kept[-1]) and program.fixed_length(kept[-1]) <= _FEW_ROWS:
+        return (), kept
+    return kept[:-1], kept[-1:]
+
+
 def _with_roles(program: Program, runs: list[Axes], widest: int) -> Traversal:
     *others, columns = runs
     rows = tuple(run for run in others if run[0] in program.reduced)
@@ -90,13 +100,13 @@ def _with_roles(program: Program, runs: list[Axes], widest: int) -> Traversal:
     if not program.reduced:
         spans = program.spans[: len(program.inputs)]
         if others and any(columns[0] in span and others[-1][0] not in span for span in spans):
-            return Traversal(Mode.DOWN, kept[:-1], kept[-1:], columns, lanes)
+            return Traversal(Mode.DOWN, *_outer_and_rows(program, kept), columns, lanes)
         return Traversal(Mode.ALONG, kept, (), columns, lanes)
     if columns[0] not in program.reduced:
         return Traversal(Mode.DOWN, kept, rows, columns, lanes)
     length = program.fixed_length(columns) if _is_fixed(program, columns) else math.inf
     if not rows and length <= THREADS * lanes:
-        return Traversal(Mode.ACROSS, kept[:-1], kept[-1:], columns, lanes)
+        return Traversal(Mode.ACROSS, *_outer_and_rows(program, kept), columns, lanes)
     if rows and others[-1] in kept:
         groups = others[-1]
         lanes_of_all = _most_lanes(program, groups + columns, widest)
