@@ -12,6 +12,7 @@ from trt_fancy.families.filtered.resampling import NoMatchError, Resampling
 from trt_fancy.families.filtered.state import SignalState
 from trt_fancy.graph import weights
 from trt_fancy.graph.ops.categories import CASTS, CONVOLUTIONS, RESHAPES
+from trt_fancy.graph.ops.upsampling import CENTRED, repeats
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient, least
 from trt_fancy.graph.shapes.rules import (
@@ -27,7 +28,6 @@ from trt_fancy.graph.shapes.rules import (
 from trt_fancy_plugins.ops.filtered.fir import MAX_FACTOR, Mode
 
 _FILLS: dict[bytes, Mode] = {b"constant": "zero", b"edge": "edge"}
-_CENTRED = (b"half_pixel", b"pytorch_half_pixel", b"half_pixel_symmetric")
 
 
 def _diagonal(node: Node, scope: Scope) -> np.ndarray | None:
@@ -234,16 +234,13 @@ class LinearNode:
 def _interpolation(call: Call, factor: int) -> np.ndarray:
     """Returns the taps of the filter that a Resize by a whole factor applies."""
     given = call.node.attributes
-    mode, rounding = given.get("mode", b"nearest"), given.get("nearest_mode", b"round_prefer_floor")
     placement = given.get("coordinate_transformation_mode", b"half_pixel")
     stretches = given.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
     if len(call.node.proto.input) < 3 or "axes" in given or not stretches:
         raise NoMatchError
-    centred = placement in _CENTRED
-    repeats = rounding.startswith(b"round") if centred else rounding == b"floor"
-    if mode == b"nearest" and repeats and (centred or placement == b"asymmetric"):
+    if repeats(call.node, call.opset):
         return np.ones(factor)
-    if mode == b"linear" and centred:
+    if given.get("mode") == b"linear" and placement in CENTRED:
         return np.maximum(1 - np.abs((np.arange(3 * factor) + 0.5) / factor - 1.5), 0)
     raise NoMatchError
 

@@ -87,6 +87,12 @@ def expanded(dims: Dims, old: Sequence[Length], new: Sequence[Length]) -> Dims:
     return result
 
 
+def repeated(dims: Dims, counts: Sequence[int]) -> Dims:
+    """Each dimension gains an innermost axis, along which its elements are repeated."""
+    inner = new_dims(counts, is_exact=True)
+    return [[*dim, *more] for dim, more in zip(dims, inner, strict=True)]
+
+
 def regrouped(dims: Dims, shape: Sequence[Length]) -> Dims:
     pending, result = all_axes(dims), []
     for length in shape:

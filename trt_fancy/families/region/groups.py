@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Set
 
+from trt_fancy.families.convolutions.convolution import is_beside_quantisation
 from trt_fancy.families.region import operators
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops.categories import SHAPE_READERS
+from trt_fancy.graph.ops.upsampling import repeat_counts
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.snapshot import fill
 
@@ -31,10 +33,12 @@ class Groups:
     """members: the nodes that compute, and the views of their results.
 
     transparent: the other views and slices, which any region that reads them may see through.
+    upsampling: the Resizes that only repeat elements, likewise, and how often along each axis.
     """
 
     def __init__(self, scope: Scope, taken: Container[Node]) -> None:
         self._scope, self.members, self.transparent = scope, set[Node](), set[Node]()
+        self.upsampling: dict[Node, list[int]] = {}
         self._measured: dict[str, frozenset[str]] = {}
         needed = _needed(scope)
         for node in scope.nodes:
@@ -49,6 +53,8 @@ class Groups:
                 self.members.add(node)
             elif node.op in (*operators.VIEWS, *operators.SLICES):
                 self.transparent.add(node)
+            elif (counts := repeat_counts(node, scope)) and not is_beside_quantisation(node, scope):
+                self.upsampling[node] = counts
 
     def measured(self, name: str) -> frozenset[str]:
         """The run-time tensors from whose shapes a static tensor follows."""

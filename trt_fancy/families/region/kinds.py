@@ -28,12 +28,16 @@ def has_slices(program: Program) -> bool:
     return any(port.slices for port in program.inputs)
 
 
-def has_wide_accesses(program: Program) -> bool:
-    """Whether its kernel can use vectors, both if its first input is channels-last and if not."""
+def has_wide_accesses(program: Program, upsamples: bool = False) -> bool:
+    """Whether its kernel can use vectors, both if its first input is channels-last and if not.
+
+    If it `upsamples`, one order is enough: in the other, no vector is longer than the factor.
+    """
     op, count = Region(program), len(program.ports)
     is_image = len(program.inputs[0].dims) > 3
     orders = (op.reordered([first, *[False] * (count - 1)])[0] for first in {False, is_image})
-    return all(traversals(each.program, 8)[0].lanes > 1 for each in orders)
+    are_wide = [traversals(each.program, 8)[0].lanes > 1 for each in orders]
+    return any(are_wide) if upsamples else all(are_wide)
 
 
 def kind_of(program: Program) -> str:

@@ -18,6 +18,7 @@ from trt_fancy.families.region.axes import (
     length_of,
     new_dims,
     regrouped,
+    repeated,
     reshaped,
 )
 from trt_fancy.families.region.values import Input, Step, Steps, Term, Value
@@ -39,10 +40,16 @@ class Reader:
     """Raises Cut for a node that does not fit in with those that it has read.
 
     `transparent` has the views and slices outside the region that it may read through.
+    `upsampling` has more such nodes, with how often each repeats the elements of each axis.
     """
 
-    def __init__(self, scope: Scope, transparent: Container[Node]) -> None:
-        self._scope, self._transparent = scope, transparent
+    def __init__(
+        self,
+        scope: Scope,
+        transparent: Container[Node] = (),
+        upsampling: Mapping[Node, Sequence[int]] | None = None,
+    ) -> None:
+        self._scope, self._transparent, self._upsampling = scope, transparent, upsampling or {}
         self.values: dict[str, Value] = {}
         self.steps = Steps()
         self.reduced: Sequence[Axis] = ()
@@ -50,6 +57,10 @@ class Reader:
         """The node from which each statistic comes."""
         self.seen_through: list[Node] = []
         self._slices: dict[tuple[Input, int, int, int], Input] = {}
+
+    @property
+    def upsamples(self) -> bool:
+        return any(node in self._upsampling for node in self.seen_through)
 
     # Tensors from outside
 
@@ -66,13 +77,18 @@ class Reader:
         dims = new_dims(array.shape)
         return Value(Input(array, dims), dims)
 
+    def _through(self, node: Node, name: str) -> Value:
+        if node not in self._upsampling:
+            return self._sliced(node, name) if node.op in operators.SLICES else self._view(node)
+        x = self._operand(node.input(0))
+        return x._replace(dims=repeated(x.dims, self._upsampling[node]))
+
     def _outside(self, name: str) -> Value:
         scope = self._scope
-        if (node := scope.producer(name)) and node in self._transparent:
+        node = scope.producer(name)
+        if node and (node in self._transparent or node in self._upsampling):
             try:
-                value = (
-                    self._sliced(node, name) if node.op in operators.SLICES else self._view(node)
-                )
+                value = self._through(node, name)
             except Cut:
                 pass
             else:

@@ -1,7 +1,7 @@
 """Finds the regions: the largest groups of nodes for which one kernel can be generated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -143,10 +143,9 @@ class _Finder:
         )
         return replace(site, activation=activation_of(program))
 
-    def _attempt(self, nodes: list[Node], sees_through: bool) -> Site | Parts:
+    def _attempt(self, nodes: list[Node], reader: Reader) -> Site | Parts:
         """The site of all these nodes, or else the smaller groups to try."""
         groups = self._groups
-        reader = Reader(self._scope, groups.transparent if sees_through else ())
         if misfit := self._read(reader, nodes):
             return groups.cut_before(nodes, misfit)
         if isinstance(ends := self._ends(nodes, reader), Node):
@@ -161,43 +160,53 @@ class _Finder:
         for node, out in zip(ends.nodes, program.outputs, strict=True):
             if not program.can_write(out):
                 return groups.cut_after(nodes, node)
+        plainer = Reader(self._scope, groups.transparent if reader.upsamples else ())
         if program.fault() or not isinstance(assembly.inputs[0].tensor, str):
             if reader.seen_through:
-                return self._attempt(nodes, sees_through=False)
+                return self._attempt(nodes, plainer)
             return groups.cut_before(nodes, nodes[len(nodes) // 2])
-        if reader.seen_through and not has_wide_accesses(program):  # as after a SpaceToDepth
-            opaque = self._attempt(nodes, sees_through=False)
+        if reader.seen_through and not has_wide_accesses(program, reader.upsamples):
+            opaque = self._attempt(nodes, plainer)  # as after a SpaceToDepth
             if isinstance(opaque, Site) and isinstance(opaque.op, Region):
                 if has_wide_accesses(opaque.op.program):
                     return opaque
         return self._site(nodes, reader, ends, assembly)
 
-    def _adds_nothing(self, nodes: list[Node], views: Iterable[Node]) -> bool:
+    def _best(self, nodes: list[Node]) -> Site | Parts:
+        """Reading an upsampled tensor at its full size is better than dividing the nodes."""
+        scope, groups = self._scope, self._groups
+        reader = Reader(scope, groups.transparent, groups.upsampling)
+        if isinstance(found := self._attempt(nodes, reader), Site) or not reader.upsamples:
+            return found
+        return self._attempt(nodes, Reader(scope, groups.transparent))
+
+    def _adds_nothing(self, nodes: list[Node], views: Collection[Node]) -> bool:
         """Whether another family has a site for all this work. A norm's own site needs no help
-        with the views beside it."""
+        with the views beside it, unless they upsample."""
         work = [node for node in nodes if _is_arithmetic(node)]
+        upsampling = [node for node in views if node in self._groups.upsampling]
         return not work or any(
-            {*work, *(() if isinstance(site.op, Norm) else views)} <= set(site.nodes)
+            {*work, *(upsampling if isinstance(site.op, Norm) else views)} <= set(site.nodes)
             for site in self._holders[work[0]]
             if site.op
         )
 
     def sites(self) -> Iterator[Site]:
-        scope, pending = self._scope, self._groups.all()
+        scope, groups, pending = self._scope, self._groups, self._groups.all()
         while pending:
             nodes = pending.pop()
             sources = (scope.producer(name) for node in nodes for name in node.sources)
             views = [
                 n
-                for n in (*nodes, *sources)
-                if n and (n in self._groups.transparent or n.op in operators.VIEWS)
+                for n in filter(None, (*nodes, *sources))
+                if n in groups.transparent or n in groups.upsampling or n.op in operators.VIEWS
             ]
             if self._adds_nothing(nodes, self._live(views)):
                 continue
             if len(nodes) > 2 * LIMITS["steps"]:
-                pending += self._groups.connected(nodes[: len(nodes) // 2])
-                pending += self._groups.connected(nodes[len(nodes) // 2 :])
-            elif not isinstance(found := self._attempt(nodes, sees_through=True), Site):
+                pending += groups.connected(nodes[: len(nodes) // 2])
+                pending += groups.connected(nodes[len(nodes) // 2 :])
+            elif not isinstance(found := self._best(nodes), Site):
                 pending += found
             elif (
                 not found.refusal and is_block(found) and not self._adds_nothing(nodes, found.nodes)
