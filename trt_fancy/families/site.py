@@ -57,6 +57,8 @@ class Site:
         cannot both be replaced.
     measures: for each shape that is read from a tensor of a region, another tensor that has it, or
         "" if it is a constant.
+    moved: the convolutions among a region's nodes that are to run before the Resize which they
+        read, with its factors. The plugin takes their results at that smaller size.
     """
 
     scope: Scope
@@ -74,6 +76,7 @@ class Site:
     more_outputs: Sequence[str] = ()
     is_region: bool = False
     measures: Mapping[str, str] = field(default_factory=dict)
+    moved: Mapping[Node, Sequence[int]] = field(default_factory=dict)
 
     @property
     def key(self) -> str:

@@ -19,6 +19,7 @@ from trt_fancy.graph.dtypes import type_name
 from trt_fancy.graph.inline import Inliner
 from trt_fancy.graph.ops.categories import CASTS
 from trt_fancy.graph.ops.elementwise import Operand
+from trt_fancy.graph.ops.upsampling import convolve_first
 from trt_fancy.graph.scope import Graph, Node
 from trt_fancy.rewriting.functions import FunctionLibrary
 from trt_fancy.rewriting.splice import describe_like
@@ -93,6 +94,15 @@ def _measure_elsewhere(graph: Graph, shape: str, stand_in: str) -> None:
         node.set_attributes(start=None, end=None)
         node.set_op("Identity")
     node.set_input(0, stand_in)
+
+
+def move_convolutions(sites: Sequence[Site]) -> dict[str, str]:
+    """Returns the tensors that the regions are to read, by those which their sites name."""
+    return {
+        node.output: convolve_first(node, counts, site.scope)
+        for site in sites
+        for node, counts in site.moved.items()
+    }
 
 
 def set_aside(graph: Graph, sites: Sequence[Site]) -> list[ChosenRegion]:

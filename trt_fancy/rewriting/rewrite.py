@@ -23,7 +23,13 @@ from trt_fancy.rewriting.lowering.table import is_needed_here, lower
 from trt_fancy.rewriting.precision.cast import cast_graph
 from trt_fancy.rewriting.precision.io_types import io_type_notes, with_engine_io
 from trt_fancy.rewriting.precision.opsets import raise_opset
-from trt_fancy.rewriting.regions import ChosenRegion, reopen, set_aside, splice_regions
+from trt_fancy.rewriting.regions import (
+    ChosenRegion,
+    move_convolutions,
+    reopen,
+    set_aside,
+    splice_regions,
+)
 from trt_fancy.rewriting.report import Rewrite as Rewrite
 from trt_fancy.rewriting.report import SiteReport as SiteReport
 from trt_fancy.rewriting.report import site_notes, site_report
@@ -55,6 +61,8 @@ class _State:
     """The nodes as they were before any site was replaced."""
     regions: list[ChosenRegion] = field(default_factory=list)
     """These are replaced only after the cast."""
+    moved: dict[str, str] = field(default_factory=dict)
+    """The new output of each convolution that now runs before its Resize, by the old one."""
     unfused: set[str] = field(default_factory=set)
     kept_fp32: dict[str, list[str]] = field(default_factory=dict)
     narrowed: dict[str, str] = field(default_factory=dict)
@@ -151,7 +159,9 @@ def _replace_sites(state: _State) -> None:
         floats = NodeNames(root.walk(), _gives_floats)
         state.unfused.update(floats.select(pattern, "--unfuse", "node that gives floats"))
     state.graph = edited.graph
-    state.regions = set_aside(state.graph, [site for site in edited.chosen if site.is_region])
+    regions = [site for site in edited.chosen if site.is_region]
+    state.moved = move_convolutions(regions)
+    state.regions = [region.renamed(state.moved) for region in set_aside(state.graph, regions)]
     others = {site: chosen for site, chosen in edited.chosen.items() if not site.is_region}
     state.layer_tensors = splice(state.graph, others)
     state.notes += check_conflicts(state.graph.model, profile, named)
@@ -165,6 +175,7 @@ def _asked_fp32(state: _State) -> set[str]:
             "and give its result's `keep` as keep_fp32."
         )
     kept = {name for p in state.options.keep_fp32 for name in state.names.select(p, "--keep-fp32")}
+    kept |= {new for old, new in state.moved.items() if old in kept}
     sites = {site for site, tensors in state.site_tensors.items() if tensors & kept}
     return kept.union(sites, *(state.layer_tensors.get(site, ()) for site in sites))
 

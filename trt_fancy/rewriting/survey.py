@@ -81,7 +81,8 @@ def _paddings(
     found: Survey, options: Options, shapes: Mapping[str, Shape]
 ) -> dict[Site, policy.Decision]:
     """A block is padded if it is chosen like any native form, or if a region inside it is."""
-    held = {node for site in found.decisions if not site.refusal for node in site.nodes}
+    rivals = (site for site in found.decisions if not (site.refusal or site.is_region))
+    held = {node for site in rivals for node in site.nodes}
     blocks = find_paddings(found.graph, held)
     regions = {node.output for site in found.chosen if site.is_region for node in site.nodes}
     return {

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Set
 
-from trt_fancy.families.convolutions.convolution import is_beside_quantisation
+from trt_fancy.families.convolutions.convolution import is_beside_quantisation, read_convolution
 from trt_fancy.families.region import operators
 from trt_fancy.graph.dataflow import reach
 from trt_fancy.graph.ops.categories import SHAPE_READERS
@@ -33,7 +33,8 @@ class Groups:
     """members: the nodes that compute, and the views of their results.
 
     transparent: the other views and slices, which any region that reads them may see through.
-    upsampling: the Resizes that only repeat elements, likewise, and how often along each axis.
+    upsampling: the Resizes that only repeat elements, and the convolutions that could run before
+        those, with how often each repeats the elements of each axis.
     """
 
     def __init__(self, scope: Scope, taken: Container[Node]) -> None:
@@ -53,8 +54,37 @@ class Groups:
                 self.members.add(node)
             elif node.op in (*operators.VIEWS, *operators.SLICES):
                 self.transparent.add(node)
-            elif (counts := repeat_counts(node, scope)) and not is_beside_quantisation(node, scope):
-                self.upsampling[node] = counts
+            elif counts := repeat_counts(node, scope) or self._commuting(node):
+                self.upsampling |= {} if is_beside_quantisation(node, scope) else {node: counts}
+
+    def _commuting(self, node: Node) -> list[int] | None:
+        """For a convolution of single positions that are repeats, the counts of their Resize."""
+        source = self._scope.producer(node.input(0))
+        if node.op != "Conv" or source not in self.upsampling or source.op == "Conv":
+            return None
+        counts, found = self.upsampling[source], read_convolution(node, self._scope)
+        if not found or counts[:2] != [1, 1] or max(counts) == 1:
+            return None
+        windows = {(axis.taps, axis.stride, axis.begin, axis.end) for axis in found.axes}
+        return counts if windows == {(1, 1, 0, 0)} else None
+
+    def _serves_only(self, node: Node, inside: Set[Node]) -> bool:
+        scope, names = self._scope, node.proto.output
+        return scope.outputs.isdisjoint(names) and all(
+            reader in inside
+            or scope.is_static(reader.output)
+            or (reader in self.transparent and self._serves_only(reader, inside))
+            for name in names
+            for reader in scope.readers(name)
+        )
+
+    def upsampling_for(self, inside: Set[Node]) -> dict[Node, list[int]]:
+        """Leaves out each convolution whose result other nodes need at its full size."""
+        return {
+            node: counts
+            for node, counts in self.upsampling.items()
+            if node.op != "Conv" or self._serves_only(node, inside)
+        }
 
     def measured(self, name: str) -> frozenset[str]:
         """The run-time tensors from whose shapes a static tensor follows."""

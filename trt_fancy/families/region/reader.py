@@ -80,8 +80,16 @@ class Reader:
     def _through(self, node: Node, name: str) -> Value:
         if node not in self._upsampling:
             return self._sliced(node, name) if node.op in operators.SLICES else self._view(node)
-        x = self._operand(node.input(0))
-        return x._replace(dims=repeated(x.dims, self._upsampling[node]))
+        counts = self._upsampling[node]
+        if node.op == "Conv":  # see Site.moved
+            resize = self._scope.producer(node.input(0))
+            assert resize
+            dims = new_dims([*self._shape(name)[:2], *self._shape(resize.input(0))[2:]])
+            x = Value(Input(name, dims), dims)
+            self.seen_through.append(resize)
+        else:
+            x = self._operand(node.input(0))
+        return x._replace(dims=repeated(x.dims, counts))
 
     def _outside(self, name: str) -> Value:
         scope = self._scope

@@ -126,6 +126,9 @@ class _Finder:
     def _site(self, nodes: list[Node], reader: Reader, ends: _Ends, assembly: Assembly) -> Site:
         """It also holds the views that only it reads through, and those of any other site."""
         scope, inside, program = self._scope, set(nodes), assembly.program
+        read = {given.tensor for given in assembly.inputs if isinstance(given.tensor, str)}
+        moved = [node for node in reader.seen_through if node.op == "Conv" and node.output in read]
+        inside.update(moved)
         for view in sorted(reader.seen_through, key=lambda node: -node.index):
             readers = self._live([r for name in view.proto.output for r in scope.readers(name)])
             is_own = readers <= inside and scope.outputs.isdisjoint(view.proto.output)
@@ -140,6 +143,7 @@ class _Finder:
             more_outputs=[node.output for node in ends.nodes[1:]],
             is_region=True,
             measures=ends.measures,
+            moved={node: self._groups.upsampling[node] for node in moved},
         )
         return replace(site, activation=activation_of(program))
 
@@ -175,7 +179,7 @@ class _Finder:
     def _best(self, nodes: list[Node]) -> Site | Parts:
         """Reading an upsampled tensor at its full size is better than dividing the nodes."""
         scope, groups = self._scope, self._groups
-        reader = Reader(scope, groups.transparent, groups.upsampling)
+        reader = Reader(scope, groups.transparent, groups.upsampling_for(set(nodes)))
         if isinstance(found := self._attempt(nodes, reader), Site) or not reader.upsamples:
             return found
         return self._attempt(nodes, Reader(scope, groups.transparent))

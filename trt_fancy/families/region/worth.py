@@ -8,6 +8,7 @@ from trt_fancy_plugins.ops.region.op import Region
 
 _NEVER_FUSED = {"cos", "log", "mish", "sin", "snake", "softplus"}
 _COSTLY = {*_NEVER_FUSED, "gelu", "gelu_tanh", "hard_swish", "swish"}
+_NORM_SAVES = 2.5
 
 
 def worth(site: Site, dtype: str) -> Worth:
@@ -20,8 +21,11 @@ def worth(site: Site, dtype: str) -> Worth:
     if not is_among_convolutions(str(site.inputs[0]), site.output, site.scope):
         return Worth(False, "away from convolutions, only a profile could show a gain")
     steps = set(full_size_steps(program))
+    if site.moved:
+        saves = len(site.moved) + _NORM_SAVES * normalises(program)
+        return Worth(True, "its 1x1 convolutions can run before their upsampling", saves)
     if normalises(program):
-        return Worth(True, "TensorRT takes more passes over the tensor", 2.5)
+        return Worth(True, "TensorRT takes more passes over the tensor", _NORM_SAVES)
     if program.statistics and steps & {"*", *_COSTLY}:
         return Worth(True, "TensorRT is slow to find statistics beside other maths", 1.2)
     if steps & _NEVER_FUSED:

@@ -1,4 +1,9 @@
-"""Recognises a Resize or an Upsample that only repeats each element."""
+"""Recognises a Resize or an Upsample that only repeats each element, and moves one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.graph.shapes.lengths import exact_quotient
@@ -35,3 +40,16 @@ def repeat_counts(node: Node, scope: Scope) -> list[int] | None:
     # A scale of 2.2 also makes 8 elements of 4, but not by repeating each of them twice.
     scales = [counts[axis] for axis in node.attributes.get("axes", range(len(old)))]
     return counts if scope.argument(node, "scales") in ([], scales) else None
+
+
+def convolve_first(node: Node, counts: Sequence[int], scope: Scope) -> str:
+    """Swaps a 1x1 convolution with the Resize that it reads, and returns its smaller result."""
+    resize, name = scope.producer(node.input(0)), node.output
+    assert resize
+    node.set_input(0, resize.input(0))
+    node.set_outputs([scope.new_name(f"{name}.small")])
+    arguments: dict[str, Any] = {"scales": np.array(counts, np.float32)}
+    if scope.opset >= _MODES_FROM_OPSET:
+        arguments["roi"] = np.zeros(0, np.float32)
+    scope.after(node).emit(resize.op, node.output, output=name, **arguments)
+    return node.output
