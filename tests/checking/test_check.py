@@ -1,7 +1,6 @@
 """What the check runs, and what it lets pass."""
 
 from types import SimpleNamespace
-
 from unittest import mock
 
 import numpy as np
