@@ -96,6 +96,21 @@ def test_an_engine_that_runs_out_of_memory_is_checked_on_the_cpu():
     assert "the CPU checks it. No memory." in outcome.check.warnings[0]
 
 
+def test_an_engine_may_refuse_the_data_on_which_its_graph_was_to_be_captured():
+    given = {"x": noise(2, 16).astype(np.float32)}
+
+    def choosy(proto, profile):
+        def prepare(feeds):
+            if not np.array_equal(feeds["x"], given["x"]):
+                raise FancyError("The length is out of range.")
+
+        runner = Device().open(proto, profile)
+        runner.prepare = prepare
+        return runner
+
+    assert Device().checked(layers(), RANGE, [given], opener=choosy).check.gpu
+
+
 def test_random_data_does_not_overrule_real_data():
     body = "a = MatMul(m, big); b = MatMul(a, big); t = Softsign(b); y = MatMul(t, w)"
     original = layers(body, big=noise(16, 16) * 99)

@@ -193,7 +193,10 @@ class Reference(Sampler):
         feeds, inputs = runner.interface.conform(sample.feeds)[0], runner.interface.inputs
         free = [name for name in feeds if not inputs[name].values]
         names = [name for name in free if is_float(inputs[name].dtype)] or free
-        runner.prepare(feeds | {name: np.roll(feeds[name], 1) for name in names})
+        try:
+            runner.prepare(feeds | {name: np.roll(feeds[name], 1) for name in names})
+        except FancyError:  # where the data decides a shape, the model may not take the other data
+            runner.prepare(feeds)
         return self.judge(runner, sample)
 
     def judge_model(self, model: ModelProto, opener: Opener, on: Sequence[Sample]) -> Verdicts:
