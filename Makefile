@@ -49,4 +49,4 @@ check-models: .venv/exporters
 	$(BIN)/python -m models.check
 
 bench: .venv/exporters
-	for name in kernels errors calls vocoder whole_models lengths filtered filtered_sites norm $(if $(PYCUDA),compilers) serving scale unseen repairs speech; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in kernels errors calls vocoder whole_models lengths filtered filtered_sites norm regions $(if $(PYCUDA),compilers) serving scale unseen repairs speech; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -34,7 +34,8 @@ class Net:
         """`outputs` gives each output's value and shape."""
         renamed = {value: public for public, (value, _) in outputs.items()}
         for node in self._nodes:
-            node.output[0] = renamed.get(node.output[0], node.output[0])
+            for names in (node.input, node.output):
+                names[:] = [renamed.get(name, name) for name in names]
         graph = helper.make_graph(
             self._nodes,
             name,
