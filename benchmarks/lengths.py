@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,25 +65,31 @@ def for_one_length(frames: int) -> float:
             return round(statistics.median(runner.time(mel(frames), 50)), 3)
 
 
-def measure(file: Path, lengths: tuple[int, ...]) -> dict[str, Any]:
-    """The values are those of a graph replay."""
+def measure(file: Path, others: tuple[int, ...] = ()) -> dict[str, Any]:
+    """The values are those of a graph replay. The `others` are lengths that are not timed."""
     os.environ["TRT_FANCY_CACHE"] = f"{file}.cache"
     path: Any = "staged" if file.suffix == ".program" else "engine"
     driver.activate()
-    free, _ = driver.call("cuMemGetInfo")
-    load_s, runner = seconds(partial(load, file, path=path))
     stalls, ms, values = [], {}, {}
-    with runner:
-        for frames in lengths:
-            stalls.append(seconds(partial(runner.infer, {"mel": -mel(frames)["mel"]}))[0])
-            values[frames] = runner.infer(mel(frames))["audio"]
-            if frames in TIMED:
+
+    def first_runs(frames: int) -> None:
+        stalls.append(seconds(partial(runner.infer, {"mel": -mel(frames)["mel"]}))[0])
+        values[frames] = runner.infer(mel(frames))["audio"]
+
+    with ExitStack() as resources:
+        with gpu_turn():
+            free, _ = driver.call("cuMemGetInfo")
+            load_s, runner = seconds(lambda: resources.enter_context(load(file, path=path)))
+            for frames in TIMED:
+                first_runs(frames)
                 ms[frames] = round(statistics.median(runner.time(mel(frames), 30)), 3)
-                gpu_mib = (free - driver.call("cuMemGetInfo")[0]) >> 20
-        cached_s, _ = seconds(partial(runner.infer, mel(lengths[0])))
+            gpu_mib = (free - driver.call("cuMemGetInfo")[0]) >> 20
+            cached_s, _ = seconds(partial(runner.infer, mel(TIMED[0])))
+        for frames in others:
+            first_runs(frames)
     return {
         "load_s": load_s,
-        "stalls_s": stalls,
+        "stalls_s": stalls[: len(TIMED)],
         # The first run also loads what never changes.
         "new_s": round(statistics.fmean(stalls[1 : len(TIMED)]), 2),
         "cached_s": cached_s,
@@ -115,8 +122,8 @@ def main() -> None:
             _, expected = saved.get(), true.get()
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # the driver would remember what those compiled
         sides = {
-            "ours": in_fresh_process(partial(measure, Path(f"{engine}.program"), TIMED + OTHERS)),
-            "plain": in_fresh_process(partial(measure, engine, TIMED)),
+            "ours": in_fresh_process(partial(measure, Path(f"{engine}.program"), OTHERS)),
+            "plain": in_fresh_process(partial(measure, engine)),
         }
     for side in sides.values():
         side["errors"] = {n: errors(got, expected[n]) for n, got in side.pop("values").items()}
