@@ -9,8 +9,9 @@ from typing import Any
 
 from benchmarks import check_tables, filtered_tables, model_tables
 from benchmarks.norm_tables import norm_errors, norm_kernels
-from benchmarks.report import results, table
+from benchmarks.report import measured_on, results, table
 from trt_fancy_plugins.formulas.table import BUILT_IN
+from trt_fancy_plugins.io.tensors import shape_text
 
 ROOT = Path(__file__).parents[1]
 CARDS = {"H100": "kernels", "H200": "kernels-h200"}
@@ -213,6 +214,28 @@ def compilers() -> str:
     return table(("Family", "Cases", "NVRTC / nvcc, median", "Worst"), rows)
 
 
+def region_kernels() -> str:
+    rows = (
+        (r["name"], shape_text(r["shape"]), r["copy"], r["ours"], f"{r['ours'] / r['copy']:.2f}")
+        for r in results("regions")["rows"]
+    )
+    header = ("Block", "Input", "Copy, µs", "Kernel, µs", "Over the copy")
+    return f"{table(header, rows)}\n\n{measured_on('regions')}"
+
+
+def speech() -> str:
+    def distances(row: dict[str, Any]) -> str:
+        waves = (row["errors"]["plain"], row["errors"]["ours"], row["rounded_inputs"])
+        return " / ".join(f"{wave['spectral_db']:.2f}" for wave in waves)
+
+    rows = (
+        (r["model"].title(), r["plugins"], f"{r['plain']:.2f}", f"{r['ours']:.2f}", distances(r))
+        for r in results("speech")["rows"]
+    )
+    header = ("Model", "Plugins", "Plain, ms", "Ours, ms", "Spectral distance in dB")
+    return f"{table(header, rows)}\n\n{measured_on('speech')}"
+
+
 def filtered_sites() -> str:
     return filtered_tables.sites(results("filtered_sites")["rows"])
 
@@ -244,6 +267,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
         vocoder,
         filtered_kernels,
         filtered_sites,
+        region_kernels,
+        speech,
         scale,
         gate,
         serving,

@@ -1,5 +1,6 @@
 """Piper and Kokoro speak a sentence from the file that `convert --fp16` writes, and from the same
-lowered graph with `--sites none`. Each waveform is set against ONNX Runtime's."""
+lowered graph with `--sites none`. Each waveform is set against ONNX Runtime's, and so is the one
+that ONNX Runtime gives once the inputs are rounded to FP16."""
 
 import tempfile
 from contextlib import ExitStack
@@ -29,6 +30,10 @@ def measure(name: str, voice: Path | None) -> None:
     feeds = speech.piper_says() if name == "piper" else speech.kokoro_says(voice)
     with phase("reference"), PortableRunner(model, options.profile(model)) as original:
         (true,) = original.infer(feeds).values()
+        rounded = {
+            n: x.astype("f2").astype("f4") if x.dtype == "f4" else x for n, x in feeds.items()
+        }
+        record(rounded_inputs=against(*original.infer(rounded).values(), true))
     with ExitStack() as resources:
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         with phase("convert"):
