@@ -102,7 +102,7 @@ def narrow_work(result: Rewrite, batch: Feeds) -> tuple[dict[str, int], float]:
         if types & {"float32", *HALF_TYPES} and not scope.is_static(node.output):
             total += _work(node, scope)
             if types.intersection(HALF_TYPES) and not scope.subgraphs(node):
-                narrow[node.output] = _work(node, scope)
+                narrow[result.stands_for.get(node.output, node.output)] = _work(node, scope)
     return narrow, sum(narrow.values()) / max(total, 1)
 
 

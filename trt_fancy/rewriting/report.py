@@ -85,6 +85,8 @@ class Rewrite:
         kept_fp32: The names of the nodes that the cast kept in FP32, by reason.
         notes: What the user should know.
         narrowed: Each tensor that the cast made 16-bit, with the node that makes it.
+        stands_for: The original's name for each result of a convolution that now runs before its
+            upsampling. `kept_fp32` and `narrowed` use that name.
     """
 
     model: ModelProto = field(repr=False)
@@ -94,6 +96,7 @@ class Rewrite:
     kept_fp32: dict[str, list[str]]
     notes: list[str]
     narrowed: dict[str, str] = field(repr=False)
+    stands_for: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def replaced(self) -> set[tuple[str, str]]:

@@ -260,15 +260,20 @@ def _run(state: _State, passes: Iterable[_Pass]) -> _State:
 
 
 def _result(state: _State) -> Rewrite:
-    model = state.graph.save()
+    model, stands_for = state.graph.save(), {new: old for old, new in state.moved.items()}
+
+    def known(name: str) -> str:
+        return stands_for.get(name, name)
+
     return Rewrite(
         model,
         state.precision,
         sites=state.sites,
         plugin_nodes=len(walk.plugin_nodes(model)),
-        kept_fp32=state.kept_fp32,
+        kept_fp32={why: list(map(known, names)) for why, names in state.kept_fp32.items()},
         notes=state.notes,
-        narrowed=state.narrowed,
+        narrowed={known(name): known(node) for name, node in state.narrowed.items()},
+        stands_for=stands_for,
     )
 
 

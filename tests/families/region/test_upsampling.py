@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import graphs, stages
 from tests.support.graphs import ints, noise
-from trt_fancy import Options, convert, rewrite
+from trt_fancy import Options, convert, find_keep_fp32, rewrite
 from trt_fancy.conversion.attribution import Kernel
 from trt_fancy.conversion.forecast import Forecast, offers_of
 from trt_fancy.execution.staged.partition import Piece
@@ -238,6 +238,32 @@ def test_a_moved_convolution_can_be_kept_in_fp32():
     model = rewrite(block(BLOCKS["SPADE"]), Options("fp16", "all", keep_fp32=["g"])).model
     graph = Graph(model)
     assert [graph.dtype(f"{name}.small") for name in "gh"] == ["float32", "float16"]
+
+
+def overflowing():
+    body = f"{UP}; a = Conv(x, w); n = Tanh(a); g = Conv(u, gain); p = Mul(n, g); b = Softsign(p)"
+    inputs, gain = f"T[2,{C},8,8] x, T[2,{C},4,4] low", 200 * noise(C, C, 1, 1)
+    model = network(f"{body}; y = Conv(b, w)", inputs, scales=[1, 1, 2, 2], gain=gain)
+    return model, [feeds(2, C, 8, 8) | {"low": np.float32(200 * noise(2, C, 4, 4))}]
+
+
+def test_the_search_finds_a_moved_convolution_that_overflows():
+    model, batches = overflowing()
+    found = find_keep_fp32(model, Options("fp16", "all"), inputs=batches, cpu=True)
+    assert found.passed and found.keep == ["g"]
+
+
+def test_the_check_repairs_a_moved_convolution_that_overflows(tmp_path):
+    model, batches = overflowing()
+    done = convert(model, tmp_path / "m.engine", Options("fp16", "all"), inputs=batches)
+    assert done.check.repair and done.rewrite.precision == "fp16"
+    assert "a" in done.rewrite.narrowed and "g" not in done.rewrite.narrowed
+
+
+def test_a_moved_convolution_is_reported_by_its_own_name():
+    result = rewrite(block(BLOCKS["SPADE"], gain=1e5 * noise(C, C, 1, 1)), Options("fp16", "all"))
+    assert "g" in {name for names in result.kept_fp32.values() for name in names}
+    assert result.narrowed["h"] == "h"
 
 
 def test_odd_channels_are_still_padded_for_the_region():
