@@ -96,6 +96,14 @@ def test_a_length_that_onnx_infers_wrongly_is_not_used():
     np.testing.assert_allclose(*run(result.model, feeds), *run(original, feeds), atol=1e-4)
 
 
+@pytest.mark.parametrize("opset", [11, 13, 14])
+def test_the_shape_of_a_dynamic_result_can_size_a_resize(opset):
+    body = f"""a = ConvTranspose <strides = [2, 2]> (x, w); s = Shape(a)
+        u = Resize(x, none, {"none" if opset < 13 else '""'}, s); y = Add(a, u)"""
+    original = model(body, "T[N,8,H,W] x", "T[?,?,?,?] y", opset, w=noise(8, 8, 2, 2), none=[])
+    assert "ConvTranspose" not in op_types(rewritten(original, NATIVE, tolerance=1e-4))
+
+
 def test_a_wide_upsampling_gets_no_tap_of_zeros():
     original = single(*BY_EIGHT, "N,512,L")
     graph = Graph(rewritten(original, NATIVE, random_inputs(original, 1, 5), 1e-4).model)

@@ -9,6 +9,8 @@ from trt_fancy_plugins.trt.order import channels_from_end, channels_to_end
 
 RAGGED_FROM_OPSET = 11
 """From here on, Pad takes amounts that are computed at run time."""
+_INFERRED_FROM_OPSET = 14
+"""From here on, ONNX infers the rank of a Reshape to computed sizes."""
 
 
 def pad(out: NodeBuilder, x: str, amounts: Sequence[int], multiples: Sequence[int]) -> str:
@@ -70,4 +72,7 @@ def unfold(
     pairs = [axis for first in range(1, count + 1) for axis in (first, first + count)]
     y = out.emit("Transpose", y, perm=[0, *pairs, 2 * count + 1])
     y = _reshape(out, y, [*sizes, channels])
+    if out.opset < _INFERRED_FROM_OPSET and isinstance(sizes[0], str):
+        # With no rank, ONNX Runtime refuses a Resize to the shape of this result.
+        y = _reshape(out, y, [0] * (count + 1))
     return out.emit("Transpose", y, perm=channels_from_end(range(count + 2)))
