@@ -76,10 +76,18 @@ def _lasting(graph: Graph, name: str) -> Operand | TensorProto:
 
 
 def reopen(graph: Graph) -> list[ChosenRegion]:
-    """Shows the cast the functions of the region nodes that the file has already."""
+    """Shows the cast the functions of the region nodes that the file has already.
+
+    One with an output that nothing reads stays as those nodes, since some of them are dropped.
+    """
     if not any(map(walk.is_region, walk.all_nodes(graph.proto))):
         return []
-    found = [node for node in graph.nodes if walk.is_region(node.proto)]
+    found = [
+        node
+        for node in graph.nodes
+        if walk.is_region(node.proto)
+        and all(name in graph.outputs or graph.readers(name) for name in node.proto.output)
+    ]
     ops = [nodes.generated_op(node.proto) for node in found]
     ends = [([_lasting(graph, n) for n in node.sources], list(node.proto.output)) for node in found]
     Inliner(graph, walk.is_region)

@@ -135,6 +135,15 @@ def test_a_rewritten_file_keeps_its_region_when_it_is_cast(name):
     assert not rewrite(once, Options("fp16", no_python=True)).plugin_nodes
 
 
+@pytest.mark.parametrize("unread", [0, 1])
+def test_a_file_whose_region_has_an_unread_output_is_cast(unread):
+    body = "c = Conv(x, w); a = Sin(c); p = Mul(a, c); q = Mul(a, x); b = Add(p, q); y = Conv(b, w)"
+    model = graphs.model(body, f"T[2,{C},3,5] x", "T[?,?,?,?] y, T[?,?,?,?] p", w=CONSTANTS["w"])
+    once = rewritten(model, tolerance=1e-4).model
+    del once.graph.output[unread]
+    graphs.assert_same(once, rewrite(once, Options("fp16")).model, feeds(2, C, 3, 5), 0.05)
+
+
 @pytest.mark.builds_plugins
 @pytest.mark.parametrize("name", ["SimpleGate", "norm of a flattened sum"])
 def test_its_engine_has_no_copy_beside_the_plugin(tmp_path, name):
