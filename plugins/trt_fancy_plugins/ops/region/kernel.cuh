@@ -199,11 +199,13 @@ struct Thread {
   }
 
   // Calls work(raw, row_of) for each kDepth of the thread's rows. The whole block goes in step.
-  template <class Work>
+  template <bool kBackwards, class Work>
   FANCY_FN void each_chunk(Work work) {
     prepare();
+    const u32 step = kDepth * p.height.value;
 #pragma unroll 1
-    for (u32 base = place.begin; base < place.end; base += kDepth * p.height.value) {
+    for (u32 next = place.begin; next < place.end; next += step) {
+      const u32 base = kBackwards ? place.begin + (place.end - 1 - next) / step * step : next;
       const auto row_of = [&](int u) { return base + u * p.height.value + place.y; };
       Raw raw[kDepth][kInputs];
 #pragma unroll
@@ -212,10 +214,11 @@ struct Thread {
     }
   }
 
-  // One pass over the block's rows, in the modes whose statistics are of many rows.
+  // One pass over the block's rows, in the modes whose statistics are of many rows. One that only
+  // applies them begins with the rows that were read last, which are the likeliest to be in L2.
   template <int kPhase>
   FANCY_FN void sweep() {
-    each_chunk([&](auto& raw, auto row_of, bool is_first) {
+    each_chunk<(kPhase && kPhase == kPhases)>([&](auto& raw, auto row_of, bool is_first) {
 #pragma unroll
       for (int u = 0; u < kDepth; ++u) {
         const bool counts = place.is_active && row_of(u) < place.end;
@@ -282,7 +285,7 @@ struct Thread {
   }
 
   FANCY_FN void run_across() {
-    each_chunk([&](auto& raw, auto row_of, bool) {
+    each_chunk<false>([&](auto& raw, auto row_of, bool) {
       each<0, kPhases>([&](auto phase) {
         constexpr int kPhase = decltype(phase)::value;
         clear<kPhase>();
