@@ -14,8 +14,9 @@ _KINDS = {"largest": "kLargest", "smallest": "kSmallest"}
 _BRITTLE = {"<", "<=", ">", ">=", "log", "pow", "rsqrt", "sqrt", "thresholded_relu"}
 """The last bit of an argument can change their result entirely, or make it NaN."""
 _FOR_FP16 = {"sigmoid": "half_gated(1, x)", "swish": "half_gated(x, beta * x)"}
-_IN_FLIGHT = 64
-"""The bytes that a thread asks for before it waits."""
+_IN_FLIGHT, _HELD = 64, 192
+"""The bytes that a thread asks memory for before it waits, and those that it has registers for.
+Inputs that are repeated come from the caches."""
 
 
 class Slot(NamedTuple):
@@ -58,12 +59,14 @@ def _looped_axes(traversal: Traversal) -> set[int]:
 def depth(program: Program, traversal: Traversal, dtypes: Sequence[str]) -> int:
     """How many rows a thread loads at once."""
     looped = _looped_axes(traversal)
-    loaded = sum(
-        ITEMSIZE[dtype] * traversal.lanes
-        for port, dtype in zip(program.inputs, dtypes, strict=True)
+    loads = [
+        (ITEMSIZE[dtype] * traversal.lanes, program.is_full(value))
+        for value, (port, dtype) in enumerate(zip(program.inputs, dtypes, strict=True))
         if traversal.columns[-1] in port.axes and looped.intersection(port.axes)
-    )
-    return min(max(_IN_FLIGHT // max(loaded, 1), 2), 8)
+    ]
+    held = max(sum(nbytes for nbytes, _ in loads), 1)
+    from_memory = sum(nbytes for nbytes, is_full in loads if is_full) or held
+    return min(max(min(_IN_FLIGHT // from_memory, _HELD // held), 2), 8)
 
 
 def _statements(program: Program, traversal: Traversal) -> Iterator[tuple[bool, str]]:
