@@ -122,12 +122,9 @@ def region(make: Callable[[Block], list[str]], shape: Shape) -> tuple[Any, list[
     return nodes.op_of(node), [View.linear(info.dtype, info.sizes) for info in infos]
 
 
-def timer(work: Callable[[], None], stream: Stream, resources: ExitStack) -> sides.Timer:
-    def several() -> None:
-        for _ in range(_LAUNCHES):
-            work()
-
-    return partial(stream.time, stream.capture(several, resources), warm_up=1)
+def repeated(work: Callable[[], None]) -> None:
+    for _ in range(_LAUNCHES):
+        work()
 
 
 def buffers(op: BaseOperator, views: list[View], resources: ExitStack) -> list[int]:
@@ -145,11 +142,14 @@ def measure(name: str, make: Callable[[Block], list[str]], shape: Shape) -> dict
     with ExitStack() as resources:
         stream, half = Stream(resources), sum(view.nbytes for view in views) // 2
         launcher = op.launcher(views[: -op.output_count], *views[-op.output_count :])
+        launch = partial(launcher, buffers(op, views, resources), stream.handle)
+        copy = partial(stream.copy, *(Buffer(resources, half).address for _ in "ab"), half)
+        # In a graph this copy would run at two thirds of its speed.
         works = {
-            "ours": partial(launcher, buffers(op, views, resources), stream.handle),
-            "copy": partial(stream.copy, *(Buffer(resources, half).address for _ in "ab"), half),
+            "ours": stream.capture(partial(repeated, launch), resources),
+            "copy": partial(repeated, copy),
         }
-        times = sides.medians({key: timer(work, stream, resources) for key, work in works.items()})
+        times = sides.medians({key: partial(stream.time, work) for key, work in works.items()})
     microseconds = {key: round(1000 * ms / _LAUNCHES, 1) for key, ms in times.items()}
     return {"name": name, "shape": shape, **microseconds}
 
