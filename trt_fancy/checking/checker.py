@@ -98,7 +98,8 @@ class Checker(Generic[T]):
                 if is_needed:
                     raise WrongResult(
                         f"The engine fails at {sample.shapes}, where the original runs, so nothing "
-                        f"was written. {error} {self._advice_on_data}--no-check skips this check."
+                        f"was written. {error} Try --sites none. {self._advice_on_data}--no-check "
+                        "skips this check."
                     ) from error
                 self.warnings.append(f"It does not run at {sample.shapes}. {error}")
                 reference.samples.remove(sample)
