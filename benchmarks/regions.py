@@ -111,15 +111,18 @@ CASES: list[tuple[str, Callable[[Block], list[str]], Shape]] = [
 ]
 
 
-def region(make: Callable[[Block], list[str]], shape: Shape) -> tuple[Any, list[View]]:
-    """The block's one operator, and the views of its inputs and outputs."""
+def region(make: Callable[[Block], list[str]], shape: Shape) -> tuple[Any, list[View], int]:
+    """The block's one operator, the views of its inputs and outputs, and the bytes that it moves.
+
+    A tensor is an input once for each of its slices."""
     net = Block(shape)
     outputs = {f"y{at}": (y, [None] * 4) for at, y in enumerate(make(net))}
     options = Options("fp16", include=["FancyRegion"], cast_io=True)
     graph = Graph(rewrite(net.model("block", net.inputs, outputs), options).model)
     (node,) = (node.proto for node in graph.nodes if node.proto.op_type == "FancyRegion")
-    infos = map(graph.info, (*node.input, *node.output))
-    return nodes.op_of(node), [View.linear(info.dtype, info.sizes) for info in infos]
+    names = [*node.input, *node.output]
+    views = {name: View.linear(graph.dtype(name), graph.info(name).sizes) for name in names}
+    return nodes.op_of(node), [views[n] for n in names], sum(v.nbytes for v in views.values())
 
 
 def repeated(work: Callable[[], None]) -> None:
@@ -138,9 +141,9 @@ def buffers(op: BaseOperator, views: list[View], resources: ExitStack) -> list[i
 
 
 def measure(name: str, make: Callable[[Block], list[str]], shape: Shape) -> dict[str, Any]:
-    op, views = region(make, shape)
+    op, views, nbytes = region(make, shape)
     with ExitStack() as resources:
-        stream, half = Stream(resources), sum(view.nbytes for view in views) // 2
+        stream, half = Stream(resources), nbytes // 2
         launcher = op.launcher(views[: -op.output_count], *views[-op.output_count :])
         launch = partial(launcher, buffers(op, views, resources), stream.handle)
         copy = partial(stream.copy, *(Buffer(resources, half).address for _ in "ab"), half)
