@@ -86,7 +86,7 @@ def repairs() -> str:
         (
             *(row["model"], row["side"], _percent(row.get("error"))),
             f"{row['ms']:.2f}" if "ms" in row else "-",
-            _cell(row.get("failure") or row.get("repair") or "-")[:300],
+            _cell(row.get("failure") or row.get("repair") or "-").partition(" It runs")[0][:400],
         )
         for row in rows
     ]

@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from benchmarks.model_cases import (
+    CASES,
     CONVOLUTIONS,
     FILTERED,
     FORCED,
@@ -112,19 +113,16 @@ def no_python() -> str:
 
 def other_models() -> str:
     """What the tables leave out."""
-    listed = defaultdict(list)
-    for row in results("whole_models")["rows"]:
-        if "ours" not in row:
-            why = "Plain TensorRT's own engine" if is_plain(row) else "Not timed"
-            listed[f"{why}, at batch {row['batch']}"].append(row["model"])
-    lines = [f"- {why}: {', '.join(names)}." for why, names in listed.items()]
+    timed = {(row["model"], row["batch"]) for row in _rows(dict(CASES))}
+    left = [f"{name}:{batch}" for name, batch in CASES if (name, batch) not in timed]
+    lines = [f"- These cases of the benchmark have no figure: {', '.join(left)}."] if left else []
     if unsteady := [r["model"] for r in results("whole_models")["rows"] if r.get("unsteady")]:
         lines.append(
             f"- Best rounds are given, as they differed by over 3%: {', '.join(unsteady)}."
         )
     if not all(row.get("checked") for row in _rows(TITLED)):
         lines.append("- The published figures were taken with `--no-check`.")
-    return "\n".join(lines) or "Every model that was begun has its row."
+    return "\n".join(lines) or "Every case has its row."
 
 
 def gains() -> str:

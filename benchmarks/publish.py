@@ -226,13 +226,16 @@ def region_kernels() -> str:
 def speech() -> str:
     def distances(row: dict[str, Any]) -> str:
         waves = (row["errors"]["plain"], row["errors"]["ours"], row["rounded_inputs"])
-        return " / ".join(f"{wave['spectral_db']:.2f}" for wave in waves)
+        return " / ".join(
+            f"{wave['spectral_db']:.2f} ({wave['samples'] - row['samples']:+})" for wave in waves
+        )
 
     rows = (
         (r["model"].title(), r["plugins"], f"{r['plain']:.2f}", f"{r['ours']:.2f}", distances(r))
         for r in results("speech")["rows"]
+        if "ours" in r
     )
-    header = ("Model", "Plugins", "Plain, ms", "Ours, ms", "Spectral distance in dB")
+    header = ("Model", "Plugins", "Plain, ms", "Ours, ms", "Distance in dB (and in samples)")
     return f"{table(header, rows)}\n\n{measured_on('speech')}"
 
 

@@ -90,7 +90,7 @@ def test_tables_take_rows_with_gaps(tmp_path, monkeypatch):
         "gains": "| 8 | 1.50 | 1.20 |",
         "regions": "| NAFNet, 720p | 1 | 2 | 3.00 | 2.00 | 1.50 |",
         "no_python": "| 6.00 | 5.00 | 1.20 | 1.50 |",
-        "other_models": "Not timed, at batch 4: dac",
+        "other_models": "oobleck:1, dac:4, resnet50:32",
         "unseen": "| Over 5% off | 1: b (not finite",
         "held_out": "| b | 32 | 0 | 0 | - | - | the same engine |",
         "repairs": "| dc-ae | searched | - | - | Interrupted",
