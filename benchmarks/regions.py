@@ -13,14 +13,13 @@ import numpy as np
 from benchmarks import report, sides
 from models.common import Net
 from trt_fancy import Options, rewrite
-from trt_fancy.graph import nodes
+from trt_fancy.graph import nodes, walk
 from trt_fancy.graph.scope import Graph
-from trt_fancy_plugins.gpu.view import View
+from trt_fancy_plugins.gpu.view import Shape, View
 from trt_fancy_plugins.io.tensors import numpy_type
 from trt_fancy_plugins.ops.operator import BaseOperator
 from trt_fancy_plugins.runtime.memory import Buffer, Stream
 
-Shape = tuple[int, ...]
 _LAUNCHES = 4
 
 
@@ -119,7 +118,7 @@ def region(make: Callable[[Block], list[str]], shape: Shape) -> tuple[Any, list[
     outputs = {f"y{at}": (y, [None] * 4) for at, y in enumerate(make(net))}
     options = Options("fp16", include=["FancyRegion"], cast_io=True)
     graph = Graph(rewrite(net.model("block", net.inputs, outputs), options).model)
-    (node,) = (node.proto for node in graph.nodes if node.proto.op_type == "FancyRegion")
+    (node,) = walk.plugin_nodes(graph.model)
     names = [*node.input, *node.output]
     views = {name: View.linear(graph.dtype(name), graph.info(name).sizes) for name in names}
     return nodes.op_of(node), [views[n] for n in names], sum(v.nbytes for v in views.values())
