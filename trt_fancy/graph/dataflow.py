@@ -103,6 +103,9 @@ class BackwardSearch:
                 for source, target in pairs:
                     self._aliases[target].append(source)
 
+    def producers(self, names: Iterable[str]) -> list[tuple[Node, Scope]]:
+        return [pair for name in names for pair in self._producers[name]]
+
     def upstream(
         self,
         names: Iterable[str],

@@ -15,7 +15,7 @@ from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.ops import elementwise
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.signals.dft import gives_spectrum
-from trt_fancy.rewriting.precision import io_arithmetic, reasons
+from trt_fancy.rewriting.precision import io_arithmetic, reasons, speech
 from trt_fancy.rewriting.precision.estimates import (
     LARGE,
     VERY_LONG_SUM,
@@ -104,6 +104,8 @@ class BackwardRules:
             self._start_at_output(name, estimate)
         for node in explicit_fp32_nodes(self._search.nodes, self._estimates):
             self._found.setdefault(node, reasons.EXPLICIT)
+        for node in (*speech.duration_nodes(self._search), *speech.pitch_nodes(self._search)):
+            self._found.setdefault(node, reasons.SPEECH)
         without_io = dict(self._found)
         self._keep_io_arithmetic(outputs)
         # With `cast_io`, inputs and outputs are rounded anyway, and `exact` only serves a note.
