@@ -206,6 +206,13 @@ def test_a_few_floats_beside_a_larger_input_are_drawn_as_settings(x, is_setting)
     assert (0.5 <= speeds.min() < speeds.max() <= 1) == is_setting
 
 
+@pytest.mark.parametrize(("other", "length"), [("int64", 1), ("float", 16)])
+def test_a_voice_beside_tokens_has_the_length_of_an_embedding(other, length):
+    proto = model("y = Neg(style)", f"{other}[1,9] x, T[1,256] style", "T[1,256] y")
+    feeds = random_feeds(interface_of(proto, resolve_profile(proto, None)))
+    assert np.linalg.norm(feeds["style"]) == pytest.approx(length, rel=0.2)
+
+
 def test_random_indices_find_a_table_inside_a_function():
     lookup = '<domain: "local", opset_import: ["" : 18]> Look (t, i) => (r) { r = Gather(t, i) }'
     proto = model(

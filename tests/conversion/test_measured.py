@@ -2,6 +2,7 @@
 
 import fcntl
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,6 +122,27 @@ def test_a_hope_that_could_not_be_timed_is_not_kept(tmp_path, gpu_takes, monkeyp
     done = converted(tmp_path, replace(FP16, no_python=True, include="mish"))
     assert done.built is done.plain and done.choice.failed and "The cause." in done.choice.message
     assert "--include mish names sites that need a plugin" in " ".join(done.rewrite.notes)
+
+
+@pytest.mark.rtx
+def test_only_a_candidate_that_can_be_kept_is_run_at_its_other_shapes(tmp_path, monkeypatch):
+    bars, speeds = [], iter([1.5, 2, 1.8, 1.2, 1.1])
+
+    def run(work, patience):
+        bars.append(work.__self__.to_beat)
+        return TrialResult(work.__self__.work, next(speeds))
+
+    monkeypatch.setattr(candidates, "driver", type("Gpu", (), {"why_no_gpu": lambda: None}))
+    worker, model = SimpleNamespace(run=run), network()
+    found = candidates.Candidates(model, FP16, FP16.profile(model), tmp_path, worker, path="staged")
+    for result in [found.rewritten(sites="all")] * 3 + [found.rewritten(no_python=True)] * 2:
+        found.tried(result)
+    assert bars == [1, 1.5, 2, 1, 1.2]
+    speeds = iter([0.5, 0.6])
+    found = candidates.Candidates(model, FP16, FP16.profile(model), tmp_path, worker, path="staged")
+    found.required(found.rewritten(sites="none", include="mish"))
+    found.tried(found.rewritten(sites="all"))
+    assert bars[5:] == [0, 0.5]
 
 
 def test_a_turn_on_the_gpu_keeps_others_out_and_may_be_nested(tmp_path, monkeypatch):

@@ -21,12 +21,14 @@ from trt_fancy.graph import walk
 from trt_fancy.graph.files.io import save_model
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.inputs.feeds import index_limits
+from trt_fancy.inputs.seeded import SeededData
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite, as_built, for_onnx_runtime, rewrite
 from trt_fancy.timing.bench import NOISE
 from trt_fancy_plugins.errors import FancyError
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import describe_compiler
+from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.saved.reading import ExecutionPath
 from trt_fancy_plugins.trt.flavour import flavour
@@ -72,9 +74,13 @@ class Candidates:
     progress: Progress | None = None
     path: ExecutionPath = "auto"
     timed: bool = True
+    batch: Feeds = field(default_factory=dict)
+    """A batch of the user's data, if there is any."""
     profiles: bool = field(default=False, init=False)
     """Each trial also times its candidate's kernels."""
     _needed: Rewrite | None = field(default=None, init=False)
+    _fastest: dict[bool, float] = field(default_factory=dict, init=False)
+    """The best speed-up so far with plugins, under True, and without."""
     _plain_seconds: float = field(default=0, init=False)
 
     def rewritten(self, **changes: Any) -> Rewrite:
@@ -137,8 +143,8 @@ class Candidates:
         return ""
 
     @cached_property
-    def _limits(self) -> dict[str, int]:
-        return index_limits(self.bare.model)
+    def _data(self) -> SeededData:
+        return SeededData(index_limits(self.bare.model), self.batch)
 
     @property
     def _trial_options(self) -> Options:
@@ -154,9 +160,15 @@ class Candidates:
         return file
 
     def profile_plain(self) -> PlainProfile:
-        work = partial(profile_plain, self.plain.plan, self._trial_options, self._limits)
+        work = partial(profile_plain, self.plain.plan, self._trial_options, self._data)
         with _logged("The first run and the profile of the plain engine"):
             return self.worker.run(work, self._patience)
+
+    def _to_beat(self, result: Rewrite) -> float:
+        """What must stay may be slower than the plain engine, and so may what improves on it."""
+        has_plugins = bool(result.plugin_nodes)
+        least = 0 if result is self._needed or (self._needed and has_plugins) else 1
+        return max(self._fastest.get(has_plugins, 0), least)
 
     def _try(self, result: Rewrite, work: Built | Staged | None) -> TrialResult:
         """Runs the trial in another process, since a fault in a plugin can take this one down."""
@@ -170,9 +182,10 @@ class Candidates:
             precision=result.precision,
             options=self._trial_options,
             work=work or self.folder / "candidate.onnx",
-            limits=self._limits,
+            data=self._data,
             slack=_SLACK if has_forms or result is self._needed else 0,
             profiles=self.profiles,
+            to_beat=self._to_beat(result),
         )
         with _logged("A trial"):
             outcome = self.worker.run(trial.run, self._patience)
@@ -217,11 +230,7 @@ class Candidates:
             return Tried(result, staged, why)
         return Tried(result, engine)
 
-    def tried(self, result: Rewrite, like: Tried | None = None) -> Tried:
-        """Raises FancyError if it works in no way that `path` allows.
-
-        `like` is an earlier candidate with plugins, whose path this one takes too.
-        """
+    def _on_its_path(self, result: Rewrite, like: Tried | None) -> Tried:
         if not result.plugin_nodes:
             return Tried(result, self._as_one_engine(result))
         describe_compiler()
@@ -233,6 +242,15 @@ class Candidates:
             why = f"{flavour().label} cannot put plugins in an engine, so they run staged."
             return Tried(result, self._as_stages(result), why)
         return self._both_ways(result)
+
+    def tried(self, result: Rewrite, like: Tried | None = None) -> Tried:
+        """Raises FancyError if it works in no way that `path` allows.
+
+        `like` is an earlier candidate with plugins, whose path this one takes too.
+        """
+        tried, kind = self._on_its_path(result, like), bool(result.plugin_nodes)
+        self._fastest[kind] = max(self._fastest.get(kind, 0), tried.result.speedup or 0)
+        return tried
 
     def required(self, result: Rewrite) -> Tried:
         """For what was asked for, or stands for nodes which TensorRT cannot import."""

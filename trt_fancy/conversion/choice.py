@@ -24,6 +24,7 @@ from trt_fancy.rewriting.rewrite import Rewrite
 from trt_fancy.timing.layers import beside_copies, scaled_to, total_us
 from trt_fancy.timing.traffic import Traffic
 from trt_fancy_plugins.errors import FancyError, MachineError
+from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.profiles import Profile
 from trt_fancy_plugins.saved.reading import ExecutionPath
 
@@ -197,13 +198,15 @@ def choose(
     path: ExecutionPath = "auto",
     timed: bool = True,
     earlier: Choice | None = None,
+    batch: Feeds | None = None,
 ) -> Chosen:
     """Sites that TensorRT cannot run, or that were asked for, stay whatever the timing.
 
     `earlier` is the choice for nearly the same options. Its sites are timed with no new search.
+    `batch` is some of the user's data.
     """
     with tempfile.TemporaryDirectory(prefix="trt-fancy-") as folder, Worker() as worker:
         candidates = Candidates(
-            model, options, profile, Path(folder), worker, progress, path, timed
+            model, options, profile, Path(folder), worker, progress, path, timed, batch or {}
         )
         return _Chooser(candidates, candidates.rewritten()).choose(earlier)

@@ -26,6 +26,7 @@ from trt_fancy.rows.proof import why_not_batched
 from trt_fancy_plugins import files
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.gpu.compiler import compile_for
+from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.tensors import Precision
 from trt_fancy_plugins.runtime.loading import on_gpu
 from trt_fancy_plugins.saved.answer import Checked
@@ -79,11 +80,14 @@ def _made(
     progress: Progress | None,
     timed: bool,
     path: ExecutionPath,
+    given: list[Feeds],
     choices: dict[Precision, Choice | None],
 ) -> Candidate[Made]:
     """`choices` keeps the first for each precision, so that a repair does not search again."""
-    profile = options.profile(model)
-    chosen = choose(model, options, profile, progress, path, timed, choices.get(options.precision))
+    profile, earlier = options.profile(model), choices.get(options.precision)
+    chosen = choose(
+        model, options, profile, progress, path, timed, earlier, next(iter(given), None)
+    )
     result, built, staged = chosen.rewrite, chosen.built, chosen.staged
     choices.setdefault(options.precision, chosen.choice)
     result = replace(result, notes=[*result.notes, *build_notes(result, built)])
@@ -130,10 +134,11 @@ def converted(
     check: bool = True,
 ) -> Made:
     check_path(path)
-    make = partial(_made, model, progress=progress, timed=timed, path=path, choices={})
+    given = copied(inputs)
+    make = partial(_made, model, progress=progress, timed=timed, path=path, given=given, choices={})
     if not check:
-        return make(with_shapes_of(options, model, copied(inputs))).product
-    outcome = checked(model, options, inputs, make, CheckingGpu.current(options))
+        return make(with_shapes_of(options, model, given)).product
+    outcome = checked(model, options, given, make, CheckingGpu.current(options))
     (done, engine, program), record = outcome.product, outcome.record
     done = replace(done, check=outcome.check)
     return done, _recorded(engine, record), program and _recorded(program, record)

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from trt_fancy.comparison.case import open_reference
 from trt_fancy.engine.build import Built, build_engine
 from trt_fancy.execution.staged.building import Staged
 from trt_fancy.graph.files.io import load_model
-from trt_fancy.inputs.seeded import random_feeds
+from trt_fancy.inputs.seeded import SeededData
 from trt_fancy.options import Options
 from trt_fancy.timing.bench import best_times
 from trt_fancy.timing.layers import LayerTiming, copy_speed, time_layers
@@ -38,11 +37,11 @@ def _pin_tf32(options: Options) -> None:
     flavour().pin_tf32(driver.current_gpu().architecture, override=not options.tf32)
 
 
-def profile_plain(plan: bytes, options: Options, limits: Mapping[str, int]) -> PlainProfile:
+def profile_plain(plan: bytes, options: Options, data: SeededData) -> PlainProfile:
     """Times each kernel of the plain engine at the opt shapes, and a copy."""
     _pin_tf32(options)
     with GpuRunner(plan, lineage=files.digest(plan)) as plain:
-        layers = time_layers(plain, random_feeds(plain.interface, limits=limits))
+        layers = time_layers(plain, data.draw(plain.interface))
     return PlainProfile(layers, copy_speed())
 
 
@@ -73,9 +72,10 @@ class TrialRun:
         precision: The candidate's.
         options: Of these, only `tf32` and `builder` are read.
         work: What to try, or the ONNX file of which the trial builds one engine.
-        limits: The number of rows in the table that each integer input looks up.
+        data: What to run it on.
         slack: The share of an output's values that may be off before the candidate counts as wrong.
         profiles: Also time each of the candidate's kernels.
+        to_beat: At this speed-up or less it cannot be kept, and runs only at the opt shapes.
     """
 
     original: Path
@@ -84,9 +84,10 @@ class TrialRun:
     precision: Precision
     options: Options
     work: Built | Staged | Path
-    limits: Mapping[str, int] = field(default_factory=dict)
+    data: SeededData = field(default_factory=SeededData)
     slack: float = 0
     profiles: bool = False
+    to_beat: float = 0
 
     def _misses(self, got: Feeds, true: Feeds) -> dict[str, int]:
         def count(name: str) -> int:
@@ -131,8 +132,12 @@ class TrialRun:
         """The first run at a shape is direct. Later ones replay a graph, so that gets new data.
 
         The direct run stands if it agrees with a replay, which spares the original a second run.
+        Where the data decides a length, new data would be a new shape, and not a replay.
         """
-        first, later = (random_feeds(plain.interface, seed, self.limits, end) for seed in (0, 1))
+        seeds = (
+            (0, 0) if isinstance(self.work, Staged) and self.work.program.data_length else (0, 1)
+        )
+        first, later = (self.data.draw(plain.interface, seed, end) for seed in seeds)
         direct = ours.infer(first)
         ours.prepare(first)
         difference = self.check(ours.infer(later), plain, later)
@@ -144,7 +149,7 @@ class TrialRun:
         ranges, difference = (*self.profile.values(), *self.profile.contents.values()), ""
         for end in ("min", "max") if any(shapes.min != shapes.max for shapes in ranges) else ():
             try:
-                plain.infer(random_feeds(plain.interface, 0, self.limits, end))
+                plain.infer(self.data.draw(plain.interface, end=end))
             except FancyError as error:
                 remarks.append(f"The model itself cannot run at its {end} shapes: {error}")
             else:
@@ -165,7 +170,7 @@ class TrialRun:
         with ExitStack() as stack:
             try:
                 plain = stack.enter_context(GpuRunner(self.baseline, lineage=lineage))
-                plain.infer(feeds := random_feeds(plain.interface, limits=self.limits))
+                plain.infer(feeds := self.data.draw(plain.interface))
             except FancyError as error:
                 return TrialResult(work, obstacle=str(error))
             lap("Loading and running the plain engine")
@@ -176,7 +181,8 @@ class TrialRun:
             lap("Running and checking it")
             plain_ms, our_ms = best_times([plain, ours], feeds)
             lap("Timing both")
-            difference = self._check_ends(ours, plain, remarks) or difference
+            if plain_ms / our_ms > self.to_beat:
+                difference = self._check_ends(ours, plain, remarks) or difference
             try:
                 layers = time_layers(ours, feeds) if self.profiles else []
             except FancyError as error:
