@@ -10,6 +10,8 @@ from models.speech import SHAPES, piper_says
 from tests.support import graphs
 from tests.support.host_runner import host_runner
 from trt_fancy import Options
+from trt_fancy.comparison.sound import spectral_distance
+from trt_fancy.execution.rounding import with_rounding
 from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.lowering.table import lower
 
@@ -25,7 +27,7 @@ def _needs_the_hub():
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_it_converts_with_a_range_of_text_lengths(name, precision, tmp_path):
-    """Kokoro's check takes minutes, and needs a real voice."""
+    """Kokoro's check takes minutes."""
     options, check = Options(precision, shapes=SHAPES[name]), (name, precision) == ("piper", "fp16")
     done = trt_fancy.convert(model_path(name), tmp_path / "m.engine", options, check=check)
     assert done.built.plan and done.manifest.precision == precision
@@ -42,6 +44,13 @@ def test_piper_speaks_from_stages_with_plugins_on_both_sides_of_its_length(monke
         stages = [step.stage.name for step in runner.binding.steps if hasattr(step, "stage")]
     assert stages[0].startswith("/enc_p") and stages[-1].startswith("/dec")
     np.testing.assert_allclose(got, graphs.run(model, feeds)[0], atol=1e-4, strict=True)
+
+
+def test_piper_says_the_same_in_fp16():
+    model, feeds = onnx.load(model_path("piper")), piper_says()
+    half = trt_fancy.rewrite(model, Options("fp16", shapes=SHAPES["piper"])).model
+    got, true = (graphs.run(each, feeds) for each in (with_rounding(half), model))
+    assert got[0].shape == true[0].shape and 0 < spectral_distance(got, true) < 0.5
 
 
 def outputs_when_lowered(graph, feeds, is_needed=lambda rule: True):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from trt_fancy.execution.rounding import has_float64
 from trt_fancy.graph import walk
 from trt_fancy.options import Options
 from trt_fancy.rewriting.rewrite import Rewrite
+from trt_fancy.timing.bench import best_times
 from trt_fancy_plugins.errors import FancyError, MachineError, WrongResult
 from trt_fancy_plugins.gpu import driver
 from trt_fancy_plugins.runtime.gpu import GpuRunner
@@ -30,7 +30,6 @@ from trt_fancy_plugins.saved.answer import Checked
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-_REPEATS = 20
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Checker(Generic[T]):
         if self._gpu:
             emulated = reference.judge_model(result.model, on_cpu, doubtful)
             doubtful = [verdict.sample for verdict in emulated if verdict.error_ratio > 0.5]
-        if not any(sample.recipes for sample in doubtful):
+        if next(sample for sample in reference.samples if sample.is_random) not in doubtful:
             return found
         reference.samples = [sample for sample in reference.samples if sample not in doubtful]
         return [verdict for verdict in found if verdict.sample not in doubtful]
@@ -136,7 +135,7 @@ class Checker(Generic[T]):
                 is_usual = opened is candidate.runners[-1]
                 if needs_timing and is_usual and isinstance(runner, GpuRunner):
                     feeds = runner.interface.conform(self._reference.samples[0].feeds)[0]
-                    self._milliseconds.append(statistics.median(runner.time(feeds, _REPEATS)))
+                    self._milliseconds += best_times([runner], feeds)
         found = reference.with_upstream(found, result.model, self._gpu.opener)
         return Verdict.worst(self._counted(found, result))
 

@@ -2,9 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -28,6 +30,8 @@ from trt_fancy_plugins.runtime.runner import Runner
 _log = logging.getLogger(__name__)
 _PERTURBATION = 0.1
 """The share of the limit by which the original's inputs are perturbed. That is a few roundings."""
+_GENTLER = (0.01, 0.1)
+"""Where the data decides a size, these shares of it come first. They may leave the size alone."""
 _MARGIN = 2
 """A result may be this many times as far off as the original is from itself, and its spread this
 many times as large or as small."""
@@ -82,6 +86,11 @@ class Verdict:
 Verdicts = list[Verdict]
 
 
+class _Variant(NamedTuple):
+    error: float
+    spread: float
+
+
 def _other_shape(got: np.ndarray, true: np.ndarray) -> str:
     return f"has the shape {shape_text(got.shape)} and not {shape_text(true.shape)}"
 
@@ -110,20 +119,28 @@ class Reference(Sampler):
         rounded = rounded_outputs(self.original, {n: [a] for n, a in sample.true.items()})
         return {n: ErrorMeter(a, self.precision, n in rounded) for n, a in sample.true.items()}
 
-    def _measure_variation(self, sample: Sample) -> dict[str, float]:
-        found, step = dict.fromkeys(sample.true, 0.0), _PERTURBATION * LIMITS[self.precision]
+    def _measure_variation(self, sample: Sample, step: float) -> dict[str, list[_Variant]]:
+        found: dict[str, list[_Variant]] = {name: [] for name in sample.true}
         for outputs in variants(self.original, self._runner, sample.feeds, step):
             for name, meter in self.meters(sample).items():
-                if math.isfinite(error := meter.error(outputs[name])):
-                    found[name] = max(found[name], error)
+                found[name].append(_Variant(meter.error(got := outputs[name]), self._spread(got)))
         return found
 
-    def _raised_limit(self, sample: Sample, name: str) -> float:
+    def _variants(self, sample: Sample, name: str) -> Iterator[_Variant]:
+        """The original's output under perturbations, the gentlest first."""
+        for share in (*(_GENTLER if name in self.sized_by_data else ()), 1):
+            yield from self._variation(sample, share * _PERTURBATION * LIMITS[self.precision])[name]
+
+    def _raised_limit(self, sample: Sample, name: str, error: float) -> float:
         limit, meter = LIMITS[self.precision], self.meters(sample)[name]
         if meter.true.size < FEW and not meter.has_labels:  # near zero by chance
             usual = np.median([self.meters(peer)[name].spread for peer in self.peers])
             limit *= max(float(usual) / meter.spread, 1)
-        return max(limit, _MARGIN * self._variation(sample)[name])
+        own = (variant.error for variant in self._variants(sample, name))
+        for variation in filter(math.isfinite, own):
+            if error <= (limit := max(limit, _MARGIN * variation)):
+                break
+        return limit
 
     def _run_again(self, sample: Sample) -> list[Feeds]:
         """Other outputs that the original might as well have given, if it is random."""
@@ -147,9 +164,11 @@ class Reference(Sampler):
             return _other_shape(got, true)
         if meter.has_labels or min(got.size, true.size) < FEW:
             return ""
-        ratio = self._spread(got) / meter.spread
-        is_usual = 1 / _MARGIN <= ratio <= _MARGIN or is_among_draws(self._spread)
-        return "" if is_usual else f"has {ratio:.2g} times its true spread"
+        spread = self._spread(got)
+        own = chain([meter.spread], (variant.spread for variant in self._variants(sample, name)))
+        is_close = (other / _MARGIN <= spread <= other * _MARGIN for other in own)
+        is_usual = any(is_close) or is_among_draws(self._spread)
+        return "" if is_usual else f"has {spread / meter.spread:.2g} times its true spread"
 
     def _has_random_length(self, sample: Sample, name: str) -> bool:
         draws = self._draws(sample) if name in self.sized_by_data else []
@@ -160,7 +179,7 @@ class Reference(Sampler):
         if (error := meter.error(got)) <= limit:
             return OutputCheck(name, error, limit)
         if math.isfinite(error):
-            if error <= (raised := self._raised_limit(sample, name)):
+            if error <= (raised := self._raised_limit(sample, name, error)):
                 return OutputCheck(name, error, raised, True, self._unlike(sample, name, got))
             if self._has_random_length(sample, name):  # the two lengths are equal by chance
                 return OutputCheck(name, None, limit, problem=self._unlike(sample, name, got))
@@ -189,13 +208,14 @@ class Reference(Sampler):
 
     def judge_replay(self, runner: Runner, sample: Sample) -> Verdict:
         """Judges a warm run, which has the kernels for these very shapes, and replays a CUDA graph
-        that was captured on other data."""
+        that was captured on other data. Where the data decides a shape, other data would only have
+        kernels compiled for another shape, if the model takes it at all."""
         feeds, inputs = runner.interface.conform(sample.feeds)[0], runner.interface.inputs
-        free = [name for name in feeds if not inputs[name].values]
+        free = [name for name in feeds if not (inputs[name].values or self.sized_by_data)]
         names = [name for name in free if is_float(inputs[name].dtype)] or free
         try:
             runner.prepare(feeds | {name: np.roll(feeds[name], 1) for name in names})
-        except FancyError:  # where the data decides a shape, the model may not take the other data
+        except FancyError:  # it may decide a shape inside the model too
             runner.prepare(feeds)
         return self.judge(runner, sample)
 

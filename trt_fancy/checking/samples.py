@@ -16,7 +16,7 @@ from trt_fancy.comparison.case import expanded, run_on, shapes_of, shapes_text
 from trt_fancy.execution.portable import LoopTimeout
 from trt_fancy.graph.scope import Graph
 from trt_fancy.inputs.feeds import index_limits
-from trt_fancy.inputs.seeded import random_feeds
+from trt_fancy.inputs.seeded import SeededData, random_feeds
 from trt_fancy_plugins.errors import FancyError, MachineError
 from trt_fancy_plugins.io.interface import Feeds
 from trt_fancy_plugins.io.profiles import Profile
@@ -80,11 +80,19 @@ class Sampler:
 
     @cached_property
     def sized_by_data(self) -> frozenset[str]:
-        return sized_by_data(self.graph, self.samples[0].feeds, self.profile.contents)
+        feeds = self.samples[0].feeds if self.samples else random_feeds(self._runner.interface)
+        return sized_by_data(self.graph, feeds, self.profile.contents)
+
+    @property
+    def _has_known_answer(self) -> bool:
+        return not self.sized_by_data >= self._runner.interface.outputs.keys()
 
     @cached_property
-    def _index_limits(self) -> dict[str, int]:
-        return index_limits(self.graph.model)
+    def _data(self) -> SeededData:
+        """The user's settings are left out where they would get into the known answer."""
+        given = (sample.feeds for sample in self.samples if not sample.is_random)
+        feeds = {} if self._has_known_answer else next(given, {})
+        return SeededData(index_limits(self.graph.model), feeds)
 
     def _run(self, feeds: Feeds, limit: float | None = None) -> Sample:
         start = time.monotonic()
@@ -115,7 +123,7 @@ class Sampler:
         normal values give NaN, as under a logarithm, it takes positive ones."""
         whole = self._runner.interface
         interface = replace(whole, profiles=whole.profiles[index:]) if end == "opt" else whole
-        feeds = random_feeds(interface, seed, self._index_limits, end)
+        feeds, is_known = self._data.draw(interface, seed, end), is_known and self._has_known_answer
         self._require_memory(shapes_of(feeds))
         if self._is_positive:
             feeds = {n: abs(a) if is_float(a.dtype.name) else a for n, a in feeds.items()}
@@ -131,12 +139,12 @@ class Sampler:
             return first.seconds
         return min(self._run(first.feeds).seconds for _ in range(3))
 
-    def _add_end(self, seed: int, end: str, seconds: float) -> None:
+    def _add_end(self, end: str, seconds: float) -> None:
         """Draws at the "min" or "max" shapes, which should take that many `seconds`."""
         # A random voice can make a speech model talk for minutes, and fill the memory.
         limit = 2 * seconds + _GRACE_SECONDS if self.sized_by_data else None
         try:
-            self.samples.append(self._draw(seed, end, limit=limit))
+            self.samples.append(self._draw(0, end, limit=limit))
         except FancyError as error:
             if limit and isinstance(error, LoopTimeout):
                 self.left_out.append(end)
@@ -155,16 +163,16 @@ class Sampler:
         places += [(at, 0) for at in ("min", "max") if any(getattr(r, at) != r.opt for r in ranges)]
         first: Sample | None = None
         failure = None
-        for seed, (end, index) in enumerate(places):
+        for end, index in places:
             if not first or end == "opt":
                 try:
-                    self.samples.append(self._draw(seed, end, index, is_known=not first))
+                    self.samples.append(self._draw(index, end, index, is_known=not first))
                     first = first or self.samples[-1]
                 except FancyError as error:
                     _log.info("The original does not run on random data at %s: %s", end, error)
                     failure = failure or error
             elif affords(seconds := warm_seconds(first) * _growth(profile, end)):
-                self._add_end(seed, end, seconds)
+                self._add_end(end, seconds)
             else:
                 self.left_out.append(end)
         if failure and not first:
