@@ -15,6 +15,7 @@ CONSTANTS = {
     "k": noise(8, 8) / 3,
     "w": noise(8) / 2,
     "one": 1,
+    "longest": 50,
     "zero": np.int64(0),
     "step": np.int64(1),
 }
@@ -22,6 +23,8 @@ FRAMES = {
     "a total": "c = Ceil(d); s = ReduceSum <keepdims = 0> (c); n = Cast <to = 7> (s)",
     "the last position": """r = Round(d); c = Max(r, one); i = Cast <to = 7> (c)
         e = CumSum(i, zero); n = ReduceMax <keepdims = 0> (e)""",
+    "a share of the longest": """g = Sigmoid(p); m = Mul(g, longest); c = Round(m)
+        s = ReduceSum <keepdims = 0> (c); n = Cast <to = 7> (s)""",
     "truncated": "i = Cast <to = 7> (d); n = ReduceSum <keepdims = 0> (i)",
 }
 
@@ -71,13 +74,19 @@ OTHERS = {
     "a sum that is rounded": """s = ReduceSum <keepdims = 0> (d); n = Cast <to = 7> (s)
         a = Range(zero, n, step); y = Cast <to = 1> (a)""",
     "rounded values that are no size": "c = Round(d); y = ReduceSum(c)",
+    "a count of a rounded mask": """s = Sigmoid(p); f = Flatten <axis = 0> (s); r = Round(f)
+        i = Cast <to = 7> (r); n = ReduceSum <keepdims = 0> (i); a = Range(zero, n, step)
+        y = Cast <to = 1> (a)""",
+    "a running sum of quantised features": """u = Unsqueeze(t, front); q = Div(u, rate); r = Round(q)
+        v = Mul(r, rate); c = CumSum(v, step); a = ReduceMax(c); y = Reshape(a, flat)""",
     "a rotation by a running sum": f"{TONE}; y = Neg(m)",
     "a spectrum of a layer": f"m = Sin(d); {SPECTRUM.replace('y =', 'a =')}; y = ReduceMax(a)",
 }
 
 
+@pytest.mark.parametrize("sites", ["none", "all"])
 @pytest.mark.parametrize("form", OTHERS)
-def test_other_sums_leave_the_layers_in_fp16(form):
+def test_other_sums_leave_the_layers_in_fp16(form, sites):
     outputs = f"T[{'A,B,C,D' if 'spectrum' in form else 'F'}] y, T[4000,8] z"
-    result, *_ = cast(OTHERS[form], outputs, **SOUND)
+    result, *_ = cast(OTHERS[form], outputs, sites, front=ints(0), flat=ints(-1), **SOUND)
     assert {"first", "decoder"} <= layers_in_fp16(result)

@@ -7,14 +7,21 @@ layers too. The predictors are a small part of such a model's work.
 import math
 from collections.abc import Iterable
 
-from trt_fancy.graph.dataflow import BackwardSearch
+from trt_fancy.graph.dataflow import BackwardSearch, origin
 from trt_fancy.graph.ops import categories as ops
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.data_sizes import SIZE_INPUTS
 from trt_fancy.rewriting.lowering.signals.dft import gives_spectrum
-from trt_fancy.rewriting.precision.operators import is_fp32, main_op, makes_integers, operands
+from trt_fancy.rewriting.precision.operators import (
+    factor,
+    is_fp32,
+    main_op,
+    makes_integers,
+    operands,
+)
 
 _LINEAR = (ops.SELECTIONS - {"TopK"}) | ops.ARITHMETIC | ops.TOTALS | {"Resize"}
+_KEEPS_A_MASK = ops.VIEWS | ops.CASTS | ops.ROUNDINGS | {"Gather", "Slice", "Transpose"}
 _MAX_RANK = 8
 """A tensor of up to this many values is taken for a shape, and not for a sentence."""
 _Placed = list[tuple[Node, Scope]]
@@ -45,6 +52,24 @@ def _sums_tokens(placed: tuple[Node, Scope]) -> bool:
     return node.op in ops.TOTALS and (scope.info(node.sources[0]).count or math.inf) > _MAX_RANK
 
 
+def _is_probability(name: str, scope: Scope) -> bool:
+    node = scope.producer(origin(name, scope, _KEEPS_A_MASK))
+    if not node or main_op(node) not in ("Sigmoid", "Softmax"):
+        return False
+    return not node.sources[1:] and bool(factor(node, scope).max() <= 1)
+
+
+def _rounds_durations(node: Node, scope: Scope) -> bool:
+    """A token has one duration. Rounded features are quantised, and a rounded probability is a
+    mask. Either may have a whole network before it."""
+    if not makes_integers(node, scope):
+        return False
+    shape = scope.info(node.sources[0]).shape or ()
+    axes = [size for size in shape[1:] if size != 1]
+    has_features = len(axes) > 1 and any(isinstance(size, int) for size in axes)
+    return not (has_features or _is_probability(node.sources[0], scope))
+
+
 def duration_nodes(search: BackwardSearch) -> list[Node]:
     """What leads to rounded values that add up to a size, or to positions. In 16 bits, one
     duration of a sentence is likely to round the other way."""
@@ -52,7 +77,7 @@ def duration_nodes(search: BackwardSearch) -> list[Node]:
     positions = [node.output for node, _ in search.nodes if node.op == "CumSum"]
     sums = filter(_sums_tokens, _makers_of_terms(search, [*sizes, *positions]))
     terms = _makers_of_terms(search, (node.sources[0] for node, _ in sums))
-    return _with_all_upstream(search, [pair for pair in terms if makes_integers(*pair)])
+    return _with_all_upstream(search, [pair for pair in terms if _rounds_durations(*pair)])
 
 
 def pitch_nodes(search: BackwardSearch) -> list[Node]:
