@@ -57,6 +57,12 @@ def test_durations_place_the_tokens_in_a_fixed_number_of_frames():
     assert layers_in_fp16(result) == {"decoder"}
 
 
+def test_durations_give_the_originals_mask_of_a_fixed_number_of_frames():
+    body = "c = Ceil(d); s = ReduceSum(c); n = Cast <to = 7> (s); y = Less(frames, n)"
+    result, got, true = cast(body, "bool[9000] y, T[4000,8] z", frames=np.arange(9000))
+    assert got.sum() == true.sum() < 9000 and layers_in_fp16(result) == {"decoder"}
+
+
 TONE = "f = Mul(d, rate); c = CumSum(f, zero); s = Sin(c); [mix] m = Tanh(s)"
 SPECTRUM = "r = Reshape(m, row); y = STFT(r, hop, window)"
 SOUND = {"rate": 0.1, "row": ints(1, -1, 1), "hop": np.int64(8), "window": np.hanning(16)}
@@ -79,6 +85,7 @@ OTHERS = {
         y = Cast <to = 1> (a)""",
     "a running sum of quantised features": """u = Unsqueeze(t, front); q = Div(u, rate); r = Round(q)
         v = Mul(r, rate); c = CumSum(v, step); a = ReduceMax(c); y = Reshape(a, flat)""",
+    "a sum over a threshold": "c = Round(d); s = ReduceSum(c); g = Less(s, one); y = Where(g, d, p)",
     "a rotation by a running sum": f"{TONE}; y = Neg(m)",
     "a spectrum of a layer": f"m = Sin(d); {SPECTRUM.replace('y =', 'a =')}; y = ReduceMax(a)",
 }

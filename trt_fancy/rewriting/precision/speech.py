@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from trt_fancy.graph.dataflow import BackwardSearch, origin
 from trt_fancy.graph.ops import categories as ops
+from trt_fancy.graph.ops.elementwise import COMPARISONS
 from trt_fancy.graph.scope import Node, Scope
 from trt_fancy.rewriting.lowering.data_sizes import SIZE_INPUTS
 from trt_fancy.rewriting.lowering.signals.dft import gives_spectrum
@@ -52,6 +53,14 @@ def _sums_tokens(placed: tuple[Node, Scope]) -> bool:
     return node.op in ops.TOTALS and (scope.info(node.sources[0]).count or math.inf) > _MAX_RANK
 
 
+def _mask_lengths(node: Node, scope: Scope) -> list[str]:
+    """The n of `arange(frames) < n`, which stands for a size where the shapes are fixed."""
+    if node.op not in COMPARISONS:
+        return []
+    known = (scope.info(name).count for name in node.sources if scope.is_static(name))
+    return node.sources if any((count or math.inf) > _MAX_RANK for count in known) else []
+
+
 def _is_probability(name: str, scope: Scope) -> bool:
     node = scope.producer(origin(name, scope, _KEEPS_A_MASK))
     if not node or main_op(node) not in ("Sigmoid", "Softmax"):
@@ -75,6 +84,7 @@ def duration_nodes(search: BackwardSearch) -> list[Node]:
     duration of a sentence is likely to round the other way."""
     sizes = [node.input(i) for node, _ in search.nodes for i in SIZE_INPUTS.get(node.op, ())]
     positions = [node.output for node, _ in search.nodes if node.op == "CumSum"]
+    sizes += [name for pair in search.nodes for name in _mask_lengths(*pair)]
     sums = filter(_sums_tokens, _makers_of_terms(search, [*sizes, *positions]))
     terms = _makers_of_terms(search, (node.sources[0] for node, _ in sums))
     return _with_all_upstream(search, [pair for pair in terms if _rounds_durations(*pair)])
