@@ -37,6 +37,13 @@ def runs_of(original, inputs):
     return runs, Device().checked(original, RANGE, inputs, opener)
 
 
+def judged(original, other, batch, options=RANGE):
+    with open_reference(original, options.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add([batch])
+        return reference.judge_model(other, on_cpu, reference.samples)[0]
+
+
 def test_random_data_keeps_the_users_settings_and_no_length_is_run_in_vain():
     runs, outcome = runs_of(speech(), [GIVEN])
     assert {feeds["speed"].item() for feeds in runs} == {0.125} and not outcome.check.repair
@@ -64,10 +71,7 @@ def test_variation_is_measured_though_a_perturbation_changes_the_length(sharpnes
     decoder = "b = Mul(g, sharpness); a = Add(b, zero); y = Sin(a)"
     original, other = (speech(decoder, sharpness=sharpness, zero=shift) for shift in (0, 0.1))
     batch = {"x": noise(20, 16).astype("f"), "speed": np.float32([0.02])}
-    with open_reference(original, RANGE.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add([batch])
-        (verdict,) = reference.judge_model(other, on_cpu, reference.samples)
+    verdict = judged(original, other, batch)
     assert verdict.passed == passes and verdict.outputs[0].error > 0.05
 
 
@@ -76,3 +80,17 @@ def test_a_fault_behind_the_durations_is_repaired():
     original = speech(decoder, "T[F,8] y", wide=noise(1, 8))
     device = Device(in_fp16("Softsign"))
     assert device.checked(original, RANGE, [GIVEN]).check.repair
+
+
+def test_a_perturbed_run_that_finds_nothing_does_not_excuse_silence():
+    """The first value is barely over the threshold, under which there are no rows."""
+    x = noise(20, 16).astype("f")
+    body = """r = Reshape(x, rest); t = Gather(r, first); g = Greater(t, edge); n = Cast <to = 7> (g)
+        end = Mul(n, rows); s = Slice(x, first, end); y = Mul(s, gain)"""
+    same = {"rest": ints(-1), "first": ints(0), "edge": float(x[0, 0]) - 1e-6}
+    original, silent = (
+        model(body, "T[20,16] x", "T[N,16] y", rows=ints(rows), gain=gain, **same)
+        for rows, gain in ((20, 1), (19, 0))
+    )
+    verdict = judged(original, silent, {"x": x}, Options())
+    assert "times its true spread" in verdict.outputs[0].problem

@@ -123,7 +123,9 @@ class Reference(Sampler):
         found: dict[str, list[_Variant]] = {name: [] for name in sample.true}
         for outputs in variants(self.original, self._runner, sample.feeds, step):
             for name, meter in self.meters(sample).items():
-                found[name].append(_Variant(meter.error(got := outputs[name]), self._spread(got)))
+                got = outputs[name]  # if it is empty or NaN, its spread would excuse any zeros
+                spread = self._spread(got) if np.isfinite(got).sum() >= FEW else math.nan
+                found[name].append(_Variant(meter.error(got), spread))
         return found
 
     def _variants(self, sample: Sample, name: str) -> Iterator[_Variant]:
