@@ -94,3 +94,14 @@ def test_a_perturbed_run_that_finds_nothing_does_not_excuse_silence():
     )
     verdict = judged(original, silent, {"x": x}, Options())
     assert "times its true spread" in verdict.outputs[0].problem
+
+
+def test_the_limit_covers_both_signs_of_a_perturbation():
+    """Only the second crosses the threshold. So may another GPU, which a known answer must allow."""
+    x = noise(20, 16).astype("f")
+    body = """r = Reshape(x, rest); t = Gather(r, first); g = Greater(t, edge); n = Neg(x)
+        v = Where(g, x, n); b = Mul(v, sharpness); a = Add(b, shift); y = Sin(a)"""
+    same = {"rest": ints(-1), "first": ints(0), "edge": float(x[0, 0]) - 1e-6, "sharpness": 20}
+    original, other = (model(body, "T[20,16] x", "T[20,16] y", shift=s, **same) for s in (0, 0.1))
+    (output,) = judged(original, other, {"x": x}, Options()).outputs
+    assert output.limit == pytest.approx(4, rel=0.1) and output.is_inconclusive

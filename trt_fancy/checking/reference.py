@@ -128,18 +128,18 @@ class Reference(Sampler):
                 found[name].append(_Variant(meter.error(got), spread))
         return found
 
-    def _variants(self, sample: Sample, name: str) -> Iterator[_Variant]:
-        """The original's output under perturbations, the gentlest first."""
+    def _variants(self, sample: Sample, name: str) -> Iterator[list[_Variant]]:
+        """The original's outputs under each size of perturbation, the gentlest first."""
         for share in (*(_GENTLER if name in self.sized_by_data else ()), 1):
-            yield from self._variation(sample, share * _PERTURBATION * LIMITS[self.precision])[name]
+            yield self._variation(sample, share * _PERTURBATION * LIMITS[self.precision])[name]
 
     def _raised_limit(self, sample: Sample, name: str, error: float) -> float:
         limit, meter = LIMITS[self.precision], self.meters(sample)[name]
         if meter.true.size < FEW and not meter.has_labels:  # near zero by chance
             usual = np.median([self.meters(peer)[name].spread for peer in self.peers])
             limit *= max(float(usual) / meter.spread, 1)
-        own = (variant.error for variant in self._variants(sample, name))
-        for variation in filter(math.isfinite, own):
+        for runs in self._variants(sample, name):
+            variation = max((run.error for run in runs if math.isfinite(run.error)), default=0)
             if error <= (limit := max(limit, _MARGIN * variation)):
                 break
         return limit
@@ -167,7 +167,8 @@ class Reference(Sampler):
         if meter.has_labels or min(got.size, true.size) < FEW:
             return ""
         spread = self._spread(got)
-        own = chain([meter.spread], (variant.spread for variant in self._variants(sample, name)))
+        runs = chain.from_iterable(self._variants(sample, name))
+        own = chain([meter.spread], (run.spread for run in runs))
         is_close = (other / _MARGIN <= spread <= other * _MARGIN for other in own)
         is_usual = any(is_close) or is_among_draws(self._spread)
         return "" if is_usual else f"has {spread / meter.spread:.2g} times its true spread"
