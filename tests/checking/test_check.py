@@ -125,6 +125,22 @@ def test_an_overflow_that_comes_with_the_length_counts_beside_real_data():
     options = Options("fp16", "none", {"x": [(1, 16), (4, 16), (250, 16)]})
     assert "at x:250x16" in check(original, options, [{"x": noise(2, 16)}]).repair.fault
 
+    def refusing_opt(proto, profile):
+        def infer(feeds):
+            if len(feeds["x"]) == 4:
+                raise FancyError("The length is out of range.")
+            return run(feeds)
+
+        runner = Device().open(proto, profile)
+        run, runner._infer = runner._infer, infer
+        return runner
+
+    options = Options("fp16", "none", {"x": [(4, 16), (4, 16), (250, 16)]})
+    given = [{"x": noise(5, 16)}]
+    assert (
+        "at x:250x16" in Device().checked(original, options, given, refusing_opt).check.repair.fault
+    )
+
 
 def test_inputs_give_the_range_and_bad_ones_are_refused_before_a_build():
     assert check(layers(), HALF, [{"x": noise(3, 16)}]).shapes == ["x:3x16"]

@@ -71,6 +71,7 @@ class Checker(Generic[T]):
         self._model, self._reference, self._gpu = model, reference, gpu
         self.warnings = list(reference.warnings)
         self._has_inputs = not all(sample.is_random for sample in reference.samples)
+        self._first_random = next((s for s in reference.samples if s.is_random), None)
         self._milliseconds: list[float] = []
         self._is_repairing = False
 
@@ -114,7 +115,7 @@ class Checker(Generic[T]):
         if self._gpu:
             emulated = reference.judge_model(result.model, on_cpu, doubtful)
             doubtful = [verdict.sample for verdict in emulated if verdict.error_ratio > 0.5]
-        if next(sample for sample in reference.samples if sample.is_random) not in doubtful:
+        if self._first_random not in doubtful:
             return found
         reference.samples = [sample for sample in reference.samples if sample not in doubtful]
         return [verdict for verdict in found if verdict.sample not in doubtful]
