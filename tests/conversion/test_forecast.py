@@ -110,6 +110,13 @@ def test_nothing_more_is_built_when_the_first_guess_holds():
     assert searched(PLAIN, [plugin("st"), plugin("m")], [ours]) == ["m st"]
 
 
+def test_a_forecast_that_is_far_above_what_was_measured_is_not_followed():
+    offers = [plugin("st"), plugin("m")]
+    slow, fast = (f"ar:{2 * us} b:{us} +s:320 c:{us} +m:110 y:{us}" for us in (200, 10))
+    assert searched(PLAIN, offers, [slow, slow]) == ["m st", "m"]
+    assert searched(PLAIN, offers, [fast]) == ["m st"]
+
+
 def test_native_forms_come_first_and_only_winners_go_beside_the_plugins():
     offers = [native("a", "f"), native("b", "f"), plugin("m")]
     outcomes = ["ar:200 b:260 st:300 c:200 m:300 y:200", "ar:200 b:200 st:300 c:200 +m:110 y:200"]

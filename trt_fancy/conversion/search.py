@@ -1,6 +1,7 @@
 """Proposes the few sets of replacements that are worth building, one after another."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ MAX_BUILDS = 3
 _WORTH_A_BUILD, _WORTH_PYTHON_US = 1.02, 10
 """Plugins are built if the forecast has them this many times as fast as the best without, and this
 much sooner done."""
+_MAX_SURPRISE = 2
+"""A forecast of this many times what was measured is no guide. That happens where the stages can
+be replayed as graphs and the plain engine cannot."""
 
 
 class Proposal(NamedTuple):
@@ -44,6 +48,8 @@ class Search:
         self._failed: list[Proposal] = []
         self._banned: set[Offer] = set()
         self._only_with_python = False
+        self._measured_us = {True: math.inf, False: math.inf}
+        """The least time of a candidate with Python, and of one without."""
 
     def _best(self, with_python: bool, explores: bool) -> Proposal:
         """Unless it `explores`, it has no native form whose gain is a mere hope."""
@@ -69,6 +75,8 @@ class Search:
         if not plan or proposal in self._tried or (with_python and not has_plugins):
             return 0
         time = max(self._forecast.microseconds(plan), 1)
+        if time > _MAX_SURPRISE * self._measured_us[with_python]:
+            return 0
         gain = self._to_beat(with_python) / time - 1
         untested = (
             offer for offer in plan - self._forecast.measured if offer.name in self._trusted
@@ -116,8 +124,10 @@ class Search:
 
     def learn(self, kernels: Sequence[Kernel]) -> None:
         """Takes the profile of the latest proposal. With none, the estimates stand."""
-        plan = self._tried[-1].plan
+        plan, with_python = self._tried[-1]
         if kernels:
+            whole_us = sum(kernel.microseconds for kernel in kernels)
+            self._measured_us[with_python] = min(self._measured_us[with_python], whole_us)
             self._forecast.learn(plan, kernels)
             self._log_offers("measured", plan)
         self._forecast.measured |= plan
