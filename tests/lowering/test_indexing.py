@@ -398,6 +398,13 @@ def test_a_size_from_the_data_keeps_its_value(kind):
     assert not for_any_tensorrt(new)[1]
 
 
+@pytest.mark.rtx
+def test_a_size_from_the_data_builds_where_only_the_flags_fix_the_shape(tmp_path):
+    body = "a = Abs(x); m = ReduceMax(a); k = Cast <to = 7> (m); y = Slice(x, v0, k)"
+    original, options = model(body, "T[L] x", "T[?] y"), Options(shapes={"x": (4,)})
+    assert trt_fancy.convert(original, tmp_path / "m.engine", options, check=False).built.plan
+
+
 def with_zeros(shape="1,4,L"):
     body = "c = Conv(x, taps); s = Shape(c); z = ConstantOfShape(s); a = Add(c, z); y = Tanh(a)"
     return model(body, f"T[{shape}] x", f"T[{shape}] y", taps=noise(4, 4, 1))
@@ -475,7 +482,7 @@ def test_it_builds(kind, tmp_path):
         model("y, i = TopK(x, k)", "T[9000] x", "T[3840] y", k=ints(3840)),
         model("s = Shape(x); y = Reshape(x, s)", "T[4] x", "T[4] y"),
         model("y = Expand(one, x)", "int64[1] x", "T[?] y"),
-        model("m = ReduceMax(x); k = Cast <to = 7> (m); y = Expand(one, k)", "T[N] x", "T[?] y"),
+        model("k = ArgMax(x); v = Reshape(k, last); y = Expand(one, v)", "T[N,1] x", "T[?] y"),
         with_zeros("1,4,6"),
         recurrent("linear", length=6),
     ],

@@ -1,8 +1,8 @@
 """Sizes that are computed from the values of an input that is not an integer.
 
-If the input has a fixed shape, TensorRT tries to compute such a size on the host, and then
-refuses the input for its type. It never takes a CumSum to the host, and a CumSum along an axis of
-length 1 changes no value.
+If the input has a fixed shape, in the file or only in the build, TensorRT tries to compute such a
+size on the host, and then refuses the input for its type. It never takes a CumSum to the host, and
+a CumSum along an axis of length 1 changes no value.
 """
 
 from trt_fancy.graph.dataflow import producer_op, reach
@@ -50,8 +50,7 @@ def _is_refused(name: str, scope: Scope) -> bool:
     while scope.parent:
         scope = scope.parent
     infos = [info_of(value.type) for value in scope.proto.input if value.name in found]
-    fixed = [info for info in infos if info.shape is not None and min(info.sizes, default=0) >= 0]
-    return any(info.dtype not in INTEGERS for info in fixed)
+    return any(info.dtype not in INTEGERS for info in infos)
 
 
 def _first_integers(size: str, scope: Scope) -> list[str]:
