@@ -1,0 +1,94 @@
+"""`repeat_interleave` with a tensor of counts, as TorchScript exports it."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_fancy
+from tests.support.graphs import noise
+from tests.support.lowering import lowered, why_declined
+from trt_fancy import Options
+from trt_fancy.graph.scope import Graph
+from trt_fancy.rewriting.precision import reasons
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def exported(forward, feeds, axes, opset=17):
+    torch = pytest.importorskip("torch")
+    module = type("Module", (torch.nn.Module,), {"forward": lambda _, *given: forward(*given)})()
+    torch.onnx.export(
+        module,
+        tuple(map(torch.tensor, feeds.values())),
+        file := io.BytesIO(),
+        dynamo=False,
+        opset_version=opset,
+        input_names=list(feeds),
+        dynamic_axes={name: {axis: f"{name}{axis}" for axis in own} for name, own in axes.items()},
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+def repeating(shape, axis, dynamic=(), counts=(2, 0, 1), opset=17):
+    feeds = {"x": noise(*shape).astype("f"), "n": np.int64(counts)}
+    axes = {"x": dynamic, "n": [0]}
+    return exported(lambda x, n: x.repeat_interleave(n, axis), feeds, axes, opset), feeds
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize("counts", [(2, 0, 1), (0, 0, 4), (1, 3, 0)])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dynamic"),
+    [((3,), 0, [0]), ((3, 4), 0, []), ((2, 3, 4), 1, [0, 1]), ((2, 4, 3), -1, [0, 1, 2])],
+)
+def test_it_has_numpys_values(shape, axis, dynamic, counts, opset):
+    original, feeds = repeating(shape, axis, dynamic, counts, opset)
+    result = lowered(original, feeds, 0, [np.repeat(feeds["x"], counts, axis)])
+    assert not any("Sequence" in n.op_type or n.op_type == "Loop" for n in result.graph.node)
+
+
+def test_one_count_serves_all_the_items():
+    original, feeds = repeating((2, 3), 1, [1])
+    lowered(original, feeds | {"n": np.int64([2])}, 0)
+
+
+@pytest.mark.parametrize("op", ["SequenceAt", "Unsqueeze", "Expand", "Reshape"])
+def test_a_loop_that_does_more_is_left(op):
+    graph = Graph(repeating((2, 3, 4), 1, [1])[0])
+    (body,) = (scope for scope in graph.walk() if scope.parent)
+    node = [node for node in body.nodes if node.op == op][-1]
+    name = node.output
+    node.set_outputs(["before"])
+    body.after(node).emit("Neg", "before", output=name)
+    assert "comes from" in why_declined(graph.save())
+
+
+def test_too_many_items_are_refused():
+    original, _ = repeating((20_000,), 0, counts=[1] * 20_000)
+    assert "more than 16,384 items" in why_declined(original)
+
+
+def length_regulator():
+    torch = pytest.importorskip("torch")
+    w, k = torch.tensor(noise(8) / 3).float(), torch.tensor(noise(8, 8) / 3).float()
+
+    def forward(x):
+        frames = (x @ w).exp().round().long()[0]
+        return (x.repeat_interleave(frames, 1) @ k).tanh()
+
+    feeds = {"x": noise(1, 24, 8).astype("f")}
+    return exported(forward, feeds, {"x": [1]}), feeds
+
+
+EXAMPLES = {"length_regulator": length_regulator}
+
+
+@pytest.mark.rtx
+def test_a_length_regulator_converts_for_a_range_with_its_durations_in_fp32(tmp_path):
+    options = Options("fp16", shapes={"x": [(1, length, 8) for length in (2, 24, 100)]})
+    done = trt_fancy.convert(length_regulator()[0], tmp_path / "m.engine", options)
+    assert not done.check.repair and done.check.outputs[0].error < 0.01
+    assert "/MatMul" in done.rewrite.kept_fp32[reasons.SPEECH]
+    assert "/MatMul_1" in done.rewrite.narrowed.values()
