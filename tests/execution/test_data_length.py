@@ -135,6 +135,15 @@ def test_the_range_fits_the_builders_workspace(tmp_path):
     )
 
 
+@pytest.mark.runs_engines
+def test_it_passes_its_trial_and_its_check_with_the_users_durations(tmp_path):
+    feeds, engine = varying.speech_feeds(2, 14, 40), tmp_path / "m.engine"
+    done = trt_fancy.convert(SPEECH, engine, ONE_RANGE, path="staged", inputs=[feeds])
+    assert done.choice.plugins_ms and done.check.gpu and not done.check.repair
+    with trt_fancy.load(engine) as runner:
+        assert_computes(runner, SPEECH, feeds)
+
+
 def test_a_length_that_no_plugin_sees_stays_inside_its_engine():
     cut = cut_of(
         counted("r = Range(start, k, step); c = Cast <to = 1> (r); t = ReduceSum(c); y = Mish(t)")
