@@ -65,6 +65,28 @@ def test_a_loop_that_does_more_is_left(op):
     assert "comes from" in why_declined(graph.save())
 
 
+@pytest.mark.parametrize("which", [0, 1], ids=["counts", "items"])
+def test_a_loop_that_splits_a_tensor_of_its_own_is_left(which):
+    graph = Graph(repeating((2, 3, 4), 1, [1])[0])
+    (body,) = (scope for scope in graph.walk() if scope.parent)
+    split = [node for node in graph.nodes if node.op == "SplitToSequence"][which]
+    take = [node for node in body.nodes if node.op == "SequenceAt"][which]
+    out, (whole, sizes) = body.before(take), split.sources
+    take.set_input(0, out.emit(split.op, out.emit("Add", whole, whole), sizes, axis=which))
+    assert "comes from" in why_declined(graph.save())
+
+
+def test_a_loop_that_skips_the_last_counts_is_left():
+    graph = Graph(repeating((2, 3, 4), 1, [1])[0])
+    split = next(node for node in graph.nodes if node.op == "SplitToSequence")
+    out = graph.before(split)
+    twice = out.emit("Concat", split.input(0), split.input(0), axis=0)
+    ones = onnx.numpy_helper.from_array(np.int64([1]))
+    sizes = out.emit("ConstantOfShape", out.emit("Shape", twice), value=ones)
+    split.set_inputs([twice, sizes])
+    assert "comes from" in why_declined(graph.save())
+
+
 def test_too_many_items_are_refused():
     original, _ = repeating((20_000,), 0, counts=[1] * 20_000)
     assert "more than 16,384 items" in why_declined(original)

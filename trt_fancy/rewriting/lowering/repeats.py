@@ -37,14 +37,14 @@ def _values(name: str, scope: Scope) -> set[int]:
     return set() if (value := scope.constant(name)) is None else set(value.ravel().tolist())
 
 
-def _items(name: str, axis: int, body: Scope) -> str:
-    """The tensor of which `name` is the slice along `axis` for this iteration."""
+def _split(name: str, axis: int, body: Scope) -> Node:
+    """The split ahead of the loop of which `name` is the slice along `axis` for this iteration."""
     item = _made_by("SequenceAt", name, body)
     split = _made_by("SplitToSequence", item.input(0), body)
-    _require(item.input(1) == body.proto.input[0].name)
+    _require(item.input(1) == body.proto.input[0].name and not body.producer(split.output))
     _require(split.input(1) and split.attributes.get("axis", 0) == axis)
     _require(_values(split.input(1), body) == {1})
-    return split.input(0)
+    return split
 
 
 def _unless_minus_one(name: str, body: Scope) -> str:
@@ -69,7 +69,9 @@ def _read_body(body: Scope, axis: int) -> tuple[str, str]:
     _require(body.values(unsqueeze.input(1)) == [axis + 1])
     sizes = _made_by("Concat", _unless_minus_one(expand.input(1), body), body).sources
     _require(len(sizes) in (2, 3))
-    items, counts = _items(unsqueeze.input(0), axis, body), _items(sizes[1], 0, body)
+    first, second = _split(unsqueeze.input(0), axis, body), _split(sizes[1], 0, body)
+    _require(body.shape(first.input(1)) == body.shape(second.input(1)))
+    items, counts = first.input(0), second.input(0)
     head, tail = body.values(sizes[0]) or [], body.values(sizes[2]) if sizes[2:] else []
     shape, target = body.shape(items) or (), body.values(reshape.input(1)) or []
     _require(len(head) == axis + 1 and len(head + (tail or [])) == len(shape) == len(target))
