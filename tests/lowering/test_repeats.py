@@ -31,8 +31,8 @@ def exported(forward, feeds, axes, opset=17):
     return onnx.load_from_string(file.getvalue())
 
 
-def repeating(shape, axis, dynamic=(), counts=(2, 0, 1), opset=17):
-    feeds = {"x": noise(*shape).astype("f"), "n": np.int64(counts)}
+def repeating(shape, axis, dynamic=(), counts=(2, 0, 1), opset=17, dtype=np.int64):
+    feeds = {"x": noise(*shape).astype("f"), "n": dtype(counts)}
     axes = {"x": dynamic, "n": [0]}
     return exported(lambda x, n: x.repeat_interleave(n, axis), feeds, axes, opset), feeds
 
@@ -47,6 +47,12 @@ def test_it_has_numpys_values(shape, axis, dynamic, counts, opset):
     original, feeds = repeating(shape, axis, dynamic, counts, opset)
     result = lowered(original, feeds, 0, [np.repeat(feeds["x"], counts, axis)])
     assert not any("Sequence" in n.op_type or n.op_type == "Loop" for n in result.graph.node)
+
+
+def test_the_counts_may_be_int32():
+    original, feeds = repeating((2, 3, 4), 1, [1], dtype=np.int32)
+    result = lowered(original, feeds, 0, [np.repeat(feeds["x"], feeds["n"], 1)])
+    assert not any(node.op_type == "Loop" for node in result.graph.node)
 
 
 def test_one_count_serves_all_the_items():

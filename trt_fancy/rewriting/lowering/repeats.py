@@ -47,6 +47,13 @@ def _split(name: str, axis: int, body: Scope) -> Node:
     return split
 
 
+def _before_widening(name: str, body: Scope) -> str:
+    """Sees through the Cast that INT32 counts get."""
+    cast = body.producer(name)
+    is_widened = cast and cast.op == "Cast" and body.dtype(cast.input(0)) == "int32"
+    return cast.input(0) if cast and is_widened else name
+
+
 def _unless_minus_one(name: str, body: Scope) -> str:
     """Sees through the Where with which `expand` turns a size of -1 into 1."""
     if not (where := body.producer(name)) or where.op != "Where":
@@ -69,7 +76,8 @@ def _read_body(body: Scope, axis: int) -> tuple[str, str]:
     _require(body.values(unsqueeze.input(1)) == [axis + 1])
     sizes = _made_by("Concat", _unless_minus_one(expand.input(1), body), body).sources
     _require(len(sizes) in (2, 3))
-    first, second = _split(unsqueeze.input(0), axis, body), _split(sizes[1], 0, body)
+    first = _split(unsqueeze.input(0), axis, body)
+    second = _split(_before_widening(sizes[1], body), 0, body)
     _require(body.shape(first.input(1)) == body.shape(second.input(1)))
     items, counts = first.input(0), second.input(0)
     head, tail = body.values(sizes[0]) or [], body.values(sizes[2]) if sizes[2:] else []
@@ -104,6 +112,7 @@ def as_gather(node: Node, scope: Scope) -> bool:
     if scope.info(items).sizes[axis] > MAX_ITEMS:
         raise Declined(f"it repeats more than {MAX_ITEMS:,} items")
     out = Derived(node, scope)
+    counts = counts if scope.dtype(counts) == "int64" else out.cast(counts, "int64")
     zero, total = out.constant(0), out.emit("ReduceSum", counts, keepdims=0)
     positions = out.emit("Unsqueeze", out.emit("Range", zero, total, out.constant(1)), axes=[1])
     is_past = out.emit("GreaterOrEqual", positions, out.emit("CumSum", counts, zero))
