@@ -98,6 +98,14 @@ def test_too_many_items_are_refused():
     assert "more than 16,384 items" in why_declined(original)
 
 
+@pytest.mark.rtx
+@pytest.mark.parametrize("length", [3, 100])
+def test_counts_that_are_an_input_of_a_fixed_shape_stay_data(length, tmp_path):
+    original, feeds = repeating((2, length, 4), 1, [1], counts=np.arange(length) % 3)
+    done = trt_fancy.convert(original, tmp_path / "m.engine", inputs=[feeds])
+    assert done.built.plan and done.check.outputs[0].error == 0
+
+
 def length_regulator():
     torch = pytest.importorskip("torch")
     w, k = torch.tensor(noise(8) / 3).float(), torch.tensor(noise(8, 8) / 3).float()

@@ -113,8 +113,11 @@ def as_gather(node: Node, scope: Scope) -> bool:
         raise Declined(f"it repeats more than {MAX_ITEMS:,} items")
     out = Derived(node, scope)
     counts = counts if scope.dtype(counts) == "int64" else out.cast(counts, "int64")
-    zero, total = out.constant(0), out.emit("ReduceSum", counts, keepdims=0)
+    ends = out.emit("CumSum", counts, zero := out.constant(0))
+    # A plain sum goes to the host, where an input of counts would need a range for each value.
+    op, source = ("ReduceSum", counts) if scope.is_static(counts) else ("ReduceMax", ends)
+    total = out.emit(op, source, keepdims=0)
     positions = out.emit("Unsqueeze", out.emit("Range", zero, total, out.constant(1)), axes=[1])
-    is_past = out.emit("GreaterOrEqual", positions, out.emit("CumSum", counts, zero))
+    is_past = out.emit("GreaterOrEqual", positions, ends)
     index = out.emit("ReduceSum", out.cast(is_past, "int32"), axes=[1], keepdims=0)
     return out.replace(out.emit("Gather", items, index, axis=axis))
