@@ -60,6 +60,13 @@ def test_one_count_serves_all_the_items():
     lowered(original, feeds | {"n": np.int64([2])}, 0)
 
 
+def assert_is_left(graph):
+    original = graph.save()
+    assert "comes from" in why_declined(original)
+    result = trt_fancy.rewrite(original, Options(sites="none")).model
+    assert any(node.op_type == "Loop" for node in result.graph.node)
+
+
 @pytest.mark.parametrize("op", ["SequenceAt", "Unsqueeze", "Expand", "Reshape"])
 def test_a_loop_that_does_more_is_left(op):
     graph = Graph(repeating((2, 3, 4), 1, [1])[0])
@@ -68,7 +75,7 @@ def test_a_loop_that_does_more_is_left(op):
     name = node.output
     node.set_outputs(["before"])
     body.after(node).emit("Neg", "before", output=name)
-    assert "comes from" in why_declined(graph.save())
+    assert_is_left(graph)
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["counts", "items"])
@@ -79,7 +86,7 @@ def test_a_loop_that_splits_a_tensor_of_its_own_is_left(which):
     take = [node for node in body.nodes if node.op == "SequenceAt"][which]
     out, (whole, sizes) = body.before(take), split.sources
     take.set_input(0, out.emit(split.op, out.emit("Add", whole, whole), sizes, axis=which))
-    assert "comes from" in why_declined(graph.save())
+    assert_is_left(graph)
 
 
 def test_a_loop_that_skips_the_last_counts_is_left():
@@ -90,7 +97,7 @@ def test_a_loop_that_skips_the_last_counts_is_left():
     ones = onnx.numpy_helper.from_array(np.int64([1]))
     sizes = out.emit("ConstantOfShape", out.emit("Shape", twice), value=ones)
     split.set_inputs([twice, sizes])
-    assert "comes from" in why_declined(graph.save())
+    assert_is_left(graph)
 
 
 def test_too_many_items_are_refused():
