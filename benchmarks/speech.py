@@ -25,7 +25,7 @@ def against(got: np.ndarray, true: np.ndarray) -> dict[str, float]:
     return {"samples": got.size, "spectral_db": round(spectral_distance(ours, theirs), 3)}
 
 
-def measure(name: str, voice: Path | None) -> None:
+def measure(name: str, voice: Path | None, timed: bool = True, check: bool = True) -> None:
     model, options = load_model(model_path(name)), Options("fp16", shapes=speech.SHAPES[name])
     feeds = speech.piper_says() if name == "piper" else speech.kokoro_says(voice)
     with phase("reference"), PortableRunner(model, options.profile(model)) as original:
@@ -38,7 +38,9 @@ def measure(name: str, voice: Path | None) -> None:
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         with phase("convert"):
             files = {"ours": folder / "ours.engine"}
-            sides.noted(done := convert(model, files["ours"], options, inputs=[feeds]))
+            done = convert(model, files["ours"], options, timed=timed, inputs=[feeds], check=check)
+            sides.noted(done)
+            record(timed=timed)
             files["plain"] = sides.rival("plain", done, model, options, folder)
         with phase("time"):
             runners = {side: resources.enter_context(load(file)) for side, file in files.items()}
@@ -52,9 +54,12 @@ def main() -> None:
     parser = jobs.arguments(__doc__, "speech")
     parser.add_argument("models", nargs="*", default=list(speech.SHAPES), help="piper, kokoro")
     parser.add_argument("--voice", type=Path, help="one of Kokoro's voices/*.bin files")
+    parser.add_argument("--no-timing", action="store_true", help="let the cost model choose")
+    parser.add_argument("--no-check", action="store_true", help="skip convert's own check")
     given = parser.parse_args()
+    speak = partial(measure, voice=given.voice, timed=not given.no_timing, check=not given.no_check)
     sheet = Sheet(given.json, given.dump)
-    work = [Job(sheet, {"model": n}, partial(measure, n, given.voice)) for n in given.models]
+    work = [Job(sheet, {"model": n}, partial(speak, n)) for n in given.models]
     jobs.run(work, given.workers, given.patience, given.seconds)
 
 
