@@ -230,12 +230,24 @@ def speech() -> str:
             f"{wave['spectral_db']:.2f} ({wave['samples'] - row['samples']:+})" for wave in waves
         )
 
+    def flags(row: dict[str, Any]) -> str:
+        skipped = {"`--no-timing`": not row["timed"], "`--no-check`": not row["checked"]}
+        return " ".join(flag for flag, is_given in skipped.items() if is_given) or "none"
+
     rows = (
-        (r["model"].title(), r["plugins"], f"{r['plain']:.2f}", f"{r['ours']:.2f}", distances(r))
+        (
+            r["model"].title(),
+            flags(r),
+            r["plugins"],
+            f"{r['plain']:.2f}",
+            f"{r['ours']:.2f}",
+            distances(r),
+        )
         for r in results("speech")["rows"]
         if "ours" in r
     )
-    header = ("Model", "Plugins", "Plain, ms", "Ours, ms", "Distance in dB (and in samples)")
+    sides = ("Plain, ms", "Ours, ms", "Distance in dB (and in samples)")
+    header = ("Model", "Flags", "Plugins", *sides)
     return f"{table(header, rows)}\n\n{measured_on('speech')}"
 
 
