@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
-from tests.support.faulty import Device, fusing
+from tests.support.faulty import Device, fusing, judging
 from tests.support.graphs import ints, model, noise
 from trt_fancy import FancyError, Options, WrongResult, rewrite
 from trt_fancy.checking import samples
 from trt_fancy.checking.checked import checked_rewrite
-from trt_fancy.checking.reference import Reference
 from trt_fancy.comparison.case import on_cpu, open_reference
 from trt_fancy_plugins import MachineError
 
@@ -208,9 +207,8 @@ def test_a_lone_score_that_is_near_zero_by_chance_is_not_repaired():
         "m = MatMul(x, w); y = MatMul(m, head)", "T[1,16] x", "T[1,1] y", head=head, **W
     )
     device = Device()
-    with open_reference(original, HALF.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add({"x": batch.astype("f")} for batch in batches)
+    given = [{"x": batch.astype("f")} for batch in batches]
+    with judging(original, HALF, *given) as (reference, _):
         half = device.open(rewrite(original, HALF).model, reference.profile)
         verdict = reference.judge(half, reference.samples[0])
     assert verdict.passed and verdict.outputs[0].error > 0.05
@@ -229,9 +227,7 @@ def test_a_random_length_and_loudness_are_judged_by_the_originals_draws(seed):
         f = Mul(u, frames); n = Cast <to = 7> (f); t = Tanh(m); v = Reshape(t, rest);
         s = Slice(v, zero, n); y = Mul(s, u)"""
     original = layers(body, "T[K] y", frames=12.0, rest=ints(-1), zero=ints(0))
-    with open_reference(original, RANGE.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add([{"x": noise(4, 16).astype("f")}])
+    with judging(original, RANGE, {"x": noise(4, 16).astype("f")}) as (reference, runner):
         assert all(reference.judge(runner, reference.samples[0]).passed for _ in range(4))
 
 
@@ -240,9 +236,7 @@ def test_a_random_length_and_loudness_are_judged_by_the_originals_draws(seed):
 )
 def test_one_quiet_draw_is_chance_and_a_nan_is_not(factors, passes):
     original, factors = VARYING["random"], iter(factors)
-    with open_reference(original, RANGE.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add([{"x": noise(9, 16).astype("f")}])
+    with judging(original, RANGE, {"x": noise(9, 16).astype("f")}) as (reference, runner):
         ours = SimpleNamespace(
             interface=runner.interface,
             infer=lambda feeds: {"y": runner.infer(feeds)["y"] * np.float32(next(factors))},
@@ -253,9 +247,7 @@ def test_one_quiet_draw_is_chance_and_a_nan_is_not(factors, passes):
 def test_one_random_output_does_not_excuse_another():
     body = "n = RandomNormalLike(m); t = Tanh(m); v = Reshape(t, rest); c = Greater(v, level); y = Compress(v, c)"
     original = layers(body, "T[K] y, T[N,16] n", rest=ints(-1), level=0.3)
-    with open_reference(original, RANGE.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add([{"x": noise(9, 16).astype("f")}])
+    with judging(original, RANGE, {"x": noise(9, 16).astype("f")}) as (reference, _):
         negated = layers(
             f"{body.replace('y = ', 'k = ')}; y = Neg(k)",
             "T[K] y, T[N,16] n",
@@ -308,8 +300,7 @@ def test_an_end_is_left_out_if_its_data_makes_it_take_too_long(monkeypatch):
     sizes = {"four": 4, "end": 99, "zero": 0, "rest": -1, "width": 512}
     constants = {name: ints(size) for name, size in sizes.items()}
     original = layers(body, "T[K,512] y", many=200.0, big=noise(512, 512) / 23, **constants)
-    with open_reference(original, RANGE.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
+    with judging(original, RANGE) as (reference, _):
         reference.add_random(lambda seconds: True)
     assert "max" in reference.left_out and not reference.warnings
 

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.support.faulty import Device, in_fp16
+from tests.support.faulty import Device, in_fp16, judging
 from tests.support.graphs import ints, model, noise
 from trt_fancy import Options
-from trt_fancy.checking.reference import Reference
-from trt_fancy.comparison.case import on_cpu, open_reference
+from trt_fancy.comparison.case import on_cpu
 from trt_fancy.inputs.seeded import SeededData
 
 RANGE = Options("fp16", "none", {"x": [(20, 16), (400, 16), (500, 16)]})
@@ -24,7 +23,7 @@ def speech(decoder="a = Add(g, zero); y = Softsign(a)", outputs="T[F] y", **cons
 
 
 def runs_of(original, inputs):
-    """The speed and the length of x in each run on the stand-in for the GPU, and the outcome."""
+    """The inputs of each run on the stand-in for the GPU, and the outcome."""
     runs = []
 
     def opener(proto, profile):
@@ -38,9 +37,7 @@ def runs_of(original, inputs):
 
 
 def judged(original, other, batch, options=RANGE):
-    with open_reference(original, options.profile(original))[1] as runner:
-        reference = Reference(original, runner, "fp16")
-        reference.add([batch])
+    with judging(original, options, batch) as (reference, _):
         return reference.judge_model(other, on_cpu, reference.samples)[0]
 
 

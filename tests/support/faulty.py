@@ -1,12 +1,24 @@
 """A stand-in for a GPU: ONNX Runtime in real 16 bits, with a fault that a test chooses."""
 
+from contextlib import contextmanager
+
 from trt_fancy.checking.checked import checked
 from trt_fancy.checking.checker import Candidate, CheckingGpu
-from trt_fancy.comparison.case import on_cpu
+from trt_fancy.checking.reference import Reference
+from trt_fancy.comparison.case import on_cpu, open_reference
 from trt_fancy.graph import walk
 from trt_fancy.graph.inline import without_plugins
 from trt_fancy.graph.scope import Graph
 from trt_fancy.rewriting.rewrite import rewrite
+
+
+@contextmanager
+def judging(original, options, *batches):
+    """The FP16 check's reference, with these batches, and the runner of the original."""
+    with open_reference(original, options.profile(original))[1] as runner:
+        reference = Reference(original, runner, "fp16")
+        reference.add(batches)
+        yield reference, runner
 
 
 def fusing(first, second, dtypes=("float16",), size=None):
