@@ -111,15 +111,19 @@ def no_python() -> str:
     return _captioned(("Model", "Batch", *sides, "Errors, in that order", "Loaded by"), lines)
 
 
+def unsteady(benchmark: str) -> str:
+    """A sentence that names the models whose rounds of timing did not agree, if there are any."""
+    models = ", ".join(row["model"] for row in results(benchmark)["rows"] if row.get("unsteady"))
+    return models and f"Best rounds are given, as they differed by over 3%: {models}."
+
+
 def other_models() -> str:
     """What the tables leave out."""
     timed = {(row["model"], row["batch"]) for row in _rows(dict(CASES))}
     left = [f"{name}:{batch}" for name, batch in CASES if (name, batch) not in timed]
     lines = [f"- These cases of the benchmark have no figure: {', '.join(left)}."] if left else []
-    if unsteady := [r["model"] for r in results("whole_models")["rows"] if r.get("unsteady")]:
-        lines.append(
-            f"- Best rounds are given, as they differed by over 3%: {', '.join(unsteady)}."
-        )
+    if caveat := unsteady("whole_models"):
+        lines.append(f"- {caveat}")
     if not all(row.get("checked") for row in _rows(TITLED)):
         lines.append("- The published figures were taken with `--no-check`.")
     return "\n".join(lines) or "Every case has its row."

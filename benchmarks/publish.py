@@ -248,7 +248,8 @@ def speech() -> str:
     )
     sides = ("Plain, ms", "Ours, ms", "Distance in dB (and in samples)")
     header = ("Model", "Flags", "Plugins", *sides)
-    return f"{table(header, rows)}\n\n{measured_on('speech')}"
+    caption = f"{measured_on('speech')} {model_tables.unsteady('speech')}".rstrip()
+    return f"{table(header, rows)}\n\n{caption}"
 
 
 def filtered_sites() -> str:
